@@ -1,0 +1,1 @@
+"""The machinery behind the public modules. Nothing in here is public."""

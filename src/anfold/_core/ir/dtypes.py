@@ -1,0 +1,90 @@
+"""Element types."""
+
+import enum
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+Number = bool | int | float
+
+
+class Kind(enum.IntEnum):
+    """Ordered so that promotion moves upwards."""
+
+    BOOL = 0
+    INTEGER = 1
+    FLOAT = 2
+
+
+class DType:
+    """An element type. There is one instance of each, so they compare by identity."""
+
+    __slots__ = ("is_floating_point", "is_signed", "itemsize", "kind", "name", "numpy")
+    is_complex = False
+
+    def __init__(self, name: str, kind: Kind, scalar_type: type) -> None:
+        self.name = name
+        self.kind = kind
+        self.numpy: np.dtype[Any] = np.dtype(scalar_type)
+        self.itemsize = self.numpy.itemsize
+        self.is_floating_point = kind is Kind.FLOAT
+        self.is_signed = name not in ("bool", "uint8")
+
+    def __repr__(self) -> str:
+        return f"anfold.{self.name}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dtype_named, (self.name,)
+
+
+bool_ = DType("bool", Kind.BOOL, np.bool_)
+uint8 = DType("uint8", Kind.INTEGER, np.uint8)
+int8 = DType("int8", Kind.INTEGER, np.int8)
+int16 = DType("int16", Kind.INTEGER, np.int16)
+int32 = DType("int32", Kind.INTEGER, np.int32)
+int64 = DType("int64", Kind.INTEGER, np.int64)
+float16 = DType("float16", Kind.FLOAT, np.float16)
+bfloat16 = DType("bfloat16", Kind.FLOAT, ml_dtypes.bfloat16)
+float32 = DType("float32", Kind.FLOAT, np.float32)
+float64 = DType("float64", Kind.FLOAT, np.float64)
+
+HALVES = frozenset({float16, bfloat16})
+FLOATS = HALVES | {float32, float64}
+INTEGERS = frozenset({uint8, int8, int16, int32, int64})
+BITS = INTEGERS | {bool_}
+NUMBERS = FLOATS | INTEGERS
+ALL = NUMBERS | {bool_}
+
+BY_NUMPY = {dtype.numpy: dtype for dtype in ALL}
+
+
+def dtype_named(name: str) -> DType:
+    return next(dtype for dtype in ALL if dtype.name == name)
+
+
+def widened(dtype: DType) -> DType:
+    """The type that arithmetic on `dtype` is done in."""
+    return float32 if dtype in HALVES else dtype
+
+
+def extremes(dtype: DType) -> tuple[Number, Number]:
+    """The values below and above all others."""
+    if dtype.kind is Kind.INTEGER:
+        limits = np.iinfo(dtype.numpy)
+        return limits.min, limits.max
+    return (-math.inf, math.inf) if dtype.is_floating_point else (False, True)
+
+
+def encode(number: Number, dtype: DType) -> bytes:
+    """The bits of `number` as a `dtype`. Integers wrap, and floats overflow to infinity."""
+    if dtype.kind is Kind.INTEGER:
+        return (int(number) % (1 << 8 * dtype.itemsize)).to_bytes(dtype.itemsize, "little")
+    with np.errstate(over="ignore"):
+        return np.array(float(number)).astype(dtype.numpy).tobytes()
+
+
+def decode(bits: bytes, dtype: DType) -> Number:
+    number: Number = np.frombuffer(bits, dtype.numpy).item()
+    return number

@@ -1,0 +1,136 @@
+"""Graphs: flat, ordered lists of pure ops on immutable values, and the emitter that records them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from anfold._core.ir.emitter import Emitter, Term
+from anfold._core.ir.extents import Shape
+from anfold._core.ir.op import Op
+from anfold._core.ir.types import TensorType, Types
+from anfold._core.support.errors import Source
+
+
+class Value(Term):
+    """A graph's input, or a result of one of its nodes."""
+
+    __slots__ = ("node",)
+
+    def __init__(self, emit: Emitter, type: TensorType, node: Node | None) -> None:
+        self.emit = emit
+        self.type = type
+        self.node = node
+
+
+class Node:
+    __slots__ = ("inputs", "op", "outputs", "sizes", "source")
+    outputs: tuple[Value, ...]
+
+    def __init__(self, op: Op, inputs: tuple[Value, ...], sizes: Shape, source: Source | None) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.sizes = sizes
+        self.source = source
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+
+    def users(self) -> dict[Value, list[Node]]:
+        """The nodes that read each value, in order and once per read."""
+        users: dict[Value, list[Node]] = {value: [] for value in self.inputs}
+        for node in self.nodes:
+            for value in node.inputs:
+                users[value].append(node)
+            for value in node.outputs:
+                users[value] = []
+        return users
+
+
+class GraphEmitter(Emitter):
+    """Builds a graph. New nodes are marked with `source`."""
+
+    def __init__(self) -> None:
+        self.inputs: list[Value] = []
+        self.nodes: list[Node] = []
+        self.source: Source | None = None
+
+    def input(self, type: TensorType) -> Value:
+        self.inputs.append(Value(self, type, None))
+        return self.inputs[-1]
+
+    def emit(self, op: Op, inputs: Sequence[Term], sizes: Shape = ()) -> Sequence[Term]:
+        return self.add(op, inputs, sizes, op.infer(tuple([term.type for term in inputs]), sizes))
+
+    def add(self, op: Op, inputs: Sequence[Term], sizes: Shape, results: Iterable[TensorType]) -> tuple[Value, ...]:
+        """Append a node whose result types are already known."""
+        node = Node(op, cast("tuple[Value, ...]", tuple(inputs)), sizes, self.source)
+        node.outputs = tuple([Value(self, type, node) for type in results])
+        self.nodes.append(node)
+        return node.outputs
+
+    def copy(self, node: Node, inputs: Sequence[Term]) -> tuple[Value, ...]:
+        return self.add(node.op, inputs, node.sizes, [value.type for value in node.outputs])
+
+    def finish(self, outputs: Iterable[Term]) -> Graph:
+        """The graph that computes `outputs`, without the nodes that neither they nor an effect need."""
+        results = cast("tuple[Value, ...]", tuple([term.real() for term in outputs]))
+        return Graph(tuple(self.inputs), live_nodes(self.nodes, results), results)
+
+
+def live_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[Node, ...]:
+    needed = {value.node for value in outputs}
+    live = []
+    for node in reversed(nodes):
+        if node in needed or node.op.has_effect:
+            live.append(node)
+            needed.update([value.node for value in node.inputs])
+    return tuple(reversed(live))
+
+
+def build_graph(function: Callable[..., Iterable[Term]], types: Types) -> Graph:
+    """Record `function(emit, *inputs)` on inputs of these types."""
+    emit = GraphEmitter()
+    return emit.finish(function(emit, *[emit.input(type) for type in types]))
+
+
+def replay(graph: Graph, emit: Emitter, inputs: Sequence[Term]) -> dict[Value, Term]:
+    """Emit every node of `graph` on `inputs`, and give what became of each value."""
+    terms: dict[Value, Term] = dict(zip(graph.inputs, inputs))
+    for node in graph.nodes:
+        terms.update(zip(node.outputs, emit.apply(node.op, [terms[value] for value in node.inputs], node.sizes)))
+    return terms
+
+
+def inline(graph: Graph, emit: Emitter, inputs: Sequence[Term]) -> list[Term]:
+    terms = replay(graph, emit, inputs)
+    return [terms[value] for value in graph.outputs]
+
+
+def rewrite(
+    graph: Graph,
+    rule: Callable[[GraphEmitter, Node, list[Term]], Sequence[Term] | None],
+    emit: GraphEmitter | None = None,
+) -> Graph:
+    """Rebuild `graph` node by node. `rule` emits a node's replacement from its new operands; None keeps it."""
+    emit = emit or GraphEmitter()
+    terms: dict[Value, Term] = {value: emit.input(value.type) for value in graph.inputs}
+    for node in graph.nodes:
+        emit.source = node.source
+        inputs = [terms[value] for value in node.inputs]
+        results = rule(emit, node, inputs)
+        terms.update(zip(node.outputs, emit.copy(node, inputs) if results is None else [r.real() for r in results]))
+    return emit.finish(terms[value] for value in graph.outputs)
+
+
+def producer(term: Term) -> Node | None:
+    return term.node if isinstance(term, Value) else None

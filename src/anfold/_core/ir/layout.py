@@ -1,0 +1,129 @@
+"""Strided layouts: where each element of a tensor lies, counted in elements."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+Ints = tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=4096)
+def dense_strides(shape: Ints) -> Ints:
+    """Row-major strides."""
+    strides, step = [], 1
+    for extent in reversed(shape):
+        strides.append(step)
+        step *= max(extent, 1)
+    return tuple(reversed(strides))
+
+
+def inverse_order(order: Sequence[int]) -> Ints:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def coalesce(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[Ints, list[Ints]]:
+    """Drop axes of extent one, and join neighbours that every set of `strides` walks as one axis."""
+    extents: list[int] = []
+    kept: list[int] = []
+    for axis, extent in enumerate(shape):
+        if extent == 1:
+            continue
+        if kept and all(each[kept[-1]] == each[axis] * extent for each in strides):
+            extents[-1] *= extent
+            kept[-1] = axis
+        else:
+            extents.append(extent)
+            kept.append(axis)
+    return tuple(extents), [tuple([each[axis] for axis in kept]) for each in strides]
+
+
+class Layout(NamedTuple):
+    shape: Ints
+    strides: Ints
+    offset: int = 0
+
+    @staticmethod
+    def dense(shape: Ints, order: Sequence[int] | None = None) -> Layout:
+        """A layout without gaps whose axes lie in `order`, outermost first."""
+        if order is None:
+            return Layout(shape, dense_strides(shape))
+        return Layout.dense(tuple([shape[axis] for axis in order])).permute(inverse_order(order))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def is_row_major(self) -> bool:
+        step = 1
+        for extent, stride in zip(reversed(self.shape), reversed(self.strides)):
+            if extent != 1 and stride != step:
+                return 0 in self.shape
+            step *= extent
+        return True
+
+    def is_dense(self) -> bool:
+        """Whether the elements fill one range exactly, in some order of the axes."""
+        return self.permute(self.order()).is_row_major()
+
+    def order(self) -> Ints:
+        """The axes from outermost to innermost in memory. Repeated axes and those of extent one keep their place."""
+        moving = [axis for axis, stride in enumerate(self.strides) if stride and self.shape[axis] != 1]
+        order = list(range(len(self.shape)))
+        for place, axis in zip(moving, sorted(moving, key=lambda axis: -abs(self.strides[axis]))):
+            order[place] = axis
+        return tuple(order)
+
+    def span(self) -> tuple[int, int]:
+        """The lowest offset touched, and one past the highest."""
+        reaches = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides)]
+        return self.offset + sum(r for r in reaches if r < 0), self.offset + 1 + sum(r for r in reaches if r > 0)
+
+    def coalesced(self) -> Layout:
+        """The simplest layout that visits the same offsets in the same order."""
+        shape, (strides,) = coalesce(self.shape, [self.strides])
+        return Layout(shape, strides, self.offset)
+
+    def permute(self, order: Sequence[int]) -> Layout:
+        """The axes named in `order`; one that is left out stays at index zero."""
+        shape, strides = self.shape, self.strides
+        return Layout(tuple([shape[axis] for axis in order]), tuple([strides[axis] for axis in order]), self.offset)
+
+    def broadcast(self, shape: Ints) -> Layout:
+        if shape == self.shape:
+            return self
+        added = len(shape) - len(self.shape)
+        kept = [stride if old == new else 0 for old, new, stride in zip(self.shape, shape[added:], self.strides)]
+        return Layout(shape, (0,) * added + tuple(kept), self.offset)
+
+    def slice(self, axis: int, start: int, length: int, step: int = 1) -> Layout:
+        stride = self.strides[axis]
+        return self.replace_axis(axis, [(length, stride * step)], start * stride if length else 0)
+
+    def replace_axis(self, axis: int, dims: Iterable[tuple[int, int]], shift: int = 0) -> Layout:
+        """Put the (extent, stride) pairs of `dims` in the place of `axis`."""
+        pairs = list(zip(self.shape, self.strides))
+        pairs[axis : axis + 1] = dims
+        return Layout(tuple([pair[0] for pair in pairs]), tuple([pair[1] for pair in pairs]), self.offset + shift)
+
+    def reshape(self, shape: Ints) -> Layout | None:
+        """The same elements in row-major order under another shape, unless that takes a copy."""
+        if shape == self.shape:
+            return self
+        if 0 in shape:
+            return Layout(shape, dense_strides(shape), self.offset)
+        runs = self.coalesced()
+        run, left, stride = len(runs.shape), 1, 1
+        strides = []
+        for extent in reversed(shape):
+            if left == 1 and extent != 1:
+                run -= 1
+                left, stride = runs.shape[run], runs.strides[run]
+            if left % extent:
+                return None
+            strides.append(stride)
+            left //= extent
+            stride *= extent
+        return Layout(shape, tuple(reversed(strides)), self.offset)

@@ -1,0 +1,1 @@
+"""The loop IR: kernels free of sizes, and the launches that give them sizes and buffers."""

@@ -1,0 +1,1 @@
+"""Errors, settings, counters and caches that every layer uses."""

@@ -1,0 +1,41 @@
+"""Errors that name the op, say what it got and point at the user's line."""
+
+import os
+import sys
+from types import FrameType
+from typing import NamedTuple, TypeVar
+
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+
+E = TypeVar("E", bound=Exception)
+
+
+class Source(NamedTuple):
+    """A line of the user's program."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class OutOfRangeError(IndexError, RuntimeError):
+    """An index outside its axis. PyTorch raises either base class, depending on the op."""
+
+
+def user_line() -> Source | None:
+    """The innermost line on the stack that is outside this package."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith(PACKAGE_FOLDER) and not file.endswith("contextlib.py"):
+            return Source(file, frame.f_lineno)
+        frame = frame.f_back
+    return None
+
+
+def error(kind: type[E], op: str, message: str, source: Source | None = None) -> E:
+    """The exception to raise for bad input to `op`, located at `source` or else at the calling user line."""
+    source = source or user_line()
+    return kind(f"{op}: {message}" + (f"\n  at {source}" if source else ""))

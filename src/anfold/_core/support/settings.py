@@ -1,0 +1,50 @@
+"""Every setting and stated limit, and the environment variables behind them."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+MAX_THREADS = 256
+MAX_RANK = 64  # NumPy's limit too, so every tensor can be exchanged
+MAX_ELEMENTS = 2**56  # keeps byte offsets, and sums of them, inside 64 bits
+
+
+def _default_threads() -> int:
+    text = os.environ.get("ANFOLD_NUM_THREADS", "").strip()
+    if not text:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return min(cores, MAX_THREADS)
+    if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
+        raise ValueError(f"ANFOLD_NUM_THREADS must be a whole number from 1 to {MAX_THREADS}, got {text!r}")
+    return int(text)
+
+
+def _names(variable: str) -> frozenset[str]:
+    return frozenset(os.environ.get(variable, "").replace(",", " ").split())
+
+
+def _flag(variable: str, default: bool) -> bool:
+    text = os.environ.get(variable, "").strip()
+    if text not in ("", "0", "1"):
+        raise ValueError(f"{variable} must be 0 or 1, got {text!r}")
+    return text == "1" if text else default
+
+
+def cache_folder() -> Path:
+    """Where compiled kernels are kept."""
+    if chosen := os.environ.get("ANFOLD_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "anfold"
+
+
+@dataclass(slots=True)
+class Settings:
+    threads: int = field(default_factory=_default_threads)
+    disabled_passes: frozenset[str] = field(default_factory=lambda: _names("ANFOLD_DISABLE_PASSES"))
+    print_after: frozenset[str] = field(default_factory=lambda: _names("ANFOLD_PRINT_AFTER"))
+    verify: bool = field(default_factory=lambda: _flag("ANFOLD_VERIFY", False))
+    guard_bytes: bool = field(default_factory=lambda: _flag("ANFOLD_GUARD_BYTES", False))
+    backward_cache: bool = field(default_factory=lambda: _flag("ANFOLD_BACKWARD_CACHE", True))
+
+
+settings = Settings()
