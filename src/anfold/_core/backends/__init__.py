@@ -1,0 +1,1 @@
+"""Memory, and the backends that run programs on it."""

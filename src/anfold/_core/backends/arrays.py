@@ -1,0 +1,127 @@
+"""Arrays: immutable values held in buffers, at any strides."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anfold._core.backends.memory import Buffer, ForeignBuffer, allocate
+from anfold._core.ir.dtypes import BY_NUMPY, DType
+from anfold._core.ir.layout import Layout
+from anfold._core.ir.types import TensorType
+
+
+class Form:
+    """A dtype, a shape and strides. Equal forms are one object, which keys caches cheaply. See `form_of`."""
+
+    __slots__ = ("__weakref__", "dense", "layout", "nbytes", "type")
+
+    def __init__(self, dtype: DType, layout: Layout) -> None:
+        self.type = TensorType(dtype, layout.shape)
+        self.layout = layout
+        self.nbytes = layout.size * dtype.itemsize
+        self.dense = layout.is_dense()
+
+
+_forms: weakref.WeakValueDictionary[tuple[DType, Layout], Form] = weakref.WeakValueDictionary()
+
+
+def form_of(dtype: DType, layout: Layout) -> Form:
+    """The form of `layout`, whose offset is dropped, as are the strides that never move."""
+    strides = tuple([stride if extent > 1 else 0 for extent, stride in zip(layout.shape, layout.strides)])
+    key = (dtype, Layout(layout.shape, strides))
+    return _forms.get(key) or _forms.setdefault(key, Form(*key))
+
+
+class Array:
+    """Nothing writes to an array's elements while anything else can read them, unless its buffer is pinned."""
+
+    __slots__ = ("buffer", "form", "offset", "type")
+
+    def __init__(self, buffer: Buffer, offset: int, form: Form) -> None:
+        self.buffer = buffer
+        self.offset = offset  # in bytes
+        self.form = form
+        self.type = form.type
+
+    @property
+    def address(self) -> int:
+        return self.buffer.address + self.offset
+
+
+def empty(form: Form) -> Array:
+    """A new array of a dense form, for the caller to fill."""
+    return Array(allocate(form.nbytes), 0, form)
+
+
+def copy_from_numpy(source: NDArray[Any]) -> Array:
+    array = empty(form_of(BY_NUMPY[source.dtype], Layout.dense(source.shape)))
+    as_numpy(array)[...] = source
+    return array
+
+
+def share_numpy(source: NDArray[Any]) -> Array:
+    """An array on the memory of `source`, whose strides are whole elements."""
+    layout = Layout(source.shape, tuple(stride // source.itemsize for stride in source.strides))
+    return Array(ForeignBuffer(source, source.ctypes.data, source.nbytes), 0, form_of(BY_NUMPY[source.dtype], layout))
+
+
+class _Export:
+    """What a NumPy array holds on to: it describes an array's memory, keeps it alive, and may pin it."""
+
+    def __init__(self, array: Array, pin: bool) -> None:
+        size = array.type.dtype.itemsize
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (array.address, False),
+            "typestr": f"|V{size}",
+            "shape": array.form.layout.shape,
+            "strides": tuple([stride * size for stride in array.form.layout.strides]),
+        }
+        self.buffer, self.pin = array.buffer, pin
+        self.buffer.pins += pin
+
+    def __del__(self) -> None:
+        self.buffer.pins -= self.pin
+
+
+def as_numpy(array: Array, pin: bool = False) -> NDArray[Any]:
+    """A NumPy view of the elements. With `pin`, the buffer stays pinned for as long as the view lives."""
+    return np.asarray(_Export(array, pin)).view(array.type.dtype.numpy)
+
+
+class Holder:
+    """Owns one reference to a value."""
+
+    __slots__ = ("value",)
+    value: Any
+
+    def _references(self) -> tuple[int, int]:
+        return sys.getrefcount(self.value), sys.getrefcount(self.value.buffer)
+
+    def is_sole_owner(self) -> bool:
+        """Whether nothing but this holder can read its array's memory, not even a caller's local variable."""
+        return self._references() == _ALONE and not self.value.buffer.pins
+
+    def claim(self) -> None:
+        """Become the sole owner without moving: whoever else holds the unpinned array gets a copy."""
+        old = self.value
+        theirs, mine = old.buffer, allocate(old.buffer.nbytes)
+        ctypes.memmove(mine.address, theirs.address, theirs.nbytes)
+        mine.block, mine.address, theirs.block, theirs.address = theirs.block, theirs.address, mine.block, mine.address
+        self.value = Array(mine, old.offset, old.form)
+
+
+def _references_when_alone() -> tuple[int, int]:
+    """Measured, since interpreters count the references of a call's arguments differently."""
+    holder = Holder()
+    holder.value = copy_from_numpy(np.zeros(0))
+    return holder._references()
+
+
+_ALONE = _references_when_alone()

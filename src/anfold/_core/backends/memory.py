@@ -1,0 +1,125 @@
+"""Buffers, and the pool that recycles their memory."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anfold._core.support.errors import error
+from anfold._core.support.settings import settings
+
+ALIGNMENT = 64  # a cache line, and the widest vector
+POOL_ALLOWANCE = 32 << 20  # free bytes that may always stay pooled
+GUARD_BYTE = 0xA5
+
+
+class Pool:
+    """Free blocks by size. Reuse spares the page faults that fresh memory costs on every training step."""
+
+    def __init__(self) -> None:
+        self.free: dict[int, list[tuple[NDArray[np.uint8], int]]] = {}
+        self.live_bytes = 0
+        self.peak_bytes = 0
+        self.held_bytes = 0  # of live and free blocks
+
+    def new_block(self, capacity: int) -> tuple[NDArray[np.uint8], int]:
+        if self.held_bytes > self.peak_bytes * 3 // 2 + POOL_ALLOWANCE:
+            self.release()
+        try:
+            if capacity > _installed_memory():
+                raise MemoryError  # the system may promise such a block, and kill the process when it is used
+            block = np.empty(capacity + ALIGNMENT, np.uint8)
+        except MemoryError:
+            if self.release():
+                return self.new_block(capacity)
+            raise error(
+                MemoryError, "allocate", f"no room for {capacity:,} bytes beside the {self.live_bytes:,} in use"
+            ) from None
+        self.held_bytes += capacity
+        return block, -(-block.ctypes.data // ALIGNMENT) * ALIGNMENT
+
+    def release(self) -> int:
+        """Give the free blocks back to the system, and say how many bytes they were."""
+        free, self.free = self.free, {}
+        released = sum(capacity * len(blocks) for capacity, blocks in list(free.items()))
+        self.held_bytes -= released
+        return released
+
+
+pool = Pool()
+overruns: list[int] = []  # the sizes of buffers whose guard bytes were found changed
+
+
+@functools.cache
+def _installed_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+class Buffer:
+    """A range of memory. While `pins` is not zero it is shared with another library, which may write to it."""
+
+    __slots__ = ("address", "block", "capacity", "nbytes", "pins")
+    address: int
+    block: Any  # keeps the memory alive
+    capacity: int
+    nbytes: int
+    pins: int
+
+
+class PooledBuffer(Buffer):
+    __slots__ = ()
+
+    def __init__(self, nbytes: int) -> None:
+        self.block = None
+        grain = 1 << max(nbytes.bit_length() - 4, 6)  # eight sizes to each doubling, so that blocks get reused
+        self.capacity = capacity = (nbytes + grain - 1) & -grain
+        try:
+            self.block, self.address = pool.free[capacity].pop()
+        except (KeyError, IndexError):
+            self.block, self.address = pool.new_block(capacity)
+        self.nbytes = nbytes
+        self.pins = 0
+        pool.live_bytes += nbytes
+        if pool.live_bytes > pool.peak_bytes:
+            pool.peak_bytes = pool.live_bytes
+
+    def __del__(self, pool: Pool = pool) -> None:  # bound early, since globals are gone at exit
+        if self.block is not None:
+            pool.live_bytes -= self.nbytes
+            pool.free.setdefault(self.capacity, []).append((self.block, self.address))
+
+
+class GuardedBuffer(Buffer):
+    """A buffer between guard bytes, and filled with them, to catch kernels that stray or read unwritten memory."""
+
+    __slots__ = ()
+
+    def __init__(self, nbytes: int) -> None:
+        self.block = None
+        block = np.full(nbytes + 3 * ALIGNMENT, GUARD_BYTE, np.uint8)
+        self.address = (block.ctypes.data // ALIGNMENT + 2) * ALIGNMENT
+        self.block, self.nbytes, self.capacity, self.pins = block, nbytes, nbytes, 0
+        pool.live_bytes += nbytes
+
+    def __del__(self, pool: Pool = pool, overruns: list[int] = overruns, guard: int = GUARD_BYTE) -> None:
+        if self.block is not None:
+            pool.live_bytes -= self.nbytes
+            start = self.address - self.block.ctypes.data
+            if set(self.block[:start].tobytes() + self.block[start + self.nbytes :].tobytes()) != {guard}:
+                overruns.append(self.nbytes)
+
+
+class ForeignBuffer(Buffer):
+    """Memory that `owner` keeps alive. It is pinned for good."""
+
+    __slots__ = ()
+
+    def __init__(self, owner: object, address: int, nbytes: int) -> None:
+        self.block, self.address, self.nbytes, self.capacity, self.pins = owner, address, nbytes, nbytes, 1
+
+
+allocate: type[PooledBuffer | GuardedBuffer] = GuardedBuffer if settings.guard_bytes else PooledBuffer

@@ -1,0 +1,20 @@
+"""Primitives and composites, by family. Importing the package declares them all."""
+
+from anfold._core.ops import (  # noqa: F401
+    activations,
+    arithmetic,
+    attention,
+    contraction,
+    control,
+    convolution,
+    indexing,
+    logic,
+    movement,
+    normalization,
+    random,
+    reductions,
+    softmax,
+    sources,
+    transcendental,
+    updates,
+)

@@ -1,0 +1,64 @@
+"""Composites, and the differentiation of a whole graph that gives them a gradient for free."""
+
+from collections.abc import Mapping, Sequence
+
+from anfold._core.ir.emitter import Emitter, Gradients, Term, Use, Zero
+from anfold._core.ir.extents import Shape
+from anfold._core.ir.graph import Graph, GraphEmitter, Value, build_graph, replay
+from anfold._core.ir.op import Op
+from anfold._core.ir.types import Types
+from anfold._core.ops.arithmetic import present
+
+
+class Composite(Op):
+    """One node and one tape entry that stands for several ops. Eagerly it runs as one fused program.
+
+    `expand` is all that a composite must declare. One that checks its operands, or whose expansion depends on
+    sizes, also declares `infer`; one that can save memory or precision declares `backward`.
+    """
+
+    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
+        raise NotImplementedError
+
+    def expansion(self, inputs: Types, sizes: Shape) -> Graph:
+        return build_graph(lambda emit, *terms: self.expand(emit, terms, sizes), inputs)
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return tuple(value.type for value in self.expansion(inputs, sizes).outputs)
+
+    def backward(self, use: Use) -> Gradients:
+        graph = self.expansion(tuple(term.type for term in use.inputs), use.sizes)
+        return pullback(graph, use.emit, replay(graph, use.emit, use.inputs), use.douts, use.wants)
+
+
+def active_values(graph: Graph, wants: Sequence[bool]) -> set[Value]:
+    """The values that depend differentiably on a wanted input."""
+    active = {value for value, wanted in zip(graph.inputs, wants) if wanted}
+    for node in graph.nodes:
+        if node.op.differentiable and not active.isdisjoint(node.inputs):
+            active.update(value for value in node.outputs if value.dtype.is_floating_point)
+    return active
+
+
+def pullback(
+    graph: Graph, emit: Emitter, terms: Mapping[Value, Term], douts: Sequence[Term], wants: Sequence[bool]
+) -> list[Term | None]:
+    """The gradients of a graph's inputs, given those of its outputs and, in `terms`, each of its values."""
+    active = active_values(graph, wants)
+    totals: dict[Value, Term] = {}
+
+    def accumulate(values: Sequence[Value], gradients: Gradients) -> None:
+        for value, gradient in zip(values, map(present, gradients)):
+            if gradient is not None and value in active:
+                totals[value] = totals[value] + gradient if value in totals else gradient
+
+    accumulate(graph.outputs, douts)
+    for node in reversed(graph.nodes):
+        if any(value in totals for value in node.outputs):
+            if isinstance(emit, GraphEmitter) and node.source is not None:
+                emit.source = node.source
+            inputs, outputs = [terms[value] for value in node.inputs], [terms[value] for value in node.outputs]
+            incoming = [totals.pop(value, None) or Zero(emit, value.type) for value in node.outputs]
+            wanted = [value in active for value in node.inputs]
+            accumulate(node.inputs, node.op.backward(Use(emit, inputs, node.sizes, outputs, incoming, wanted)))
+    return [totals.get(value) for value in graph.inputs]
