@@ -1,0 +1,11 @@
+"""Anfold: a deep-learning training framework and compiler with the interface of PyTorch."""
+
+from anfold import autograd as autograd
+from anfold import nn as nn
+from anfold import optim as optim
+from anfold import utils as utils
+from anfold._core.frontend.api import *  # noqa: F403
+from anfold._core.tracing.api import *  # noqa: F403
+from anfold.serialization import *  # noqa: F403
+
+__version__ = "0.1.0"

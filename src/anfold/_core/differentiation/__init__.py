@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation: the tape, its emitter and the cache of backward graphs."""

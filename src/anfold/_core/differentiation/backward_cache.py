@@ -1,0 +1,147 @@
+"""The two-level cache of optimised backward graphs, and the usage analysis that tells the tape what to keep.
+
+Level 1 holds a gradient rule's simplified graph with a symbol for every extent. Level 2 binds the symbols, folds
+what then turns out to change nothing, and compiles the rest.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from anfold._core.backends.arrays import Array
+from anfold._core.compiler.pipeline import compile_graph
+from anfold._core.compiler.program import Program
+from anfold._core.ir.emitter import Term, Use, Zero
+from anfold._core.ir.extents import Shape, UnknownExtentError, bind, known, symbol
+from anfold._core.ir.graph import Graph, Value
+from anfold._core.ir.op import Op
+from anfold._core.ir.types import TensorType, Types
+from anfold._core.ops.arithmetic import present
+from anfold._core.ops.sources import Size
+from anfold._core.passes.simplify import SimplifyingEmitter
+from anfold._core.support.counters import counters
+from anfold._core.support.lru import LruCache
+
+PROGRAMS_PER_PLAN = 8  # one for each arrangement in memory of the saved values and gradients
+
+
+class Signature(NamedTuple):
+    """Everything that a backward graph depends on."""
+
+    op: Op
+    sizes: Shape
+    inputs: Types
+    outputs: Types
+    wants: tuple[bool, ...]  # for each input: does it need a gradient?
+    flows: tuple[bool, ...]  # for each output: does a gradient arrive?
+
+
+class Rule(NamedTuple):
+    """A graph from the op's inputs, its outputs and their gradients to the gradients of the inputs in `results`."""
+
+    graph: Graph | None  # None if the rule reads a size, and so has no form that is free of sizes
+    results: tuple[int, ...] = ()
+
+
+class Plan:
+    """A backward graph for concrete types, with only the inputs that it reads.
+
+    It reads the forward values at `saved`, counting the op's inputs and then its outputs, and the gradients of the
+    outputs at `douts`. It gives the gradients of the inputs at `results`.
+    """
+
+    __slots__ = ("douts", "graph", "programs", "results", "saved", "signature")
+
+    def __init__(self, signature: Signature, graph: Graph, results: tuple[int, ...]) -> None:
+        read: set[Value] = {value for node in graph.nodes for value in node.inputs}.union(graph.outputs)
+        places = [place for place, value in enumerate(graph.inputs) if value in read]
+        forward = len(signature.inputs) + len(signature.outputs)
+        self.signature = signature
+        self.saved = tuple(place for place in places if place < forward)
+        self.douts = tuple(place - forward for place in places if place >= forward)
+        self.results = results
+        self.graph = Graph(tuple(graph.inputs[place] for place in places), graph.nodes, graph.outputs)
+        self.programs: LruCache[Program] = LruCache(PROGRAMS_PER_PLAN)
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        forms = tuple([array.form for array in arrays])
+        program = self.programs.get(forms) or self.programs.put(forms, compile_graph(self.graph, forms))
+        return program(arrays)
+
+
+_level1: LruCache[Rule] = LruCache(1024)
+_level2: LruCache[Plan] = LruCache(4096)
+
+
+def plan_for(key: tuple[Op, Shape, Types, Types, tuple[bool, ...], tuple[bool, ...]]) -> Plan:
+    """The plan for a signature, which may come as a plain tuple."""
+    plan = _level2.get(key)
+    if plan is not None:
+        counters.bprop_level2_hits += 1
+        return plan
+    signature = Signature(*key)
+    general = _without_sizes(signature)
+    rule = _level1.get(general)
+    if rule is None:
+        counters.bprop_misses += 1
+        try:
+            rule = _run_rule(general)
+        except UnknownExtentError:
+            rule = Rule(None)
+        _level1.put(general, rule)
+    elif rule.graph is None:
+        counters.bprop_misses += 1
+    else:
+        counters.bprop_level1_hits += 1
+    graph, results = _run_rule(signature) if rule.graph is None else (_bind(rule.graph, signature), rule.results)
+    assert graph is not None
+    return _level2.put(signature, Plan(signature, graph, results))
+
+
+def entries() -> int:
+    return len(_level1) + len(_level2)
+
+
+def clear() -> None:
+    _level1.clear()
+    _level2.clear()
+
+
+def _without_sizes(signature: Signature) -> Signature:
+    """The signature with its extents numbered as symbols: the sizes first, then the inputs' and the outputs'."""
+    symbols = map(symbol, itertools.count())
+    sizes = tuple(next(symbols) for _ in signature.sizes)
+    inputs, outputs = (
+        tuple(TensorType(dtype, tuple(next(symbols) for _ in shape)) for dtype, shape in types)
+        for types in (signature.inputs, signature.outputs)
+    )
+    return signature._replace(sizes=sizes, inputs=inputs, outputs=outputs)
+
+
+def _run_rule(signature: Signature) -> Rule:
+    emit = SimplifyingEmitter()
+    inputs, outputs, given = ([emit.input(type) for type in types] for types in (*signature[2:4], signature.outputs))
+    douts = [dout if flows else Zero(emit, dout.type) for dout, flows in zip(given, signature.flows)]
+    gradients = signature.op.backward(Use(emit, inputs, signature.sizes, outputs, douts, signature.wants))
+    found = {
+        place: gradient
+        for place, gradient in enumerate(map(present, gradients))
+        if gradient is not None and signature.wants[place]
+    }
+    return Rule(emit.finish(found.values()), tuple(found))
+
+
+def _bind(graph: Graph, signature: Signature) -> Graph:
+    types = signature.inputs + signature.outputs
+    extents = known([*signature.sizes, *[extent for type in types for extent in type.shape]])
+    emit = SimplifyingEmitter()
+    terms: dict[Value, Term] = dict(zip(graph.inputs, map(emit.input, types + signature.outputs)))
+    for node in graph.nodes:
+        sizes = tuple([bind(size, extents) for size in node.sizes])
+        if isinstance(node.op, Size):
+            terms[node.output] = emit.constant(sizes[0], node.op.dtype)
+        else:
+            terms.update(zip(node.outputs, emit.apply(node.op, [terms[value] for value in node.inputs], sizes)))
+    return emit.finish(terms[value] for value in graph.outputs)

@@ -1,0 +1,44 @@
+"""What each thread is doing: whether it records gradients, and whether it is being traced."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Protocol, TypeAlias
+
+from anfold._core.backends.arrays import Array
+from anfold._core.ir.extents import Shape
+from anfold._core.ir.graph import Value
+from anfold._core.ir.op import Op
+
+if TYPE_CHECKING:
+    from anfold._core.differentiation.tape import Edge
+
+Payload: TypeAlias = Array | Value  # a tensor's value: real, or a node's result in the trace
+
+
+class Recorder(Protocol):
+    """A trace, as differentiation sees it."""
+
+    def record(
+        self, op: Op, values: Sequence[Payload], sizes: Shape, edges: Sequence[Edge | None] | None
+    ) -> Sequence[Value]:
+        """Add an op to the graph. `edges` are the operands' gradient histories, or None if none is being followed."""
+
+
+class Mode(threading.local):
+    grad: bool = True
+    trace: Recorder | None = None
+
+
+mode = Mode()
+
+
+@contextlib.contextmanager
+def grad_mode(enabled: bool) -> Iterator[None]:
+    before, mode.grad = mode.grad, enabled
+    try:
+        yield
+    finally:
+        mode.grad = before

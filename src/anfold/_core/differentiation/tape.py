@@ -1,0 +1,172 @@
+"""The tape: running an op and recording how to differentiate it, and the eager emitter built on that."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, cast
+
+from anfold._core.backends.arrays import Array, form_of
+from anfold._core.compiler.eager import copy_as, run
+from anfold._core.differentiation.backward_cache import Plan, Signature, plan_for
+from anfold._core.differentiation.mode import Payload, mode
+from anfold._core.ir.emitter import Emitter, Term, Use, Zero
+from anfold._core.ir.extents import Shape
+from anfold._core.ir.graph import inline
+from anfold._core.ir.layout import Layout
+from anfold._core.ir.op import Op
+from anfold._core.ir.types import Types
+from anfold._core.ops.arithmetic import present
+from anfold._core.support.errors import error
+from anfold._core.support.settings import settings
+
+Edge: TypeAlias = "tuple[TapeNode, int]"  # where a value's gradient goes: the node that made it, and which result it is
+Hook: TypeAlias = "Callable[[Tracked], Tracked]"
+
+_clock = itertools.count()
+
+
+class TapeNode:
+    """Turns the gradients of its results, of `types`, into those of its operands, which go on along `edges`."""
+
+    __slots__ = ("edges", "hooks", "order", "types")
+
+    def __init__(self, edges: Sequence[Edge | None], types: Types) -> None:
+        self.edges = edges
+        self.types = types
+        self.order = next(_clock)  # later than that of every node that it leads to
+        self.hooks: dict[int, list[Hook]] | None = None  # by result; each may replace that result's gradient
+
+    def backward(self, douts: Sequence[Tracked | None], wants: tuple[bool, ...]) -> Sequence[Tracked | None]:
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Drop what was kept for `backward`."""
+
+
+class Leaf(TapeNode):
+    """Where the gradient of a tensor that the user made ends. `owner` is a weak reference to that tensor."""
+
+    __slots__ = ("owner",)
+
+    def __init__(self, owner: Callable[[], Any], types: Types) -> None:
+        super().__init__((), types)
+        self.owner = owner
+
+
+class Entry(TapeNode):
+    """One application of an op. `saved` has the operands and results that its backward reads, by their place."""
+
+    __slots__ = ("plan", "saved", "signature")
+
+    def __init__(
+        self, op: Op, sizes: Shape, values: Sequence[Payload], results: Sequence[Payload], edges: Sequence[Edge | None]
+    ) -> None:
+        outputs = tuple([result.type for result in results])
+        super().__init__(edges, outputs)
+        wants = tuple([edge is not None for edge in edges])
+        flows = tuple([type.dtype.is_floating_point for type in outputs])
+        key = (op, sizes, tuple([value.type for value in values]), outputs, wants, flows)
+        self.plan: Plan | None = plan_for(key) if settings.backward_cache else None
+        self.signature = self.plan.signature if self.plan else Signature(*key)
+        forward = (*values, *results)
+        places = self.plan.saved if self.plan else range(len(forward))
+        self.saved: dict[int, Payload] | None = {place: frozen(forward[place]) for place in places}
+
+    def release(self) -> None:
+        if self.saved:
+            self.saved = None
+
+    def backward(self, douts: Sequence[Tracked | None], wants: tuple[bool, ...]) -> Sequence[Tracked | None]:
+        saved, plan = self.saved, self.plan
+        if saved is None:
+            raise freed_error(self.signature.op.name)
+        if plan is None:
+            return self._run_rule(saved, douts, wants)
+        flows = tuple([dout is not None for dout in douts])
+        if wants != self.signature.wants or flows != self.signature.flows:
+            plan = plan_for((*self.signature[:4], wants, flows))
+        incoming = cast("list[Tracked]", [douts[place] for place in plan.douts])
+        results: Sequence[Term]
+        if mode.grad or mode.trace is not None:
+            results = inline(plan.graph, eager, [self._recall(saved, place) for place in plan.saved] + incoming)
+        else:
+            arrays = [saved[place] for place in plan.saved] + [dout.value for dout in incoming]
+            results = [Tracked(array) for array in plan.run(cast("list[Array]", arrays))]
+        gradients: list[Any] = [None] * len(wants)
+        for place, result in zip(plan.results, results):
+            gradients[place] = result
+        return gradients
+
+    def _recall(self, saved: dict[int, Payload], place: int) -> Tracked:
+        count = len(self.edges)
+        return Tracked(saved[place], self.edges[place] if place < count else edge_of(self, place - count))
+
+    def _run_rule(
+        self, saved: dict[int, Payload], douts: Sequence[Tracked | None], wants: tuple[bool, ...]
+    ) -> Sequence[Tracked | None]:
+        terms, count = [self._recall(saved, place) for place in saved], len(self.edges)
+        incoming = [dout or Zero(eager, type) for dout, type in zip(douts, self.types)]
+        use = Use(eager, terms[:count], self.signature.sizes, terms[count:], incoming, wants)
+        return cast("list[Tracked | None]", [present(gradient) for gradient in self.signature.op.backward(use)])
+
+
+def freed_error(op: str) -> RuntimeError:
+    return error(
+        RuntimeError,
+        "backward",
+        f"trying to go backward through the graph a second time, but what `{op}` saved was freed by the first. "
+        "Pass retain_graph=True to the first call",
+    )
+
+
+def frozen(value: Payload) -> Payload:
+    """`value`, or a copy if another library can write to it."""
+    if type(value) is Array and value.buffer.pins:
+        layout = value.form.layout
+        return copy_as(value, form_of(value.type.dtype, Layout.dense(layout.shape, layout.order())))
+    return value
+
+
+def edge_of(node: TapeNode | None, index: int) -> Edge | None:
+    """The history of a node's result. Only floats have one."""
+    return (node, index) if node is not None and node.types[index].dtype.is_floating_point else None
+
+
+def apply(
+    op: Op, values: Sequence[Payload], sizes: Shape = (), edges: Sequence[Edge | None] | None = None
+) -> tuple[Sequence[Payload], Entry | None]:
+    """Run or trace an op, and record it on the tape if gradients are on and an operand has a history in `edges`."""
+    if edges is not None and not (any(edges) and mode.grad and op.differentiable):
+        edges = None
+    trace = mode.trace
+    results = run(op, cast("list[Array]", values), sizes) if trace is None else trace.record(op, values, sizes, edges)
+    if edges is not None:
+        for result in results:
+            if result.type.dtype.is_floating_point:
+                return results, Entry(op, sizes, values, results, edges)
+    return results, None
+
+
+class Tracked(Term):
+    """A term of the eager emitter: a value with its gradient history."""
+
+    __slots__ = ("edge", "value")
+
+    def __init__(self, value: Payload, edge: Edge | None = None) -> None:
+        self.emit = eager
+        self.type = value.type
+        self.value = value
+        self.edge = edge
+
+
+class EagerEmitter(Emitter):
+    """Applies each op at once, as the user's own code would: on the tape, and in the trace if there is one."""
+
+    def emit(self, op: Op, inputs: Sequence[Term], sizes: Shape = ()) -> Sequence[Tracked]:
+        tracked = cast("Sequence[Tracked]", inputs)
+        results, entry = apply(op, [term.value for term in tracked], sizes, [term.edge for term in tracked])
+        return [Tracked(result, edge_of(entry, index)) for index, result in enumerate(results)]
+
+
+eager = EagerEmitter()

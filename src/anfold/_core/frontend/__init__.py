@@ -1,0 +1,1 @@
+"""The `Tensor` handle and the functions that carry PyTorch's names."""

@@ -1,0 +1,5 @@
+"""The methods and operators of `Tensor`."""
+
+
+class Methods:
+    pass

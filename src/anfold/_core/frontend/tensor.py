@@ -1,0 +1,213 @@
+"""`Tensor`: a mutable handle on an immutable value, and the three ways to make or change one."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self, cast
+
+from anfold._core.backends.arrays import Array
+from anfold._core.compiler.eager import copy_into, run
+from anfold._core.differentiation import tape
+from anfold._core.differentiation.mode import Payload, grad_mode, mode
+from anfold._core.differentiation.tape import Edge, Leaf, Tracked, edge_of, frozen
+from anfold._core.frontend.cells import Cell, Step, current_trace, look_through, steps_between, write_through
+from anfold._core.ir.dtypes import DType
+from anfold._core.ir.extents import Shape
+from anfold._core.ir.layout import Ints, Layout
+from anfold._core.ir.op import Op
+from anfold._core.ir.types import TensorType
+from anfold._core.ops.movement import Movement
+from anfold._core.support.errors import error
+
+if TYPE_CHECKING:
+    from anfold._core.frontend.methods import Methods
+else:
+    Methods = object  # `methods` adds the PyTorch-shaped functions, which need this class first
+
+
+class Tensor(Methods):
+    """A multi-dimensional array that can record how it was computed."""
+
+    _cell: Cell
+    _type: TensorType
+    _edge: Edge | None  # the gradient history; read it through `_history`
+    _view: Step | None = None  # leads from the cell's value to this tensor's
+    _layout: Layout | None = None  # PyTorch's strides, which only decide what aliases; None if row-major from zero
+    _base: Tensor | None = None  # for a view, the tensor whose history it follows
+    _base_edge: Edge | None = None  # that history when `_edge` was derived from it
+    _cached: tuple[object, Any] = (None, None)  # a view's last value, and the state of the cell that it came from
+    _grad: Tensor | None = None
+
+    @classmethod
+    def _wrap(cls, value: Payload, edge: Edge | None = None) -> Self:
+        """A tensor with a cell of its own."""
+        tensor = object.__new__(cls)
+        tensor._cell = Cell(frozen(value))
+        tensor._type = value.type
+        tensor._edge = edge
+        return tensor
+
+    @classmethod
+    def _alias(cls, other: Tensor) -> Self:
+        """Another handle on the elements of `other`, without a history."""
+        tensor = object.__new__(cls)
+        tensor._share(other)
+        tensor._edge = None
+        return tensor
+
+    def _share(self, other: Tensor) -> None:
+        self._cell, self._type, self._view, self._layout = other._cell, other._type, other._view, other._layout
+        self._base, self._cached = None, (None, None)
+
+    @property
+    def _shape(self) -> Ints:
+        return self._type.shape  # type: ignore[return-value]
+
+    @property
+    def _dtype(self) -> DType:
+        return self._type.dtype
+
+    def _logical_layout(self) -> Layout:
+        return self._layout or Layout.dense(self._shape)
+
+    def _read(self) -> Payload:
+        whole = self._cell.read()
+        if self._view is None:
+            return whole
+        state, cached = self._cached
+        if state != (self._cell.version if type(whole) is Array else whole):
+            value = look_through(Tracked(whole), steps_between(None, self._view)).value
+            self._remember(whole, value)
+            return value
+        return Array(cast("Array", whole).buffer, *cached) if type(cached) is tuple else cast("Payload", cached)
+
+    def _remember(self, whole: Payload, value: Payload) -> None:
+        """Holds no reference to the cell's buffer, which would keep it from being written in place."""
+        if isinstance(whole, Array) and isinstance(value, Array):
+            self._cached = (self._cell.version, (value.offset, value.form) if value.buffer is whole.buffer else value)
+        else:
+            self._cached = (whole, value)
+
+    def _history(self) -> Edge | None:
+        base = self._base
+        if base is not None and base._edge is not self._base_edge:
+            with grad_mode(True):
+                derived = look_through(base._tracked(), steps_between(base._view, self._view))
+            self._edge, self._base_edge = derived.edge, base._edge
+            self._remember(self._cell.read(), derived.value)
+        return self._edge
+
+    def _tracked(self) -> Tracked:
+        edge = self._history()
+        return Tracked(self._read(), edge)
+
+    def _set_history(self, edge: Edge | None) -> None:
+        if trace := current_trace():
+            trace.rebind_history(self, edge)
+        self._edge = edge
+
+    def _become_leaf(self) -> None:
+        self._base = None
+        self._set_history((Leaf(weakref.ref(self), (self._type,)), 0))
+
+    def _is_leaf(self) -> bool:
+        edge = self._history()
+        return edge is None or isinstance(edge[0], Leaf)
+
+    def _assign(self, source: Tensor, op: str) -> Self:
+        """Take on the elements of `source`, which has the same type: how every in-place op called `op` ends."""
+        base, cell = self if self._base is None else self._base, self._cell
+        followed = mode.grad and (base._edge is not None or source._history() is not None)
+        if mode.grad and base._edge is not None and isinstance(base._edge[0], Leaf):
+            raise error(
+                RuntimeError,
+                op,
+                "a leaf tensor that requires grad, or a view of one, is being used in an in-place operation. "
+                "Do it under no_grad(), or on a clone",
+            )
+        if self._layout is not None and any(n > 1 and not stride for n, stride in zip(*self._layout[:2])):
+            raise error(RuntimeError, op, "several elements of the written tensor share one place. Clone it first")
+        if not followed and self._view is not None and mode.trace is None and self._write_in_place(source):
+            return self
+        new = source._tracked()
+        if base is not self:
+            new = write_through(base._tracked(), steps_between(base._view, self._view), new)
+        whole = new.value
+        if base._view is not None:
+            whole = write_through(Tracked(cell.read()), steps_between(None, base._view), Tracked(whole)).value
+        cell.write(whole)
+        if followed:
+            base._set_history(new.edge)
+        return self
+
+    def _write_in_place(self, source: Tensor) -> bool:
+        """Copy straight into a view's elements, if nothing else reads them or if that is what was asked for."""
+        cell, new = self._cell, cast("Array", frozen(source._read()))
+        if not cast("Array", cell.read()).buffer.pins and not (cell.is_sole_owner() and cell.value.form.dense):  # type: ignore[union-attr]
+            return False
+        whole, target = cell.read(), self._read()
+        if not isinstance(whole, Array) or not isinstance(target, Array) or target.buffer is not whole.buffer:
+            return False
+        copy_into(target, new)
+        cell.version += 1
+        return True
+
+
+def apply(op: Op, *operands: Tensor, sizes: Shape = ()) -> Tensor:
+    """The result of an op that has one."""
+    edges = [operand._edge if operand._base is None else operand._history() for operand in operands]
+    results, entry = tape.apply(op, [operand._read() for operand in operands], sizes, edges)
+    return Tensor._wrap(results[0], edge_of(entry, 0))
+
+
+def apply_all(op: Op, *operands: Tensor, sizes: Shape = ()) -> list[Tensor]:
+    edges = [operand._history() for operand in operands]
+    results, entry = tape.apply(op, [operand._read() for operand in operands], sizes, edges)
+    return [Tensor._wrap(result, edge_of(entry, index)) for index, result in enumerate(results)]
+
+
+def apply_in_place(op: Op, name: str, written: int, *operands: Tensor, sizes: Shape = ()) -> None:
+    """Assign the results of `op` to its first `written` operands, in their own memory if nothing else can read it."""
+    targets = operands[:written]
+    if mode.trace is None and not (mode.grad and any(operand._history() for operand in operands)):
+        others = [operand._read() for operand in operands[written:]]
+        if len({id(target._cell) for target in targets}) == written and all(map(_may_overwrite, targets)):
+            arrays = cast("list[Array]", [target._cell.value for target in targets] + others)
+            run(op, arrays, sizes, tuple(range(written)))
+            for target in targets:
+                target._cell.version += 1
+            return
+    for target, result in zip(targets, apply_all(op, *operands, sizes=sizes)):
+        target._assign(result, name)
+
+
+def _may_overwrite(tensor: Tensor) -> bool:
+    cell = tensor._cell
+    return tensor._view is None and type(cell.value) is Array and cell.value.form.dense and cell.is_sole_owner()
+
+
+def view(op: Movement, x: Tensor, sizes: Ints = ()) -> Tensor:
+    """The result of a movement op: it shares the elements of `x` if PyTorch's strides would allow that."""
+    return views(op, x, sizes, [(op, sizes)])[0]
+
+
+def views(op: Op, x: Tensor, sizes: Shape, picks: Sequence[tuple[Movement, Ints]]) -> list[Tensor]:
+    """The results of `op` on `x`, each of which is what the matching movement op and sizes of `picks` would give."""
+    edge, whole, layout = x._history(), x._cell.read(), x._logical_layout()
+    results, entry = tape.apply(op, [x._read()], sizes, [edge])
+    base = x if x._base is None else x._base
+    tensors = []
+    for index, (result, (movement, movement_sizes)) in enumerate(zip(results, picks)):
+        moved = movement.view(layout, movement_sizes)
+        if moved is None:
+            tensors.append(Tensor._wrap(result, edge_of(entry, index)))
+            continue
+        tensor = object.__new__(Tensor)
+        tensor._cell, tensor._type, tensor._edge = x._cell, result.type, edge_of(entry, index)
+        tensor._view, tensor._layout = Step(x._view, movement, movement_sizes), moved
+        if mode.grad or base._edge is None:
+            tensor._base, tensor._base_edge = base, base._edge
+        tensor._remember(whole, result)
+        tensors.append(tensor)
+    return tensors
