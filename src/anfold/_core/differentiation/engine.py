@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Collection, Iterable, Sequence
 
 from anfold._core.differentiation.mode import grad_mode
-from anfold._core.differentiation.tape import Edge, Leaf, TapeNode, Tracked, eager
+from anfold._core.differentiation.tape import Edge, TapeNode, Tracked, eager
 from anfold._core.ops.arithmetic import Add
 
 _ADD = Add()
@@ -13,7 +13,7 @@ _ADD = Add()
 def backpropagate(
     roots: Sequence[tuple[Edge, Tracked]], targets: Collection[Edge] | None, retain: bool, create_graph: bool
 ) -> dict[Edge, Tracked]:
-    """Send the gradients in `roots` down the tape, and give what reaches `targets`, or else every leaf.
+    """Send the gradients in `roots` down the tape, and give what reaches `targets`, or else all that is retained.
 
     Nodes run newest first, so each has all its gradients by its turn, and each lets go of its saved values at once.
     """
@@ -40,9 +40,10 @@ def backpropagate(
             if node.hooks:
                 _run_hooks(node, douts)
             if targets is None or useful is None:
-                if isinstance(node, Leaf):
-                    assert douts[0] is not None
-                    found[node, 0] = douts[0]
+                for index, _ in node.retained:
+                    if (dout := douts[index]) is not None:
+                        found[node, index] = dout
+                if not node.edges:
                     continue
                 wants = tuple([edge is not None for edge in node.edges])
             else:
@@ -59,11 +60,9 @@ def backpropagate(
 
 
 def _run_hooks(node: TapeNode, douts: list[Tracked | None]) -> None:
-    for index, hooks in list((node.hooks or {}).items()):
+    for index, hook in node.hooks:
         if (gradient := douts[index]) is not None:
-            for hook in list(hooks):
-                gradient = hook(gradient)
-            douts[index] = gradient
+            douts[index] = hook(gradient)
 
 
 def _leading_to(targets: Collection[Edge], starts: Iterable[TapeNode]) -> set[TapeNode]:

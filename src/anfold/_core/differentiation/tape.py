@@ -22,6 +22,7 @@ from anfold._core.support.settings import settings
 
 Edge: TypeAlias = "tuple[TapeNode, int]"  # where a value's gradient goes: the node that made it, and which result it is
 Hook: TypeAlias = "Callable[[Tracked], Tracked]"
+Owner: TypeAlias = Callable[[], Any]  # a weak reference to a tensor
 
 _clock = itertools.count()
 
@@ -29,13 +30,18 @@ _clock = itertools.count()
 class TapeNode:
     """Turns the gradients of its results, of `types`, into those of its operands, which go on along `edges`."""
 
-    __slots__ = ("edges", "hooks", "order", "types")
+    __slots__ = ("__weakref__", "edges", "hooks", "order", "retained", "types")
 
     def __init__(self, edges: Sequence[Edge | None], types: Types) -> None:
         self.edges = edges
         self.types = types
         self.order = next(_clock)  # later than that of every node that it leads to
-        self.hooks: dict[int, list[Hook]] | None = None  # by result; each may replace that result's gradient
+        self.hooks: tuple[tuple[int, Hook], ...] = ()  # each may replace the gradient of the result beside it
+        self.retained: tuple[tuple[int, Owner], ...] = ()  # results whose gradient goes into a tensor's `.grad`
+
+    @property
+    def name(self) -> str:
+        raise NotImplementedError
 
     def backward(self, douts: Sequence[Tracked | None], wants: tuple[bool, ...]) -> Sequence[Tracked | None]:
         raise NotImplementedError
@@ -45,13 +51,13 @@ class TapeNode:
 
 
 class Leaf(TapeNode):
-    """Where the gradient of a tensor that the user made ends. `owner` is a weak reference to that tensor."""
+    """Where the gradient of a tensor that the user made ends."""
 
-    __slots__ = ("owner",)
+    __slots__ = ()
 
-    def __init__(self, owner: Callable[[], Any], types: Types) -> None:
+    def __init__(self, owner: Owner, types: Types) -> None:
         super().__init__((), types)
-        self.owner = owner
+        self.retained = ((0, owner),)
 
 
 class Entry(TapeNode):
@@ -73,6 +79,10 @@ class Entry(TapeNode):
         places = self.plan.saved if self.plan else range(len(forward))
         self.saved: dict[int, Payload] | None = {place: frozen(forward[place]) for place in places}
 
+    @property
+    def name(self) -> str:
+        return self.signature.op.name
+
     def release(self) -> None:
         if self.saved:
             self.saved = None
@@ -80,7 +90,7 @@ class Entry(TapeNode):
     def backward(self, douts: Sequence[Tracked | None], wants: tuple[bool, ...]) -> Sequence[Tracked | None]:
         saved, plan = self.saved, self.plan
         if saved is None:
-            raise freed_error(self.signature.op.name)
+            raise freed_error(self.name)
         if plan is None:
             return self._run_rule(saved, douts, wants)
         flows = tuple([dout is not None for dout in douts])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 from anfold._core.backends.arrays import Array, Holder
 from anfold._core.compiler.eager import copy_into
 from anfold._core.differentiation.mode import Payload, Recorder, mode
-from anfold._core.differentiation.tape import Edge, Tracked, eager, frozen
+from anfold._core.differentiation.tape import Tracked, eager, frozen
 from anfold._core.ir.emitter import Term
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import Value
@@ -25,12 +25,14 @@ class Trace(Recorder, Protocol):
 
     def write(self, cell: Cell, value: Payload) -> None: ...
 
+    def note(self, tensor: Tensor) -> None: ...
+
     def read_grad(self, tensor: Tensor) -> Tensor | None: ...
 
     def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None: ...
 
-    def rebind_history(self, tensor: Tensor, edge: Edge | None) -> None:
-        """Called before the gradient history of `tensor` becomes `edge`."""
+    def will_change(self, tensor: Tensor) -> None:
+        """Called before the handle `tensor` gets another history or other elements."""
 
 
 def current_trace() -> Trace | None:

@@ -71,6 +71,11 @@ class Tensor(Methods):
     def _logical_layout(self) -> Layout:
         return self._layout or Layout.dense(self._shape)
 
+    def _note(self) -> None:
+        """Tell the trace, if there is one, that it depends on this handle."""
+        if trace := current_trace():
+            trace.note(self)
+
     def _read(self) -> Payload:
         whole = self._cell.read()
         if self._view is None:
@@ -104,12 +109,16 @@ class Tensor(Methods):
 
     def _set_history(self, edge: Edge | None) -> None:
         if trace := current_trace():
-            trace.rebind_history(self, edge)
-        self._edge = edge
+            trace.will_change(self)
+        old, self._edge = self._edge, edge
+        if old is not None and edge is not None and old[0].retained and not isinstance(old[0], Leaf):
+            moved = [pair for pair in old[0].retained if pair[1]() is self]
+            old[0].retained = tuple(pair for pair in old[0].retained if pair[1]() is not self)
+            edge[0].retained += tuple((edge[1], owner) for _, owner in moved)
 
     def _become_leaf(self) -> None:
-        self._base = None
-        self._set_history((Leaf(weakref.ref(self), (self._type,)), 0))
+        self._set_history(None)
+        self._base, self._edge = None, (Leaf(weakref.ref(self), (self._type,)), 0)
 
     def _is_leaf(self) -> bool:
         edge = self._history()
