@@ -1,0 +1,24 @@
+"""Settings for the whole run, made before anfold is imported, and the fixtures that every folder shares."""
+
+import atexit
+import os
+import shutil
+import tempfile
+
+import pytest
+
+os.environ["ANFOLD_VERIFY"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # PyTorch is only the oracle, and its idle threads would spin beside ours
+
+# The first process makes the cache. Its workers and their subprocesses inherit it, so each kernel compiles once.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["ANFOLD_CACHE_DIR"] = tempfile.mkdtemp(prefix="anfold-tests-")
+    atexit.register(shutil.rmtree, os.environ["ANFOLD_CACHE_DIR"], ignore_errors=True)
+
+import anfold
+
+
+@pytest.fixture(params=["eager", "compiled"])
+def jit(request):
+    """Runs a test twice: with functions left as they are, and with `anfold.jit`."""
+    return anfold.jit if request.param == "compiled" else lambda function: function
