@@ -1,0 +1,214 @@
+"""Activation functions."""
+
+import warnings
+
+from anfold._core.frontend import api
+from anfold._core.frontend.promotion import arranged_like
+from anfold._core.frontend.tensor import Tensor, apply
+from anfold._core.ir.dtypes import DType
+from anfold._core.ir.op import Op
+from anfold._core.ops import nonlinearities
+from anfold._core.ops.activations import Gelu, Relu, Silu
+from anfold._core.support.errors import error
+from anfold.nn.functional._checks import check_choice, check_floats, check_tensors, number, reshaped
+
+__all__ = [
+    "celu",
+    "elu",
+    "elu_",
+    "gelu",
+    "glu",
+    "gumbel_softmax",
+    "hardshrink",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "hardtanh_",
+    "leaky_relu",
+    "leaky_relu_",
+    "log_softmax",
+    "logsigmoid",
+    "mish",
+    "prelu",
+    "relu",
+    "relu6",
+    "relu_",
+    "selu",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softmin",
+    "softplus",
+    "softshrink",
+    "softsign",
+    "tanh",
+    "tanhshrink",
+    "threshold",
+]
+
+# The constants that give SELU a fixed point at mean zero and variance one (Klambauer et al., 2017).
+SELU_ALPHA = 1.6732632423543772
+SELU_SCALE = 1.0507009873554805
+
+
+def _activate(name: str, op: Op, input: Tensor, *numbers: float, inplace: bool = False, floats: bool = True) -> Tensor:
+    (check_floats if floats else check_tensors)(name, input)
+    result = apply(op, input, *[number(value, input) for value in numbers])
+    return input._assign(result, name) if inplace else arranged_like(result, [input])
+
+
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    return _activate("relu", Relu(), input, inplace=inplace, floats=False)
+
+
+def relu_(input: Tensor) -> Tensor:
+    return relu(input, True)
+
+
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    return _activate("relu6", nonlinearities.Hardtanh(), input, 0, 6, inplace=inplace, floats=False)
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    return _activate("leaky_relu", nonlinearities.LeakyRelu(), input, negative_slope, inplace=inplace)
+
+
+def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
+    return leaky_relu(input, negative_slope, True)
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """A leaky ReLU with one slope, or one for each channel along axis one."""
+    check_floats("prelu", input, weight)
+    if weight.ndim > 1 or weight.numel() not in (1, *input.shape[1:2]):
+        given = f"a weight of {list(weight.shape)} for an input of {list(input.shape)}"
+        raise error(RuntimeError, "prelu", f"expected one slope or one for each channel, got {given}")
+    shape = () if weight.numel() == 1 else (weight.numel(), *[1] * (input.ndim - 2))
+    return arranged_like(apply(nonlinearities.LeakyRelu(), input, reshaped(weight, shape)), [input])
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    return _activate("elu", nonlinearities.Elu(), input, alpha, 1, 1, inplace=inplace)
+
+
+def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
+    return elu(input, alpha, True)
+
+
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    if alpha == 0:
+        raise error(RuntimeError, "celu", "alpha must not be zero")
+    return _activate("celu", nonlinearities.Elu(), input, alpha, 1, 1 / alpha, inplace=inplace)
+
+
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    return _activate("selu", nonlinearities.Elu(), input, SELU_ALPHA, SELU_SCALE, 1, inplace=inplace)
+
+
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    check_choice("gelu", "approximate", approximate, ("none", "tanh"), RuntimeError)
+    return _activate("gelu", Gelu(approximate == "tanh"), input)
+
+
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    return _activate("silu", Silu(), input, inplace=inplace)
+
+
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    return _activate("mish", nonlinearities.Mish(), input, inplace=inplace)
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    return _activate("softplus", nonlinearities.Softplus(), input, beta, threshold)
+
+
+def logsigmoid(input: Tensor) -> Tensor:
+    return _activate("logsigmoid", nonlinearities.LogSigmoid(), input)
+
+
+def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    if min_val > max_val:
+        raise error(ValueError, "hardtanh", f"min_val {min_val} is greater than max_val {max_val}")
+    return _activate("hardtanh", nonlinearities.Hardtanh(), input, min_val, max_val, inplace=inplace, floats=False)
+
+
+def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+    return hardtanh(input, min_val, max_val, True)
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    return _activate("hardsigmoid", nonlinearities.Hardsigmoid(), input, inplace=inplace)
+
+
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    return _activate("hardswish", nonlinearities.Hardswish(), input, inplace=inplace)
+
+
+def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    return _activate("threshold", nonlinearities.Threshold(), input, threshold, value, inplace=inplace, floats=False)
+
+
+def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    return _activate("hardshrink", nonlinearities.Shrink(), input, lambd, 0)
+
+
+def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    if lambd < 0:
+        raise error(RuntimeError, "softshrink", f"lambd must not be negative, got {lambd}")
+    return _activate("softshrink", nonlinearities.Shrink(), input, lambd, lambd)
+
+
+def softsign(input: Tensor) -> Tensor:
+    return input / (api.abs(input) + 1)
+
+
+def tanhshrink(input: Tensor) -> Tensor:
+    return input - api.tanh(input)
+
+
+def sigmoid(input: Tensor) -> Tensor:
+    return api.sigmoid(input)
+
+
+def tanh(input: Tensor) -> Tensor:
+    return api.tanh(input)
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    """The first half along `dim`, times the sigmoid of the second."""
+    check_floats("glu", input)
+    if not input.ndim or input.size(dim) % 2:
+        raise error(RuntimeError, "glu", f"cannot halve dimension {dim} of {list(input.shape)}")
+    values, gates = input.chunk(2, dim)
+    return values * gates.sigmoid()
+
+
+def _class_axis(op: str, input: Tensor, dim: int | None, stacklevel: int) -> int:
+    if dim is not None:
+        return dim
+    warnings.warn(f"{op}: the implicit choice of a dimension is deprecated. Pass dim", stacklevel=stacklevel)
+    return 0 if input.ndim in (0, 1, 3) else 1
+
+
+def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType | None = None) -> Tensor:
+    return api.softmax(input, _class_axis("softmax", input, dim, _stacklevel), dtype=dtype)
+
+
+def softmin(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType | None = None) -> Tensor:
+    return api.softmax(-input, _class_axis("softmin", input, dim, _stacklevel), dtype=dtype)
+
+
+def log_softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType | None = None) -> Tensor:
+    return api.log_softmax(input, _class_axis("log_softmax", input, dim, _stacklevel), dtype=dtype)
+
+
+def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1) -> Tensor:
+    """A relaxed sample of a class. If `hard`, it is one-hot and has the gradient of the relaxed one."""
+    check_floats("gumbel_softmax", logits)
+    if eps != 1e-10:
+        warnings.warn("gumbel_softmax: eps is deprecated and has no effect", stacklevel=2)
+    noise = -(-api.rand_like(logits, dtype=number(0, logits).dtype).log()).log()
+    soft = ((logits + noise) / tau).softmax(dim).to(logits.dtype)
+    if not hard:
+        return soft
+    return api.zeros_like(soft).scatter(dim, soft.argmax(dim, keepdim=True), 1.0) + (soft - soft.detach())

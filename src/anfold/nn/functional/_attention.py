@@ -1,0 +1,108 @@
+"""Scaled dot-product attention."""
+
+import math
+
+from anfold._core.frontend import api
+from anfold._core.frontend.tensor import Tensor, apply_all
+from anfold._core.ir import dtypes
+from anfold._core.ir.extents import broadcast_shapes, known
+from anfold._core.ir.layout import Ints
+from anfold._core.ops.attention import Attention
+from anfold._core.support.errors import error
+from anfold.nn.functional._checks import check_floats, check_probability, check_tensors, number
+from anfold.nn.functional._dropout import dropout
+
+__all__ = ["scaled_dot_product_attention"]
+
+OP = "scaled_dot_product_attention"
+
+
+def _batch_shape(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> Ints:
+    """The axes of the result before its last two."""
+    shapes = [x._shape for x in (query, key, value)]
+    batch = shapes[0][:-2]
+    fits = min(map(len, shapes)) >= 2 + grouped and shapes[0][-1] == shapes[1][-1] and shapes[1][-2] == shapes[2][-2]
+    for shape in shapes[1:] if fits else ():
+        shares = grouped and shape[-3] and shapes[0][-3] % shape[-3] == 0
+        joined = broadcast_shapes(batch, (*shape[:-3], 1) if shares else shape[:-2])
+        fits, batch = fits and joined is not None, known(joined or ())
+    if not fits:
+        expected = "[..., queries, features], [..., keys, features] and [..., keys, values] whose batch axes broadcast"
+        raise error(RuntimeError, OP, f"expected {expected}, got {', '.join(str(list(shape)) for shape in shapes)}")
+    return batch
+
+
+def _check_mask(mask: Tensor, dtype: dtypes.DType, scores: Ints) -> None:
+    check_tensors(OP, mask)
+    if mask.dtype not in (dtypes.bool_, dtypes.float32, dtype):
+        raise error(RuntimeError, OP, f"attn_mask must be bool, float32 or {dtype.name}, got {mask.dtype.name}")
+    if broadcast_shapes(scores, mask._shape) != scores:
+        raise error(RuntimeError, OP, f"an attn_mask of {list(mask.shape)} does not fit scores of {list(scores)}")
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`softmax(query @ key.mT * scale + attn_mask) @ value`. Only with dropout is the whole score matrix stored.
+
+    A bool mask says what may be seen. With `enable_gqa`, consecutive query heads share a head of keys and values.
+    """
+    check_floats(OP, query, key, value)
+    check_probability(OP, dropout_p)
+    batch = _batch_shape(query, key, value, enable_gqa)
+    operands = [query, key, value]
+    if attn_mask is not None:
+        _check_mask(attn_mask, query.dtype, (*batch, query._shape[-2], key._shape[-2]))
+        operands.append(
+            attn_mask.to(dtypes.float64)
+            if (attn_mask.dtype, query.dtype) == (dtypes.float32, dtypes.float64)
+            else attn_mask
+        )
+    scale = 1 / math.sqrt(max(1, query._shape[-1])) if scale is None else scale
+    if enable_gqa and not key._shape[-3] == value._shape[-3] == batch[-1]:
+        groups = math.lcm(key._shape[-3], value._shape[-3])
+        operands = [_by_group(x, groups) for x in operands]
+        return _attend((*batch[:-1], groups, batch[-1] // groups), operands, dropout_p, is_causal, scale).flatten(
+            -4, -3
+        )
+    return _attend(batch, operands, dropout_p, is_causal, scale)
+
+
+def _by_group(x: Tensor, groups: int) -> Tensor:
+    """The axis of heads as two that broadcast to [groups, heads of a group]."""
+    if x.ndim < 3:
+        return x
+    heads = x.shape[-3]
+    if 1 < heads < groups:
+        return x.repeat_interleave(groups // heads, -3).unsqueeze(-3)
+    return x.unflatten(-3, (min(heads, groups), heads // min(heads, groups)))
+
+
+def _attend(batch: Ints, operands: list[Tensor], dropout_p: float, causal: bool, scale: float) -> Tensor:
+    query, key, value = (x if x._shape[:-2] == batch else x.expand(*batch, *x._shape[-2:]) for x in operands[:3])
+    if not dropout_p:
+        return apply_all(Attention(bool(causal)), query, key, value, number(scale, query), *operands[3:])[0]
+    mask = operands[3] if operands[3:] else None
+    return dropout(attention_weights(query, key, mask, causal, scale), dropout_p) @ value
+
+
+def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    """How much each query takes from each key. A query that sees nothing takes nothing."""
+    wide = dtypes.widened(query.dtype)
+    scores = (query.to(wide) * scale) @ key.to(wide).transpose(-2, -1)
+    if causal:
+        queries, keys = (api.arange(count, device=query.device) for count in scores.shape[-2:])
+        scores = api.where(keys <= queries[:, None], scores, -math.inf)
+    if mask is None:
+        return scores.softmax(-1).to(query.dtype)
+    scores = api.where(mask, scores, -math.inf) if mask.dtype is dtypes.bool_ else scores + mask
+    blind = (scores == -math.inf).all(-1, keepdim=True)
+    return api.where(blind, 0, api.where(blind, 0, scores).softmax(-1)).to(query.dtype)

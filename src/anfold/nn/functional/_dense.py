@@ -1,0 +1,109 @@
+"""Linear maps, embeddings and distances between vectors."""
+
+from anfold._core.differentiation.mode import grad_mode
+from anfold._core.frontend import api
+from anfold._core.frontend.tensor import Tensor, apply
+from anfold._core.ir import dtypes
+from anfold._core.ops.contraction import Linear
+from anfold._core.ops.indexing import CheckIndex, Gather
+from anfold._core.support.errors import error
+from anfold.nn.functional._checks import check_floats, check_tensors, reshaped, unsupported
+
+__all__ = ["bilinear", "cosine_similarity", "embedding", "linear", "normalize", "one_hot", "pairwise_distance"]
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias`"""
+    operands = (input, weight) if bias is None else (input, weight, bias)
+    check_tensors("linear", *operands)
+    if len(weight._shape) == 1:
+        return linear(input, weight[None], bias)[..., 0]
+    if bias is not None and bias._shape != weight._shape[:1] and (bias.ndim != 1 or bias.numel() == 1):
+        check_floats("linear", input, bias)
+        result = apply(Linear(), input, weight)
+        return result + bias.expand(result.shape)
+    return apply(Linear(), *operands)
+
+
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input1 @ weight[k] @ input2 + bias[k]` for each k."""
+    check_floats("bilinear", input1, input2, weight, bias)
+    first, second, sizes = input1._shape, input2._shape, weight._shape
+    fits = len(sizes) == 3 and first[:-1] == second[:-1] and sizes[1:] == first[-1:] + second[-1:]
+    if not fits or (bias is not None and bias._shape != sizes[:1]):
+        shapes = ", ".join(str(list(x.shape)) for x in (input1, input2, weight, bias) if x is not None)
+        raise error(RuntimeError, "bilinear", f"expected [..., m], [..., n], [k, m, n] and a bias of [k], got {shapes}")
+    halfway = reshaped(linear(input2, weight.flatten(0, 1)), (*first[:-1], *sizes[:2]))
+    result = (halfway * input1.unsqueeze(-2)).sum(-1)
+    return result if bias is None else result + bias
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """The rows of `weight` at `input`. Row `padding_idx` gets no gradient; `max_norm` shortens the rows in place."""
+    check_tensors("embedding", input, weight)
+    if sparse:
+        raise unsupported("embedding", "sparse=True")
+    if input._dtype not in (dtypes.int32, dtypes.int64) or len(weight._shape) != 2:
+        given = f"{input._dtype.name} indices and a weight of {list(weight.shape)}"
+        raise error(RuntimeError, "embedding", f"expected int32 or int64 indices and a 2-D weight, got {given}")
+    count = weight._shape[0]
+    if padding_idx is not None and not -count <= padding_idx < count:
+        raise error(AssertionError, "embedding", f"padding_idx {padding_idx} is not within {count} embeddings")
+    index = apply(CheckIndex("embedding", False), input, sizes=(count,))
+    if max_norm is not None:
+        _shorten_rows(weight, index.flatten(), max_norm, norm_type)
+    rows = apply(Gather(0, False), weight, index)
+    if scale_grad_by_freq:
+        uses = weight.new_zeros(count).index_add(0, index.flatten(), weight.new_ones(index.numel()))
+        rows = rows.detach() + (rows - rows.detach()) / uses[index].unsqueeze(-1)
+    if padding_idx is not None and rows.requires_grad:
+        rows = api.where((index == padding_idx % count).unsqueeze(-1), rows.detach(), rows)
+    return rows
+
+
+@grad_mode(False)
+def _shorten_rows(weight: Tensor, index: Tensor, max_norm: float, norm_type: float) -> None:
+    rows = weight[index]
+    lengths = rows.norm(norm_type, dim=1, keepdim=True)
+    weight[index] = api.where(lengths > max_norm, rows * (max_norm / (lengths + 1e-7)), rows)
+
+
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Without `num_classes` this reads the greatest class, which cannot be done under `jit`."""
+    check_tensors("one_hot", tensor)
+    if tensor.dtype is not dtypes.int64:
+        raise error(RuntimeError, "one_hot", f"expected int64 classes, got {tensor.dtype.name}")
+    if num_classes == -1 and tensor.numel():
+        num_classes = max(int(tensor.max()), 0) + 1
+    if num_classes < 1:
+        raise error(RuntimeError, "one_hot", f"needs a positive num_classes here, got {num_classes}")
+    index = apply(CheckIndex("one_hot", False), tensor, sizes=(num_classes,))
+    return (index.unsqueeze(-1) == api.arange(num_classes, device=tensor.device)).to(dtypes.int64)
+
+
+def normalize(
+    input: Tensor, p: float = 2.0, dim: int | tuple[int, ...] = 1, eps: float = 1e-12, out: Tensor | None = None
+) -> Tensor:
+    """`input` over its p-norm along `dim`, or over `eps` if that is greater."""
+    check_floats("normalize", input)
+    if out is not None:
+        raise unsupported("normalize", "out")
+    return input / input.norm(p, dim=dim, keepdim=True).clamp(min=eps)
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    first, second = (normalize(x, 2, dim, eps) for x in api.broadcast_tensors(x1, x2))
+    return (first * second).sum(dim)
+
+
+def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
+    check_tensors("pairwise_distance", x1, x2)
+    return (x1 - x2 + eps).norm(p, dim=-1, keepdim=keepdim)

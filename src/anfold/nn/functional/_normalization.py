@@ -1,0 +1,186 @@
+"""Batch, instance, group, layer and RMS normalisation."""
+
+import math
+
+from anfold._core.differentiation.mode import grad_mode
+from anfold._core.frontend.promotion import arranged_like, constant
+from anfold._core.frontend.tensor import Tensor, apply, apply_all, apply_in_place
+from anfold._core.ir import dtypes
+from anfold._core.ir.layout import Ints
+from anfold._core.ops.nonlinearities import RmsNorm
+from anfold._core.ops.normalization import BatchNorm, GroupNorm, LayerNorm, Standardize
+from anfold._core.ops.statistics import MoveStatistics
+from anfold._core.support.errors import error
+from anfold.nn.functional._checks import Sizes, check_floats, check_tensors, number, reshaped
+
+__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
+
+
+def _check_operands(op: str, input: Tensor, shape: Ints, **operands: Tensor | None) -> None:
+    """Those that are given have `shape`, and the input's dtype or the one that arithmetic on it is done in."""
+    dtype = input._dtype
+    for name, operand in operands.items():
+        if operand is not None:
+            check_tensors(op, operand)
+            if operand._type.shape != shape or operand._type.dtype not in (dtype, dtypes.widened(dtype)):
+                expected = f"{name} to be {dtype.name}{list(shape)} for an input of {input._type}"
+                raise error(RuntimeError, op, f"expected {expected}, got {operand._type}")
+
+
+def check_channels(op: str, input: Tensor, **operands: Tensor | None) -> Ints:
+    """Check an input of [batch, channels, ...] and its per-channel operands. Gives the shape that those broadcast in."""
+    check_floats(op, input)
+    shape = input._shape
+    if len(shape) < 2:
+        raise error(RuntimeError, op, f"expected an input of [batch, channels, ...], got {list(shape)}")
+    _check_operands(op, input, shape[1:2], **operands)
+    return (shape[1], *[1] * (len(shape) - 2))
+
+
+def affine_operands(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, shape: Ints) -> list[Tensor]:
+    """Weight, bias and eps as the normalising ops take them."""
+    given = [
+        constant(neutral, input._dtype) if x is None else reshaped(x, shape) for x, neutral in ((weight, 1), (bias, 0))
+    ]
+    return [*given, number(eps, input)]
+
+
+def check_running(op: str, running_mean: Tensor | None, running_var: Tensor | None, training: bool, eps: float) -> None:
+    if eps < 0 or (training and eps == 0 and op == "batch_norm"):
+        raise error(ValueError, op, f"eps must be positive, or zero in evaluation mode, got {eps}")
+    if not training and (running_mean is None or running_var is None):
+        raise error(RuntimeError, op, "running_mean and running_var must be given in evaluation mode")
+    if (running_mean is None) != (running_var is None):
+        raise error(ValueError, op, "running_mean and running_var must both be given, or neither")
+
+
+def move_statistics(
+    op: str,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    count: int | Tensor,
+    momentum: float | Tensor,
+) -> None:
+    """Move the running statistics, if there are any, towards a mean and a biased variance of `count` values."""
+    if running_mean is not None and running_var is not None:
+        with grad_mode(False):
+            moments = (mean, variance, number(count, mean), number(momentum, mean))
+            apply_in_place(MoveStatistics(), op, 2, running_mean, running_var, *moments)
+
+
+def _standardize(
+    input: Tensor, affine: list[Tensor], mean: Tensor | None, variance: Tensor | None, shape: Ints
+) -> Tensor:
+    assert mean is not None and variance is not None
+    return arranged_like(
+        apply(Standardize(), input, *affine, reshaped(mean, shape), reshaped(variance, shape)), [input]
+    )
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float | Tensor = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise each channel by the batch's moments if `training`, which also moves the running ones, else by those."""
+    op = "batch_norm"
+    shape = check_channels(op, input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
+    check_running(op, running_mean, running_var, training, eps)
+    affine = affine_operands(input, weight, bias, eps, shape)
+    if not training:
+        return _standardize(input, affine, running_mean, running_var, shape)
+    count = input._shape[0] * math.prod(input._shape[2:])
+    if count == 1:
+        raise error(ValueError, op, f"expected more than 1 value per channel when training, got {list(input.shape)}")
+    if count == 0:
+        return _scale_nothing(input, affine)
+    result, mean, variance = apply_all(BatchNorm((0, *range(2, len(shape) + 1))), input, *affine)
+    move_statistics(op, running_mean, running_var, mean, variance, count, momentum)
+    return arranged_like(result, [input])
+
+
+def _scale_nothing(input: Tensor, affine: list[Tensor]) -> Tensor:
+    """An empty input has no moments; weight and bias get gradients of zero."""
+    return (input * affine[0] + affine[1]).to(input.dtype)
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise each channel of each sample over its spatial axes."""
+    op = "instance_norm"
+    shape = check_channels(op, input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
+    check_running(op, running_mean, running_var, use_input_stats, eps)
+    affine = affine_operands(input, weight, bias, eps, shape)
+    if not use_input_stats:
+        return _standardize(input, affine, running_mean, running_var, shape)
+    count = math.prod(input._shape[2:])
+    if count == 1:
+        raise error(ValueError, op, f"expected more than 1 spatial element when training, got {list(input.shape)}")
+    if not input.numel():
+        return _scale_nothing(input, affine)
+    result, mean, variance = apply_all(BatchNorm(tuple(range(2, input.ndim))), input, *affine)
+    if running_mean is not None:
+        move_statistics(
+            op, running_mean, running_var, mean.detach().mean(0), variance.detach().mean(0), count, momentum
+        )
+    return result
+
+
+def group_norm(
+    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """Normalise each of `num_groups` runs of channels of each sample."""
+    channels, *ones = check_channels("group_norm", input, weight=weight, bias=bias)
+    if num_groups < 1 or channels % num_groups:
+        raise error(
+            RuntimeError, "group_norm", f"cannot split the channels of {list(input.shape)} into {num_groups} groups"
+        )
+    if not input.numel():
+        return _scale_nothing(input, affine_operands(input, weight, bias, eps, (channels, *ones)))
+    groups = (num_groups, channels // num_groups)
+    x = reshaped(input, (input._shape[0], *groups, *input._shape[2:]))
+    op = GroupNorm(tuple(range(2, x.ndim)))
+    return reshaped(apply_all(op, x, *affine_operands(input, weight, bias, eps, (*groups, *ones)))[0], input._shape)
+
+
+def _check_trailing(op: str, input: Tensor, normalized_shape: Sizes, **operands: Tensor | None) -> Ints:
+    check_floats(op, input)
+    shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
+    if not shape or input._shape[-len(shape) :] != shape:
+        raise error(
+            RuntimeError, op, f"expected an input that ends in normalized_shape {list(shape)}, got {list(input.shape)}"
+        )
+    _check_operands(op, input, shape, **operands)
+    return shape
+
+
+def layer_norm(
+    input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """Normalise over the last axes, whose extents are `normalized_shape`."""
+    shape, rank = _check_trailing("layer_norm", input, normalized_shape, weight=weight, bias=bias), len(input._shape)
+    op = LayerNorm(tuple(range(rank - len(shape), rank)))
+    return apply_all(op, input, *affine_operands(input, weight, bias, eps, shape))[0]
+
+
+def rms_norm(input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    """Divide by the root mean square over the last axes. `eps` defaults to the precision of the arithmetic."""
+    shape = _check_trailing("rms_norm", input, normalized_shape, weight=weight)
+    if eps is None:
+        eps = 2.0**-52 if input.dtype is dtypes.float64 else 2.0**-23
+    return apply(RmsNorm(len(shape)), input, number(1, input) if weight is None else weight, number(eps, input))

@@ -1,0 +1,243 @@
+"""Activation functions as layers."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from anfold._core.frontend.tensor import Tensor
+from anfold._core.ir.dtypes import DType
+from anfold.nn import functional as F
+from anfold.nn import init
+from anfold.nn.modules._settings import Stateless, add_parameter, describe, settings
+from anfold.nn.modules.module import Module
+
+__all__ = [
+    "CELU",
+    "ELU",
+    "GELU",
+    "GLU",
+    "SELU",
+    "Hardshrink",
+    "Hardsigmoid",
+    "Hardswish",
+    "Hardtanh",
+    "LeakyReLU",
+    "LogSigmoid",
+    "LogSoftmax",
+    "Mish",
+    "PReLU",
+    "ReLU",
+    "ReLU6",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Softmin",
+    "Softplus",
+    "Softshrink",
+    "Softsign",
+    "Tanh",
+    "Tanhshrink",
+    "Threshold",
+]
+
+
+class _Plain(Stateless):
+    _function: ClassVar[Callable[[Tensor], Tensor]]
+
+    def forward(self, input: Tensor) -> Tensor:
+        return type(self)._function(input)
+
+
+class Sigmoid(_Plain):
+    _function = F.sigmoid
+
+
+class LogSigmoid(_Plain):
+    _function = F.logsigmoid
+
+
+class Tanh(_Plain):
+    _function = F.tanh
+
+
+class Tanhshrink(_Plain):
+    _function = F.tanhshrink
+
+
+class Softsign(_Plain):
+    _function = F.softsign
+
+
+@settings
+class _MaybeInPlace(Stateless):
+    _function: ClassVar[Callable[[Tensor, bool], Tensor]]
+    inplace: bool = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        return type(self)._function(input, self.inplace)
+
+
+class ReLU(_MaybeInPlace):
+    _function = F.relu
+
+
+class ReLU6(_MaybeInPlace):
+    _function = F.relu6
+
+
+class SELU(_MaybeInPlace):
+    _function = F.selu
+
+
+class SiLU(_MaybeInPlace):
+    _function = F.silu
+
+
+class Mish(_MaybeInPlace):
+    _function = F.mish
+
+
+class Hardsigmoid(_MaybeInPlace):
+    _function = F.hardsigmoid
+
+
+class Hardswish(_MaybeInPlace):
+    _function = F.hardswish
+
+
+@settings
+class LeakyReLU(Stateless):
+    _shown = "negative_slope"
+    negative_slope: float = 0.01
+    inplace: bool = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.leaky_relu(input, self.negative_slope, self.inplace)
+
+
+@settings
+class _Exponential(Stateless):
+    _shown = "alpha"
+    alpha: float = 1.0
+    inplace: bool = False
+
+
+class ELU(_Exponential):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.elu(input, self.alpha, self.inplace)
+
+
+class CELU(_Exponential):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.celu(input, self.alpha, self.inplace)
+
+
+@settings
+class GELU(Stateless):
+    approximate: str = "none"
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.gelu(input, self.approximate)
+
+    def extra_repr(self) -> str:
+        return f"approximate={self.approximate!r}"
+
+
+@settings
+class GLU(Stateless):
+    _shown = "dim"
+    dim: int = -1
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.glu(input, self.dim)
+
+
+@settings
+class Hardtanh(Stateless):
+    _shown = "min_val max_val"
+    min_val: float = -1.0
+    max_val: float = 1.0
+    inplace: bool = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.hardtanh(input, self.min_val, self.max_val, self.inplace)
+
+
+@settings
+class Threshold(Stateless):
+    _shown = "threshold value"
+    threshold: float
+    value: float
+    inplace: bool = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.threshold(input, self.threshold, self.value, self.inplace)
+
+
+@settings
+class Softplus(Stateless):
+    _shown = "beta threshold"
+    beta: float = 1.0
+    threshold: float = 20.0
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.softplus(input, self.beta, self.threshold)
+
+
+@settings
+class _Shrink(Stateless):
+    lambd: float = 0.5
+
+    def extra_repr(self) -> str:
+        return str(self.lambd)
+
+
+class Hardshrink(_Shrink):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.hardshrink(input, self.lambd)
+
+
+class Softshrink(_Shrink):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.softshrink(input, self.lambd)
+
+
+@settings
+class _OverClasses(Stateless):
+    _function: ClassVar[Callable[..., Tensor]]
+    _shown = "dim"
+    dim: int | None = None
+
+    def forward(self, input: Tensor) -> Tensor:
+        return type(self)._function(input, self.dim, _stacklevel=5)
+
+
+class Softmax(_OverClasses):
+    _function = F.softmax
+
+
+class Softmin(_OverClasses):
+    _function = F.softmin
+
+
+class LogSoftmax(_OverClasses):
+    _function = F.log_softmax
+
+
+class PReLU(Module):
+    """A leaky ReLU that learns its slope, or one slope for each channel."""
+
+    def __init__(
+        self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: DType | None = None
+    ) -> None:
+        self.num_parameters, self.init = num_parameters, init
+        add_parameter(self, "weight", (num_parameters,), device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        init.constant_(self.weight, self.init)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.prelu(input, self.weight)
+
+    def extra_repr(self) -> str:
+        return describe(self, "num_parameters")

@@ -1,0 +1,99 @@
+"""Batch normalisation layers."""
+
+from typing import Any, ClassVar
+
+from anfold._core.frontend import api
+from anfold._core.frontend.tensor import Tensor
+from anfold._core.ir import dtypes
+from anfold._core.support.errors import error
+from anfold.nn import functional as F
+from anfold.nn import init
+from anfold.nn.functional._checks import check_tensors
+from anfold.nn.modules._settings import describe
+from anfold.nn.modules.normalization import _Affine
+
+__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"]
+
+
+class _NormBase(_Affine):
+    """Per-channel weights and running statistics."""
+
+    _input_ranks: ClassVar[tuple[int, ...]] = ()  # empty allows any
+    _optional_state = ("num_batches_tracked",)
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: dtypes.DType | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        self.num_features, self.eps, self.momentum = num_features, eps, momentum
+        self.affine, self.track_running_stats = affine, track_running_stats
+        for name in ("running_mean", "running_var"):
+            self.register_buffer(
+                name, api.empty(num_features, device=device, dtype=dtype) if track_running_stats else None
+            )
+        self.register_buffer(
+            "num_batches_tracked", api.empty((), device=device, dtype=dtypes.int64) if track_running_stats else None
+        )
+        self._add_affine((num_features,), affine, bias, device, dtype)
+
+    def reset_running_stats(self) -> None:
+        if self.track_running_stats:
+            init.zeros_(self.running_mean)
+            init.ones_(self.running_var)
+            init.zeros_(self.num_batches_tracked)
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        super().reset_parameters()
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        check_tensors(self._get_name(), input)
+        if self._input_ranks and len(input._shape) not in self._input_ranks:
+            expected = " or ".join(f"{rank}D" for rank in self._input_ranks)
+            raise error(
+                ValueError, self._get_name(), f"expected {expected} input, got {input.ndim}D: {list(input.shape)}"
+            )
+
+    def extra_repr(self) -> str:
+        first = describe(self, "eps momentum affine")
+        return f"{self.num_features}, {first}, bias={self.bias is not None}, {describe(self, 'track_running_stats')}"
+
+
+class _BatchNorm(_NormBase):
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        batches = self.num_batches_tracked if self.training and self.track_running_stats else None
+        momentum: float | Tensor = self.momentum or 0.0
+        if self.momentum is None and batches is not None:
+            momentum = 1 / (batches + 1).to(dtypes.widened(self.running_mean.dtype))
+        uses_running = self.track_running_stats or not self.training
+        mean, variance = (self.running_mean, self.running_var) if uses_running else (None, None)
+        result = self._normalize(input, mean, variance, self.training or mean is None, momentum)
+        if batches is not None:  # counted last, so that a refused batch changes nothing
+            batches.add_(1)
+        return result
+
+    def _normalize(
+        self, input: Tensor, mean: Tensor | None, variance: Tensor | None, training: bool, momentum: float | Tensor
+    ) -> Tensor:
+        return F.batch_norm(input, mean, variance, self.weight, self.bias, training, momentum, self.eps)
+
+
+class BatchNorm1d(_BatchNorm):
+    _input_ranks = (2, 3)
+
+
+class BatchNorm2d(_BatchNorm):
+    _input_ranks = (4,)
+
+
+class BatchNorm3d(_BatchNorm):
+    _input_ranks = (5,)

@@ -1,0 +1,230 @@
+"""Modules that hold other modules or parameters, as a list or as a dict."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, Self
+
+from anfold._core.frontend.tensor import Tensor
+from anfold._core.support.errors import error
+from anfold._core.tracing.protocols import note_module
+from anfold.nn.modules.module import Module
+from anfold.nn.parameter import Parameter
+
+__all__ = ["ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
+
+
+class _OfModules(Module):
+    """A container's entries are its attributes that `_keys` names."""
+
+    @property
+    def _keys(self) -> dict[str, None]:
+        return self._module_names
+
+    def _put(self, key: str, value: Any) -> None:
+        self.add_module(key, value)
+
+    def _accept(self, value: Any) -> Any:
+        """`value` as an entry."""
+        if value is not None and not isinstance(value, Module):
+            raise error(TypeError, self._get_name(), f"{type(value).__name__} is not a Module subclass")
+        return value
+
+    def _entries(self) -> list[Any]:
+        note_module(self)
+        attributes = self.__dict__
+        return [attributes[key] for key in self._keys]
+
+    def __len__(self) -> int:
+        note_module(self)
+        return len(self._keys)
+
+
+class _OfParameters(_OfModules):
+    """Tensors become parameters, and anything else is kept as it is."""
+
+    def __init__(self) -> None:
+        self._entry_names: dict[str, None] = {}
+
+    @property
+    def _keys(self) -> dict[str, None]:
+        return self._entry_names
+
+    def _put(self, key: str, value: Any) -> None:
+        if not isinstance(key, str):
+            raise error(TypeError, self._get_name(), f"a key must be a string, got {type(key).__name__}")
+        if key not in self._keys and hasattr(self, key):
+            raise error(KeyError, self._get_name(), f"attribute {key!r} already exists")
+        setattr(self, key, self._accept(value))
+        self._keys[key] = None
+
+    def _accept(self, value: Any) -> Any:
+        return Parameter(value) if isinstance(value, Tensor) and not isinstance(value, Parameter) else value
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self._keys.pop(name, None)
+
+    def _child_lines(self) -> list[str]:
+        return [f"({key}): {_summary(entry)}" for key, entry in zip(self._keys, self._entries())]
+
+
+def _summary(entry: object) -> str:
+    if not isinstance(entry, Tensor):
+        return repr(entry)
+    return f"Parameter containing: [{entry.dtype} of size {'x'.join(map(str, entry.shape))}]"
+
+
+class _List(_OfModules):
+    def _like(self, keys: list[str]) -> Self:
+        """A container of the entries at `keys`."""
+        return type(self)([getattr(self, key) for key in keys])  # type: ignore[call-arg]
+
+    def _key(self, index: int) -> str:
+        if not -len(self) <= operator.index(index) < len(self):
+            raise error(IndexError, self._get_name(), f"index {index} is out of range for {len(self)} entries")
+        return list(self._keys)[index]
+
+    def _renumber(self, entries: list[Any]) -> None:
+        for key in list(self._keys):
+            delattr(self, key)
+        self.extend(entries)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._entries())
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            note_module(self)
+            return self._like(list(self._keys)[index])
+        return getattr(self, self._key(index))
+
+    def __setitem__(self, index: int, value: Any) -> None:
+        self._put(self._key(index), value)
+
+    def __delitem__(self, index: int | slice) -> None:
+        entries = self._entries()
+        del entries[index]
+        self._renumber(entries)
+
+    def __iadd__(self, values: Iterable[Any]) -> Self:
+        return self.extend(values)
+
+    def append(self, value: Any, /) -> Self:
+        return self.extend([value])
+
+    def extend(self, values: Iterable[Any], /) -> Self:
+        if not isinstance(values, Iterable) or isinstance(values, Tensor):
+            raise error(TypeError, self._get_name(), f"expected an iterable of entries, got {type(values).__name__}")
+        free = (str(number) for number in itertools.count(len(self)) if str(number) not in self._keys)
+        for value in [self._accept(value) for value in values]:
+            self._put(next(free), value)
+        return self
+
+    def insert(self, index: int, module: Any) -> Self:
+        entries = self._entries()
+        entries.insert(index, self._accept(module))
+        self._renumber(entries)
+        return self
+
+    def pop(self, key: int | slice) -> Any:
+        entry = self[key]
+        del self[key]
+        return entry
+
+
+class Sequential(_List):
+    """Runs its modules in order, each on the result of the one before. An `OrderedDict` gives them names."""
+
+    def __init__(self, *args: Module | OrderedDict[str, Module]) -> None:
+        if len(args) == 1 and isinstance(args[0], OrderedDict):
+            for name, module in args[0].items():
+                self.add_module(name, module)
+        else:
+            self.extend(args)
+
+    def _like(self, keys: list[str]) -> Self:
+        return type(self)(OrderedDict((key, getattr(self, key)) for key in keys))
+
+    def __add__(self, other: Sequential) -> Sequential:
+        return Sequential(*self, *other) if isinstance(other, Sequential) else NotImplemented
+
+    def __mul__(self, count: int) -> Sequential:
+        return Sequential(*self._entries() * count)
+
+    __rmul__ = __mul__
+
+    def forward(self, input: Any) -> Any:
+        for module in self:
+            input = module(input)
+        return input
+
+
+class ModuleList(_List):
+    """A list whose modules are registered."""
+
+    def __init__(self, modules: Iterable[Module] | None = None) -> None:
+        self.extend(() if modules is None else modules)
+
+    def __add__(self, other: Iterable[Module]) -> ModuleList:
+        return ModuleList([*self, *other])
+
+    def _child_lines(self) -> list[str]:
+        lines, start = [], 0
+        for text, run in itertools.groupby(map(repr, self)):
+            count = len(list(run))
+            lines.append(f"({start}): {text}" if count == 1 else f"({start}-{start + count - 1}): {count} x {text}")
+            start += count
+        return lines
+
+
+class ParameterList(_OfParameters, _List):
+    """A list whose tensors are registered as parameters."""
+
+    def __init__(self, values: Iterable[Any] | None = None) -> None:
+        super().__init__()
+        self.extend(() if values is None else values)
+
+
+class _Dict(_OfModules, MutableMapping[str, Any]):
+    __eq__, __hash__ = object.__eq__, object.__hash__  # a module equals only itself
+
+    def __iter__(self) -> Iterator[str]:
+        note_module(self)
+        return iter(self._keys)
+
+    def __getitem__(self, key: str) -> Any:
+        note_module(self)
+        if key not in self._keys:
+            raise KeyError(key)
+        return self.__dict__[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._put(key, value)
+
+    def __delitem__(self, key: str) -> None:
+        if key not in self._keys:
+            raise KeyError(key)
+        delattr(self, key)
+
+
+class ModuleDict(_Dict):
+    """An ordered dict whose modules are registered."""
+
+    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
+        self.update(modules or ())
+
+
+class ParameterDict(_OfParameters, _Dict):
+    """An ordered dict whose tensors are registered as parameters. As in PyTorch, a plain dict's keys are sorted."""
+
+    def __init__(self, parameters: Any = None) -> None:
+        super().__init__()
+        self.update(parameters or ())
+
+    def update(self, parameters: Any) -> None:  # type: ignore[override]
+        unordered = isinstance(parameters, Mapping) and not isinstance(parameters, OrderedDict | ParameterDict)
+        super().update(sorted(parameters.items()) if unordered else parameters)

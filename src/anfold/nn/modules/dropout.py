@@ -1,0 +1,48 @@
+"""Dropout layers. They do nothing in evaluation mode."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from anfold._core.frontend.tensor import Tensor
+from anfold.nn import functional as F
+from anfold.nn.functional._checks import check_probability
+from anfold.nn.modules._settings import describe, settings
+from anfold.nn.modules.module import Module
+
+__all__ = ["AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d"]
+
+
+@settings
+class _DropoutNd(Module):
+    _function: ClassVar[Callable[[Tensor, float, bool, bool], Tensor]]
+    p: float = 0.5
+    inplace: bool = False
+
+    def __post_init__(self) -> None:
+        check_probability(self._get_name(), self.p)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return type(self)._function(input, self.p, self.training, self.inplace)
+
+    def extra_repr(self) -> str:
+        return describe(self, "p inplace")
+
+
+class Dropout(_DropoutNd):
+    _function = F.dropout
+
+
+class Dropout1d(_DropoutNd):
+    _function = F.dropout1d
+
+
+class Dropout2d(_DropoutNd):
+    _function = F.dropout2d
+
+
+class Dropout3d(_DropoutNd):
+    _function = F.dropout3d
+
+
+class AlphaDropout(_DropoutNd):
+    _function = F.alpha_dropout

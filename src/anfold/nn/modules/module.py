@@ -1,0 +1,368 @@
+"""The base class of all layers and models."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+
+from anfold._core.differentiation.mode import grad_mode
+from anfold._core.frontend.tensor import Tensor
+from anfold._core.ir import dtypes
+from anfold._core.support.errors import error
+from anfold._core.tracing.protocols import note_module
+from anfold.nn.modules._hooks import Hooked
+from anfold.nn.modules._loading import EXTRA_STATE, IncompatibleKeys, load_state
+from anfold.nn.parameter import Buffer, Parameter
+
+__all__ = ["Module"]
+
+Member = TypeVar("Member")
+
+
+class _Members(MutableMapping[str, Member], Generic[Member]):
+    """A module's attributes of one kind. Their values live only in its `__dict__`, which makes reading them cheap."""
+
+    def __init__(self, module: Module, names: dict[str, None]) -> None:
+        note_module(module)
+        self._attributes: dict[str, Member] = vars(module)
+        self._names = names
+
+    def __getitem__(self, name: str) -> Member:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._attributes[name]
+
+    def __setitem__(self, name: str, value: Member) -> None:
+        self._names[name] = None
+        self._attributes[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._names[name], self._attributes[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+class Module(Hooked):
+    """Subclass this and define `forward`. Parameters and modules that are assigned as attributes are registered."""
+
+    training: bool
+    _parameter_names: dict[str, None]  # these are ordered sets
+    _buffer_names: dict[str, None]
+    _module_names: dict[str, None]
+    _transient_names: dict[str, None]  # the buffers that are not saved
+    _optional_state: ClassVar[tuple[str, ...]] = ()  # what checkpoints from elsewhere may lack
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        module = super().__new__(cls)
+        vars(module).update(training=True, _parameter_names={}, _buffer_names={}, _module_names={}, _transient_names={})
+        return module
+
+    def __init__(self) -> None:
+        pass
+
+    def __copy__(self) -> Self:
+        copy = type(self).__new__(type(self))
+        own = set(vars(copy)) - {"training"}
+        vars(copy).update({name: value.copy() if name in own else value for name, value in vars(self).items()})
+        return copy
+
+    # Registration
+
+    @property
+    def _parameters(self) -> _Members[Parameter | None]:
+        return _Members(self, self._parameter_names)
+
+    @property
+    def _buffers(self) -> _Members[Tensor | None]:
+        return _Members(self, self._buffer_names)
+
+    @property
+    def _modules(self) -> _Members[Any]:
+        return _Members(self, self._module_names)
+
+    def _register(self, op: str, names: dict[str, None], name: str, value: object, kind: type) -> None:
+        if not isinstance(name, str):
+            raise error(TypeError, op, f"a name must be a string, got {type(name).__name__}")
+        if not name or "." in name:
+            raise error(KeyError, op, f"a name must not be empty or contain a dot, got {name!r}")
+        if name not in names and hasattr(self, name):
+            raise error(KeyError, op, f"attribute {name!r} already exists")
+        if value is not None and not isinstance(value, kind):
+            got = type(value).__name__
+            raise error(TypeError, op, f"cannot assign {got} to {name!r}: expected a {kind.__name__} or None")
+        names[name] = None
+        vars(self)[name] = value
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        self._register("register_parameter", self._parameter_names, name, param, Parameter)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        self._register("register_buffer", self._buffer_names, name, tensor, Tensor)
+        self._transient_names.pop(name, None)
+        if not persistent:
+            self._transient_names[name] = None
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        self._register("add_module", self._module_names, name, module, Module)
+
+    register_module = add_module
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Parameter) or name in self._parameter_names:
+            self._make_way(name, self._parameter_names, isinstance(value, Parameter))
+            self.register_parameter(name, value)
+        elif isinstance(value, Module) or name in self._module_names:
+            self._make_way(name, self._module_names, isinstance(value, Module))
+            self.add_module(name, value)
+        elif isinstance(value, Buffer):
+            self._make_way(name, self._buffer_names, True)
+            self.register_buffer(name, value, value.persistent)
+        elif name in self._buffer_names:
+            self.register_buffer(name, value, name not in self._transient_names)
+        else:
+            object.__setattr__(self, name, value)
+
+    def _make_way(self, name: str, names: dict[str, None], fits: bool) -> None:
+        """Let a new member hide whatever had its name, even a default that the class declares."""
+        if fits and name not in names and name and "." not in name:
+            self._forget(name)
+            names[name] = None
+
+    def _forget(self, name: str) -> None:
+        for names in (self._parameter_names, self._buffer_names, self._module_names, self._transient_names):
+            names.pop(name, None)
+
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name)
+        self._forget(name)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    # Walking
+
+    def named_modules(
+        self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Module]]:
+        memo = set() if memo is None else memo
+        if self not in memo:
+            if remove_duplicate:
+                memo.add(self)
+            children = self._modules
+            yield prefix, self
+            for name, child in children.items():
+                if child is not None:
+                    yield from child.named_modules(memo, _dotted(prefix, name), remove_duplicate)
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        return _distinct(iter(self._modules.items()), True)
+
+    def _named_tensors(self, kind: str, prefix: str, recurse: bool, unique: bool) -> Iterator[tuple[str, Any]]:
+        owners = self.named_modules(None, prefix, unique) if recurse else [(prefix, self)]
+        found = ((_dotted(path, name), x) for path, owner in owners for name, x in getattr(owner, kind).items())
+        return _distinct(found, unique)
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        return self._named_tensors("_parameters", prefix, recurse, remove_duplicate)
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        return self._named_tensors("_buffers", prefix, recurse, remove_duplicate)
+
+    def modules(self, remove_duplicate: bool = True) -> Iterator[Module]:
+        return (module for _, module in self.named_modules(remove_duplicate=remove_duplicate))
+
+    def children(self) -> Iterator[Module]:
+        return (child for _, child in self.named_children())
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def get_submodule(self, target: str) -> Module:
+        module = self
+        for name in target.split(".") if target else ():
+            module = module._member("get_submodule", module._modules, name)
+        return module
+
+    def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
+        path, _, name = target.rpartition(".")
+        if not name or not isinstance(module, Module):
+            raise error(ValueError, "set_submodule", f"expected a name and a module, got {target!r} and {module!r}")
+        parent = self.get_submodule(path)
+        if strict or hasattr(parent, name):
+            parent._member("set_submodule", parent._modules, name)
+        setattr(parent, name, module)
+
+    def get_parameter(self, target: str) -> Parameter:
+        path, _, name = target.rpartition(".")
+        return (owner := self.get_submodule(path))._member("get_parameter", owner._parameters, name)
+
+    def get_buffer(self, target: str) -> Tensor:
+        path, _, name = target.rpartition(".")
+        return (owner := self.get_submodule(path))._member("get_buffer", owner._buffers, name)
+
+    def _member(self, op: str, members: Mapping[str, Member | None], name: str) -> Member:
+        if (member := members.get(name)) is None:
+            raise error(AttributeError, op, f"{self._get_name()} has no {name!r} among {list(members)}")
+        return member
+
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Call `fn` on every module, children first."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    # Modes and gradients
+
+    def train(self, mode: bool = True) -> Self:
+        if not isinstance(mode, bool):
+            raise error(ValueError, "train", f"the mode must be a bool, got {mode!r}")
+        children = self.children()
+        self.training = mode
+        for child in children:
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for parameter in self.parameters():
+            parameter.requires_grad_(requires_grad)
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in self.parameters():
+            if set_to_none:
+                parameter.grad = None
+            elif parameter.grad is not None:
+                parameter.grad = parameter.grad.detach().zero_()
+
+    # State
+
+    def _own_state(self) -> dict[str, Tensor]:
+        members = (*self._parameters.items(), *self._buffers.items())
+        return {name: tensor for name, tensor in members if tensor is not None and name not in self._transient_names}
+
+    def state_dict(
+        self, *, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
+        """Parameters and persistent buffers by their dotted names. The entries share the module's elements."""
+        if destination is None:
+            destination = OrderedDict()
+            vars(destination)["_metadata"] = {}  # marks it as ours, and so as having all optional state
+        for name, tensor in self._own_state().items():
+            destination[prefix + name] = tensor if keep_vars else tensor.detach()
+        if hasattr(type(self), "get_extra_state"):
+            destination[prefix + EXTRA_STATE] = self.get_extra_state()
+        for name, child in self._modules.items():
+            if child is not None:
+                child.state_dict(destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
+        return destination
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> IncompatibleKeys:
+        """Copy the entries into the module's tensors. If it fails, it lists every fault and changes nothing."""
+        return load_state(self, state_dict, strict, assign)
+
+    # Printing
+
+    def _get_name(self) -> str:
+        return type(self).__name__
+
+    def extra_repr(self) -> str:
+        """The settings to show when the module is printed."""
+        return ""
+
+    def _child_lines(self) -> list[str]:
+        return [f"({name}): {child!r}" for name, child in self._modules.items()]
+
+    def __repr__(self) -> str:
+        extra, children = self.extra_repr().splitlines(), self._child_lines()
+        if len(extra) <= 1 and not children:
+            return f"{self._get_name()}({''.join(extra)})"
+        body = textwrap.indent("\n".join(extra + children), "  ")
+        return f"{self._get_name()}(\n{body}\n)"
+
+    # Conversion. These come last, because `float` and `type` hide the built-in names in the class's body.
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Convert every tensor. Parameters keep their identity, so optimisers and tied weights stay valid."""
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        with grad_mode(False):
+            for parameter in self.parameters(recurse=False):
+                grad = parameter.grad
+                if (converted := fn(parameter)) is not parameter:
+                    parameter.grad = None
+                    parameter.data = converted
+                    parameter.grad = None if grad is None else fn(grad)
+        for name, buffer in self._buffers.items():
+            self._buffers[name] = None if buffer is None else fn(buffer)
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Takes the arguments of `Tensor.to`. A dtype applies to floats only, a memory format to filters only."""
+        if args and isinstance(args[0], Tensor):
+            args = (args[0].device, args[0].dtype, *args[1:])
+        elif args and isinstance(args[0], dtypes.DType):
+            args = (None, *args)
+        options = dict(zip(("device", "dtype", "non_blocking"), args)) | kwargs
+        dtype, memory_format = options.pop("dtype", None), options.pop("memory_format", None)
+        if dtype is not None and dtype not in dtypes.FLOATS:
+            raise error(TypeError, "Module.to", f"only accepts floating point dtypes, got {dtype}")
+
+        def convert(tensor: Tensor) -> Tensor:
+            arranged = {"memory_format": memory_format} if memory_format and tensor.ndim in (4, 5) else {}
+            return tensor.to(dtype=dtype if tensor.is_floating_point() else None, **options, **arranged)
+
+        return self._apply(convert)
+
+    def cpu(self) -> Self:
+        return self._apply(lambda tensor: tensor.cpu())
+
+    def cuda(self, device: Any = None) -> Self:
+        return self._apply(lambda tensor: tensor.cuda(device))
+
+    def half(self) -> Self:
+        return self.to(dtypes.float16)
+
+    def bfloat16(self) -> Self:
+        return self.to(dtypes.bfloat16)
+
+    def double(self) -> Self:
+        return self.to(dtypes.float64)
+
+    def float(self) -> Self:
+        return self.to(dtypes.float32)
+
+    def type(self, dst_type: Any) -> Self:
+        return self._apply(lambda tensor: tensor.type(dst_type))
+
+
+def _dotted(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _distinct(members: Iterator[tuple[str, Any]], unique: bool) -> Iterator[tuple[str, Any]]:
+    """The members that are not None, and if `unique` each only under its first name."""
+    seen: dict[int, object] = {}
+    for name, member in members:
+        if member is not None and not (unique and id(member) in seen):
+            seen[id(member)] = member
+            yield name, member

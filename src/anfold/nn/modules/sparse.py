@@ -1,0 +1,86 @@
+"""Tables of vectors."""
+
+from typing import Any, Self
+
+from anfold._core.frontend.tensor import Tensor
+from anfold._core.ir.dtypes import DType
+from anfold._core.support.errors import error
+from anfold.nn import functional as F
+from anfold.nn import init
+from anfold.nn.functional._checks import unsupported
+from anfold.nn.modules._settings import add_parameter, describe
+from anfold.nn.modules.module import Module
+from anfold.nn.parameter import Parameter
+
+__all__ = ["Embedding"]
+
+
+class Embedding(Module):
+    """Looks up a vector for each index. The one at `padding_idx` starts as zeros and is not trained."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        _freeze: bool = False,
+        device: Any = None,
+        dtype: DType | None = None,
+    ) -> None:
+        shape = (num_embeddings, embedding_dim)
+        if sparse:
+            raise unsupported("Embedding", "sparse=True")
+        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
+            raise error(
+                AssertionError, "Embedding", f"padding_idx {padding_idx} is not within {num_embeddings} embeddings"
+            )
+        if _weight is not None and _weight.shape != shape:
+            raise error(AssertionError, "Embedding", f"expected a weight of {list(shape)}, got {list(_weight.shape)}")
+        self.num_embeddings, self.embedding_dim = shape
+        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse = (
+            max_norm,
+            norm_type,
+            scale_grad_by_freq,
+            sparse,
+        )
+        if _weight is None:
+            add_parameter(self, "weight", shape, device, dtype)
+            self.requires_grad_(not _freeze).reset_parameters()
+        else:
+            self.weight = Parameter(_weight, not _freeze)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Tensor,
+        freeze: bool = True,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+    ) -> Self:
+        if embeddings.ndim != 2:
+            raise error(AssertionError, "Embedding", f"expected 2-D embeddings, got {list(embeddings.shape)}")
+        count, width = embeddings.shape
+        return cls(count, width, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, embeddings, freeze)
+
+    def reset_parameters(self) -> None:
+        init.normal_(self.weight)
+        if self.padding_idx is not None:
+            init.zeros_(self.weight.detach()[self.padding_idx])
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.embedding(
+            input, self.weight, self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
+        )
+
+    def extra_repr(self) -> str:
+        changed = describe(self, "", padding_idx=None, max_norm=None, norm_type=2, scale_grad_by_freq=False)
+        return ", ".join(filter(None, [str(self.num_embeddings), str(self.embedding_dim), changed]))

@@ -1,0 +1,42 @@
+"""Tensors that a module registers when they are assigned to it."""
+
+from typing import Self
+
+from anfold._core.frontend import api
+from anfold._core.frontend.tensor import Tensor
+from anfold._core.support.errors import error
+
+__all__ = ["Buffer", "Parameter"]
+
+
+def _elements(op: str, data: Tensor | None) -> Tensor:
+    if data is not None and not isinstance(data, Tensor):
+        raise error(TypeError, op, f"expected a tensor, got {type(data).__name__}")
+    return api.empty(0) if data is None else data
+
+
+class Parameter(Tensor):
+    """A tensor to be trained. It shares the elements of `data`."""
+
+    def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Self:
+        parameter = cls._alias(_elements("Parameter", data))
+        parameter.requires_grad_(requires_grad)
+        return parameter
+
+    def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return f"Parameter containing:\n{super().__repr__()}"
+
+
+class Buffer(Tensor):
+    """State that is not trained. It is saved with its module if it is `persistent`."""
+
+    persistent = True
+
+    def __new__(cls, data: Tensor | None = None, *, persistent: bool = True) -> Self:
+        return cls._alias(_elements("Buffer", data))
+
+    def __init__(self, data: Tensor | None = None, *, persistent: bool = True) -> None:
+        self.persistent = persistent
