@@ -1,0 +1,244 @@
+"""Optimisers whose step is one elementwise update of each parameter and its slots.
+
+`foreach`, `fused` and `capturable` choose between implementations in PyTorch. Here every update is fused and can be
+compiled, so any value of them is already satisfied.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from anfold._core.differentiation.mode import grad_mode
+from anfold._core.frontend import api
+from anfold._core.frontend.promotion import Operand, convert
+from anfold._core.frontend.tensor import Tensor, apply_in_place
+from anfold._core.ir.dtypes import float32, float64
+from anfold._core.ops.updates import AdagradUpdate, AdamUpdate, AdamwUpdate, RmspropUpdate, SgdUpdate, Update
+from anfold._core.support.errors import error
+from anfold._core.tracing.protocols import outside_trace
+from anfold.optim.optimizer import Optimizer, ParamsT
+
+Group = dict[str, Any]
+
+_NOT_NEGATIVE = ("lr", "eps", "weight_decay", "momentum", "alpha", "lr_decay", "initial_accumulator_value")
+
+
+class _FirstOrder(Optimizer):
+    def __init__(self, params: ParamsT, **defaults: Any) -> None:
+        name = type(self).__name__
+        if defaults["differentiable"]:
+            raise error(NotImplementedError, name, "differentiable=True is not supported")
+        for key in _NOT_NEGATIVE:
+            if not defaults.get(key, 0) >= 0:
+                raise error(ValueError, name, f"{key} must not be negative, got {defaults[key]}")
+        super().__init__(params, defaults)
+
+    def _plan(self, group: Group, maximize: bool, decays: bool) -> tuple[Update, Sequence[Operand]]:
+        """The update for a group, and its settings."""
+        raise NotImplementedError
+
+    def _first_value(self, slot: str, group: Group, state: dict[str, Any]) -> float:
+        return 0.0
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient, after calling `closure` if there is one."""
+        with grad_mode(True):
+            loss = None if closure is None else closure()
+        with grad_mode(False):
+            for group in self.param_groups:
+                self._step_group(group)
+        return loss
+
+    def _step_group(self, group: Group) -> None:
+        update, numbers = self._plan(group, bool(group["maximize"]), bool(group["weight_decay"] != 0))
+        settings = [_as_setting(number) for number in (group["weight_decay"], *numbers)]
+        names = update.slots
+        for parameter in group["params"]:
+            if (grad := parameter.grad) is not None:
+                slots = self._slots(parameter, names, group) if names else ()
+                apply_in_place(update, "step", 1 + len(names), parameter, *slots, grad, *settings)
+
+    def _slots(self, parameter: Tensor, names: Sequence[str], group: Group) -> list[Tensor]:
+        """New slots are real tensors even in a trace, so the first step is the same graph as every later one."""
+        state = self.state.get(parameter, {})
+        try:
+            return [state[name] for name in names]
+        except KeyError:
+            values = {name: self._first_value(name, group, state) for name in names if name not in state}
+        with outside_trace(functools.partial(self._forget, parameter, list(values))):
+            state = self.state[parameter]
+            for name, value in values.items():
+                shape, dtype = ((), float32) if name == "step" else (parameter.shape, parameter.dtype)
+                state[name] = api.full(shape, value, dtype=dtype, device=parameter.device).clone()
+        return [state[name] for name in names]
+
+    def _forget(self, parameter: Tensor, names: Sequence[str]) -> None:
+        state = self.state[parameter]
+        for name in names:
+            state.pop(name, None)
+        if not state:
+            del self.state[parameter]
+
+
+def _as_setting(number: Operand) -> Tensor:
+    return convert(number.reshape(()) if isinstance(number, Tensor) else number, float64)
+
+
+class SGD(_FirstOrder):
+    """Stochastic gradient descent, with optional momentum."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        if nesterov and (momentum <= 0 or dampening != 0):
+            raise error(ValueError, "SGD", "nesterov needs a positive momentum and zero dampening")
+        settings = dict(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov)
+        super().__init__(
+            params, **settings, maximize=maximize, foreach=foreach, differentiable=differentiable, fused=fused
+        )
+
+    def _plan(self, group: Group, maximize: bool, decays: bool) -> tuple[Update, Sequence[Operand]]:
+        momentum, dampening = group["momentum"], group["dampening"]
+        update = SgdUpdate(maximize, decays, bool(momentum != 0), bool(dampening != 0), bool(group["nesterov"]))
+        return update, (group["lr"], momentum, dampening)
+
+    def _first_value(self, slot: str, group: Group, state: dict[str, Any]) -> float:
+        return float(slot == "step" and "momentum_buffer" in state)  # a buffer without a count has seen a step
+
+
+class Adam(_FirstOrder):
+    """Adam (Kingma and Ba 2015), with the optional AMSGrad maximum."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+    ) -> None:
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise error(ValueError, type(self).__name__, f"betas must be two numbers in [0, 1), got {betas}")
+        super().__init__(
+            params,
+            **dict(lr=lr, betas=tuple(betas), eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize),
+            **dict(foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused),
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+
+    def _plan(self, group: Group, maximize: bool, decays: bool) -> tuple[Update, Sequence[Operand]]:
+        kind = AdamwUpdate if group["decoupled_weight_decay"] else AdamUpdate
+        return kind(maximize, decays, bool(group["amsgrad"])), (group["lr"], *group["betas"], group["eps"])
+
+
+class AdamW(Adam):
+    """Adam with a weight decay that shrinks the parameters directly (Loshchilov and Hutter 2019)."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=True,
+        )
+
+
+class RMSprop(_FirstOrder):
+    """Divides each gradient by a running root mean square, or with `centered` by a running standard deviation."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        settings = dict(lr=lr, momentum=momentum, alpha=alpha, eps=eps, centered=centered, weight_decay=weight_decay)
+        super().__init__(
+            params, **settings, capturable=capturable, foreach=foreach, maximize=maximize, differentiable=differentiable
+        )
+
+    def _plan(self, group: Group, maximize: bool, decays: bool) -> tuple[Update, Sequence[Operand]]:
+        update = RmspropUpdate(maximize, decays, bool(group["momentum"] != 0), bool(group["centered"]))
+        return update, (group["lr"], group["alpha"], group["eps"], group["momentum"])
+
+
+class Adagrad(_FirstOrder):
+    """Divides each gradient by the root of the sum of all its squares so far (Duchi et al. 2011)."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(
+            params,
+            **dict(lr=lr, lr_decay=lr_decay, eps=eps, weight_decay=weight_decay),
+            initial_accumulator_value=initial_accumulator_value,
+            **dict(foreach=foreach, maximize=maximize, differentiable=differentiable, fused=fused),
+        )
+
+    def _plan(self, group: Group, maximize: bool, decays: bool) -> tuple[Update, Sequence[Operand]]:
+        return AdagradUpdate(maximize, decays), (group["lr"], group["lr_decay"], group["eps"])
+
+    def _first_value(self, slot: str, group: Group, state: dict[str, Any]) -> float:
+        return float(self.defaults["initial_accumulator_value"]) if slot == "sum" else 0.0

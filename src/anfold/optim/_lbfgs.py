@@ -1,0 +1,165 @@
+"""Limited-memory BFGS."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from anfold._core.differentiation.mode import grad_mode
+from anfold._core.frontend import api
+from anfold._core.frontend.tensor import Tensor
+from anfold._core.support.errors import error
+from anfold._core.tracing.protocols import refuse_in_trace
+from anfold.optim._line_search import Trial, strong_wolfe
+from anfold.optim.optimizer import Optimizer, ParamsT
+
+LEAST_CURVATURE = 1e-10  # a pair with less would make the estimate of the Hessian nearly singular
+
+
+class LBFGS(Optimizer):
+    """A quasi-Newton method over all parameters at once, which must form one group.
+
+    Each `step` takes up to `max_iter` iterations and calls its closure many times. The closure may be jitted.
+    `step` itself cannot be, since it branches on the loss.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1,
+        max_iter: int = 20,
+        max_eval: int | None = None,
+        tolerance_grad: float = 1e-7,
+        tolerance_change: float = 1e-9,
+        history_size: int = 100,
+        line_search_fn: str | None = None,
+    ) -> None:
+        if not lr >= 0:
+            raise error(ValueError, "LBFGS", f"lr must not be negative, got {lr}")
+        if history_size < 1:
+            raise error(ValueError, "LBFGS", f"history_size must be positive, got {history_size}")
+        defaults = {
+            "lr": lr,
+            "max_iter": max_iter,
+            "max_eval": max_iter * 5 // 4 if max_eval is None else max_eval,
+            "tolerance_grad": tolerance_grad,
+            "tolerance_change": tolerance_change,
+            "history_size": history_size,
+            "line_search_fn": line_search_fn,
+        }
+        super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self.param_groups:
+            raise error(ValueError, "LBFGS", "takes only one parameter group")
+        super().add_param_group(param_group)
+
+    def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
+        """Iterate until a tolerance or a limit is reached. Returns the loss from before the first iteration."""
+        refuse_in_trace("LBFGS.step", "Jit its closure instead")
+        (group,) = self.param_groups
+        if group["line_search_fn"] not in (None, "strong_wolfe"):
+            message = f"line_search_fn must be None or 'strong_wolfe', got {group['line_search_fn']!r}"
+            raise error(RuntimeError, "LBFGS", message)
+        with grad_mode(False):
+            objective = _Objective(group["params"], closure)
+            first_loss, grad = objective.evaluate()
+            state = self.state[group["params"][0]]
+            state.setdefault("n_iter", 0)
+            if not _largest(grad) <= group["tolerance_grad"]:
+                _iterate(objective, group, state, float(first_loss), grad)
+            state["func_evals"] = state.get("func_evals", 0) + objective.evaluations
+        return first_loss
+
+
+class _Objective:
+    """The loss as a function of all parameters in one vector."""
+
+    def __init__(self, parameters: list[Tensor], closure: Callable[[], Any]) -> None:
+        self.parameters, self.closure = parameters, closure
+        self.evaluations = 0
+
+    def evaluate(self) -> tuple[Any, Tensor]:
+        with grad_mode(True):
+            loss = self.closure()
+        self.evaluations += 1
+        grads = [api.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
+        return loss, api.cat([grad.reshape(-1) for grad in grads])
+
+    def position(self) -> Tensor:
+        return api.cat([parameter.reshape(-1) for parameter in self.parameters])
+
+    def move_to(self, position: Tensor) -> None:
+        for parameter, part in zip(self.parameters, position.split([p.numel() for p in self.parameters])):
+            parameter.copy_(part.view_as(parameter))
+
+    def search(self, start: Trial, direction: Tensor, length: float, budget: int) -> Trial:
+        """Move to the best point that a line search finds."""
+        origin = self.position()
+
+        def try_length(length: float) -> Trial:
+            self.move_to(origin + direction * length)
+            loss, grad = self.evaluate()
+            return Trial(length, float(loss), grad, float(grad.dot(direction)))
+
+        best = strong_wolfe(try_length, start, length, _largest(direction), budget)
+        self.move_to(origin + direction * best.length)
+        return best
+
+
+def _largest(vector: Tensor) -> float:
+    return float(vector.abs().max())
+
+
+def _iterate(objective: _Objective, group: dict[str, Any], state: dict[str, Any], loss: float, grad: Tensor) -> None:
+    tolerance = group["tolerance_change"]
+    for remaining in reversed(range(group["max_iter"])):
+        length = float(group["lr"])
+        if state["n_iter"]:
+            _remember(state, grad - state["prev_flat_grad"], state["d"] * state["t"], group["history_size"])
+        else:
+            state.update(old_dirs=[], old_stps=[], ro=[], H_diag=1)
+            length /= max(1.0, float(grad.abs().sum()))
+        direction = _direction(state, grad)
+        state.update(n_iter=state["n_iter"] + 1, d=direction, t=length, prev_flat_grad=grad, prev_loss=loss)
+        slope = float(grad.dot(direction))
+        if slope > -tolerance:
+            return
+        if group["line_search_fn"]:
+            budget = group["max_eval"] - objective.evaluations
+            state["t"], loss, grad, _ = objective.search(Trial(0.0, loss, grad, slope), direction, length, budget)
+        else:
+            objective.move_to(objective.position() + direction * length)
+            if not remaining:
+                return
+            result, grad = objective.evaluate()
+            loss = float(result)
+        if (
+            objective.evaluations >= group["max_eval"]
+            or _largest(grad) <= group["tolerance_grad"]
+            or _largest(direction) * abs(state["t"]) <= tolerance
+            or abs(loss - state["prev_loss"]) < tolerance
+        ):
+            return
+
+
+def _remember(state: dict[str, Any], change: Tensor, step: Tensor, history_size: int) -> None:
+    """Add the last step, and the change in the gradient that it made, to the history."""
+    curvature = change.dot(step)
+    if float(curvature) > LEAST_CURVATURE:
+        for key, entry in (("old_dirs", change), ("old_stps", step), ("ro", 1 / curvature)):
+            state[key] = [*state[key], entry][-history_size:]
+        state["H_diag"] = curvature / change.dot(change)
+
+
+def _direction(state: dict[str, Any], grad: Tensor) -> Tensor:
+    """The estimate of the inverse Hessian times minus the gradient, by the two-loop recursion."""
+    history = list(zip(state["old_dirs"], state["old_stps"], state["ro"]))
+    direction, weights = -grad, []
+    for change, step, inverse_curvature in reversed(history):
+        weights.append(step.dot(direction) * inverse_curvature)
+        direction = direction - change * weights[-1]
+    direction = direction * state["H_diag"]
+    for change, step, inverse_curvature in history:
+        direction = direction + step * (weights.pop() - change.dot(direction) * inverse_curvature)
+    return direction
