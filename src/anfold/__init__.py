@@ -1,8 +1,12 @@
 """Anfold: a deep-learning training framework and compiler with the interface of PyTorch."""
 
 from anfold import autograd as autograd
+from anfold import backends as backends
+from anfold import cuda as cuda
+from anfold import linalg as linalg
 from anfold import nn as nn
 from anfold import optim as optim
+from anfold import special as special
 from anfold import utils as utils
 from anfold._core.frontend.api import *  # noqa: F403
 from anfold._core.tracing.api import *  # noqa: F403

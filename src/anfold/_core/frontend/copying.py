@@ -1,0 +1,55 @@
+"""`copy`, `deepcopy` and pickling of tensors, their subclasses and the attributes that users put on them."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, TypeVar
+
+import numpy as np
+
+from anfold._core.backends.arrays import copy_from_numpy
+from anfold._core.differentiation.tape import frozen
+from anfold._core.frontend.cells import Cell
+from anfold._core.frontend.exchange import values_of
+from anfold._core.frontend.tensor import Tensor
+from anfold._core.ir.dtypes import DType
+from anfold._core.ir.layout import Ints
+from anfold._core.support.errors import error
+
+T = TypeVar("T", bound=Tensor)
+
+
+def _user_attributes(x: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(x).items() if name not in Tensor.__annotations__}
+
+
+def shallow_copy(x: T) -> T:
+    twin = type(x)._alias(x).requires_grad_(x.requires_grad)
+    vars(twin).update(_user_attributes(x))
+    return twin
+
+
+def deep_copy(x: T, memo: dict[int, Any]) -> T:
+    """Tensors that shared elements and are copied together share their copy."""
+    if not x.is_leaf:
+        raise error(
+            RuntimeError, "deepcopy", "only leaf tensors support it, and this one was computed. Detach it first"
+        )
+    twin = memo[id(x)] = type(x)._alias(x)
+    if id(x._cell) not in memo:
+        memo[id(x._cell)] = Cell(frozen(x._cell.read()))  # the first write to either side makes the real copy
+    twin._cell = memo[id(x._cell)]
+    twin.requires_grad_(x.requires_grad)
+    twin.grad = copy.deepcopy(x.grad, memo)
+    vars(twin).update(copy.deepcopy(_user_attributes(x), memo))
+    return twin
+
+
+def rebuild(cls: type[T], dtype: DType, shape: Ints, elements: bytes, requires_grad: bool) -> T:
+    """What a pickle calls. Its name and arguments must stay as they are."""
+    return cls._wrap(copy_from_numpy(np.frombuffer(elements, dtype.numpy).reshape(shape))).requires_grad_(requires_grad)
+
+
+def reduce(x: Tensor) -> tuple[Any, ...]:
+    arguments = type(x), x._dtype, x._shape, values_of(x, "pickle").tobytes(), x.requires_grad
+    return rebuild, arguments, _user_attributes(x) or None

@@ -1,0 +1,199 @@
+"""Reading a tensor's values, and sharing its memory with NumPy and through DLPack."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anfold._core.backends.arrays import Array, as_numpy, copy_from_numpy, form_of, share_numpy
+from anfold._core.compiler.eager import copy_as
+from anfold._core.differentiation.mode import mode
+from anfold._core.frontend.arguments import public, refuse
+from anfold._core.frontend.cells import Cell
+from anfold._core.frontend.devices import DeviceLike, check_device
+from anfold._core.frontend.tensor import Tensor
+from anfold._core.ir import dtypes
+from anfold._core.ir.dtypes import DType
+from anfold._core.ir.layout import Layout
+from anfold._core.support.errors import error
+
+__all__ = ["from_dlpack", "from_numpy", "to_dlpack"]
+
+DLPACK_CPU = (1, 0)
+DLPACK_UNSIGNED, DLPACK_BFLOAT = 1, 4
+DLPACK_TYPE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}  # of the type code, in the struct of each capsule
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def check_not_traced(op: str, need: str = "reads the value of a tensor") -> None:
+    if mode.trace is not None:
+        raise error(
+            RuntimeError,
+            op,
+            f"{need}, which is not known while jit traces a function. Branch with anfold.cond, select with "
+            "anfold.where, or return the tensor and read it outside",
+        )
+
+
+def values_of(x: Tensor, op: str) -> NDArray[Any]:
+    """The elements, to be read at once and not kept."""
+    check_not_traced(op)
+    array = x._read()
+    assert isinstance(array, Array)
+    return as_numpy(array)
+
+
+def number_of(x: Tensor, op: str, kind: type[Exception] = RuntimeError) -> Any:
+    if x._type.size != 1:
+        raise error(kind, op, f"a tensor with {x._type.size} elements is ambiguous as one number")
+    return values_of(x, op).item()
+
+
+def item(input: Tensor) -> Any:
+    """The only element, as a Python number."""
+    return number_of(input, "item")
+
+
+def tolist(input: Tensor) -> Any:
+    """The elements as nested lists of Python numbers."""
+    return values_of(input, "tolist").tolist()
+
+
+def as_index(x: Tensor) -> int:
+    if x._dtype.is_floating_point:
+        raise error(TypeError, "index", f"only an integer tensor can be used as an int, got {x._dtype.name}")
+    return operator.index(int(number_of(x, "index", TypeError)))
+
+
+def _settled(x: Tensor, op: str) -> Array:
+    """The elements of `x`, once its cell alone holds them, where the logical strides say. Views then share them."""
+    check_not_traced(op)
+    cell = x._cell
+    cell.read()
+    assert isinstance(cell.value, Array)
+    if not cell.value.buffer.pins:
+        dtype, shape = cell.value.type.dtype, cell.value.form.layout.shape
+        root = x if x._base is None else x._base
+        layout = root._layout if root._view is None else None
+        form = form_of(dtype, Layout.dense(shape, layout.order() if layout else None))
+        if cell.value.form is not form or not cell.is_sole_owner():
+            cell.value = copy_as(cell.value, form)
+            cell.version += 1
+    array = x._read()
+    assert isinstance(array, Array)
+    return array
+
+
+def _shared(x: Tensor, op: str, kind: type[Exception] = RuntimeError) -> NDArray[Any]:
+    if x._history() is not None and mode.grad and mode.trace is None:
+        raise error(kind, op, f"can't call {op}() on a tensor that requires grad. Use tensor.detach().{op}() instead")
+    return as_numpy(_settled(x, op), pin=True)
+
+
+def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
+    """A NumPy array on the same memory. bfloat16 becomes the type of that name in `ml_dtypes`."""
+    return _shared(Tensor._alias(input) if force else input, "numpy")
+
+
+def data_ptr(input: Tensor) -> int:
+    """The address of the first element. A write may move it, unless the memory is shared with another library."""
+    return _settled(input, "data_ptr").address
+
+
+def dtype_of_array(array: NDArray[Any]) -> DType:
+    dtype = dtypes.BY_NUMPY.get(array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype)
+    if dtype is None:
+        names = ", ".join(sorted(dtype.name for dtype in dtypes.ALL))
+        raise refuse(f"can't convert an array of {array.dtype}. The supported types are {names}", TypeError)
+    return dtype
+
+
+def can_share(array: NDArray[Any]) -> bool:
+    whole = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    return whole and array.dtype.isnative and array.flags.aligned
+
+
+def _on_memory_of(array: NDArray[Any], writable: bool) -> Tensor:
+    dtype_of_array(array)
+    if not can_share(array):
+        raise refuse(
+            "cannot share an array that has negative strides, is unaligned or has a foreign byte order. "
+            "Copy it with anfold.tensor",
+            ValueError,
+        )
+    if not writable or not array.size:
+        return Tensor._wrap(copy_from_numpy(array))
+    tensor, value = object.__new__(Tensor), share_numpy(array)
+    tensor._cell, tensor._type, tensor._edge = Cell(value), value.type, None
+    layout = Layout(array.shape, tuple(stride // array.itemsize for stride in array.strides))
+    tensor._layout = None if layout.is_row_major() else layout
+    return tensor
+
+
+@public
+def from_numpy(ndarray: NDArray[Any]) -> Tensor:
+    """A tensor on the memory of an array. A read-only array is copied."""
+    if not isinstance(ndarray, np.ndarray):
+        raise refuse(f"expected a NumPy array, got {type(ndarray).__name__}", TypeError)
+    return _on_memory_of(np.asarray(ndarray), ndarray.flags.writeable)
+
+
+def _retype(capsule: object, old: int, new: int) -> bool:
+    """Change the type code of a capsule of 16-bit elements, since NumPy's DLPack support does not know bfloat16."""
+    name = _capsule_name(capsule)
+    if name not in DLPACK_TYPE_OFFSETS:
+        raise refuse("expected a DLPack capsule that has not been used yet")
+    code_and_bits = (ctypes.c_uint8 * 2).from_address(_capsule_pointer(capsule, name) + DLPACK_TYPE_OFFSETS[name])
+    found = list(code_and_bits) == [old, 16]
+    if found:
+        code_and_bits[0] = new
+    return found
+
+
+def to_dlpack(input: Tensor, **options: Any) -> object:
+    """A DLPack capsule on the same memory. The options are those of the array API's `__dlpack__`."""
+    array = _shared(input, "__dlpack__", BufferError)
+    if input._dtype is not dtypes.bfloat16:
+        return array.__dlpack__(**options)
+    capsule = array.view(np.uint16).__dlpack__(**options)
+    _retype(capsule, DLPACK_UNSIGNED, DLPACK_BFLOAT)
+    return capsule
+
+
+class _Offer:
+    """Presents a capsule as the object that NumPy wants to take one from."""
+
+    def __init__(self, capsule: object) -> None:
+        self.capsule = capsule
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.capsule
+
+
+@public
+def from_dlpack(ext_tensor: Any, *, device: DeviceLike | None = None, copy: bool | None = None) -> Tensor:
+    """A tensor on the memory of another library's array, or of a DLPack capsule."""
+    check_device(device)
+    capsule = ext_tensor
+    if hasattr(ext_tensor, "__dlpack__"):
+        try:
+            capsule = ext_tensor.__dlpack__(max_version=(1, 0))
+        except TypeError:  # a producer from before DLPack 1.0
+            capsule = ext_tensor.__dlpack__()
+    if type(capsule).__name__ != "PyCapsule":
+        raise refuse(f"expected an object with __dlpack__ or a capsule, got {type(ext_tensor).__name__}", TypeError)
+    is_bfloat = _retype(capsule, DLPACK_BFLOAT, DLPACK_UNSIGNED)
+    has_flags = _capsule_name(capsule) != b"dltensor"
+    array = np.from_dlpack(_Offer(capsule))
+    writable = array.flags.writeable or not has_flags
+    if copy is False and not writable:
+        raise refuse("copy=False cannot be met, since the memory is read-only", ValueError)
+    return _on_memory_of(array.view(dtypes.bfloat16.numpy) if is_bfloat else array, writable and not copy)

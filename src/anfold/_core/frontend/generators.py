@@ -1,0 +1,127 @@
+"""Random number generators. Their state is a tensor, so a jitted function advances it like any other state."""
+
+from __future__ import annotations
+
+import hashlib
+import secrets
+from typing import Any, Self
+
+import numpy as np
+
+from anfold._core.backends.arrays import copy_from_numpy
+from anfold._core.differentiation.mode import mode
+from anfold._core.frontend.arguments import integer, public, refuse
+from anfold._core.frontend.devices import CPU, DeviceLike, check_device
+from anfold._core.frontend.exchange import values_of
+from anfold._core.frontend.tensor import Tensor, apply_all
+from anfold._core.ir import dtypes
+from anfold._core.ir.layout import Ints
+from anfold._core.ops.random import Draw
+from anfold._core.support.errors import error
+
+__all__ = ["Generator", "default_generator", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
+
+STATE_WORD = np.dtype("<i8")
+STATE_BYTES = 3 * STATE_WORD.itemsize  # key, counter and seed
+
+
+def _check_eager(op: str) -> None:
+    if mode.trace is not None:
+        raise error(RuntimeError, op, "would happen only once inside a jitted function. Call it outside")
+
+
+def _first_state(seed: int) -> bytes:
+    """The key holds only 32 bits, so the seed chooses the counter's start as well."""
+    word = seed.to_bytes(8, "little")
+    return hashlib.blake2b(word, digest_size=16).digest() + word
+
+
+def _key_and_counter(state: bytes) -> Tensor:
+    return Tensor._wrap(copy_from_numpy(np.frombuffer(state, STATE_WORD, 2)))
+
+
+class Generator:
+    """A stream of counter-based random numbers."""
+
+    device = CPU
+
+    def __init__(self, device: DeviceLike = "cpu") -> None:
+        _check_eager("Generator")
+        public(check_device, "Generator")(device)
+        self._seed = 0
+        self._state = _key_and_counter(_first_state(0))
+
+    def _restore(self, state: bytes, op: str) -> Self:
+        _check_eager(op)
+        self._state._assign(_key_and_counter(state), op)
+        self._seed = int.from_bytes(state[-8:], "little")
+        return self
+
+    @public
+    def manual_seed(self, seed: int) -> Self:
+        seed = integer(seed, "the seed")
+        if not -(2**63) <= seed < 2**64:
+            raise refuse(f"the seed must fit into 64 bits, got one of {seed.bit_length()}", ValueError)
+        return self._restore(_first_state(seed % 2**64), "manual_seed")
+
+    def seed(self) -> int:
+        """Seed from the operating system's randomness, and return the seed."""
+        return self.manual_seed(secrets.randbits(64))._seed
+
+    def initial_seed(self) -> int:
+        return self._seed
+
+    def _state_bytes(self) -> bytes:
+        return values_of(self._state, "get_state").astype(STATE_WORD).tobytes() + self._seed.to_bytes(8, "little")
+
+    def get_state(self) -> Tensor:
+        """The state, as a uint8 tensor."""
+        return Tensor._wrap(copy_from_numpy(np.frombuffer(self._state_bytes(), np.uint8)))
+
+    @public
+    def set_state(self, new_state: Tensor) -> Self:
+        if new_state._type != (dtypes.uint8, (STATE_BYTES,)):
+            raise refuse(f"expected a state from get_state, of uint8[{STATE_BYTES}], got {new_state._type}")
+        return self._restore(values_of(new_state, "set_state").tobytes(), "set_state")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Generator, (), self._state_bytes()
+
+    def __setstate__(self, state: bytes) -> None:
+        self._restore(state, "Generator")
+
+
+default_generator = Generator()
+default_generator.seed()
+
+
+def draw(op: Draw, shape: Ints, generator: Generator | None = None) -> Tensor:
+    """The next numbers of a generator."""
+    if generator is None:
+        generator = default_generator
+    elif not isinstance(generator, Generator):
+        raise refuse(f"generator must be an anfold.Generator, got {type(generator).__name__}", TypeError)
+    numbers, state = apply_all(op, generator._state, sizes=shape)
+    generator._state._assign(state, op.name)
+    return numbers
+
+
+def manual_seed(seed: int) -> Generator:
+    """Seed the default generator."""
+    return default_generator.manual_seed(int(seed))
+
+
+def seed() -> int:
+    return default_generator.seed()
+
+
+def initial_seed() -> int:
+    return default_generator.initial_seed()
+
+
+def get_rng_state() -> Tensor:
+    return default_generator.get_state()
+
+
+def set_rng_state(new_state: Tensor) -> None:
+    default_generator.set_state(new_state)

@@ -1,0 +1,87 @@
+"""Writing into tensors: copies, fills, and the in-place form of any function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec
+
+from anfold._core.differentiation.mode import mode
+from anfold._core.frontend.arguments import check_storable, joint_shape, public, refuse
+from anfold._core.frontend.building import filled, stretched
+from anfold._core.frontend.promotion import FULL_FLOATS, PLAIN_NUMBERS, Operand, constant, convert, element
+from anfold._core.frontend.tensor import Tensor, apply, apply_in_place
+from anfold._core.ir.dtypes import bool_
+from anfold._core.ops.arithmetic import Where
+from anfold._core.ops.elementwise import Elementwise
+
+P = ParamSpec("P")
+
+
+def check_writable(x: Tensor) -> None:
+    """Refuse early what the write itself would, for callers that have effects before it."""
+    base = x if x._base is None else x._base
+    if mode.grad and base._edge is not None and base._is_leaf():
+        raise refuse(
+            "a leaf tensor that requires grad, or a view of one, is being used in an in-place operation. "
+            "Do it under no_grad(), or on a clone"
+        )
+
+
+def overwrite(target: Tensor, source: Tensor, op: str) -> Tensor:
+    """Write `source`, which has the dtype of `target`, into all of it."""
+    shape = target._shape
+    if source._shape != shape and joint_shape(source._shape, shape) != shape:
+        raise refuse(f"cannot broadcast {list(source._shape)} to the written tensor's {list(shape)}")
+    if mode.grad and target._history() is not None:  # the old elements get a gradient of zero, not none
+        source = apply(Where(), constant(True, bool_), source, target)
+    elif target._view is None or source._history() is not None:
+        source = filled(source, shape)
+    return target._assign(stretched(source, shape), op)
+
+
+@public
+def copy_(input: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
+    dtype = input._dtype
+    return overwrite(input, convert(src, dtype) if isinstance(src, Tensor) else element(src, dtype), "copy_")
+
+
+@public
+def fill_(input: Tensor, value: Operand) -> Tensor:
+    return overwrite(input, element(value, input._dtype), "fill_")
+
+
+@public
+def zero_(input: Tensor) -> Tensor:
+    return overwrite(input, constant(0, input._dtype), "zero_")
+
+
+def in_place(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
+    """The form of `function` that stores its result in its first argument."""
+    name = function.__name__ + "_"
+
+    def write(input: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
+        result = function(input, *args, **kwargs)
+        if result._type != input._type:
+            check_storable(result, input)
+        return input._assign(convert(result, input._dtype), name)
+
+    write.__doc__ = f"The in-place form of `{function.__name__}`."
+    return public(write, name)
+
+
+def accumulating(function: Callable[..., Tensor], op: Elementwise) -> Callable[..., Tensor]:
+    """`in_place(function)`, with a short path that reuses the tensor's memory when `function` is just `op`."""
+    general = in_place(function)
+    name = general.__name__
+
+    def write(input: Tensor, other: Any, **options: Any) -> Tensor:
+        dtype = input._type.dtype
+        if dtype in FULL_FLOATS and not options:
+            operand = constant(other, dtype) if type(other) in PLAIN_NUMBERS else other
+            if isinstance(operand, Tensor) and operand._type in (input._type, (dtype, ())):
+                apply_in_place(op, name, 1, input, operand)
+                return input
+        return general(input, other, **options)
+
+    write.__name__, write.__doc__ = name, general.__doc__
+    return write

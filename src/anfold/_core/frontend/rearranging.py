@@ -1,0 +1,187 @@
+"""New tensors with the elements of another: reversed, rolled, repeated, or cut to a triangle."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from anfold._core.frontend.arguments import (
+    Dims,
+    axes_of,
+    axis_of,
+    check_rank,
+    integer,
+    integers,
+    public,
+    refuse,
+    shape_of,
+    with_extent,
+)
+from anfold._core.frontend.building import flattened, fresh, iota, repeated, reshaped, sliced, stretched
+from anfold._core.frontend.exchange import check_not_traced, item
+from anfold._core.frontend.promotion import convert
+from anfold._core.frontend.shapes import diagonal, transpose
+from anfold._core.frontend.sorting import search_sorted
+from anfold._core.frontend.tensor import Tensor, apply
+from anfold._core.ir.dtypes import INTEGERS
+from anfold._core.ops.indexing import CheckIndex, Gather
+from anfold._core.ops.logic import Require
+from anfold._core.ops.movement import Concat, Flip
+
+__all__ = [
+    "diag", "diag_embed", "diagflat", "flip", "fliplr", "flipud", "repeat_interleave", "roll", "rot90", "tile", "trace",
+    "tril", "triu",
+]  # fmt: skip
+
+
+class RepeatsError(RuntimeError):
+    """Counts of repeats that are negative, or that miss the promised total."""
+
+
+@public
+def flip(input: Tensor, *dims: Dims) -> Tensor:
+    axes = axes_of(dims, len(input._shape))
+    return apply(Flip(tuple(sorted(axes))), input) if axes and input._shape else fresh(input)
+
+
+@public
+def fliplr(input: Tensor) -> Tensor:
+    check_rank(input, 2)
+    return flip(input, 1)
+
+
+@public
+def flipud(input: Tensor) -> Tensor:
+    check_rank(input, 1)
+    return flip(input, 0)
+
+
+@public
+def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
+    check_rank(input, 2)
+    axes, turns = axes_of(dims, len(input._shape)), integer(k, "k") % 4
+    if len(axes) != 2:
+        raise refuse(f"expected two dims, got {list(dims)}")
+    flipped = flip(input, ((), axes[1:], axes, axes[:1])[turns])
+    return transpose(flipped, *axes) if turns % 2 else flipped
+
+
+@public
+def roll(input: Tensor, shifts: Dims, dims: Dims | None = None) -> Tensor:
+    amounts, named = integers(shifts, "a shift"), () if dims is None else integers(dims, "dim")
+    if len(amounts) != (len(named) or 1):
+        raise refuse(f"shifts and dims must have one length, got {list(amounts)} and {list(named)}")
+    x = input if named and input._shape else flattened(input)
+    for amount, dim in zip(amounts, named or (0,)):
+        axis = axis_of(dim, len(x._shape))
+        extent = x._shape[axis]
+        if extent and (cut := -amount % extent):
+            x = apply(Concat(axis), sliced(x, axis, cut, extent - cut), sliced(x, axis, 0, cut))
+    return fresh(x, input._shape)
+
+
+@public
+def repeat(input: Tensor, *repeats: Dims) -> Tensor:
+    counts = shape_of(repeats)
+    if len(counts) < len(input._shape):
+        raise refuse(f"expected a count for each dimension of {list(input._shape)}, got {list(counts)}")
+    pairs = list(zip(counts, (1,) * (len(counts) - len(input._shape)) + input._shape))
+    apart = tuple(n for count, extent in pairs for n in ((extent,) if count == 1 else (1, extent)))
+    spread = tuple(n for count, extent in pairs for n in ((extent,) if count == 1 else (count, extent)))
+    return fresh(stretched(reshaped(input, apart), spread), tuple(count * extent for count, extent in pairs))
+
+
+@public
+def tile(input: Tensor, *dims: Dims) -> Tensor:
+    counts = shape_of(dims)
+    return repeat(input, (1,) * (len(input._shape) - len(counts)) + counts)
+
+
+def _owners(counts: Tensor, total: int | None) -> Tensor:
+    """Each place of `counts`, as often as it says."""
+    if counts._dtype not in INTEGERS or len(counts._shape) != 1:
+        raise refuse(f"repeats must be an int or a vector of integers, got {counts._type}")
+    counts = apply(
+        Require(RepeatsError, "repeat_interleave", "repeats cannot be negative, got {value}"), counts, counts >= 0
+    )
+    found = counts.sum()
+    if total is None:
+        check_not_traced(
+            "repeat_interleave", "without output_size, the shape of its result depends on a tensor's value"
+        )
+        total = item(found)
+    apply(
+        Require(RepeatsError, "repeat_interleave", "the repeats sum to {value}, not to output_size"),
+        found,
+        found == total,
+    )
+    owners = search_sorted(counts.cumsum(0), iota(*shape_of(total)), right=True)
+    return apply(CheckIndex("repeat_interleave", False), owners.clamp_max(counts._shape[0] - 1), sizes=counts._shape)
+
+
+@public
+def repeat_interleave(
+    input: Tensor, repeats: Tensor | int | None = None, dim: int | None = None, *, output_size: int | None = None
+) -> Tensor:
+    """Repeat each element or slice in place. With a tensor of repeats, jit needs `output_size`."""
+    if repeats is None:
+        return convert(_owners(input, output_size), input._dtype)
+    x = flattened(input) if dim is None or not input._shape else input
+    axis = axis_of(dim or 0, len(x._shape))
+    extent = x._shape[axis]
+    if isinstance(repeats, Tensor):
+        if repeats._shape not in ((), (1,), (extent,)):
+            raise refuse(f"expected one count or {extent} of them, got the shape {list(repeats._shape)}")
+        return apply(Gather(axis, False), x, _owners(stretched(flattened(repeats), (extent,)), output_size))
+    (count,) = shape_of(repeats)
+    if output_size not in (None, extent * count):
+        raise refuse(f"the repeats sum to {extent * count}, not to output_size")
+    spread = stretched(reshaped(x, with_extent(x._shape, axis, extent, 1)), with_extent(x._shape, axis, extent, count))
+    return fresh(spread, with_extent(x._shape, axis, extent * count))
+
+
+def _above_diagonal(x: Tensor, offset: int) -> tuple[Tensor, int]:
+    """How far each element of the last two axes lies above the main diagonal, and the offset to compare that with."""
+    check_rank(x, 2)
+    rows, columns = x._shape[-2:]
+    return iota(columns) - iota(rows, 1), min(max(integer(offset, "diagonal"), -rows), columns)
+
+
+@public
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    height, limit = _above_diagonal(input, diagonal)
+    return input.masked_fill(height > limit, 0)
+
+
+@public
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    height, limit = _above_diagonal(input, diagonal)
+    return input.masked_fill(height < limit, 0)
+
+
+@public
+def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    check_rank(input, 1)
+    axes, side = axes_of((dim1, dim2), len(input._shape) + 1), input._shape[-1] + abs(integer(offset, "offset"))
+    batch = iter(input._shape)
+    result = repeated(
+        0, input._dtype, tuple([side if axis in axes else next(batch) for axis in range(len(input._shape) + 1)])
+    )
+    diagonal(result, offset, *axes).copy_(input)
+    return result
+
+
+@public
+def diag(input: Tensor, diagonal: int = 0) -> Tensor:
+    check_rank(input, 1, 2)
+    return diag_embed(input, diagonal) if len(input._shape) == 1 else input.diagonal(diagonal).clone()
+
+
+@public
+def diagflat(input: Tensor, offset: int = 0) -> Tensor:
+    return diag_embed(flattened(input), offset)
+
+
+@public
+def trace(input: Tensor) -> Tensor:
+    check_rank(input, 2, 2)
+    return diagonal(input).sum()

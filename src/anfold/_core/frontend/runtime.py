@@ -1,0 +1,64 @@
+"""Switches for the whole process."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from anfold._core.frontend.arguments import check_choice, integer, public, refuse
+from anfold._core.frontend.devices import CPU, device
+from anfold._core.support.settings import MAX_THREADS, settings
+
+__all__ = [
+    "are_deterministic_algorithms_enabled", "get_default_device", "get_float32_matmul_precision", "get_num_threads",
+    "set_float32_matmul_precision", "set_num_threads", "use_deterministic_algorithms",
+]  # fmt: skip
+
+
+@dataclasses.dataclass(slots=True)
+class Permissions:
+    """What the user allows or demands. Results on a CPU are always deterministic and in full precision."""
+
+    deterministic: bool = False
+    matmul_precision: str = "highest"
+
+
+permissions = Permissions()
+
+
+@public
+def set_num_threads(count: int, /) -> None:
+    """Set how many threads run kernels. Results do not depend on it."""
+    if not 1 <= integer(count, "the number of threads") <= MAX_THREADS:
+        raise refuse(f"expected from 1 to {MAX_THREADS} threads, got {count}")
+    settings.threads = int(count)
+
+
+def get_num_threads() -> int:
+    return settings.threads
+
+
+@public
+def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
+    """Demand the same results on every run. Every CPU kernel gives them, so there is never anything to warn of."""
+    if not isinstance(mode, bool) or not isinstance(warn_only, bool):
+        raise refuse(f"expected True or False, got {mode!r} and warn_only={warn_only!r}", TypeError)
+    permissions.deterministic = mode
+
+
+def are_deterministic_algorithms_enabled() -> bool:
+    return permissions.deterministic
+
+
+@public
+def set_float32_matmul_precision(precision: str) -> None:
+    """Allow less precise float32 products. CPU kernels make no use of that."""
+    check_choice(precision, "precision", ("highest", "high", "medium"))
+    permissions.matmul_precision = precision
+
+
+def get_float32_matmul_precision() -> str:
+    return permissions.matmul_precision
+
+
+def get_default_device() -> device:
+    return CPU

@@ -1,0 +1,291 @@
+"""Random tensors. Every argument is checked before the generator moves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
+
+from anfold._core.frontend.arguments import (
+    Dims,
+    check_floating,
+    check_rank,
+    integer,
+    joint_shape,
+    public,
+    refuse,
+    shape_of,
+)
+from anfold._core.frontend.building import fresh, sliced, stretched
+from anfold._core.frontend.creation import Options, created
+from anfold._core.frontend.devices import MemoryFormat, arranged
+from anfold._core.frontend.generators import Generator, draw
+from anfold._core.frontend.mutation import check_writable
+from anfold._core.frontend.promotion import Operand, convert, defaults, result_dtype
+from anfold._core.frontend.sorting import search_sorted
+from anfold._core.frontend.tensor import Tensor, apply
+from anfold._core.ir.dtypes import DType, Kind, extremes, float32, float64, int64, widened
+from anfold._core.ir.layout import Ints
+from anfold._core.ops.logic import Require
+from anfold._core.ops.random import PRECISION, Normal, RandomBits, Uniform
+from anfold._core.ops.reductions import Argsort
+
+__all__ = [
+    "bernoulli", "multinomial", "normal", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like",
+    "randperm",
+]  # fmt: skip
+
+LOW_63_BITS = 2**63 - 1
+
+
+class DistributionError(RuntimeError):
+    """A tensor of parameters that describes no distribution."""
+
+
+def _required(x: Tensor, condition: Tensor, caller: str, message: str) -> Tensor:
+    return apply(Require(DistributionError, caller, message), x, condition)
+
+
+def _floats(kind: type[Uniform | Normal], shape: Ints, generator: Generator | None) -> Callable[[DType], Tensor]:
+    def make(dtype: DType) -> Tensor:
+        if not dtype.is_floating_point:
+            raise refuse(f"expected a floating-point dtype, got {dtype.name}", NotImplementedError)
+        return draw(kind(dtype), shape, generator)
+
+    return make
+
+
+def _integers(low: int, high: int, shape: Ints, generator: Generator | None) -> Callable[[DType], Tensor]:
+    low, high = integer(low, "low"), integer(high, "high")
+
+    def make(dtype: DType) -> Tensor:
+        least, most = _whole_numbers(dtype) if dtype.kind is not Kind.FLOAT else extremes(int64)
+        if not least <= low < high <= most + 1:
+            raise refuse(f"expected low < high, both within the range of {dtype.name}, got {low} and {high}")
+        span = high - low
+        # Taking a remainder favours small numbers by span / 2**63, so a wide span is scaled from the top bits instead.
+        bits = draw(RandomBits(int64), shape, generator)
+        offsets = (bits & LOW_63_BITS).fmod(span) if span < 2**31 else _high_product(bits, span)
+        return convert(offsets + low if low else offsets, dtype)
+
+    return make
+
+
+def _high_product(bits: Tensor, span: int) -> Tensor:
+    """The upper half of the unsigned 128-bit product, as int64."""
+    if span == 2**64:
+        return bits
+    half = 2**32 - 1
+
+    def upper(x: Tensor) -> Tensor:
+        return (x >> 32) & half
+
+    middle = upper(bits) * (span & half) + upper((bits & half) * (span & half))
+    return upper(bits) * (span >> 32) + upper(middle) + upper((bits & half) * (span >> 32) + (middle & half))
+
+
+def _whole_numbers(dtype: DType) -> tuple[int, int]:
+    """The range in which `dtype` holds every whole number."""
+    low, high = (-(2 ** PRECISION[dtype]), 2 ** PRECISION[dtype]) if dtype.is_floating_point else extremes(dtype)
+    return int(low), int(high)
+
+
+@public
+def rand(*size: Dims, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    return created(_floats(Uniform, shape_of(size), generator), defaults.dtype, **options)
+
+
+@public
+def randn(*size: Dims, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    return created(_floats(Normal, shape_of(size), generator), defaults.dtype, **options)
+
+
+@public
+def randint(
+    low: int = 0, high: Any = None, size: Any = None, *, generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """`randint(high, size)` or `randint(low, high, size)`."""
+    if size is None:
+        low, high, size = 0, low, high
+    elif high is None:
+        low, high = 0, low
+    if not isinstance(size, tuple | list):
+        raise refuse(f"size must be a tuple of ints, got {type(size).__name__}", TypeError)
+    return created(_integers(low, high, shape_of(size), generator), int64, **options)
+
+
+@public
+def rand_like(
+    input: Tensor,
+    *,
+    generator: Generator | None = None,
+    memory_format: MemoryFormat | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    return arranged(created(_floats(Uniform, input._shape, generator), input._dtype, **options), memory_format, input)
+
+
+@public
+def randn_like(
+    input: Tensor,
+    *,
+    generator: Generator | None = None,
+    memory_format: MemoryFormat | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    return arranged(created(_floats(Normal, input._shape, generator), input._dtype, **options), memory_format, input)
+
+
+@public
+def randint_like(
+    input: Tensor,
+    low: int = 0,
+    high: int | None = None,
+    *,
+    generator: Generator | None = None,
+    memory_format: MemoryFormat | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    make = _integers(*((0, low) if high is None else (low, high)), input._shape, generator)
+    return arranged(created(make, input._dtype, **options), memory_format, input)
+
+
+@public
+def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    shape = shape_of([n])
+
+    def make(dtype: DType) -> Tensor:
+        if shape[0] - 1 > _whole_numbers(dtype)[1]:
+            raise refuse(f"{dtype.name} cannot hold every number below {n}")
+        return convert(apply(Argsort(False), draw(RandomBits(int64), shape, generator)), dtype)
+
+    return created(make, int64, **options)
+
+
+def _gaussian(mean: Operand, std: Operand, shape: Ints, dtype: DType, generator: Generator | None) -> Tensor:
+    if isinstance(std, Tensor):
+        std = _required(std, std >= 0, "normal", "expects all elements of std >= 0")
+    elif isinstance(std, int | float) and not std >= 0:
+        raise refuse(f"expects std >= 0, got {std}")
+    result_dtype((mean, std))
+    return convert(_floats(Normal, shape, generator)(widened(dtype)) * std + mean, dtype)
+
+
+@public
+def normal(
+    mean: Operand = 0.0,
+    std: Operand = 1.0,
+    size: Sequence[int] | None = None,
+    *,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """Normal numbers in the shape that `mean` and `std` broadcast to, or of `size` if both are numbers."""
+    mean, std = (Tensor._alias(each) if isinstance(each, Tensor) else each for each in (mean, std))
+    shapes = [each._shape for each in (mean, std) if isinstance(each, Tensor)]
+    if bool(shapes) == (size is not None):
+        raise refuse("expected either a tensor for mean or std, or two numbers and a size", TypeError)
+    shape = joint_shape(*shapes) if shapes else shape_of(size)
+    default = result_dtype((mean, std), floats=not shapes)
+    return created(lambda dtype: _gaussian(mean, std, shape, dtype, generator), default, **options)
+
+
+def _trials(p: Operand, shape: Ints, generator: Generator | None) -> Tensor:
+    if isinstance(p, Tensor):
+        check_floating(p)
+        p = stretched(Tensor._alias(p), shape)
+        p = _required(p, (p >= 0) & (p <= 1), "bernoulli", "expects every probability to be between 0 and 1")
+    elif isinstance(p, int | float) and not 0 <= p <= 1:
+        raise refuse(f"expects p to be between 0 and 1, got {p}")
+    return draw(Uniform(float64 if result_dtype([p]) is float64 else float32), shape, generator) < p
+
+
+@public
+def bernoulli(input: Tensor, p: float | None = None, *, generator: Generator | None = None) -> Tensor:
+    return convert(_trials(input if p is None else p, input._shape, generator), input._dtype)
+
+
+@public
+def multinomial(
+    input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
+) -> Tensor:
+    """Indices drawn from each row of weights."""
+    check_floating(input)
+    check_rank(input, 1, 2)
+    count, categories = integer(num_samples, "num_samples"), input._shape[-1]
+    if count <= 0 or not categories or (count > categories and not replacement):
+        raise refuse(f"cannot draw {count} samples from {categories} categories with replacement={replacement}")
+    weights = convert(Tensor._alias(input), float64)
+    valid = (weights >= 0) & (weights < math.inf) & (weights.sum(-1, keepdim=True) > 0)
+    message = "weights must be finite and not negative, with a positive sum in each row"
+    weights = _required(weights, valid, "multinomial", message)
+    if replacement and count > 1:
+        edges = weights.cumsum(-1)
+        points = (1 - draw(Uniform(float64), (*input._shape[:-1], count), generator)) * edges[..., -1:]
+        return search_sorted(edges, points, right=False)
+    # Each category waits an exponential time at the rate of its weight, and the first to arrive are drawn.
+    speeds = weights / _exponential(input._shape, generator)
+    if count == 1:
+        return speeds.argmax(-1, keepdim=True)
+    return fresh(sliced(apply(Argsort(True), speeds), len(input._shape) - 1, 0, count))
+
+
+def _exponential(shape: Ints, generator: Generator | None) -> Tensor:
+    """Positive numbers with rate one, as float64."""
+    return -draw(Uniform(float64), shape, generator).clamp_min(2.0**-54).log()
+
+
+def _redrawn(x: Tensor, make: Callable[[DType], Tensor]) -> Tensor:
+    check_writable(x)
+    return x.copy_(make(x._dtype))
+
+
+@public
+def uniform_(
+    input: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None, **bounds: float
+) -> Tensor:
+    """Fill from the interval [a, b), whose ends may also be given as `from` and `to`."""
+    low, high = bounds.pop("from", a), bounds.pop("to", b)
+    if bounds:
+        raise refuse(f"got an unexpected keyword argument {next(iter(bounds))!r}", TypeError)
+    if not -math.inf < low <= high < math.inf:
+        raise refuse(f"expected finite bounds with from <= to, got {low} and {high}")
+
+    def make(dtype: DType) -> Tensor:
+        numbers = convert(_floats(Uniform, input._shape, generator)(widened(dtype)) * (high - low) + low, dtype)
+        return numbers.where(numbers != high, low)  # rounding may reach the open end
+
+    return _redrawn(input, make)
+
+
+@public
+def normal_(input: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    return _redrawn(input, lambda dtype: _gaussian(mean, std, input._shape, dtype, generator))
+
+
+@public
+def log_normal_(input: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Generator | None = None) -> Tensor:
+    return _redrawn(input, lambda dtype: _gaussian(mean, std, input._shape, widened(dtype), generator).exp())
+
+
+@public
+def bernoulli_(input: Tensor, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
+    return _redrawn(input, lambda dtype: _trials(p, input._shape, generator))
+
+
+@public
+def exponential_(input: Tensor, lambd: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    check_floating(input)
+    if not lambd > 0:
+        raise refuse(f"expects lambd > 0, got {lambd}")
+    return _redrawn(input, lambda dtype: _exponential(input._shape, generator) / lambd)
+
+
+@public
+def random_(
+    input: Tensor, low: int | None = None, to: int | None = None, *, generator: Generator | None = None
+) -> Tensor:
+    """`random_()`, `random_(to)` or `random_(from, to)`: fill with whole numbers."""
+    if to is None:
+        low, to = 0, _whole_numbers(input._dtype)[1] + 1 if low is None else low
+    return _redrawn(input, _integers(low or 0, to, input._shape, generator))

@@ -1,0 +1,21 @@
+"""Special mathematical functions."""
+
+from anfold._core.frontend import arithmetic as _arithmetic
+from anfold._core.frontend import pointwise as _pointwise
+from anfold._core.frontend.arithmetic import xlogy
+from anfold._core.frontend.pointwise import digamma, erf, erfc, erfinv, exp2, expm1, log1p, logit, round, sinc
+from anfold._core.frontend.reductions import log_softmax, logsumexp, softmax
+from anfold._core.ops import special as _ops
+
+__all__ = [
+    "digamma", "entr", "erf", "erfc", "erfinv", "exp2", "expit", "expm1", "gammaln", "log1p", "log_softmax", "logit",
+    "logsumexp", "ndtr", "ndtri", "psi", "round", "sinc", "softmax", "xlog1py", "xlogy",
+]  # fmt: skip
+
+expit = _pointwise.sigmoid
+gammaln = _pointwise.lgamma
+psi = digamma
+entr = _pointwise.composed(_ops.entr)
+ndtr = _pointwise.composed(_ops.ndtr)
+ndtri = _pointwise.composed(_ops.Ndtri)
+xlog1py = _arithmetic.binary_function("xlog1py", _ops.xlog1py, floats=True)
