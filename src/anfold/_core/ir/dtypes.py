@@ -77,6 +77,12 @@ def extremes(dtype: DType) -> tuple[Number, Number]:
     return (-math.inf, math.inf) if dtype.is_floating_point else (False, True)
 
 
+def identity_of(function: str, dtype: DType) -> Number:
+    """What a reduction with the loop function `function` starts from."""
+    lowest, highest = extremes(dtype)
+    return {"add": 0, "mul": 1, "max": lowest, "min": highest}[function]
+
+
 def encode(number: Number, dtype: DType) -> bytes:
     """The bits of `number` as a `dtype`. Integers wrap, and floats overflow to infinity."""
     if dtype.kind is Kind.INTEGER:

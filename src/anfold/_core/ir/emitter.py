@@ -207,7 +207,7 @@ class Term:
 
     def __matmul__(self, other: Term) -> Term:
         """The product of the last two axes. The batch axes before them are equal."""
-        return self.emit(named("contract", self.rank - 2, 1), self, other)
+        return self.emit(named("matmul", self.rank - 2, 1), self, other)
 
 
 class Zero(Term):

@@ -117,3 +117,8 @@ def broadcast_shapes(left: Shape, right: Shape) -> Shape | None:
         else:
             result.append(Symbolic("broadcast", a, b))
     return tuple(result)
+
+
+def largest_divisor(extent: int, limit: int) -> int:
+    """The most equal parts, up to `limit`, that `extent` can be cut into."""
+    return next((parts for parts in range(min(extent, limit), 1, -1) if extent % parts == 0), 1)

@@ -86,6 +86,10 @@ class Layout(NamedTuple):
         shape, (strides,) = coalesce(self.shape, [self.strides])
         return Layout(shape, strides, self.offset)
 
+    def same_places(self, other: Layout) -> bool:
+        """Whether both visit the same offsets in the same order."""
+        return self.coalesced() == other.coalesced()
+
     def permute(self, order: Sequence[int]) -> Layout:
         """The axes named in `order`; one that is left out stays at index zero."""
         shape, strides = self.shape, self.strides
@@ -107,6 +111,28 @@ class Layout(NamedTuple):
         pairs = list(zip(self.shape, self.strides))
         pairs[axis : axis + 1] = dims
         return Layout(tuple([pair[0] for pair in pairs]), tuple([pair[1] for pair in pairs]), self.offset + shift)
+
+    def through(self, view: Layout) -> Layout | None:
+        """Where the elements lie that `view` picks, if `view` counts them in this layout's row-major order.
+
+        None if an axis of `view` would run from one axis of this layout into the next.
+        """
+        places = dense_strides(self.shape)
+
+        def digits(number: int) -> list[int]:
+            return [
+                abs(number) // place % extent * (-1 if number < 0 else 1) for place, extent in zip(places, self.shape)
+            ]
+
+        def move(index: Sequence[int]) -> int:
+            return sum([digit * stride for digit, stride in zip(index, self.strides)])
+
+        start, steps = digits(view.offset), [digits(stride) for stride in view.strides]
+        for axis, extent in enumerate(self.shape):
+            low, high = Layout(view.shape, tuple([step[axis] for step in steps]), start[axis]).span()
+            if low < 0 or high > extent:
+                return None
+        return Layout(view.shape, tuple(map(move, steps)), self.offset + move(start))
 
     def reshape(self, shape: Ints) -> Layout | None:
         """The same elements in row-major order under another shape, unless that takes a copy."""

@@ -58,7 +58,7 @@ def pullback(
             if isinstance(emit, GraphEmitter) and node.source is not None:
                 emit.source = node.source
             inputs, outputs = [terms[value] for value in node.inputs], [terms[value] for value in node.outputs]
-            incoming = [totals.pop(value, None) or Zero(emit, value.type) for value in node.outputs]
+            incoming = [totals.pop(value, Zero(emit, value.type)) for value in node.outputs]
             wanted = [value in active for value in node.inputs]
             accumulate(node.inputs, node.op.backward(Use(emit, inputs, node.sizes, outputs, incoming, wanted)))
     return [totals.get(value) for value in graph.inputs]

@@ -32,6 +32,7 @@ class Contract(Op):
 
     batch: int
     depth: int
+    name = "matmul"
 
     def groups(self, left_rank: int, right_rank: int) -> Groups:
         batch, inner, outer = self.batch, left_rank - self.depth, self.batch + self.depth

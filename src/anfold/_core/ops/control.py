@@ -6,7 +6,7 @@ from anfold._core.ir.dtypes import bool_
 from anfold._core.ir.emitter import Emitter, Gradients, Term, Use, Zero
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import Graph, build_graph, replay
-from anfold._core.ir.op import Op
+from anfold._core.ir.op import Arrays, Op
 from anfold._core.ir.types import Types
 from anfold._core.ops.composite import Composite, pullback
 
@@ -71,3 +71,16 @@ class Cond(Op):
         op = Cond(gradient_graph(self.if_true), gradient_graph(self.if_false))
         results = iter(use.emit.apply(op, [predicate, *operands, *given]))
         return [None, *[next(results) if wanted else None for wanted in wants]]
+
+
+class Host(Op):
+    """Runs in Python, between two native calls, as a collective does. Such ops keep their order in a program."""
+
+    has_effect = True
+
+    def run(self, inputs: Arrays, outputs: Arrays) -> None:
+        """Fill `outputs`. All arrays are row-major views of memory that is theirs only while this op runs.
+
+        Work that goes on after that must be ended by a later op that has the same arrays among its operands.
+        """
+        raise NotImplementedError

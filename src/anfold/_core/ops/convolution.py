@@ -17,7 +17,7 @@ from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.composite import Composite
 from anfold._core.ops.contraction import Contract
 from anfold._core.ops.indexing import Update
-from anfold._core.ops.movement import Dense, Flip, Slice, Stack, Windows, pad
+from anfold._core.ops.movement import Dense, DenseRows, Flip, Slice, Stack, Windows, pad
 from anfold._core.ops.reductions import matches
 
 
@@ -35,8 +35,8 @@ class Sliding(NamedTuple):
         )
 
     def padded(self, x: Term, fill: float = 0) -> Term:
-        """A channels-last tensor with its padding, in row-major order."""
-        return x.emit(Dense(), pad(x, dict(enumerate(self.padding, 1)), fill, dense=True))
+        """A channels-last tensor with its padding, and with its channels next to each other in memory."""
+        return x.emit(DenseRows(), pad(x, dict(enumerate(self.padding, 1)), fill, dense=True))
 
     def view(self, window: Shape) -> tuple[Windows, Shape]:
         sizes = tuple(itertools.chain.from_iterable(zip(window, self.stride, self.dilation)))
@@ -194,7 +194,7 @@ class ConvolutionWeight(Convolving):
 
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
         x, dout, rank = _channels_last(inputs[0]), _channels_last(inputs[1]), len(sizes)
-        windows, dout = self.sliding.windows(x, sizes), emit(Dense(), dout)
+        windows, dout = self.sliding.windows(x, sizes), emit(DenseRows(), dout)
         if x.shape[-1] == self.groups > 1:
             spread = dout.reshape((*dout.shape[:-1], *[1] * rank, self.groups, dout.shape[-1] // self.groups))
             total = (windows.unsqueeze(windows.rank) * spread).sum(range(rank + 1))

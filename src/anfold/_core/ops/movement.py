@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anfold._core.ir.emitter import Emitter, Gradients, Term, Use, named
+from anfold._core.ir.emitter import Emitter, Gradients, Operand, Term, Use, named
 from anfold._core.ir.extents import Extent, Shape, broadcast_shapes, differ, known, product
 from anfold._core.ir.graph import producer
 from anfold._core.ir.layout import Ints, Layout, inverse_order
@@ -24,6 +24,10 @@ class Movement(Op):
     def view(self, layout: Layout, sizes: Ints) -> Layout | None:
         """The lowering: where the result's elements lie, or None if no strides can say so."""
         raise NotImplementedError
+
+    def overlapping_axes(self, rank: int, sizes: Ints) -> Ints:
+        """The axes of the result, which has `rank`, along which a write through it may reach one element twice."""
+        return ()
 
     def write_back(self, base: Term, new: Term, sizes: Shape) -> Term:
         """`base` with `new` in the place of the elements that this op picks from it."""
@@ -194,6 +198,10 @@ class Windows(Movement):
             strides[axis] *= step
         return Layout(known(self.result_shape(layout.shape, sizes)), tuple(strides), layout.offset)
 
+    def overlapping_axes(self, rank: int, sizes: Ints) -> Ints:
+        axes = zip(self.axes, range(rank - len(self.axes), rank), sizes[::3], sizes[1::3], sizes[2::3])
+        return tuple(a for *pair, length, step, dilation in axes if (length - 1) * dilation >= step for a in pair)
+
     def write_back(self, base: Term, new: Term, sizes: Shape) -> Term:
         return base.emit(named("update", self, ""), base, new, sizes=sizes)
 
@@ -216,6 +224,13 @@ class Dense(Movement):
 
     def backward(self, use: Use) -> Gradients:
         return use.douts
+
+
+class DenseRows(Dense):
+    """The same tensor, with the elements along its last axis next to each other."""
+
+    def view(self, layout: Layout, sizes: Ints) -> Layout | None:
+        return layout if layout.strides[-1] == 1 or layout.shape[-1] == 1 else None
 
 
 class Concat(Op):
@@ -285,7 +300,7 @@ class Stack(Composite):
         return use.emit.apply(Unbind(self.axis, len(use.inputs)), use.douts)
 
 
-def pad(x: Term, amounts: dict[int, tuple[int, int]], fill: float = 0, dense: bool = False) -> Term:
+def pad(x: Term, amounts: dict[int, tuple[int, int]], fill: Operand = 0, dense: bool = False) -> Term:
     """`x` with `fill` before and after it along some axes. A negative amount cuts elements off."""
     for axis, (before, after) in sorted(amounts.items(), reverse=True):
         if before < 0 or after < 0:

@@ -1,0 +1,102 @@
+"""Kernels: what is compiled. None holds a size, a stride or a constant, so each serves every shape."""
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from anfold._core.ir.dtypes import DType
+from anfold._core.loops.scalars import Statement
+
+LONG_ROW = 1024  # vectors of eight; see `Nest.long`
+
+
+class Varies(enum.IntFlag):
+    """The loops along which a scalar changes."""
+
+    NEVER = 0
+    OUTER = 1
+    INNER = 2
+    LANE = 4
+
+
+class Schedule(enum.Enum):
+    """How a nest's outer loops, inner loops and lane loop are nested. Reductions run along all inside the colon."""
+
+    MAP = "outer, inner, lane"  # no reduction; the inner loops are those that must be taken in order
+    ROWS = "outer: inner, lane"
+    COLUMNS = "outer, lane: inner"
+
+
+class Access(NamedTuple):
+    """How a load, store or position moves. Its strides come with the launch."""
+
+    varies: int  # a combination of Varies
+    contiguous: bool  # along the lanes
+
+
+@dataclass(frozen=True, slots=True)
+class Nest:
+    """Runs `body` at each point of `outer` independent loops, `inner` ordered loops and one loop over vector lanes."""
+
+    schedule: Schedule
+    outer: int
+    inner: int
+    vector: bool  # off if the lane loop has a single step
+    long: bool  # a row has over LONG_ROW vectors: sums are kept in float64, and no value is kept between passes
+    accesses: tuple[Access, ...]
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Multiply:
+    """out[batch, row, column] = sum over depth of left[batch, row, depth] * right[batch, depth, column]"""
+
+    dtype: DType
+
+
+@dataclass(frozen=True, slots=True)
+class Pack:
+    """Copies [batch, depth, column] as [batch, panel, depth, column of the panel]. The last panel is padded."""
+
+    dtype: DType
+
+
+@dataclass(frozen=True, slots=True)
+class Sort:
+    """Writes the stable order of each row, using a third operand of the result's size as scratch."""
+
+    dtype: DType
+    descending: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """Runs one of two programs, by its first operand, on the operands after it."""
+
+
+Kernel: TypeAlias = Nest | Multiply | Pack | Sort | Branch
+
+
+def variation(nest: Nest) -> list[int]:
+    """For each statement, the loops along which it changes."""
+    reduced = Varies.INNER | (Varies.LANE if nest.schedule is Schedule.ROWS else 0)
+    masks: list[int] = []
+    for action, _, operands, _, detail in nest.body:
+        mask = nest.accesses[detail].varies if action in ("position", "load", "store") else 0
+        for operand in operands:
+            mask |= masks[operand]
+        if action in ("reduce", "scan"):
+            mask = Varies.OUTER | Varies.INNER | Varies.LANE
+            mask &= ~reduced if action == "reduce" else mask
+        masks.append(int(mask))
+    return masks
+
+
+def stages(nest: Nest) -> list[int]:
+    """For each statement, how many passes along the reduced loops must end before it can run."""
+    found: list[int] = []
+    for statement in nest.body:
+        found.append(
+            max([found[operand] for operand in statement.operands], default=0) + (statement.action == "reduce")
+        )
+    return found

@@ -1,0 +1,128 @@
+"""Launches: kernels with their sizes and memory, and the plan that orders them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from anfold._core.ir.dtypes import DType
+from anfold._core.ir.layout import Ints, Layout
+from anfold._core.ir.op import Op
+from anfold._core.loops.kernels import Kernel, Nest, Schedule
+from anfold._core.loops.scalars import Check
+from anfold._core.support.errors import Source
+
+
+@dataclass(eq=False, slots=True)
+class Storage:
+    """A range of memory: one of the buffers that each call is given, or a part of the arena."""
+
+    dtype: DType
+    size: int
+    slot: int | None = None  # counts the inputs, and then the buffers made for the outputs
+    offset: int = 0  # in the arena, in bytes
+    slab: int = 0  # if not zero, only one task's share exists at a time, for each thread: this many bytes to a unit
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(slots=True)
+class Operand:
+    """Where a launch reads or writes at each point of its domain. A position has no storage."""
+
+    storage: Storage | None
+    layout: Layout
+    writes: bool = False
+    pitch: int | None = None  # if an index moves it, by how many elements for each step
+
+
+class Origin(NamedTuple):
+    """What a launch computes, for reports."""
+
+    name: str
+    ops: tuple[str, ...]
+    lines: tuple[Source, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Launch:
+    """A kernel, or an op for the host, over the points of `shape`.
+
+    The first `parallel` axes, which every operand's layout begins with, make up independent rows. If `splits_columns`,
+    the steps along the last axis are independent too.
+    """
+
+    kernel: Kernel | Op
+    shape: Ints
+    operands: list[Operand]
+    origin: Origin
+    cost: int  # a rough count of cycles
+    parallel: int = 0
+    splits_columns: bool = False
+    details: Ints = ()  # what else the kernel is told: a nest's constants, how a product's axes are grouped
+    checks: tuple[tuple[Check, Source | None], ...] = ()
+    branches: tuple[Plan, ...] = ()
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[: self.parallel])
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether this is one elementwise loop, which a band cuts along its columns instead of its rows."""
+        kernel = self.kernel
+        return isinstance(kernel, Nest) and kernel.schedule is Schedule.MAP and not kernel.inner and self.rows == 1
+
+    @property
+    def units(self) -> int:
+        return self.shape[-1] if self.is_flat else self.rows
+
+    @property
+    def may_fail(self) -> bool:
+        return bool(self.checks) or isinstance(self.kernel, Op) or any(plan.may_fail for plan in self.branches)
+
+
+@dataclass(eq=False, slots=True)
+class Band:
+    """Launches that run as one parallel job. Each is cut into `units` equal parts; a task runs `grain` of each in turn.
+
+    A band of one launch may also be cut across its columns, `column_grain` at a time.
+    """
+
+    launches: list[Launch]
+    units: int = 1
+    grain: int = 1
+    column_grain: int = 0
+    threads: int = 1
+    private_bytes: int = 0  # of each thread's storage
+
+    @property
+    def column_tasks(self) -> int:
+        return -(-self.launches[0].shape[-1] // self.column_grain) if self.column_grain else 1
+
+    @property
+    def tasks(self) -> int:
+        return -(-self.units // self.grain) * self.column_tasks
+
+
+class Result(NamedTuple):
+    storage: Storage
+    layout: Layout
+
+
+@dataclass(eq=False, slots=True)
+class Plan:
+    inputs: list[Storage]
+    launches: list[Launch]
+    results: list[Result]
+    threads: int = 1
+    bands: list[Band] = field(default_factory=list)
+    outputs: list[Storage] = field(default_factory=list)  # the buffers that each call makes
+    arena_bytes: int = 0
+
+    @property
+    def may_fail(self) -> bool:
+        return any(launch.may_fail for launch in self.launches)
