@@ -1,0 +1,200 @@
+"""Runs neighbouring launches together, a few rows at a time.
+
+A band gives a matrix product or convolution its prologue and epilogue, and keeps attention's scores to one head at a
+time: what one launch writes is still in the core's cache when the next reads it, and no thread waits in between.
+"""
+
+import collections
+import math
+from typing import NamedTuple
+
+from anfold._core.ir.op import Op
+from anfold._core.loops.kernels import Multiply, Nest, Schedule
+from anfold._core.loops.launches import Band, Launch, Operand, Plan, Storage
+
+PARALLEL_COST = 24_000  # cycles; sharing less work than this costs more than it saves
+TASK_COST = 12_000  # the least worth claiming as a task
+TASKS_PER_THREAD = 4  # lets a thread that was held up be helped out
+CACHE_BYTES = 256 << 10  # what one task's step should touch, to stay in a core's own cache
+PRODUCT_ROWS = 64  # of a task, to outweigh fetching the right operand
+FINE_UNITS = 8  # for each thread; a band with fewer units cannot be cut to suit the cache
+COLUMN_STEP = 32  # columns are cut at multiples of every vector and panel
+MOST_LAUNCHES = 64  # in a band, since everything that they share stays alive until it ends
+MOST_PUT_OFF = 12  # launches that may wait for a band to end
+
+
+class Slab(NamedTuple):
+    """How an operand's memory falls into consecutive parts when its launch is cut into equal units."""
+
+    parts: int  # any divisor of this is a possible number of units
+    pitch: int  # elements from the first unit to one past the last
+    low: int
+    top: int  # how far a unit reaches beyond the start of the next, plus `low`
+
+
+def slab_of(launch: Launch, operand: Operand) -> Slab | None:
+    lead = operand.layout.permute([-1] if launch.is_flat else range(launch.parallel)).coalesced()
+    if operand.pitch is not None or not lead.shape or lead.strides[0] <= 0:
+        return None
+    (low, high), pitch = operand.layout.span(), lead.shape[0] * lead.strides[0]
+    return Slab(lead.shape[0], pitch, low, high - pitch)
+
+
+class _Use(NamedTuple):
+    launch: Launch
+    operand: Operand
+    low: int
+    high: int
+
+
+class _Hazards:
+    """What some launches read and write."""
+
+    def __init__(self) -> None:
+        self.uses: dict[Storage, list[_Use]] = {}
+        self.may_fail = False
+
+    def add(self, launch: Launch) -> None:
+        self.may_fail |= launch.may_fail
+        for use in _uses(launch):
+            assert use.operand.storage is not None
+            self.uses.setdefault(use.operand.storage, []).append(use)
+
+    def conflicts(self, launch: Launch) -> list[tuple[_Use, _Use]]:
+        """The pairs of an earlier use and one by `launch` that must keep their order."""
+        if not any(operand.storage in self.uses for operand in launch.operands):
+            return []
+        return [
+            (old, new)
+            for new in _uses(launch)
+            for old in self.uses.get(new.operand.storage, ())  # type: ignore[arg-type]
+            if (old.operand.writes or new.operand.writes) and old.low < new.high and new.low < old.high
+        ]
+
+    def guards(self, launch: Launch) -> bool:
+        """Whether `launch` must wait for a check here: it writes state, or has a check that is to be reported later."""
+        return self.may_fail and (
+            launch.may_fail or any(o.writes and o.storage and o.storage.slot is not None for o in launch.operands)
+        )
+
+
+def _uses(launch: Launch) -> list[_Use]:
+    return [
+        _Use(launch, operand, *(operand.layout.span() if operand.pitch is None else (-(1 << 62), 1 << 62)))
+        for operand in launch.operands
+        if operand.storage is not None
+    ]
+
+
+def form_bands(plan: Plan, join: bool = True) -> Plan:
+    """Group the launches into bands, and cut each band into tasks.
+
+    matmul(all rows); bias_relu(all rows)   ->   for some rows, in parallel: matmul(these); bias_relu(these)
+
+    A launch joins the band before it if each unit needs only the same unit of the others. One that cannot join goes
+    before the band if it does not depend on it, and else waits until the band has ended.
+    """
+    waiting = collections.deque(plan.launches)
+    while waiting:
+        band = Band([waiting.popleft()])
+        band.units = band.launches[0].units
+        ahead = _grow(band, waiting, plan.threads) if join and waiting else []
+        plan.bands += [*(Band([launch], launch.units) for launch in ahead), band]
+    for band in plan.bands:
+        _cut(band, plan.threads)
+    return plan
+
+
+def _grow(band: Band, waiting: collections.deque[Launch], threads: int) -> list[Launch]:
+    members, put_off = _Hazards(), _Hazards()
+    members.add(band.launches[0])
+    ahead: list[Launch] = []
+    later: list[Launch] = []
+    while waiting and band.units > 1 and len(band.launches) < MOST_LAUNCHES and len(later) < MOST_PUT_OFF:
+        launch = waiting[0]
+        if isinstance(launch.kernel, Op) or launch.branches:
+            break
+        waiting.popleft()
+        blocked = members.guards(launch) or put_off.guards(launch) or put_off.conflicts(launch)
+        conflicts = members.conflicts(launch)
+        if not blocked and not conflicts and _is_minor(launch, band):
+            ahead.append(launch)
+        elif (
+            not blocked
+            and (conflicts or _shares(launch, members))
+            and (units := _units_with(band, launch, conflicts, threads))
+        ):
+            band.launches.append(launch)
+            band.units = units
+            members.add(launch)
+        else:
+            later.append(launch)
+            put_off.add(launch)
+    waiting.extendleft(reversed(later))
+    return ahead
+
+
+def _is_minor(launch: Launch, band: Band) -> bool:
+    """Whether `launch` could not start a band of its own, and so loses nothing by running alone before this one."""
+    return launch.units == 1 or launch.cost < TASK_COST // 8 < band.launches[0].cost // 8
+
+
+def _shares(launch: Launch, members: _Hazards) -> bool:
+    """Whether `launch` reads, unit by unit, something that the band reads or writes as well."""
+    return any(operand.storage in members.uses and slab_of(launch, operand) for operand in launch.operands)
+
+
+def _units_with(band: Band, launch: Launch, conflicts: list[tuple[_Use, _Use]], threads: int) -> int | None:
+    """The units of `band` once `launch` has joined it, unless that is unsafe or would leave the work too coarse."""
+    own = launch.units
+    units = math.gcd(band.units, own)
+    for old, new in conflicts:
+        first, second = slab_of(old.launch, old.operand), slab_of(new.launch, new.operand)
+        if (
+            not first
+            or not second
+            or first.pitch != second.pitch
+            or max(first.top, second.top) > min(first.low, second.low)
+        ):
+            return None
+        units = math.gcd(units, first.parts, second.parts)
+    if units == 1:
+        return None
+    if units < FINE_UNITS * threads and launch.cost + band.launches[0].cost >= PARALLEL_COST:
+        uneven = -(-units // threads) * threads > units * 1.15
+        coarser = [each for each in (*band.launches, launch) if each.units > units]
+        if uneven or (units < max(band.units, own) and max(map(_bytes_cut, coarser), default=0) > CACHE_BYTES * units):
+            return None
+    return units
+
+
+def _bytes_cut(launch: Launch) -> int:
+    """The memory that is shared out when `launch` is cut into units."""
+    slabs = {o.storage: slab_of(launch, o) for o in launch.operands}
+    return sum(slab.pitch * storage.dtype.itemsize for storage, slab in slabs.items() if storage and slab)
+
+
+def _cut(band: Band, threads: int) -> None:
+    """Choose how much of the band one task does."""
+    first, cost = band.launches[0], sum(launch.cost for launch in band.launches)
+    sharing = threads if cost >= PARALLEL_COST else 1
+    tasks = min(sharing * TASKS_PER_THREAD, cost // TASK_COST) if sharing > 1 else 1
+    if len(band.launches) > 1:
+        tasks = max(tasks, max(map(_bytes_cut, band.launches)) // CACHE_BYTES)
+    products = [launch for launch in band.launches if isinstance(launch.kernel, Multiply)]
+    if products:
+        tasks = min(tasks, max(launch.rows for launch in products) // PRODUCT_ROWS)
+    tasks = max(1, -(-tasks // sharing)) * sharing
+    if len(band.launches) == 1 and first.splits_columns and not first.is_flat:
+        narrow = bool(products) and first.rows < PRODUCT_ROWS * sharing and first.shape[-1] > first.rows
+        if narrow or first.rows < sharing:
+            rows = 1 if narrow else first.rows
+            serial_inside = isinstance(first.kernel, Nest) and first.kernel.schedule is Schedule.MAP
+            pieces = -(-(sharing if serial_inside else tasks) // rows)
+            band.column_grain = -(-first.shape[-1] // (pieces * COLUMN_STEP)) * COLUMN_STEP
+            tasks = rows
+    band.grain = -(-band.units // tasks)
+    step = COLUMN_STEP if any(launch.is_flat for launch in band.launches) else 2
+    if band.grain >= 8 * step:
+        band.grain = min(-(-band.grain // step) * step, band.units)
+    band.threads = min(sharing, band.tasks)

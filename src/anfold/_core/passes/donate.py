@@ -1,0 +1,59 @@
+"""Writes new state into the memory of the old."""
+
+from collections.abc import Mapping
+
+from anfold._core.ir.graph import GraphEmitter
+from anfold._core.loops.kernels import Nest, Schedule
+from anfold._core.loops.launches import Launch, Operand, Plan, Result, Storage
+from anfold._core.ops.arithmetic import Copy
+from anfold._core.ops.physical import Fused, Loop, flat
+from anfold._core.passes.nests import Home, lower_nest
+from anfold._core.passes.placement import over_domain
+
+Uses = list[tuple[int, Operand]]  # the operands that touch one storage, each with the place of its launch
+
+
+def donate(plan: Plan, homes: Mapping[int, Result], in_place: bool = True) -> Plan:
+    """Make each output in `homes` end up in the elements of an input.
+
+    new = update(old, ...); ...; old[:] = new   ->   old = update(old, ...)
+
+    The kernel that computes it writes there directly if nothing reads the old value later and no check is still to
+    come, so that a call that fails changes nothing. Otherwise it is copied there at the very end.
+    """
+    uses: dict[Storage | None, Uses] = {}
+    for place, launch in enumerate(plan.launches):
+        for operand in launch.operands:
+            uses.setdefault(operand.storage, []).append((place, operand))
+    last_check = max((place for place, launch in enumerate(plan.launches) if launch.may_fail), default=-1)
+    for output, home in homes.items():
+        new, plan.results[output] = plan.results[output], home
+        if not home.layout.size or (new.storage is home.storage and new.layout.same_places(home.layout)):
+            continue
+        fits = new.storage.slot is None and new.storage.size == home.layout.size and home.layout.is_dense()
+        if in_place and fits and new.layout.same_places(home.layout):
+            first, writer = uses[new.storage][0]
+            if first > last_check and _read_in_time(uses.get(home.storage, []), first, writer, plan.launches[first]):
+                for _, operand in uses[new.storage]:
+                    operand.storage = home.storage
+                continue
+        plan.launches.append(_copy(new, home))
+    return plan
+
+
+def _read_in_time(reads: Uses, place: int, writer: Operand, launch: Launch) -> bool:
+    """Whether each old element is read before `launch` writes it: earlier, or by the same step of the same loop."""
+    one_pass = isinstance(launch.kernel, Nest) and launch.kernel.schedule is not Schedule.ROWS
+    if one_pass and isinstance(launch.kernel, Nest) and launch.kernel.inner:
+        one_pass = not any(writer.layout.strides[launch.parallel : -1])  # written after the last pass over its row
+    return all(
+        when < place or (when == place and one_pass and read.pitch is None and read.layout == writer.layout)
+        for when, read in reads
+    )
+
+
+def _copy(source: Result, target: Result) -> Launch:
+    view, place = over_domain([source.layout, target.layout], target.layout.order())
+    emit, dtype = GraphEmitter(), target.storage.dtype
+    body = emit.finish([emit(Loop(Copy(), dtype, (view,)), emit.input(flat(dtype, source.storage.size)))])
+    return lower_nest(Fused("copy", body, view.shape, ()), [source.storage], [Home(target.storage, place)])

@@ -1,0 +1,33 @@
+"""Replaces composites with primitives."""
+
+from collections.abc import Sequence
+
+from anfold._core.ir.emitter import Term
+from anfold._core.ir.extents import Shape
+from anfold._core.ir.graph import Graph, GraphEmitter, Node, rewrite
+from anfold._core.ir.op import Op
+from anfold._core.ops.composite import Composite
+from anfold._core.ops.movement import Concat, Movement
+from anfold._core.ops.sources import Generated
+from anfold._core.passes.simplify import SimplifyingEmitter
+
+
+class _ExpandingEmitter(SimplifyingEmitter):
+    """Shares only what merely arranges data. Where a gradient repeats arithmetic, it does so to save memory."""
+
+    def simplified(self, op: Op, inputs: Sequence[Term], sizes: Shape, like: Node | None) -> Sequence[Term]:
+        if isinstance(op, Composite):
+            return [result.real() for result in op.expand(self, inputs, sizes)]
+        if isinstance(op, Movement | Concat | Generated):
+            return super().simplified(op, inputs, sizes, like)
+        return self.copy(like, inputs) if like else op.fold(inputs, sizes) or GraphEmitter.emit(self, op, inputs, sizes)
+
+
+def expand(graph: Graph) -> Graph:
+    """Expand every composite, and those in its expansion.
+
+    y = silu(x)   ->   gate = sigmoid(x)
+                       y = x * gate
+    """
+    emit = _ExpandingEmitter()
+    return rewrite(graph, lambda _, node, inputs: emit.simplified(node.op, inputs, node.sizes, node), emit)

@@ -1,0 +1,148 @@
+"""Turns an outlined graph into launches on storage."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from anfold._core.ir.dtypes import DType, int64, uint8
+from anfold._core.ir.graph import Graph, Node, Value
+from anfold._core.ir.layout import Layout, dense_strides
+from anfold._core.loops.kernels import Branch, Multiply, Pack, Sort
+from anfold._core.loops.launches import Launch, Operand, Origin, Plan, Result, Storage
+from anfold._core.ops.control import Cond, Host
+from anfold._core.ops.physical import Assemble, Fused, Product, Strided, Whole
+from anfold._core.ops.reductions import Argsort
+from anfold._core.passes.nests import Home, lower_nest
+from anfold._core.passes.placement import packed
+
+PRODUCTS_PER_CYCLE = 16
+FAR_STRIDE = 1024  # bytes; rows this far apart compete for the same few sets of a cache
+SORT_CYCLES = 100  # for each element
+
+
+class Target(NamedTuple):
+    """What lowering needs to know of a backend."""
+
+    panel_columns: Callable[[DType], int]  # how many columns of its right operand a product reads at a time
+    plan_branch: Callable[[Graph], Plan]  # compiles a branch whose inputs are followed by memory for its outputs
+
+
+def lower(graph: Graph, target: Target) -> Plan:
+    """Give every value a storage, and every kernel a launch. A scatter's result stays in its operand's storage."""
+    lowering = _Lowering(graph, target)
+    results = {}
+    for node in graph.nodes:
+        op = node.op
+        if isinstance(op, Fused):
+            lowering.fused(node, op)
+        elif isinstance(op, Product):
+            lowering.product(node, op)
+        elif isinstance(op, Whole):
+            lowering.whole(node, op)
+        elif isinstance(op, Strided):
+            results[node.output] = Result(lowering.storage(node.inputs[0]), op.layout)
+    inputs = [lowering.storage(value) for value in graph.inputs]
+    return Plan(inputs, lowering.launches, [results[value] for value in graph.outputs])
+
+
+def _origin(node: Node, name: str) -> Origin:
+    return Origin(name, (name,), (node.source,) if node.source else ())
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.target = target
+        self.launches: list[Launch] = []
+        self.homes = {
+            value: Home(Storage(value.dtype, value.type.size, slot)) for slot, value in enumerate(graph.inputs)
+        }
+        self.panels: dict[tuple[Value, Layout], Storage] = {}
+        for node in graph.nodes:
+            if isinstance(node.op, Assemble):
+                whole = self.storage(node.output)
+                self.homes.update({part: Home(whole, place) for part, place in zip(node.inputs, node.op.places)})
+
+    def home(self, value: Value) -> Home:
+        if value not in self.homes:
+            self.homes[value] = Home(Storage(value.dtype, value.type.size))
+        return self.homes[value]
+
+    def storage(self, value: Value) -> Storage:
+        return self.home(value).storage
+
+    def fused(self, node: Node, op: Fused) -> None:
+        if (place := op.overwritten) is not None:
+            self.homes[node.outputs[-1]] = self.home(node.inputs[place])
+        if 0 not in op.domain:
+            inputs, outputs = (
+                [self.storage(value) for value in node.inputs],
+                [self.home(value) for value in node.outputs],
+            )
+            self.launches.append(lower_nest(op, inputs, outputs))
+
+    def product(self, node: Node, op: Product) -> None:
+        dtype, rank = node.output.dtype, len(op.left.shape)
+        rows, columns = op.left.shape[op.batch : rank - op.depth], op.right.shape[-1]
+        right, source, panel = op.right, self.storage(node.inputs[1]), self.target.panel_columns(dtype)
+        pitch = panel
+        if right.strides[-1] != 1 or columns % (panel // 2) or abs(right.strides[-2]) * dtype.itemsize >= FAR_STRIDE:
+            source, right = self.pack(node, op, panel)
+            pitch = right.strides[-2]
+        spread = right.replace_axis(
+            op.batch, [*[(n, 0) for n in rows], (right.shape[op.batch], right.strides[op.batch])]
+        )
+        shape = (*op.left.shape, columns)
+        out = packed(shape, [*range(rank - op.depth), rank])
+        operands = [
+            Operand(self.storage(node.inputs[0]), op.left),
+            Operand(source, spread),
+            Operand(self.storage(node.output), out, writes=True),
+        ]
+        cost = math.prod(op.left.shape) * max(columns, panel) // PRODUCTS_PER_CYCLE
+        details = (op.batch, len(rows), op.depth, pitch)
+        self.launches.append(
+            Launch(Multiply(dtype), shape, operands, _origin(node, "matmul"), cost, rank - op.depth, True, details)
+        )
+
+    def pack(self, node: Node, op: Product, panel: int) -> tuple[Storage, Layout]:
+        """The right operand as panels, packed once for all its products, at [batch..., depth..., panel, column]."""
+        value, right, rank = node.inputs[1], op.right, len(op.right.shape) - 1
+        batch = [axis for axis in range(op.batch) if right.strides[axis]]
+        shape = (*right.shape[:-1], -(-right.shape[-1] // panel), panel)
+        layout = packed(shape, [*batch, rank, *range(op.batch, rank), rank + 1])
+        key = (value, right._replace(shape=(op.batch, *right.shape)))
+        if key not in self.panels:
+            axes = [*batch, *range(op.batch, rank + 1)]
+            written = layout.permute([*axes, rank + 1])
+            storage = self.panels[key] = Storage(value.dtype, written.size)
+            operands = [Operand(self.storage(value), right.permute(axes)), Operand(storage, written, writes=True)]
+            kernel, source = Pack(value.dtype), operands[0].layout
+            launch = Launch(kernel, source.shape, operands, _origin(node, "pack"), written.size // 2, len(batch), True)
+            launch.details = (len(batch), op.depth)
+            self.launches.append(launch)
+        return self.panels[key], layout
+
+    def whole(self, node: Node, op: Whole) -> None:
+        inner, origin = op.op, _origin(node, op.op.name)
+        operands = [Operand(self.storage(value), view) for value, view in zip(node.inputs, op.views)]
+        operands += [_written(self.storage(value), type.shape) for value, type in zip(node.outputs, op.results)]  # type: ignore[arg-type]
+        if isinstance(inner, Host):
+            self.launches.append(Launch(inner, (), operands, origin, 0))
+        elif isinstance(inner, Cond):
+            plans = (self.target.plan_branch(inner.if_true), self.target.plan_branch(inner.if_false))
+            arena = Storage(uint8, max(plan.arena_bytes for plan in plans))
+            operands.insert(1, _written(arena, (arena.size,)))
+            self.launches.append(Launch(Branch(), (), operands, origin, 0, branches=plans))
+        elif size := op.views[0].size:
+            assert isinstance(inner, Argsort)
+            shape = (size // op.views[0].shape[-1], op.views[0].shape[-1])
+            operands.append(_written(Storage(int64, size), shape))
+            for operand in operands:
+                operand.layout = Layout(shape, dense_strides(shape), operand.layout.offset)
+            self.launches.append(
+                Launch(Sort(node.inputs[0].dtype, inner.descending), shape, operands, origin, size * SORT_CYCLES, 1)
+            )
+
+
+def _written(storage: Storage, shape: Sequence[int]) -> Operand:
+    return Operand(storage, Layout.dense(tuple(shape)), writes=True)
