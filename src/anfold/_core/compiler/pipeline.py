@@ -1,10 +1,44 @@
 """The passes, in order."""
 
+import sys
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 from anfold._core.backends.arrays import Form
+from anfold._core.backends.cpu.target import host
 from anfold._core.compiler.program import Program
-from anfold._core.ir.graph import Graph
+from anfold._core.ir.extents import known
+from anfold._core.ir.graph import Graph, build_graph, inline
+from anfold._core.ir.layout import Layout
+from anfold._core.ir.op import Op
+from anfold._core.ir.printer import format_graph
+from anfold._core.ir.verifier import verify_graph
+from anfold._core.loops.launches import Plan, Result
+from anfold._core.loops.printer import format_plan
+from anfold._core.loops.verifier import verify_plan
+from anfold._core.passes.bands import form_bands
+from anfold._core.passes.cluster import Refusal, cluster
+from anfold._core.passes.donate import donate
+from anfold._core.passes.expand import expand
+from anfold._core.passes.lay_out import lay_out
+from anfold._core.passes.lower import Target, lower
+from anfold._core.passes.merge_products import merge_products
+from anfold._core.passes.outline import outline
+from anfold._core.passes.plan_memory import plan_memory
+from anfold._core.passes.protect import protect
+from anfold._core.passes.pull_views import pull_views
+from anfold._core.passes.simplify import simplify
+from anfold._core.passes.split_batch_norm import split_batch_norm
+from anfold._core.support.errors import error
+from anfold._core.support.settings import settings
+
+PASSES = (
+    "input", "simplify", "merge_products", "split_batch_norm", "expand", "lay_out", "pull_views", "fuse",
+    "scatter_in_place", "lower", "update_in_place", "bands", "plan_memory",
+)  # fmt: skip
+REQUIRED = frozenset({"input", "expand", "lay_out", "lower"})
+
+Ir = TypeVar("Ir", Graph, Plan)
 
 
 def compile_graph(graph: Graph, forms: Sequence[Form], donated: Mapping[int, int] | None = None) -> Program:
@@ -15,4 +49,59 @@ def compile_graph(graph: Graph, forms: Sequence[Form], donated: Mapping[int, int
     two elements of a donated array share a place, and that no other input and no other holder can read them.
     Any other output may be a view of an input that is not donated, or share a buffer with another output.
     """
-    return Program(graph, donated or {})
+    refusals: list[Refusal] = []
+    return Program(make_plan(graph, [form.layout for form in forms], donated or {}, refusals), donated or {}, refusals)
+
+
+def make_plan(graph: Graph, layouts: Sequence[Layout], donated: Mapping[int, int], refusals: list[Refusal]) -> Plan:
+    if settings.disabled_passes or settings.print_after:
+        _check_names()
+    _after("input", graph)
+    for rewrite in (simplify, merge_products, split_batch_norm, expand):
+        if _on(rewrite.__name__):
+            graph = _after(rewrite.__name__, rewrite(graph))
+    graph = _after("lay_out", lay_out(graph, layouts, donated))
+    if _on("pull_views"):
+        graph = _after("pull_views", pull_views(graph))
+    graph = _after("fuse", outline(graph, cluster(graph, refusals, _on("fuse"))))
+    graph = _after("scatter_in_place", protect(graph, donated, _on("scatter_in_place")))
+    plan = _after("lower", lower(graph, Target(host.panel_columns, _plan_branch)))
+    plan.threads = settings.threads
+    homes = {output: Result(plan.inputs[place], layouts[place]) for place, output in donated.items()}
+    _after("update_in_place", donate(plan, homes, _on("update_in_place")))
+    _after("bands", form_bands(plan, _on("bands")))
+    return _after("plan_memory", plan_memory(plan, _on("plan_memory")))
+
+
+def _plan_branch(branch: Graph) -> Plan:
+    """A side of a conditional, which writes its outputs into row-major memory that follows its inputs."""
+    types, count = tuple(value.type for value in branch.inputs + branch.outputs), len(branch.inputs)
+    graph = build_graph(lambda emit, *inputs: inline(branch, emit, inputs[:count]), types)
+    layouts = [Layout.dense(known(type.shape)) for type in types]
+    plan = make_plan(graph, layouts, {count + output: output for output in range(len(branch.outputs))}, [])
+    for launch in plan.launches:
+        if isinstance(launch.kernel, Op):
+            raise error(NotImplementedError, "cond", f"{launch.kernel.name} cannot run inside a compiled branch")
+    return plan
+
+
+def _on(name: str) -> bool:
+    return name not in settings.disabled_passes
+
+
+def _after(name: str, ir: Ir) -> Ir:
+    if name in settings.print_after:
+        print(f"# after {name}\n{format_graph(ir) if isinstance(ir, Graph) else format_plan(ir)}", file=sys.stderr)
+    if settings.verify:
+        verify_graph(ir) if isinstance(ir, Graph) else verify_plan(ir)
+    return ir
+
+
+def _check_names() -> None:
+    optional = [name for name in PASSES if name not in REQUIRED]
+    for variable, given, allowed in (
+        ("ANFOLD_DISABLE_PASSES", settings.disabled_passes, optional),
+        ("ANFOLD_PRINT_AFTER", settings.print_after, list(PASSES)),
+    ):
+        if unknown := given.difference(allowed):
+            raise ValueError(f"{variable} has {', '.join(sorted(unknown))}, and takes only {', '.join(allowed)}")

@@ -1,29 +1,87 @@
-from collections.abc import Mapping, Sequence
+"""A compiled program: gives a plan its buffers and runs it."""
 
-from anfold._core.backends.arrays import Array, as_numpy, copy_from_numpy, form_of
-from anfold._core.backends.reference import interpret
-from anfold._core.ir.graph import Graph
-from anfold._core.ops.movement import Movement
+import array
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from anfold._core.backends.arrays import Array, Form, as_numpy, form_of
+from anfold._core.backends.cpu.arguments import ARENA, FAILED_CHECK, FAILED_VALUE, FIRST_BUFFER
+from anfold._core.backends.cpu.tables import Table
+from anfold._core.backends.memory import ForeignBuffer, allocate
+from anfold._core.ir.op import Op
+from anfold._core.loops.launches import Launch, Operand, Plan
+from anfold._core.ops.control import Host
+from anfold._core.passes.cluster import Refusal
+from anfold._core.support.errors import error
+
+
+class _Output(NamedTuple):
+    slot: int
+    offset: int  # in bytes
+    form: Form | None  # None for a donated input, which comes back as it is
 
 
 class Program:
-    def __init__(self, graph: Graph, donated: Mapping[int, int]) -> None:
-        self.graph, self.donated = graph, donated
+    """Holds no memory between calls, so several threads may run it at once."""
+
+    def __init__(self, plan: Plan, donated: Mapping[int, int], refusals: Sequence[Refusal]) -> None:
+        self.plan = plan
+        self.refusals = refusals
+        self._arena_bytes = plan.arena_bytes
+        self._buffer_bytes = [storage.nbytes for storage in plan.outputs]
+        self._outputs = []
+        in_place = set(donated.values())
+        for number, (storage, layout) in enumerate(plan.results):
+            assert storage.slot is not None
+            form = None if number in in_place else form_of(storage.dtype, layout)
+            self._outputs.append(_Output(storage.slot, layout.offset * storage.dtype.itemsize, form))
+        self._steps: list[Table | Launch] = []
+        for on_host, group in itertools.groupby(plan.bands, lambda band: isinstance(band.launches[0].kernel, Op)):
+            bands = list(group)
+            self._steps += [band.launches[0] for band in bands] if on_host else [Table(bands)]
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        nodes = self.graph.nodes
-        if (
-            len(nodes) == 1
-            and not self.donated
-            and isinstance(nodes[0].op, Movement)
-            and self.graph.outputs == nodes[0].outputs
-            and len(inputs) == 1
-        ):
-            (x,) = inputs
-            if view := nodes[0].op.view(x.form.layout, nodes[0].sizes):
-                return [Array(x.buffer, x.offset + view.offset * x.type.dtype.itemsize, form_of(x.type.dtype, view))]
-        results = [copy_from_numpy(x) for x in interpret(self.graph, [as_numpy(x) for x in inputs])]
-        for source, target in self.donated.items():
-            as_numpy(inputs[source])[...] = as_numpy(results[target])
-            results[target] = inputs[source]
+        buffers = [allocate(nbytes) for nbytes in self._buffer_bytes]
+        if self._steps:
+            arena = allocate(self._arena_bytes) if self._arena_bytes else None
+            addresses = [0, 0, arena.address if arena else 0]
+            addresses += [each.buffer.address + each.offset for each in inputs]
+            addresses += [buffer.address for buffer in buffers]
+            bases = array.array("q", addresses)
+            for step in self._steps:
+                if isinstance(step, Table):
+                    pool = step.pool
+                    if pool.threads < step.threads:
+                        pool.grow(step.threads)
+                    pool.run(step.address, bases.buffer_info()[0])
+                    if bases[FAILED_CHECK]:
+                        check, source = step.checks[bases[FAILED_CHECK] - 1]
+                        raise error(check.kind, check.op, check.message.format(bases[FAILED_VALUE]), source)
+                else:
+                    _run_on_host(step, addresses, (arena, buffers, inputs))
+        results = []
+        for slot, offset, form in self._outputs:
+            if slot >= len(inputs):
+                results.append(Array(buffers[slot - len(inputs)], offset, form))  # type: ignore[arg-type]
+            else:
+                given = inputs[slot]
+                results.append(Array(given.buffer, given.offset + offset, form) if form else given)
         return results
+
+
+def _run_on_host(launch: Launch, addresses: Sequence[int], owner: object) -> None:
+    def view(operand: Operand) -> NDArray[Any]:
+        storage = operand.storage
+        assert storage is not None
+        start = addresses[ARENA] + storage.offset if storage.slot is None else addresses[FIRST_BUFFER + storage.slot]
+        buffer = ForeignBuffer(owner, start, storage.nbytes)
+        return as_numpy(
+            Array(buffer, operand.layout.offset * storage.dtype.itemsize, form_of(storage.dtype, operand.layout))
+        )
+
+    assert isinstance(launch.kernel, Host)
+    inputs, outputs = ([view(o) for o in launch.operands if o.writes is side] for side in (False, True))
+    launch.kernel.run(inputs, outputs)

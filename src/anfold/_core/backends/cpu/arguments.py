@@ -1,0 +1,88 @@
+"""How a kernel is called: the words that describe a launch, as Python writes them and generated code reads them.
+
+A kernel is `void kernel(words, bases, row, row_end, column, column_end, thread_offset, unit)`. It does the given rows
+and columns of its launch, which starts at `unit` of the band. `bases` has the addresses of this call's buffers.
+The words are four for each operand, then the number of the launch's first check and its details, and last a record
+for each axis: its extent, and each operand's stride.
+"""
+
+from collections.abc import Sequence
+
+from anfold._core.backends.cpu.builder import I8, I64, POINTER, VOID, Function, Like, Module, Register, Variable
+from anfold._core.loops.launches import Launch
+
+# `bases` starts with these, and goes on with the inputs and the outputs.
+FAILED_CHECK, FAILED_VALUE, ARENA, FIRST_BUFFER = range(4)
+SLOT, OFFSET, SLAB, PITCH, OPERAND_WORDS = range(5)
+ENTRY = "kernel"
+
+
+def encode(launch: Launch, first_check: int) -> list[int]:
+    words: list[int] = []
+    for operand in launch.operands:
+        storage, offset, pitch = operand.storage, operand.layout.offset, operand.pitch or 0
+        if storage is None:
+            words += (ARENA, offset, 0, 0)
+        elif storage.slot is None:
+            words += (ARENA, storage.offset + offset * storage.dtype.itemsize, storage.slab, pitch)
+        else:
+            words += (FIRST_BUFFER + storage.slot, offset * storage.dtype.itemsize, 0, pitch)
+    words += (first_check, *launch.details)
+    strides = [(*operand.layout.strides, 0) for operand in launch.operands]
+    for axis, extent in enumerate(launch.shape):
+        words += (extent, *[each[axis] for each in strides])
+    return words
+
+
+class Arguments:
+    """The entry point of a kernel with this many operands and details, and its view of the words."""
+
+    def __init__(self, module: Module, operands: int, details: int) -> None:
+        self.function: Function = module.function(ENTRY, VOID, [POINTER, POINTER, *[I64] * 6])
+        self.words, self.bases, self.row, self.row_end, self.column, self.column_end = self.function.parameters[:6]
+        self.operands = operands
+        self._details = operands * OPERAND_WORDS + 1
+        self._axes = self._details + details
+
+    def field(self, operand: int, field: int) -> Register:
+        return self.words[operand * OPERAND_WORDS + field]
+
+    def address(self, operand: int) -> Register:
+        """Private storage holds only this task's units, in this thread's part of the arena."""
+        thread_offset, unit = self.function.parameters[6:]
+        slab = self.field(operand, SLAB)
+        offset = self.field(operand, OFFSET) + slab.ne(0).select(thread_offset - unit * slab, 0)
+        return self.bases.at(I64, self.field(operand, SLOT)).load(POINTER).at(I8, offset)
+
+    def first_check(self) -> Register:
+        return self.words[self._details - 1]
+
+    def detail(self, number: int) -> Register:
+        return self.words[self._details + number]
+
+    def _record(self, axis: Like, word: int) -> Register:
+        return self.words[axis * (self.operands + 1) + (self._axes + word)]
+
+    def extent(self, axis: Like) -> Register:
+        return self._record(axis, 0)
+
+    def stride(self, axis: Like, operand: int) -> Register:
+        return self._record(axis, 1 + operand)
+
+    def count(self, first: Register, end: Register) -> Register:
+        """The points of a range of axes."""
+        total = Variable(self.function.word(1))
+        with self.function.loop(first, end) as axis:
+            total.set(total.get() * self.extent(axis))
+        return total.get()
+
+    def offsets(self, point: Register, first: Register, end: Register, operands: Sequence[int]) -> list[Register]:
+        """Where some operands are at a point, counted in row-major order over a range of axes."""
+        rest, totals = Variable(point), [Variable(self.function.word(0)) for _ in operands]
+        with self.function.loop(first, end) as step:
+            axis = end - 1 - (step - first)
+            index = rest.get() % self.extent(axis)
+            rest.set(rest.get() // self.extent(axis))
+            for total, operand in zip(totals, operands):
+                total.set(total.get() + index * self.stride(axis, operand))
+        return [total.get() for total in totals]

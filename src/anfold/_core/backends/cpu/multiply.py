@@ -1,0 +1,229 @@
+"""Generates the one routine behind matrix products, convolution and attention.
+
+Rows and depth may each span several strided axes, so a convolution reads its windows where they lie. The innermost
+depth axis is a "run"; the others number its segments. A tile of the result stays in registers over a block of depth.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from anfold._core.backends.cpu.arguments import Arguments
+from anfold._core.backends.cpu.builder import I1, I64, POINTER, VOID, Function, Module, Register, Type, Variable
+from anfold._core.backends.cpu.elements import memory_type
+from anfold._core.backends.cpu.target import TILE_VECTORS, Processor
+from anfold._core.loops.kernels import Multiply
+
+LEFT, RIGHT, OUT = range(3)
+TILE_ROWS = 6  # twelve accumulators and two loaded vectors fill the sixteen registers of AVX2
+TILE_HEIGHTS = (6, 4, 2)  # an odd last row is computed twice
+BLOCK_ROWS = 96  # whose offsets are worked out, and which are packed, at a time
+BLOCK_DEPTH = 256  # sums are cut at this depth whatever the threads, and a tile's rows then fit in the first cache
+RIGHT_BLOCK_BYTES = 192 << 10  # of the right operand, to stay in the second cache while the tiles pass
+PACKED_ROWS = 8  # a tile's rows, when packed, take this many places for each step of depth
+FAR_STRIDE_BYTES = 1024  # a left operand whose depth steps are this far apart would evict itself, so it is packed
+
+
+class Tile(NamedTuple):
+    """The parameters of a tile function, which does one row of tiles."""
+
+    left: Register
+    row_offsets: Register
+    left_segments: Register
+    left_step: Register
+    right: Register
+    right_segments: Register
+    right_step: Register
+    panel_pitch: Register
+    segments: Register
+    run: Register
+    out: Register
+    out_pitch: Register
+    rows: Register
+    columns: Register
+    accumulate: Register
+
+
+TILE_TYPES = [POINTER, POINTER, POINTER, I64, POINTER, POINTER, I64, I64, I64, I64, POINTER, I64, I64, I64, I1]
+
+
+def generate_multiply(module: Module, kernel: Multiply, processor: Processor) -> None:
+    element = memory_type(kernel.dtype)
+    vector = element.times(processor.vector_bytes // kernel.dtype.itemsize)
+    for height in TILE_HEIGHTS:
+        for vectors in range(1, TILE_VECTORS + 1):
+            _tile_function(module.function(f"tile{height}x{vectors}", VOID, TILE_TYPES), height, vectors, vector)
+    _Driver(Arguments(module, 3, 4), vector).generate()
+
+
+def _tile_function(function: Function, height: int, vectors: int, vector: Type) -> None:
+    tile, element, width = Tile(*function.parameters), vector.times(1), vectors * vector.lanes
+    rows = [function.word(row) if row < height - 1 else tile.rows.at_most(height) - 1 for row in range(height)]
+    lefts = [tile.left.at(element, tile.row_offsets[row]) for row in rows]
+    panel = Variable(tile.right)
+    with function.loop(0, tile.columns, width, at_least_once=True) as column:
+        sums = [[Variable(function.constant(vector, 0)) for _ in range(vectors)] for _ in rows]
+        with function.loop(0, tile.segments, at_least_once=True) as segment:
+            across, down = (
+                Variable(tile.left_segments[segment]),
+                Variable(panel.get().at(element, tile.right_segments[segment])),
+            )
+            with function.loop(0, tile.run, at_least_once=True):
+                # Hiding the offset from LLVM keeps it one index for all rows, instead of a pointer to advance for each.
+                offset = function.opaque(across.get())
+                loaded = [down.get().at(element, part * vector.lanes).load(vector) for part in range(vectors)]
+                for left, row_sums in zip(lefts, sums):
+                    factor = left.at(element, offset).load(element).spread(vector.lanes)
+                    for total, right in zip(row_sums, loaded):
+                        total.set(factor.multiply_add(right, total.get()))
+                across.set(offset + tile.left_step)
+                down.set(down.get().at(element, tile.right_step))
+        panel.set(panel.get().at(element, tile.panel_pitch))
+        corner, pitch = tile.out.at(element, column), function.opaque(tile.out_pitch)
+        places = [[corner.at(element, pitch * row + part * vector.lanes) for part in range(vectors)] for row in rows]
+        remaining = tile.columns - column
+        for whole in function.either(remaining >= width):
+            last = None if whole else function.first_lanes(remaining - (width - vector.lanes), vector.lanes)
+            cells = [
+                (p, s, last if part == vectors - 1 else None)
+                for r in zip(places, sums)
+                for part, (p, s) in enumerate(zip(*r))
+            ]
+            with function.when(tile.accumulate):
+                for place, total, mask in cells:
+                    total.set(total.get() + place.load(vector, mask))
+            for place, total, mask in cells:
+                place.store(total.get(), mask)
+
+
+class _Driver:
+    def __init__(self, arguments: Arguments, vector: Type) -> None:
+        self.arguments, self.function, self.vector, self.element = (
+            arguments,
+            arguments.function,
+            vector,
+            vector.times(1),
+        )
+        self.first_row_axis, row_axes, depth_axes, self.panel_pitch = (arguments.detail(n) for n in range(4))
+        self.first_depth_axis = self.first_row_axis + row_axes
+        self.run_axis = self.first_depth_axis + depth_axes - 1
+        self.row_offsets = self.function.reserve(I64, BLOCK_ROWS)
+        self.left_segments, self.right_segments = (self.function.reserve(I64, BLOCK_DEPTH) for _ in range(2))
+        far = arguments.stride(self.run_axis, LEFT) >= FAR_STRIDE_BYTES * 8 // self.element.bits
+        wide = arguments.column_end - arguments.column > 2 * TILE_VECTORS * vector.lanes
+        self.packs = row_axes.eq(1) & arguments.stride(self.first_row_axis, LEFT).eq(1) & far & wide
+
+    def generate(self) -> None:
+        arguments, function, element = self.arguments, self.function, self.element
+        rows = arguments.count(self.first_row_axis, self.first_depth_axis)
+        left, right, out = (arguments.address(operand) for operand in (LEFT, RIGHT, OUT))
+        out_pitch, panel = arguments.extent(self.run_axis + 1), TILE_VECTORS * self.vector.lanes
+        right = right.at(element, arguments.column // panel * self.panel_pitch)
+        with function.loop(arguments.row // rows, (arguments.row_end - 1) // rows + 1, at_least_once=True) as batch:
+            left_offset, right_offset = arguments.offsets(batch, function.word(0), self.first_row_axis, [LEFT, RIGHT])
+            first, end = (arguments.row - batch * rows).at_least(0), (arguments.row_end - batch * rows).at_most(rows)
+            step = _even_step(end - first, BLOCK_ROWS, TILE_ROWS)
+            with function.loop(first, end, step, at_least_once=True) as row:
+                count = (end - row).at_most(step)
+                self.find_rows(row, count)
+                corner = out.at(element, (batch * rows + row) * out_pitch + arguments.column)
+                with self.depth_blocks(left.at(element, left_offset), right.at(element, right_offset)) as block:
+                    self.multiply_block(block._replace(out=corner, out_pitch=out_pitch, rows=count))
+
+    def find_rows(self, first: Register, count: Register) -> None:
+        """Fill `row_offsets`, dividing only where the last row axis starts again."""
+        arguments, function, last = self.arguments, self.function, self.first_depth_axis - 1
+        extent, stride, done = arguments.extent(last), arguments.stride(last, LEFT), Variable(function.word(0))
+        with function.repeat() as again:
+            row = first + done.get()
+            (offset,) = arguments.offsets(row, self.first_row_axis, self.first_depth_axis, [LEFT])
+            length = (extent - row % extent).at_most(count - done.get())
+            with function.loop(0, length, at_least_once=True) as step:
+                self.row_offsets[done.get() + step] = offset + step * stride
+            done.set(done.get() + length)
+            again.set(done.get() < count)
+
+    @contextlib.contextmanager
+    def depth_blocks(self, left: Register, right: Register) -> Iterator[Tile]:
+        """Blocks of several whole segments, or of a part of one. The fields about the result are still to be set."""
+        arguments, function, element = self.arguments, self.function, self.element
+        run, segments = arguments.extent(self.run_axis), arguments.count(self.first_depth_axis, self.run_axis)
+        left_step, right_step = (arguments.stride(self.run_axis, operand) for operand in (LEFT, RIGHT))
+        together = _even_step(segments, (function.word(BLOCK_DEPTH) // run).at_least(1), 1)
+        piece = _even_step(run, BLOCK_DEPTH, 1)
+        with function.loop(0, segments, together, at_least_once=True) as first:
+            count = (segments - first).at_most(together)
+            with function.loop(0, count, at_least_once=True) as segment:
+                offsets = arguments.offsets(first + segment, self.first_depth_axis, self.run_axis, [LEFT, RIGHT])
+                self.left_segments[segment], self.right_segments[segment] = offsets
+            with function.loop(0, run, piece, at_least_once=True) as start:
+                yield Tile(
+                    *(left.at(element, start * left_step), self.row_offsets, self.left_segments, left_step),
+                    *(right.at(element, start * right_step), self.right_segments, right_step, self.panel_pitch),
+                    *(count, (run - start).at_most(piece), left, run, run, run, (first | start).ne(0)),
+                )
+
+    def multiply_block(self, block: Tile) -> None:
+        function, element, panel = self.function, self.element, TILE_VECTORS * self.vector.lanes
+        block = self.with_packed_left(block)
+        columns = self.arguments.column_end - self.arguments.column
+        fitting = function.word(RIGHT_BLOCK_BYTES * 8 // element.bits) // (block.segments * block.run)
+        step = _even_step(columns, fitting // panel * panel, panel)
+        with function.loop(0, columns, step, at_least_once=True) as first:
+            count = (columns - first).at_most(step)
+            narrow = count % panel
+            narrow = (narrow <= self.vector.lanes).select(narrow, 0)
+            with function.loop(0, block.rows, TILE_ROWS, at_least_once=True) as row:
+                for vectors, start, width in (
+                    (TILE_VECTORS, first, count - narrow),
+                    (1, first + count - narrow, narrow),
+                ):
+                    with function.when(width.ne(0)):
+                        tile = block._replace(
+                            row_offsets=block.row_offsets.at(I64, row),
+                            right=block.right.at(element, start // panel * block.panel_pitch),
+                            out=block.out.at(element, row * block.out_pitch + start),
+                            rows=block.rows - row,
+                            columns=width,
+                        )
+                        self.call_tile(tile, vectors)
+
+    def call_tile(self, tile: Tile, vectors: int) -> None:
+        needed = ((tile.rows + 1) & -2).at_most(TILE_ROWS)
+        for height in TILE_HEIGHTS:
+            with self.function.when(needed.eq(height)):
+                self.function.call(f"tile{height}x{vectors}", VOID, *tile)
+
+    def with_packed_left(self, block: Tile) -> Tile:
+        """If it pays, copy a left operand whose rows are adjacent into [tile, depth, row of the tile] on the stack."""
+        function, element, part = self.function, self.element, self.element.times(PACKED_ROWS)
+        pitch = (BLOCK_DEPTH + 2) * PACKED_ROWS  # a cache line more than a power of two spreads the tiles over the sets
+        packed = function.reserve(element, BLOCK_ROWS // TILE_ROWS * pitch)
+        rows, segments = function.reserve(I64, BLOCK_ROWS), function.reserve(I64, BLOCK_DEPTH)
+        with function.when(self.packs):
+            with function.loop(0, block.rows, at_least_once=True) as row:
+                rows[row] = row // TILE_ROWS * pitch + row % TILE_ROWS
+            with function.loop(0, block.segments, at_least_once=True) as segment:
+                segments[segment] = segment * block.run * PACKED_ROWS
+                source = block.left.at(element, block.row_offsets[0] + block.left_segments[segment])
+                with function.loop(0, block.run, at_least_once=True) as step:
+                    line, target = (
+                        source.at(element, step * block.left_step),
+                        Variable(packed.at(element, segments[segment] + step * PACKED_ROWS)),
+                    )
+                    with function.loop(0, block.rows, TILE_ROWS, at_least_once=True) as row:
+                        mask = function.first_lanes(block.rows - row, PACKED_ROWS)
+                        target.get().store(line.at(element, row).load(part, mask))
+                        target.set(target.get().at(element, pitch))
+        return block._replace(
+            left=self.packs.select(packed, block.left),
+            row_offsets=self.packs.select(rows, block.row_offsets),
+            left_segments=self.packs.select(segments, block.left_segments),
+            left_step=self.packs.select(PACKED_ROWS, block.left_step),
+        )
+
+
+def _even_step(total: Register, most: Register | int, multiple: int) -> Register:
+    """The multiple of `multiple`, up to `most`, that cuts `total` into the fewest and most equal pieces."""
+    pieces = (total + most - 1) // most
+    return ((total + pieces - 1) // pieces + (multiple - 1)) // multiple * multiple

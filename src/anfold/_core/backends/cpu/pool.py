@@ -1,0 +1,57 @@
+"""The one thread pool. Its workers are daemon threads parked in generated code."""
+
+import ctypes
+import functools
+import os
+import threading
+
+from anfold._core.backends.cpu.machine_code import Library, keep_forever, new_module
+from anfold._core.backends.cpu.scheduler import LINE, PoolWord, generate_scheduler
+from anfold._core.backends.cpu.target import host
+from anfold._core.support.settings import MAX_THREADS
+
+
+class Pool:
+    def __init__(self) -> None:
+        module = new_module(host)
+        generate_scheduler(module, host)
+        self._library = Library(module, ["run", "work"])
+        self.run_address, work = self._library.addresses
+        self.run = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(self.run_address)
+        self._work = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int32)(work)
+        self._memory = (ctypes.c_int64 * (PoolWord.COUNTERS + (MAX_THREADS + 1) * LINE))()
+        self.address = -(-ctypes.addressof(self._memory) // (8 * LINE)) * 8 * LINE
+        self._pipe: tuple[int, ...] = ()
+        self._start_afresh()
+        keep_forever(self)
+        os.register_at_fork(after_in_child=self._start_afresh)
+
+    def _start_afresh(self) -> None:
+        """A forked child has none of the workers, and must not wake its parent's."""
+        ctypes.memset(self._memory, 0, ctypes.sizeof(self._memory))
+        for descriptor in self._pipe:
+            os.close(descriptor)
+        self._pipe = os.pipe()
+        ctypes.c_int64.from_address(self.address + 8 * PoolWord.WAKE_DESCRIPTOR).value = self._pipe[1]
+        self._lock = threading.Lock()
+        self.threads = 1  # counting the caller
+
+    def grow(self, threads: int) -> None:
+        with self._lock:
+            while self.threads < threads:
+                arguments = (self.address, self.threads, self._pipe[0])
+                threading.Thread(target=self._work, args=arguments, name=f"anfold-{self.threads}", daemon=True).start()
+                self.threads += 1
+
+
+_creating = threading.Lock()
+
+
+@functools.cache
+def _create() -> Pool:
+    return Pool()
+
+
+def the_pool() -> Pool:
+    with _creating:
+        return _create()

@@ -1,0 +1,185 @@
+"""Generates the native loop that runs a program's table of bands, and the workers that share its tasks.
+
+A table is a header and its bands, a band is a header and its stages, and a stage is a header and its kernel's words.
+
+The calling thread opens a job and starts on it at once. Each thread claims tasks from its own share through an atomic
+counter, and then from the others' shares, so nobody waits for a thread that has not started.
+"""
+
+import enum
+
+from anfold._core.backends.cpu.arguments import (
+    ARENA,
+    FAILED_CHECK,
+    FAILED_VALUE,
+    OFFSET,
+    OPERAND_WORDS,
+    SLOT,
+    Arguments,
+)
+from anfold._core.backends.cpu.builder import I8, I32, I64, POINTER, VOID, Function, Module, Register, Variable
+from anfold._core.backends.cpu.target import Processor
+
+LINE = 16  # words; what threads write often lies this far apart, since processors fetch cache lines in pairs
+SPINS = 20_000  # about half a millisecond, longer than Python takes between two ops
+SPINS_PER_YIELD = 256  # so that a thread which shares its core with the one it waits for lets that one run
+
+
+class Table(enum.IntEnum):
+    BANDS, POOL, RUN, HEADER = range(4)
+
+
+class BandWord(enum.IntEnum):
+    WORDS, STAGES, TASKS, THREADS, UNITS, GRAIN, COLUMN_TASKS, COLUMN_GRAIN, PRIVATE_BYTES, HEADER = range(10)
+
+
+class StageWord(enum.IntEnum):
+    """A unit is ROW_STEP rows and COLUMN_STEP columns; a step of zero stands for all of them."""
+
+    WORDS, KERNEL, ROW_STEP, ROWS, COLUMN_STEP, COLUMNS, HEADER = range(7)
+
+
+class PoolWord(enum.IntEnum):
+    STATE, BAND, BASES = range(3)
+    BUSY, SLEEPERS, WAKE_DESCRIPTOR = range(LINE, LINE + 3)
+    COUNTERS = 2 * LINE
+
+
+# STATE has the job's number, a bit that says whether workers may still join, and how many are in it.
+JOB, OPEN = 1 << 32, 1 << 31
+MEMBERS = OPEN - 1
+
+
+def generate_scheduler(module: Module, processor: Processor) -> None:
+    _task(module.function("task", VOID, [POINTER, POINTER, I64, I64]))
+    _claim(module.function("claim", VOID, [POINTER, I64]))
+    _share(module.function("share", VOID, [POINTER, POINTER, POINTER]), processor)
+    _run(module.function("run", VOID, [POINTER, POINTER]))
+    _work(module.function("work", VOID, [POINTER, I64, I32]), processor)
+
+
+def _pointer(words: Register, index: int) -> Register:
+    return words.at(I64, index).load(POINTER)
+
+
+def _task(function: Function) -> None:
+    band, bases, number, thread = function.parameters
+    unit = number // band[BandWord.COLUMN_TASKS] * band[BandWord.GRAIN]
+    unit_end = (unit + band[BandWord.GRAIN]).at_most(band[BandWord.UNITS])
+    column = number % band[BandWord.COLUMN_TASKS] * band[BandWord.COLUMN_GRAIN]
+    cursor = Variable(band.at(I64, BandWord.HEADER))
+    with function.loop(0, band[BandWord.STAGES], at_least_once=True):
+        stage = cursor.get()
+        rows, columns = stage[StageWord.ROW_STEP], stage[StageWord.COLUMN_STEP]
+        column_end = (column + band[BandWord.COLUMN_GRAIN]).at_most(stage[StageWord.COLUMNS])
+        function.call(
+            _pointer(stage, StageWord.KERNEL),
+            VOID,
+            *(stage.at(I64, StageWord.HEADER), bases),
+            *(unit * rows, rows.ne(0).select(unit_end * rows, stage[StageWord.ROWS])),
+            *(unit * columns + column, columns.ne(0).select(unit_end * columns, column_end)),
+            *(thread * band[BandWord.PRIVATE_BYTES], unit),
+        )
+        cursor.set(stage.at(I64, stage[StageWord.WORDS]))
+
+
+def _claim(function: Function) -> None:
+    pool, thread = function.parameters
+    band, bases = _pointer(pool, PoolWord.BAND), _pointer(pool, PoolWord.BASES)
+    threads, tasks = band[BandWord.THREADS], band[BandWord.TASKS]
+    with function.when(thread < threads), function.loop(0, threads) as step, function.repeat() as again:
+        owner = (thread + step) % threads
+        number = pool.at(I64, owner * LINE + PoolWord.COUNTERS).update_atomic("add", 1)
+        again.set(number < (owner + 1) * tasks // threads)
+        with function.when(again.get()):
+            function.call("task", VOID, band, bases, number, thread)
+
+
+def _pause(function: Function, spins: Variable, processor: Processor) -> None:
+    spins.set(spins.get() + 1)
+    if processor.is_x86:
+        function.call("llvm.x86.sse2.pause", VOID)
+    with function.when((spins.get() % SPINS_PER_YIELD).eq(0)):
+        function.call("sched_yield", I32)
+
+
+def _share(function: Function, processor: Processor) -> None:
+    pool, band, bases = function.parameters
+    state, threads = pool.at(I64, PoolWord.STATE), band[BandWord.THREADS]
+    pool.at(I64, PoolWord.BAND).store(band)
+    pool.at(I64, PoolWord.BASES).store(bases)
+    with function.loop(0, threads) as owner:
+        pool[owner * LINE + PoolWord.COUNTERS] = owner * band[BandWord.TASKS] // threads
+    state.update_atomic("add", JOB + OPEN)
+    sleepers = pool.at(I64, PoolWord.SLEEPERS)
+    with function.when(sleepers.load_atomic().ne(0)):
+        descriptor = pool[PoolWord.WAKE_DESCRIPTOR].convert("trunc", I32)
+        function.call("write", I64, descriptor, pool, sleepers.update_atomic("xchg", 0))  # any byte wakes one
+    function.call("claim", VOID, pool, 0)
+    state.update_atomic("sub", OPEN)
+    spins = Variable(function.word(0))
+    with function.repeat() as again:
+        again.set((state.load_atomic() & MEMBERS).ne(0))
+        with function.when(again.get()):
+            _pause(function, spins, processor)
+
+
+def _run(function: Function) -> None:
+    """A caller that finds the pool busy with another caller's job does all the tasks itself."""
+    table, bases = function.parameters
+    pool, cursor = _pointer(table, Table.POOL), Variable(table.at(I64, Table.HEADER))
+    with function.loop(0, table[Table.BANDS]):
+        band, busy = cursor.get(), pool.at(I64, PoolWord.BUSY)
+        shared = Variable(band[BandWord.THREADS] > 1)
+        with function.when(shared.get()):
+            shared.set(busy.replace_atomic(0, 1))
+        for together in function.either(shared.get()):
+            if together:
+                function.call("share", VOID, pool, band, bases)
+                busy.update_atomic("xchg", 0)
+            else:
+                with function.loop(0, band[BandWord.TASKS]) as number:
+                    function.call("task", VOID, band, bases, number, 0)
+        with function.when(bases[FAILED_CHECK].ne(0)):
+            function.give()
+        cursor.set(band.at(I64, band[BandWord.WORDS]))
+
+
+def _work(function: Function, processor: Processor) -> None:
+    """A worker's life: join each new job, and after spinning in vain, sleep until a byte arrives on `descriptor`."""
+    pool, thread, descriptor = function.parameters
+    state, last_job, spins = pool.at(I64, PoolWord.STATE), Variable(function.word(0)), Variable(function.word(0))
+    with function.repeat():
+        seen = state.load_atomic()
+        for fresh in function.either((seen & OPEN).ne(0) & (seen & -JOB).ne(last_job.get())):
+            if fresh:
+                with function.when(state.replace_atomic(seen, seen + 1)):
+                    function.call("claim", VOID, pool, thread)
+                    state.update_atomic("sub", 1)
+                    last_job.set(seen & -JOB)
+                spins.set(function.word(0))
+            else:
+                _pause(function, spins, processor)
+        with function.when(spins.get() > SPINS):
+            pool.at(I64, PoolWord.SLEEPERS).update_atomic("add", 1)
+            function.call("read", I64, descriptor, function.reserve(I8), 1)
+            spins.set(function.word(0))
+
+
+def generate_branch(module: Module) -> None:
+    """The kernel of a conditional, whose operands are the condition, an arena, and the buffers of a branch.
+
+    Its words are the count of operands, each side's table with the number of checks before its own, and the operands.
+    """
+    arguments = Arguments(module, 0, 0)
+    function, words, bases = arguments.function, arguments.words, arguments.bases
+    inner = function.reserve(I64, words[0] + (ARENA - 1))
+    with function.loop(0, words[0]) as number:
+        operand = words.at(I64, number * OPERAND_WORDS + 5)
+        inner[number + (ARENA - 1)] = bases[operand[SLOT]] + operand[OFFSET]
+    side = words.at(I64, _pointer(inner, ARENA - 1).load(I8).ne(0).select(1, 3))
+    table = _pointer(side, 0)
+    inner[FAILED_CHECK] = 0
+    function.call(_pointer(table, Table.RUN), VOID, table, inner)
+    with function.when(inner[FAILED_CHECK].ne(0)):
+        bases[FAILED_CHECK], bases[FAILED_VALUE] = inner[FAILED_CHECK] + side[1], inner[FAILED_VALUE]

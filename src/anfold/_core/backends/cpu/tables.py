@@ -1,0 +1,57 @@
+"""Writes bands as the table that the native scheduler runs."""
+
+import array
+from collections.abc import Sequence
+
+from anfold._core.backends.cpu.arguments import OPERAND_WORDS, encode
+from anfold._core.backends.cpu.machine_code import load_kernel
+from anfold._core.backends.cpu.pool import the_pool
+from anfold._core.backends.cpu.scheduler import BandWord, StageWord
+from anfold._core.ir.op import Op
+from anfold._core.loops.launches import Band, Launch
+from anfold._core.loops.scalars import Check
+from anfold._core.support.errors import Source
+
+ALL_COLUMNS = 1 << 60
+
+
+class Table:
+    """Bands that run in one native call. A failed check is reported as its place in `checks`, counted from one."""
+
+    def __init__(self, bands: Sequence[Band]) -> None:
+        self.pool = the_pool()
+        self.checks: list[tuple[Check, Source | None]] = []
+        self.threads = max((band.threads for band in bands), default=1)
+        self._needed: dict[object, None] = {}  # the code and tables whose addresses are among the words
+        self._words = array.array("q", [len(bands), self.pool.address, self.pool.run_address])
+        for band in bands:
+            self._words.extend(self._band(band))
+        self.address = self._words.buffer_info()[0]
+
+    def _band(self, band: Band) -> list[int]:
+        stages = [word for launch in band.launches for word in self._stage(launch, band.units)]
+        columns = (band.column_tasks, band.column_grain or ALL_COLUMNS)
+        header = (len(band.launches), band.tasks, band.threads, band.units, band.grain, *columns, band.private_bytes)
+        return [BandWord.HEADER + len(stages), *header, *stages]
+
+    def _stage(self, launch: Launch, units: int) -> list[int]:
+        assert not isinstance(launch.kernel, Op)
+        library = load_kernel(launch.kernel)
+        self._needed[library] = None
+        words = encode(launch, len(self.checks) + 1)
+        self.checks += launch.checks
+        if launch.branches:
+            words = [len(launch.operands), *self._branches(launch), *words[: len(launch.operands) * OPERAND_WORDS]]
+        step, columns = launch.units // units, launch.shape[-1] if launch.shape else 1
+        row_step, column_step = (0, step) if launch.is_flat else (step, 0)
+        return [StageWord.HEADER + len(words), *library.addresses, row_step, launch.rows, column_step, columns, *words]
+
+    def _branches(self, launch: Launch) -> list[int]:
+        words = []
+        for plan in launch.branches:
+            table = Table(plan.bands)
+            self._needed[table] = None
+            words += [table.address, len(self.checks)]
+            self.checks += table.checks
+            self.threads = max(self.threads, table.threads)
+        return words

@@ -1,0 +1,40 @@
+"""The processor that code is generated for."""
+
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from anfold._core.ir.dtypes import DType
+
+TILE_VECTORS = 2  # across the register tile of a product
+
+
+class Processor(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
+
+    def panel_columns(self, dtype: DType) -> int:
+        return TILE_VECTORS * self.vector_bytes // dtype.itemsize
+
+
+def _detect() -> Processor:
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system; the processor's name then implies them
+        features = ""
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+host = _detect()
