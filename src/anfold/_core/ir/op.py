@@ -38,7 +38,9 @@ class _Declaration(type):
         super().__init__(name, bases, namespace)
         dataclasses.dataclass(frozen=True, eq=False)(cls)
         cls.name = namespace.get("name") or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
-        REGISTRY[cls.name] = cls
+        first = REGISTRY.setdefault(cls.name, cls)
+        if (first.__module__, first.__qualname__) != (cls.__module__, cls.__qualname__):
+            raise TypeError(f"two ops are called {cls.name}: those of {first.__module__} and {cls.__module__}")
 
     def __call__(cls: Any, *attributes: object) -> Any:
         return _intern(cls, *attributes) if cls.interned else super().__call__(*attributes)
