@@ -15,7 +15,7 @@ from anfold._core.frontend import api
 from anfold._core.frontend.promotion import Operand, convert
 from anfold._core.frontend.tensor import Tensor, apply_in_place
 from anfold._core.ir.dtypes import float32, float64
-from anfold._core.ops.updates import AdagradUpdate, AdamUpdate, AdamwUpdate, RmspropUpdate, SgdUpdate, Update
+from anfold._core.ops.updates import AdagradUpdate, AdamUpdate, AdamwUpdate, OptimizerUpdate, RmspropUpdate, SgdUpdate
 from anfold._core.support.errors import error
 from anfold._core.tracing.protocols import outside_trace
 from anfold.optim.optimizer import Optimizer, ParamsT
@@ -35,7 +35,7 @@ class _FirstOrder(Optimizer):
                 raise error(ValueError, name, f"{key} must not be negative, got {defaults[key]}")
         super().__init__(params, defaults)
 
-    def _plan(self, group: Group, maximize: bool, decays: bool) -> tuple[Update, Sequence[Operand]]:
+    def _plan(self, group: Group, maximize: bool, decays: bool) -> tuple[OptimizerUpdate, Sequence[Operand]]:
         """The update for a group, and its settings."""
         raise NotImplementedError
 
@@ -43,7 +43,7 @@ class _FirstOrder(Optimizer):
         return 0.0
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update each parameter that has a gradient, after calling `closure` if there is one."""
+        """OptimizerUpdate each parameter that has a gradient, after calling `closure` if there is one."""
         with grad_mode(True):
             loss = None if closure is None else closure()
         with grad_mode(False):
@@ -110,7 +110,7 @@ class SGD(_FirstOrder):
             params, **settings, maximize=maximize, foreach=foreach, differentiable=differentiable, fused=fused
         )
 
-    def _plan(self, group: Group, maximize: bool, decays: bool) -> tuple[Update, Sequence[Operand]]:
+    def _plan(self, group: Group, maximize: bool, decays: bool) -> tuple[OptimizerUpdate, Sequence[Operand]]:
         momentum, dampening = group["momentum"], group["dampening"]
         update = SgdUpdate(maximize, decays, bool(momentum != 0), bool(dampening != 0), bool(group["nesterov"]))
         return update, (group["lr"], momentum, dampening)
@@ -147,7 +147,7 @@ class Adam(_FirstOrder):
             decoupled_weight_decay=decoupled_weight_decay,
         )
 
-    def _plan(self, group: Group, maximize: bool, decays: bool) -> tuple[Update, Sequence[Operand]]:
+    def _plan(self, group: Group, maximize: bool, decays: bool) -> tuple[OptimizerUpdate, Sequence[Operand]]:
         kind = AdamwUpdate if group["decoupled_weight_decay"] else AdamUpdate
         return kind(maximize, decays, bool(group["amsgrad"])), (group["lr"], *group["betas"], group["eps"])
 
@@ -208,7 +208,7 @@ class RMSprop(_FirstOrder):
             params, **settings, capturable=capturable, foreach=foreach, maximize=maximize, differentiable=differentiable
         )
 
-    def _plan(self, group: Group, maximize: bool, decays: bool) -> tuple[Update, Sequence[Operand]]:
+    def _plan(self, group: Group, maximize: bool, decays: bool) -> tuple[OptimizerUpdate, Sequence[Operand]]:
         update = RmspropUpdate(maximize, decays, bool(group["momentum"] != 0), bool(group["centered"]))
         return update, (group["lr"], group["alpha"], group["eps"], group["momentum"])
 
@@ -237,7 +237,7 @@ class Adagrad(_FirstOrder):
             **dict(foreach=foreach, maximize=maximize, differentiable=differentiable, fused=fused),
         )
 
-    def _plan(self, group: Group, maximize: bool, decays: bool) -> tuple[Update, Sequence[Operand]]:
+    def _plan(self, group: Group, maximize: bool, decays: bool) -> tuple[OptimizerUpdate, Sequence[Operand]]:
         return AdagradUpdate(maximize, decays), (group["lr"], group["lr_decay"], group["eps"])
 
     def _first_value(self, slot: str, group: Group, state: dict[str, Any]) -> float:
