@@ -43,7 +43,7 @@ class _FirstOrder(Optimizer):
         return 0.0
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """OptimizerUpdate each parameter that has a gradient, after calling `closure` if there is one."""
+        """Update each parameter that has a gradient, after calling `closure` if there is one."""
         with grad_mode(True):
             loss = None if closure is None else closure()
         with grad_mode(False):

@@ -20,7 +20,7 @@ def clip(x: Term, low: Term | float, high: Term | float) -> Term:
     return (x <= low).select(low, (x >= high).select(high, x))
 
 
-class Formula(Composite):
+class Nonlinearity(Composite):
     """A function of its operands, computed in at least float32. The result has the first one's dtype."""
 
     formula: ClassVar[Callable[..., Term]]
@@ -29,67 +29,67 @@ class Formula(Composite):
         return [self.formula(*[term.widen() for term in inputs]).cast(inputs[0].dtype)]
 
 
-class LeakyRelu(Formula):
+class LeakyRelu(Nonlinearity):
     def formula(self, x: Term, slope: Term) -> Term:
         return (x > 0).select(x, x * slope)
 
 
-class Elu(Formula):
+class Elu(Nonlinearity):
     def formula(self, x: Term, alpha: Term, scale: Term, rate: Term) -> Term:
         positive = x > 0
         return positive.select(x, (positive.select(0, x) * rate).call("expm1") * alpha) * scale
 
 
-class Softplus(Formula):
+class Softplus(Nonlinearity):
     def formula(self, x: Term, beta: Term, threshold: Term) -> Term:
         return (x * beta > threshold).select(x, softplus(x * beta) / beta)
 
 
-class LogSigmoid(Formula):
+class LogSigmoid(Nonlinearity):
     def formula(self, x: Term) -> Term:
         return -softplus(-x)
 
 
-class Mish(Formula):
+class Mish(Nonlinearity):
     def formula(self, x: Term) -> Term:
         return x * softplus(x).call("tanh")
 
 
-class Hardtanh(Formula):
+class Hardtanh(Nonlinearity):
     def formula(self, x: Term, low: Term, high: Term) -> Term:
         return clip(x, low, high)
 
 
-class Hardsigmoid(Formula):
+class Hardsigmoid(Nonlinearity):
     def formula(self, x: Term) -> Term:
         return clip(x + 3, 0, 6) / 6
 
 
-class Hardswish(Formula):
+class Hardswish(Nonlinearity):
     def formula(self, x: Term) -> Term:
         return x * clip(x + 3, 0, 6) / 6
 
 
-class Threshold(Formula):
+class Threshold(Nonlinearity):
     def formula(self, x: Term, threshold: Term, value: Term) -> Term:
         return (x <= threshold).select(value, x)
 
 
-class Shrink(Formula):
+class Shrink(Nonlinearity):
     """Zero up to `limit` on either side, and beyond it `x` moved towards zero by `step`."""
 
     def formula(self, x: Term, limit: Term, step: Term) -> Term:
         return (x.call("abs") <= limit).select(0, (x > 0).select(x - step, x + step))
 
 
-class Dropout(Formula):
+class Dropout(Nonlinearity):
     """Backward keeps only the bool mask."""
 
     def formula(self, x: Term, kept: Term, scale: Term) -> Term:
         return x * kept.select(scale, 0)
 
 
-class RmsNorm(Formula):
+class RmsNorm(Nonlinearity):
     """Divides by the root mean square over the last `count` axes."""
 
     count: int
@@ -104,7 +104,7 @@ def _gates(x: Term, count: int) -> list[Term]:
     return list(x.emit.apply(Split(1), [x], (width,) * count))
 
 
-class GruGates(Formula):
+class GruGates(Nonlinearity):
     """One step of a GRU, from its state and the projections of the input and of that state."""
 
     def formula(self, state: Term, from_input: Term, from_state: Term) -> Term:

@@ -11,7 +11,7 @@ from anfold._core.ops.arithmetic import Follow
 from anfold._core.ops.composite import Composite
 
 
-class ParameterUpdate(Composite):
+class OptimizerUpdate(Composite):
     """`update(parameter, slots..., grad, weight_decay, settings...)` gives the new parameter and slots.
 
     The slot called `step` is a 0-d count, and the others have the parameter's shape. Arithmetic on settings and
@@ -64,7 +64,7 @@ def _average(old: Term, new: Term, kept: Term) -> Term:
     return _scale(old, kept) + _scale(new, 1 - kept)
 
 
-class SgdUpdate(ParameterUpdate):
+class SgdUpdate(OptimizerUpdate):
     """Settings: rate, momentum, dampening. The first gradient is not dampened, which takes a count of steps."""
 
     has_momentum: bool
@@ -84,7 +84,7 @@ class SgdUpdate(ParameterUpdate):
         return _scale(grad + _scale(velocity, momentum) if self.nesterov else velocity, rate)
 
 
-class AdamUpdate(ParameterUpdate):
+class AdamUpdate(OptimizerUpdate):
     """Settings: rate, the two betas, epsilon."""
 
     amsgrad: bool
@@ -108,7 +108,7 @@ class AdamwUpdate(AdamUpdate):
     decoupled = True
 
 
-class RmspropUpdate(ParameterUpdate):
+class RmspropUpdate(OptimizerUpdate):
     """Settings: rate, alpha, epsilon, momentum."""
 
     has_momentum: bool
@@ -130,7 +130,7 @@ class RmspropUpdate(ParameterUpdate):
         return _scale(direction, rate)
 
 
-class AdagradUpdate(ParameterUpdate):
+class AdagradUpdate(OptimizerUpdate):
     """Settings: rate, the rate's decay, epsilon."""
 
     @property
