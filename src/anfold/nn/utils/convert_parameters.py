@@ -1,0 +1,23 @@
+"""All parameters as one vector, and back."""
+
+from collections.abc import Iterable
+
+from anfold._core.frontend import api
+from anfold._core.frontend.tensor import Tensor
+from anfold._core.support.errors import error
+
+__all__ = ["parameters_to_vector", "vector_to_parameters"]
+
+
+def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
+    return api.cat([parameter.reshape(-1) for parameter in parameters])
+
+
+def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:
+    """Make the parameters views of consecutive parts of `vec`."""
+    parameters = list(parameters)
+    sizes = [parameter.numel() for parameter in parameters]
+    if vec.shape != (sum(sizes),):
+        raise error(RuntimeError, "vector_to_parameters", f"expected a vector of [{sum(sizes)}], got {list(vec.shape)}")
+    for parameter, part in zip(parameters, vec.detach().split(sizes)):
+        parameter.data = part.view(parameter.shape)

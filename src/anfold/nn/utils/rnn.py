@@ -1,0 +1,114 @@
+"""Batches of sequences that differ in length. Packing reads the lengths, so it is for eager mode."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from anfold._core.frontend import api
+from anfold._core.frontend.tensor import Tensor
+from anfold._core.support.errors import error
+from anfold.nn import functional as F
+from anfold.nn.functional._checks import check_choice, check_tensors
+
+__all__ = [
+    "PackedSequence",
+    "pack_padded_sequence",
+    "pack_sequence",
+    "pad_packed_sequence",
+    "pad_sequence",
+    "unpad_sequence",
+]
+
+
+class PackedSequence(NamedTuple):
+    """The steps one after the other. Step t has a row for each of the `batch_sizes[t]` longest sequences."""
+
+    data: Tensor
+    batch_sizes: Tensor
+    sorted_indices: Tensor | None = None
+    unsorted_indices: Tensor | None = None
+
+    def to(self, *args: Any, **kwargs: Any) -> PackedSequence:
+        data = self.data.to(*args, **kwargs)
+        orders = (None if order is None else order.to(data.device) for order in self[2:])
+        return PackedSequence(data, self.batch_sizes, *orders)
+
+
+def pad_sequence(
+    sequences: Sequence[Tensor] | Tensor,
+    batch_first: bool = False,
+    padding_value: float = 0.0,
+    padding_side: str = "right",
+) -> Tensor:
+    """Sequences of [steps, ...] as one tensor of [steps, batch, ...], filled up to the longest."""
+    op, sequences = "pad_sequence", list(sequences)
+    check_choice(op, "padding_side", padding_side, ("left", "right"), RuntimeError)
+    check_tensors(op, *sequences)
+    if len({x._shape[1:] for x in sequences}) != 1 or not all(x.ndim for x in sequences):
+        shapes = [list(x.shape) for x in sequences]
+        raise error(RuntimeError, op, f"expected sequences that differ only in their first size, got {shapes}")
+    longest, padded = max(map(len, sequences)), []
+    for x in sequences:
+        amounts = (0, longest - len(x)) if padding_side == "right" else (longest - len(x), 0)
+        padded.append(F.pad(x.to(sequences[0].dtype), (0, 0) * (x.ndim - 1) + amounts, value=padding_value))
+    return api.stack(padded, 0 if batch_first else 1)
+
+
+def _numbers(lengths: Sequence[int] | Tensor) -> list[int]:
+    return [int(length) for length in (lengths.tolist() if isinstance(lengths, Tensor) else lengths)]
+
+
+def unpad_sequence(
+    padded_sequences: Tensor, lengths: Sequence[int] | Tensor, batch_first: bool = False
+) -> list[Tensor]:
+    return [x[:length] for x, length in zip(padded_sequences.unbind(0 if batch_first else 1), _numbers(lengths))]
+
+
+def _rows(counts: list[int], order: Sequence[int], like: Tensor) -> Tensor:
+    """Where each packed row lies in a padded batch whose first two axes are joined."""
+    places = [step * len(order) + sequence for step, count in enumerate(counts) for sequence in order[:count]]
+    return api.tensor(places, device=like.device)
+
+
+def _longer(lengths: list[int]) -> list[int]:
+    """How many of `lengths` exceed 0, 1, 2... Applied twice, it gives the sorted lengths back."""
+    return [sum(length > step for length in lengths) for step in range(max(lengths))]
+
+
+def pack_padded_sequence(
+    input: Tensor, lengths: Sequence[int] | Tensor, batch_first: bool = False, enforce_sorted: bool = True
+) -> PackedSequence:
+    op, lengths, x = "pack_padded_sequence", _numbers(lengths), input.transpose(0, 1) if batch_first else input
+    if not lengths or x._shape[1:2] != (len(lengths),) or not 0 < min(lengths) <= max(lengths) <= len(x):
+        expected = f"a length from 1 to {len(x)} for each sequence of {list(input.shape)}"
+        raise error(RuntimeError, op, f"expected {expected}, got {lengths}")
+    order, counts = sorted(range(len(lengths)), key=lambda sequence: -lengths[sequence]), _longer(lengths)
+    if enforce_sorted and order != sorted(order):
+        raise error(RuntimeError, op, f"lengths must decrease unless enforce_sorted=False, got {lengths}")
+    packed = PackedSequence(x.flatten(0, 1)[_rows(counts, order, x)], api.tensor(counts, device="cpu"))
+    if enforce_sorted:
+        return packed
+    indices = api.tensor(order, device=x.device)
+    return packed._replace(sorted_indices=indices, unsorted_indices=indices.argsort())
+
+
+def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:
+    return pack_padded_sequence(pad_sequence(sequences), [len(x) for x in sequences], enforce_sorted=enforce_sorted)
+
+
+def pad_packed_sequence(
+    sequence: PackedSequence, batch_first: bool = False, padding_value: float = 0.0, total_length: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """The padded batch, in the order that it had before packing, and the lengths."""
+    data, counts = sequence.data, _numbers(sequence.batch_sizes)
+    steps, batch = len(counts) if total_length is None else total_length, counts[0]
+    if steps < len(counts):
+        raise error(
+            ValueError, "pad_packed_sequence", f"total_length {steps} is below the longest length, {len(counts)}"
+        )
+    order = range(batch) if sequence.sorted_indices is None else _numbers(sequence.sorted_indices)
+    padded = data.new_full((steps * batch, *data.shape[1:]), padding_value)
+    padded = padded.index_copy(0, _rows(counts, order, data), data).unflatten(0, (steps, batch))
+    lengths = [length for _, length in sorted(zip(order, _longer(counts)))]
+    return padded.transpose(0, 1) if batch_first else padded, api.tensor(lengths, device="cpu")
