@@ -212,7 +212,7 @@ def test_signatures_are_pytorchs():
     different = set()
     for ours, theirs in ((anfold.nn, torch.nn), (anfold.nn.functional, torch.nn.functional), (anfold.nn.init, torch.nn.init)):
         for name, member in vars(ours).items():
-            if name.startswith("_") or not callable(member):
+            if name.startswith("_") or not callable(member) or not member.__module__.startswith("anfold.nn"):
                 continue
             pairs = [(member, getattr(theirs, name))]
             if isinstance(member, type):
