@@ -89,6 +89,8 @@ F.nll_loss(X(2, 3), fw.tensor([0, -1])) | nll_loss: index -1
 F.binary_cross_entropy(V([1.5]), V([1])) | binary_cross_entropy: .*between 0 and 1
 F.binary_cross_entropy_with_logits(X(2, 1), X(2)) | with_logits: the target's size [2]
 F.mse_loss(X(2, 3), X(4)) | mse_loss: .*do not broadcast
+F.pairwise_distance(X(2, 3), X(2, 4)) | pairwise_distance: .*[2, 3] and [2, 4]
+F.gaussian_nll_loss(X(1), X(1), V([-1])) | gaussian_nll_loss: var has negative
 F.gelu(X(2), approximate='fast') | gelu: approximate
 F.gelu(I(2, 2)) | gelu: .*int64
 F.relu(X(2), inplace=True) | relu: a leaf
@@ -119,7 +121,7 @@ def test_values_and_gradients(jit, name, arguments):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(("code", "message"), FAULTS)
 def test_bad_input(jit, code, message):
-    with pytest.raises(Exception) as theirs:  # noqa: PT011
+    with pytest.raises(Exception) as theirs:
         Maker(torch)(code)
     with pytest.raises(theirs.type, match=message.replace("[", r"\[")):
         jit(lambda: Maker(anfold)(code))()

@@ -25,7 +25,9 @@ def test_forward_hooks_run_in_order_and_replace_values(jit):
     assert [y.item() for y in run(x)] == [2, 3]
     handles = [
         layer.register_forward_pre_hook(lambda module, args: args[0] + 1),
-        layer.register_forward_pre_hook(lambda m, a, k: ((a[0] * 5,), k | {"shift": 1}), prepend=True, with_kwargs=True),
+        layer.register_forward_pre_hook(
+            lambda m, a, k: ((a[0] * 5,), k | {"shift": 1}), prepend=True, with_kwargs=True
+        ),
         layer.register_forward_hook(lambda module, args, output: None),
         layer.register_forward_hook(lambda m, args, kwargs, out: (out[0], args[0] * kwargs["y"] * 2), with_kwargs=True),
     ]

@@ -31,7 +31,9 @@ def test_distributions_are_pytorchs(code):
     np.testing.assert_allclose(*levels, atol=0.08 * samples[1].std())
 
 
-@pytest.mark.parametrize(("name", "shape", "rest"), [("eye_", (2, 3), ()), ("dirac_", (6, 2, 3, 2), (2,)), ("constant_", (2,), (0.5,))])
+@pytest.mark.parametrize(
+    ("name", "shape", "rest"), [("eye_", (2, 3), ()), ("dirac_", (6, 2, 3, 2), (2,)), ("constant_", (2,), (0.5,))]
+)
 def test_fixed_patterns_are_pytorchs(name, shape, rest):
     ours, theirs = (getattr(fw.nn.init, name)(fw.ones(shape, requires_grad=True), *rest) for fw in (anfold, torch))
     assert ours.tolist() == theirs.tolist()

@@ -121,7 +121,9 @@ def test_copies_are_independent_and_keep_ties(clone):
     model.extras = nn.ModuleDict({"p": nn.ParameterList([anfold.ones(1)])})
     twin = clone(model)
     assert repr(twin) == repr(model) and values(twin) == values(model) and not twin[1].training
-    assert twin[2].weight is twin[0].weight and isinstance(twin[0].weight, nn.Parameter) and twin[0].weight.requires_grad
+    assert (
+        twin[2].weight is twin[0].weight and isinstance(twin[0].weight, nn.Parameter) and twin[0].weight.requires_grad
+    )
     nn.init.zeros_(twin[0].weight)
     assert values(twin) != values(model)
 
@@ -197,7 +199,9 @@ def test_sequences_act_as_lists(make):
         each[-2] = two
         del each[1:2]
         each += [one]
-    assert list(layers) == expected and list(layers[1::2]) == expected[1::2] and list(reversed(layers)) == expected[::-1]
+    assert (
+        list(layers) == expected and list(layers[1::2]) == expected[1::2] and list(reversed(layers)) == expected[::-1]
+    )
     assert list(layers._modules) == list("01234") and type(layers[:2] + layers[2:]) is type(layers)
     with pytest.raises(IndexError, match="index 5"):
         layers[5]

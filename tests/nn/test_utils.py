@@ -10,7 +10,12 @@ from anfold import nn
 
 @pytest.mark.parametrize(
     ("name", "arguments"),
-    [("clip_grad_norm_", (0.5,)), ("clip_grad_norm_", (99, 1)), ("clip_grad_norm_", (0.5, "inf")), ("clip_grad_value_", (0.5,))],
+    [
+        ("clip_grad_norm_", (0.5,)),
+        ("clip_grad_norm_", (99, 1)),
+        ("clip_grad_norm_", (0.5, "inf")),
+        ("clip_grad_value_", (0.5,)),
+    ],
 )
 def test_clipping(jit, name, arguments):
     found = []
@@ -42,7 +47,7 @@ def test_parameters_as_a_vector():
     table("""
     pad_sequence([X(2, 3), X(4, 3), X(0, 3)], padding_value=7)
     pad_sequence([I(5, 2), I(5, 4)], True, -1, 'left')
-    unpad_sequence(X(3, 2), fw.tensor([1, 3]))
+    unpad_sequence(X(3, 2) * 2, fw.tensor([1, 3]))
     pack_padded_sequence(X(3, 4, 2), fw.tensor([2, 4, 1]), True, False)
     pad_packed_sequence(pack_sequence([X(1, 2), X(3, 2), X(2, 2)], False), True, 5.0, 4)
     """),
@@ -55,7 +60,9 @@ def test_padding_and_packing(code):
     assert_alike(*found)
 
 
-@pytest.mark.parametrize(("code", "state"), [("LSTM(2, 3, 2, bidirectional=True)", "None"), ("GRU(2, 3)", "X(1, 3, 3)")])
+@pytest.mark.parametrize(
+    ("code", "state"), [("LSTM(2, 3, 2, bidirectional=True)", "None"), ("GRU(2, 3)", "X(1, 3, 3)")]
+)
 def test_recurrent_layers_take_packed_sequences(code, state):
     found = []
     for fw, layer in zip((anfold, torch), layer_pair(code)):

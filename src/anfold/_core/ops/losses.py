@@ -9,7 +9,7 @@ from anfold._core.ir.extents import Shape
 from anfold._core.ops.composite import Composite
 from anfold._core.ops.indexing import CheckIndex, Gather
 from anfold._core.ops.logic import Require
-from anfold._core.ops.nonlinearities import softplus
+from anfold._core.ops.nonlinearities import log1p_exp
 
 LOG_FLOOR = -100  # binary cross-entropy's definition of log(0)
 VARIANCE_FLOOR = 1e-12  # and of the least p(1 - p) that its gradient divides by
@@ -53,12 +53,12 @@ class LogisticLoss(Loss):
     """Binary cross-entropy from logits."""
 
     def formula(self, x: Term, target: Term, weight: Term, positive_weight: Term) -> Term:
-        return ((1 - target) * softplus(x) + target * positive_weight * softplus(-x)) * weight
+        return ((1 - target) * log1p_exp(x) + target * positive_weight * log1p_exp(-x)) * weight
 
 
 class SoftMargin(Loss):
     def formula(self, x: Term, target: Term) -> Term:
-        return softplus(-x * target)
+        return log1p_exp(-x * target)
 
 
 class Divergence(Loss):

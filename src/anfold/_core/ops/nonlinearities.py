@@ -1,117 +1,106 @@
 """Activations, dropout and recurrent gates that are composites so as to be one kernel and one tape entry."""
 
-from collections.abc import Callable, Sequence
-from typing import ClassVar
+from collections.abc import Sequence
 
 from anfold._core.ir.emitter import Emitter, Term
 from anfold._core.ir.extents import Shape
 from anfold._core.ops.composite import Composite
+from anfold._core.ops.formulas import formula
 from anfold._core.ops.movement import Split
 
 
-def softplus(x: Term) -> Term:
+def log1p_exp(x: Term) -> Term:
     """log(1 + exp(x)), without overflow, and with the right derivatives at zero."""
     positive = x > 0
     return positive.select(x, 0) + positive.select(-x, x).exp().call("log1p")
 
 
-def clip(x: Term, low: Term | float, high: Term | float) -> Term:
+def _clip(x: Term, low: Term | float, high: Term | float) -> Term:
     """Keeps NaN, and has no gradient at the bounds."""
     return (x <= low).select(low, (x >= high).select(high, x))
 
 
-class Nonlinearity(Composite):
-    """A function of its operands, computed in at least float32. The result has the first one's dtype."""
-
-    formula: ClassVar[Callable[..., Term]]
-
-    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
-        return [self.formula(*[term.widen() for term in inputs]).cast(inputs[0].dtype)]
+@formula
+def leaky_relu(x: Term, slope: Term) -> Term:
+    return (x > 0).select(x, x * slope)
 
 
-class LeakyRelu(Nonlinearity):
-    def formula(self, x: Term, slope: Term) -> Term:
-        return (x > 0).select(x, x * slope)
+@formula
+def elu(x: Term, alpha: Term, scale: Term, rate: Term) -> Term:
+    positive = x > 0
+    return positive.select(x, (positive.select(0, x) * rate).call("expm1") * alpha) * scale
 
 
-class Elu(Nonlinearity):
-    def formula(self, x: Term, alpha: Term, scale: Term, rate: Term) -> Term:
-        positive = x > 0
-        return positive.select(x, (positive.select(0, x) * rate).call("expm1") * alpha) * scale
+@formula
+def softplus(x: Term, beta: Term, threshold: Term) -> Term:
+    return (x * beta > threshold).select(x, log1p_exp(x * beta) / beta)
 
 
-class Softplus(Nonlinearity):
-    def formula(self, x: Term, beta: Term, threshold: Term) -> Term:
-        return (x * beta > threshold).select(x, softplus(x * beta) / beta)
+@formula
+def logsigmoid(x: Term) -> Term:
+    return -log1p_exp(-x)
 
 
-class LogSigmoid(Nonlinearity):
-    def formula(self, x: Term) -> Term:
-        return -softplus(-x)
+@formula
+def mish(x: Term) -> Term:
+    return x * log1p_exp(x).call("tanh")
 
 
-class Mish(Nonlinearity):
-    def formula(self, x: Term) -> Term:
-        return x * softplus(x).call("tanh")
+@formula
+def hardtanh(x: Term, low: Term, high: Term) -> Term:
+    return _clip(x, low, high)
 
 
-class Hardtanh(Nonlinearity):
-    def formula(self, x: Term, low: Term, high: Term) -> Term:
-        return clip(x, low, high)
+@formula
+def hardsigmoid(x: Term) -> Term:
+    return _clip(x + 3, 0, 6) / 6
 
 
-class Hardsigmoid(Nonlinearity):
-    def formula(self, x: Term) -> Term:
-        return clip(x + 3, 0, 6) / 6
+@formula
+def hardswish(x: Term) -> Term:
+    return x * _clip(x + 3, 0, 6) / 6
 
 
-class Hardswish(Nonlinearity):
-    def formula(self, x: Term) -> Term:
-        return x * clip(x + 3, 0, 6) / 6
+@formula
+def threshold(x: Term, limit: Term, value: Term) -> Term:
+    return (x <= limit).select(value, x)
 
 
-class Threshold(Nonlinearity):
-    def formula(self, x: Term, threshold: Term, value: Term) -> Term:
-        return (x <= threshold).select(value, x)
-
-
-class Shrink(Nonlinearity):
+@formula
+def shrink(x: Term, limit: Term, step: Term) -> Term:
     """Zero up to `limit` on either side, and beyond it `x` moved towards zero by `step`."""
-
-    def formula(self, x: Term, limit: Term, step: Term) -> Term:
-        return (x.call("abs") <= limit).select(0, (x > 0).select(x - step, x + step))
+    return (x.call("abs") <= limit).select(0, (x > 0).select(x - step, x + step))
 
 
-class Dropout(Nonlinearity):
-    """Backward keeps only the bool mask."""
+@formula
+def dropout(x: Term, kept: Term, scale: Term) -> Term:
+    """`kept` is passed as a bool, so that backward holds one byte for each element."""
+    return x * (kept * scale)
 
-    def formula(self, x: Term, kept: Term, scale: Term) -> Term:
-        return x * kept.select(scale, 0)
 
-
-class RmsNorm(Nonlinearity):
-    """Divides by the root mean square over the last `count` axes."""
+class RmsNorm(Composite):
+    """`(x, weight, eps)`: divides by the root mean square over the last `count` axes."""
 
     count: int
 
-    def formula(self, x: Term, weight: Term, eps: Term) -> Term:
-        return x * (1 / ((x * x).mean(range(x.rank - self.count, x.rank), keep=True) + eps).sqrt()) * weight
+    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
+        x, weight, eps = (term.widen() for term in inputs)
+        square = (x * x).mean(range(x.rank - self.count, x.rank), keep=True)
+        return [(x * (1 / (square + eps).sqrt()) * weight).cast(inputs[0].dtype)]
 
 
-def _gates(x: Term, count: int) -> list[Term]:
+def _gates(x: Term, count: int) -> Sequence[Term]:
     """The equal parts of a [batch, count * width]."""
-    width = x.shape[1] // count
-    return list(x.emit.apply(Split(1), [x], (width,) * count))
+    return x.emit.apply(Split(1), [x], (x.shape[1] // count,) * count)
 
 
-class GruGates(Nonlinearity):
+@formula
+def gru_gates(state: Term, from_input: Term, from_state: Term) -> Term:
     """One step of a GRU, from its state and the projections of the input and of that state."""
-
-    def formula(self, state: Term, from_input: Term, from_state: Term) -> Term:
-        inputs, states = _gates(from_input, 3), _gates(from_state, 3)
-        reset, update = ((inputs[gate] + states[gate]).call("sigmoid") for gate in (0, 1))
-        new = (inputs[2] + reset * states[2]).call("tanh")
-        return new + update * (state - new)
+    inputs, states = _gates(from_input, 3), _gates(from_state, 3)
+    reset, update = ((inputs[gate] + states[gate]).call("sigmoid") for gate in (0, 1))
+    new = (inputs[2] + reset * states[2]).call("tanh")
+    return new + update * (state - new)
 
 
 class LstmGates(Composite):

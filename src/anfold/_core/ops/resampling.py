@@ -30,8 +30,8 @@ class Pad(Composite):
         return (TensorType(inputs[0].dtype, tuple(shape)),)
 
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
-        amounts = known(sizes)
-        return [pad(inputs[0], dict(zip(self.axes, zip(amounts[::2], amounts[1::2]))), inputs[1])]
+        amounts = dict(zip(self.axes, zip(known(sizes[::2]), known(sizes[1::2]))))
+        return [pad(inputs[0], amounts, inputs[1])]
 
     def backward(self, use: Use) -> Gradients:
         return use.emit(self, use.dout, use.dout.lift(0), sizes=tuple(0 - size for size in use.sizes)), None

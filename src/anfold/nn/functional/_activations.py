@@ -3,14 +3,16 @@
 import warnings
 
 from anfold._core.frontend import api
-from anfold._core.frontend.promotion import arranged_like
+from anfold._core.frontend.building import reshaped
+from anfold._core.frontend.promotion import arranged_like, evaluate
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.op import Op
 from anfold._core.ops import nonlinearities
 from anfold._core.ops.activations import Gelu, Relu, Silu
+from anfold._core.ops.formulas import Formula
 from anfold._core.support.errors import error
-from anfold.nn.functional._checks import check_choice, check_floats, check_tensors, number, reshaped
+from anfold.nn.functional._checks import check_choice, check_floats, check_tensors, composed, number
 
 __all__ = [
     "celu",
@@ -51,9 +53,11 @@ SELU_ALPHA = 1.6732632423543772
 SELU_SCALE = 1.0507009873554805
 
 
-def _activate(name: str, op: Op, input: Tensor, *numbers: float, inplace: bool = False, floats: bool = True) -> Tensor:
+def _activate(
+    name: str, op: Op | type[Formula], input: Tensor, *numbers: float, inplace: bool = False, floats: bool = True
+) -> Tensor:
     (check_floats if floats else check_tensors)(name, input)
-    result = apply(op, input, *[number(value, input) for value in numbers])
+    result = apply(op if isinstance(op, Op) else op(input._dtype), input, *[number(value, input) for value in numbers])
     return input._assign(result, name) if inplace else arranged_like(result, [input])
 
 
@@ -66,11 +70,11 @@ def relu_(input: Tensor) -> Tensor:
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
-    return _activate("relu6", nonlinearities.Hardtanh(), input, 0, 6, inplace=inplace, floats=False)
+    return _activate("relu6", nonlinearities.hardtanh, input, 0, 6, inplace=inplace, floats=False)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
-    return _activate("leaky_relu", nonlinearities.LeakyRelu(), input, negative_slope, inplace=inplace)
+    return _activate("leaky_relu", nonlinearities.leaky_relu, input, negative_slope, inplace=inplace)
 
 
 def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
@@ -84,11 +88,11 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
         given = f"a weight of {list(weight.shape)} for an input of {list(input.shape)}"
         raise error(RuntimeError, "prelu", f"expected one slope or one for each channel, got {given}")
     shape = () if weight.numel() == 1 else (weight.numel(), *[1] * (input.ndim - 2))
-    return arranged_like(apply(nonlinearities.LeakyRelu(), input, reshaped(weight, shape)), [input])
+    return evaluate(nonlinearities.leaky_relu, input, reshaped(weight, shape))
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
-    return _activate("elu", nonlinearities.Elu(), input, alpha, 1, 1, inplace=inplace)
+    return _activate("elu", nonlinearities.elu, input, alpha, 1, 1, inplace=inplace)
 
 
 def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
@@ -98,11 +102,11 @@ def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
 def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     if alpha == 0:
         raise error(RuntimeError, "celu", "alpha must not be zero")
-    return _activate("celu", nonlinearities.Elu(), input, alpha, 1, 1 / alpha, inplace=inplace)
+    return _activate("celu", nonlinearities.elu, input, alpha, 1, 1 / alpha, inplace=inplace)
 
 
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
-    return _activate("selu", nonlinearities.Elu(), input, SELU_ALPHA, SELU_SCALE, 1, inplace=inplace)
+    return _activate("selu", nonlinearities.elu, input, SELU_ALPHA, SELU_SCALE, 1, inplace=inplace)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
@@ -115,21 +119,21 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
-    return _activate("mish", nonlinearities.Mish(), input, inplace=inplace)
+    return _activate("mish", nonlinearities.mish, input, inplace=inplace)
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
-    return _activate("softplus", nonlinearities.Softplus(), input, beta, threshold)
+    return _activate("softplus", nonlinearities.softplus, input, beta, threshold)
 
 
 def logsigmoid(input: Tensor) -> Tensor:
-    return _activate("logsigmoid", nonlinearities.LogSigmoid(), input)
+    return _activate("logsigmoid", nonlinearities.logsigmoid, input)
 
 
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     if min_val > max_val:
         raise error(ValueError, "hardtanh", f"min_val {min_val} is greater than max_val {max_val}")
-    return _activate("hardtanh", nonlinearities.Hardtanh(), input, min_val, max_val, inplace=inplace, floats=False)
+    return _activate("hardtanh", nonlinearities.hardtanh, input, min_val, max_val, inplace=inplace, floats=False)
 
 
 def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
@@ -137,31 +141,33 @@ def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Ten
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
-    return _activate("hardsigmoid", nonlinearities.Hardsigmoid(), input, inplace=inplace)
+    return _activate("hardsigmoid", nonlinearities.hardsigmoid, input, inplace=inplace)
 
 
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
-    return _activate("hardswish", nonlinearities.Hardswish(), input, inplace=inplace)
+    return _activate("hardswish", nonlinearities.hardswish, input, inplace=inplace)
 
 
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
-    return _activate("threshold", nonlinearities.Threshold(), input, threshold, value, inplace=inplace, floats=False)
+    return _activate("threshold", nonlinearities.threshold, input, threshold, value, inplace=inplace, floats=False)
 
 
 def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
-    return _activate("hardshrink", nonlinearities.Shrink(), input, lambd, 0)
+    return _activate("hardshrink", nonlinearities.shrink, input, lambd, 0)
 
 
 def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     if lambd < 0:
         raise error(RuntimeError, "softshrink", f"lambd must not be negative, got {lambd}")
-    return _activate("softshrink", nonlinearities.Shrink(), input, lambd, lambd)
+    return _activate("softshrink", nonlinearities.shrink, input, lambd, lambd)
 
 
+@composed
 def softsign(input: Tensor) -> Tensor:
     return input / (api.abs(input) + 1)
 
 
+@composed
 def tanhshrink(input: Tensor) -> Tensor:
     return input - api.tanh(input)
 
@@ -174,6 +180,7 @@ def tanh(input: Tensor) -> Tensor:
     return api.tanh(input)
 
 
+@composed
 def glu(input: Tensor, dim: int = -1) -> Tensor:
     """The first half along `dim`, times the sigmoid of the second."""
     check_floats("glu", input)
@@ -194,6 +201,7 @@ def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: 
     return api.softmax(input, _class_axis("softmax", input, dim, _stacklevel), dtype=dtype)
 
 
+@composed
 def softmin(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType | None = None) -> Tensor:
     return api.softmax(-input, _class_axis("softmin", input, dim, _stacklevel), dtype=dtype)
 
@@ -202,6 +210,7 @@ def log_softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dty
     return api.log_softmax(input, _class_axis("log_softmax", input, dim, _stacklevel), dtype=dtype)
 
 
+@composed
 def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1) -> Tensor:
     """A relaxed sample of a class. If `hard`, it is one-hot and has the gradient of the relaxed one."""
     check_floats("gumbel_softmax", logits)

@@ -4,14 +4,22 @@ import operator
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from anfold._core.frontend.arguments import F, public
+from anfold._core.frontend.building import reshaped
 from anfold._core.frontend.promotion import constant
-from anfold._core.frontend.tensor import Tensor, apply
+from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.dtypes import widened
 from anfold._core.ir.layout import Ints
-from anfold._core.ops.movement import Reshape
 from anfold._core.support.errors import error
 
 Sizes: TypeAlias = int | Sequence[int]  # one for all spatial axes, or one for each
+
+
+def composed(function: F) -> F:
+    """For a function made of other public ones: their errors get its name."""
+    named = public(function)
+    named.__module__ = function.__module__
+    return named
 
 
 def check_tensors(op: str, *tensors: object) -> None:
@@ -42,10 +50,6 @@ def check_probability(op: str, p: float) -> None:
         raise error(ValueError, op, f"dropout probability has to be between 0 and 1, got {p}")
 
 
-def unsupported(op: str, argument: str) -> NotImplementedError:
-    return error(NotImplementedError, op, f"{argument} is not supported")
-
-
 def per_axis(op: str, name: str, value: Sizes, rank: int, least: int | None = None) -> Ints:
     """`value` as one whole number for each of `rank` axes, none below `least`."""
     try:
@@ -72,11 +76,6 @@ def batched(op: str, input: Tensor, rank: int) -> Tensor:
 def batched_like(result: Tensor, input: Tensor) -> Tensor:
     """Undo `batched`."""
     return result if len(result._shape) == len(input._shape) else reshaped(result, result._shape[1:])
-
-
-def reshaped(x: Tensor, shape: Ints) -> Tensor:
-    """Cheaper than `reshape`, because the result does not follow later writes to `x`."""
-    return x if x._shape == shape else apply(Reshape(), x, sizes=shape)
 
 
 def number(value: float | Tensor, x: Tensor) -> Tensor:

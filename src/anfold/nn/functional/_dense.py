@@ -2,12 +2,13 @@
 
 from anfold._core.differentiation.mode import grad_mode
 from anfold._core.frontend import api
+from anfold._core.frontend.building import reshaped
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir import dtypes
 from anfold._core.ops.contraction import Linear
 from anfold._core.ops.indexing import CheckIndex, Gather
 from anfold._core.support.errors import error
-from anfold.nn.functional._checks import check_floats, check_tensors, reshaped, unsupported
+from anfold.nn.functional._checks import check_floats, check_tensors, composed
 
 __all__ = ["bilinear", "cosine_similarity", "embedding", "linear", "normalize", "one_hot", "pairwise_distance"]
 
@@ -50,7 +51,7 @@ def embedding(
     """The rows of `weight` at `input`. Row `padding_idx` gets no gradient; `max_norm` shortens the rows in place."""
     check_tensors("embedding", input, weight)
     if sparse:
-        raise unsupported("embedding", "sparse=True")
+        raise error(NotImplementedError, "embedding", "sparse=True is not supported: gradients are always dense")
     if input._dtype not in (dtypes.int32, dtypes.int64) or len(weight._shape) != 2:
         given = f"{input._dtype.name} indices and a weight of {list(weight.shape)}"
         raise error(RuntimeError, "embedding", f"expected int32 or int64 indices and a 2-D weight, got {given}")
@@ -89,21 +90,20 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return (index.unsqueeze(-1) == api.arange(num_classes, device=tensor.device)).to(dtypes.int64)
 
 
-def normalize(
-    input: Tensor, p: float = 2.0, dim: int | tuple[int, ...] = 1, eps: float = 1e-12, out: Tensor | None = None
-) -> Tensor:
+@composed
+def normalize(input: Tensor, p: float = 2.0, dim: int | tuple[int, ...] = 1, eps: float = 1e-12) -> Tensor:
     """`input` over its p-norm along `dim`, or over `eps` if that is greater."""
     check_floats("normalize", input)
-    if out is not None:
-        raise unsupported("normalize", "out")
     return input / input.norm(p, dim=dim, keepdim=True).clamp(min=eps)
 
 
+@composed
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     first, second = (normalize(x, 2, dim, eps) for x in api.broadcast_tensors(x1, x2))
     return (first * second).sum(dim)
 
 
+@composed
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
     check_tensors("pairwise_distance", x1, x2)
     return (x1 - x2 + eps).norm(p, dim=-1, keepdim=keepdim)

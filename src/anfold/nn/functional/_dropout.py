@@ -7,10 +7,10 @@ from anfold._core.frontend.promotion import arranged_like
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir import dtypes
 from anfold._core.ir.layout import Ints
-from anfold._core.ops.nonlinearities import Dropout
+from anfold._core.ops import nonlinearities
 from anfold._core.support.errors import error
 from anfold.nn.functional._activations import SELU_ALPHA, SELU_SCALE
-from anfold.nn.functional._checks import check_floats, check_probability, check_tensors, number
+from anfold.nn.functional._checks import check_floats, check_probability, check_tensors, composed, number
 
 __all__ = ["alpha_dropout", "dropout", "dropout1d", "dropout2d", "dropout3d"]
 
@@ -27,7 +27,9 @@ def _drop(op: str, input: Tensor, p: float, training: bool, inplace: bool, share
         return input
     check_floats(op, input)
     shape = input._shape[: input.ndim - shared_axes] + (1,) * shared_axes
-    result = apply(Dropout(), input, _kept(input, shape, p), number(1 / (1 - p) if p < 1 else 0, input))
+    result = apply(
+        nonlinearities.dropout(input._dtype), input, _kept(input, shape, p), number(1 / (1 - p) if p < 1 else 0, input)
+    )
     return input._assign(result, op) if inplace else arranged_like(result, [input])
 
 
@@ -47,6 +49,7 @@ def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: boo
     return _drop("dropout1d", input, p, training, inplace, _spatial_axes("dropout1d", input, (2, 3), 1))
 
 
+@composed
 def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """As in PyTorch, the first two axes always count as batch and channels."""
     return _drop("dropout2d", input, p, training, inplace, _spatial_axes("dropout2d", input, (2, 3, 4), input.ndim - 2))

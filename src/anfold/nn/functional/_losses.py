@@ -8,15 +8,17 @@ import warnings
 from collections.abc import Callable
 
 from anfold._core.frontend import api
+from anfold._core.frontend.building import reshaped
 from anfold._core.frontend.promotion import common_dtype, convert
 from anfold._core.frontend.tensor import Tensor, apply, apply_all
 from anfold._core.ir import dtypes
 from anfold._core.ir.extents import broadcast_shapes
 from anfold._core.ir.op import Op
 from anfold._core.ops import losses
+from anfold._core.ops.logic import Require
 from anfold._core.ops.softmax import CrossEntropy
 from anfold._core.support.errors import error
-from anfold.nn.functional._checks import check_choice, check_floats, check_tensors, number, reshaped
+from anfold.nn.functional._checks import check_choice, check_floats, check_tensors, composed, number
 from anfold.nn.functional._dense import cosine_similarity, pairwise_distance
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "cosine_embedding_loss",
     "cross_entropy",
+    "gaussian_nll_loss",
     "hinge_embedding_loss",
     "huber_loss",
     "kl_div",
@@ -317,6 +320,7 @@ def huber_loss(
     )
 
 
+@composed
 def poisson_nll_loss(
     input: Tensor,
     target: Tensor,
@@ -336,6 +340,23 @@ def poisson_nll_loss(
     return _reduce(each, reduction)
 
 
+@composed
+def gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
+) -> Tensor:
+    """`var` may lack the input's last axis. It counts as at least `eps`, which its gradient does not notice."""
+    op = "gaussian_nll_loss"
+    check_choice(op, "reduction", reduction, REDUCTIONS)
+    var = var if isinstance(var, Tensor) else api.full_like(input, var)
+    var = var.unsqueeze(-1) if var.ndim == input.ndim - 1 else var
+    if var.ndim != input.ndim or broadcast_shapes(input._shape, var._shape) != input._shape:
+        raise error(ValueError, op, f"a var of {list(var.shape)} does not fit an input of {list(input.shape)}")
+    var = apply(Require(ValueError, op, "var has negative entries"), var, ~(var < 0))
+    var = var + (var.clamp(min=eps) - var).detach()
+    each = 0.5 * (var.log() + (input - target).square() / var)
+    return _reduce(each + 0.5 * math.log(2 * math.pi) if full else each, reduction)
+
+
 # Margins
 
 
@@ -350,6 +371,7 @@ def _by_sign(target: Tensor, similar: Tensor, dissimilar: Tensor) -> Tensor:
     return api.where(target != -1, similar, 0) + api.where(target != 1, dissimilar, 0)
 
 
+@composed
 def hinge_embedding_loss(
     input: Tensor,
     target: Tensor,
@@ -369,6 +391,7 @@ def _check_same_rank(op: str, *tensors: Tensor) -> None:
         raise error(RuntimeError, op, f"expected tensors with the same number of dimensions, got {shapes}")
 
 
+@composed
 def cosine_embedding_loss(
     input1: Tensor,
     input2: Tensor,
@@ -390,6 +413,7 @@ def cosine_embedding_loss(
     )
 
 
+@composed
 def margin_ranking_loss(
     input1: Tensor,
     input2: Tensor,
@@ -404,6 +428,7 @@ def margin_ranking_loss(
     return _reduce((margin - target * (input1 - input2)).clamp(min=0), reduction)
 
 
+@composed
 def triplet_margin_loss(
     anchor: Tensor,
     positive: Tensor,

@@ -3,6 +3,7 @@
 import math
 
 from anfold._core.differentiation.mode import grad_mode
+from anfold._core.frontend.building import reshaped
 from anfold._core.frontend.promotion import arranged_like, constant
 from anfold._core.frontend.tensor import Tensor, apply, apply_all, apply_in_place
 from anfold._core.ir import dtypes
@@ -11,9 +12,10 @@ from anfold._core.ops.nonlinearities import RmsNorm
 from anfold._core.ops.normalization import BatchNorm, GroupNorm, LayerNorm, Standardize
 from anfold._core.ops.statistics import MoveStatistics
 from anfold._core.support.errors import error
-from anfold.nn.functional._checks import Sizes, check_floats, check_tensors, number, reshaped
+from anfold.nn.functional._checks import Sizes, check_floats, check_tensors, number
+from anfold.nn.functional._resampling import pad
 
-__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
+__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "local_response_norm", "rms_norm"]
 
 
 def _check_operands(op: str, input: Tensor, shape: Ints, **operands: Tensor | None) -> None:
@@ -28,7 +30,7 @@ def _check_operands(op: str, input: Tensor, shape: Ints, **operands: Tensor | No
 
 
 def check_channels(op: str, input: Tensor, **operands: Tensor | None) -> Ints:
-    """Check an input of [batch, channels, ...] and its per-channel operands. Gives the shape that those broadcast in."""
+    """Check an input of [batch, channels, ...] and its per-channel operands. Gives their shape for broadcasting."""
     check_floats(op, input)
     shape = input._shape
     if len(shape) < 2:
@@ -91,6 +93,9 @@ def batch_norm(
 ) -> Tensor:
     """Normalise each channel by the batch's moments if `training`, which also moves the running ones, else by those."""
     op = "batch_norm"
+    check_tensors(op, input)
+    if input._shape == (0,):  # how PyTorch spells an empty batch of unknown width
+        return input.clone()
     shape = check_channels(op, input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
     check_running(op, running_mean, running_var, training, eps)
     affine = affine_operands(input, weight, bias, eps, shape)
@@ -184,3 +189,15 @@ def rms_norm(input: Tensor, normalized_shape: Sizes, weight: Tensor | None = Non
     if eps is None:
         eps = 2.0**-52 if input.dtype is dtypes.float64 else 2.0**-23
     return apply(RmsNorm(len(shape)), input, number(1, input) if weight is None else weight, number(eps, input))
+
+
+def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
+    """Divide by a power of the mean square over `size` neighbouring channels."""
+    check_floats("local_response_norm", input)
+    if input.ndim < 3 or size < 1:
+        given = f"{list(input.shape)} and {size}"
+        raise error(
+            ValueError, "local_response_norm", f"expected at least 3 dimensions and a positive size, got {given}"
+        )
+    squares = pad(input.square(), (0, 0) * (input.ndim - 2) + (size // 2, (size - 1) // 2))
+    return input / (squares.unfold(1, size, 1).mean(-1) * alpha + k) ** beta

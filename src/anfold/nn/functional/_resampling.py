@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from anfold._core.frontend.building import reshaped
 from anfold._core.frontend.promotion import constant
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir import dtypes
@@ -18,9 +19,9 @@ from anfold.nn.functional._checks import (
     check_choice,
     check_floats,
     check_tensors,
+    composed,
     number,
     per_axis,
-    reshaped,
 )
 from anfold.nn.functional._convolution import check_fit
 from anfold.nn.functional._pooling import adaptive_average_pool
@@ -167,6 +168,7 @@ def fold(
     return total if input.ndim == 3 else reshaped(total, total._shape[1:])
 
 
+@composed
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     """[..., channels * factor², height, width] as [..., channels, height * factor, width * factor]."""
     factor = upscale_factor
@@ -178,6 +180,7 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     return reshaped(blocks, (*batch, channels, height * factor, width * factor))
 
 
+@composed
 def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     """The inverse of `pixel_shuffle`."""
     factor = downscale_factor

@@ -1,4 +1,4 @@
-"""Activation functions as layers."""
+"""Activation functions as layers. As in PyTorch, attention is found here too."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -7,6 +7,7 @@ from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.dtypes import DType
 from anfold.nn import functional as F
 from anfold.nn import init
+from anfold.nn.modules._attention import MultiheadAttention
 from anfold.nn.modules._settings import Stateless, add_parameter, describe, settings
 from anfold.nn.modules.module import Module
 
@@ -24,6 +25,7 @@ __all__ = [
     "LogSigmoid",
     "LogSoftmax",
     "Mish",
+    "MultiheadAttention",
     "PReLU",
     "ReLU",
     "ReLU6",

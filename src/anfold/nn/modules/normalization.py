@@ -9,10 +9,10 @@ from anfold._core.support.errors import error
 from anfold.nn import functional as F
 from anfold.nn import init
 from anfold.nn.functional._checks import Sizes
-from anfold.nn.modules._settings import add_parameter, describe
+from anfold.nn.modules._settings import add_parameter, describe, settings
 from anfold.nn.modules.module import Module
 
-__all__ = ["GroupNorm", "LayerNorm", "RMSNorm"]
+__all__ = ["GroupNorm", "LayerNorm", "LocalResponseNorm", "RMSNorm"]
 
 
 class _Affine(Module):
@@ -97,3 +97,17 @@ class GroupNorm(_Affine):
 
     def extra_repr(self) -> str:
         return f"{self.num_groups}, {self.num_channels}, {describe(self, 'eps affine')}, bias={self.bias is not None}"
+
+
+@settings
+class LocalResponseNorm(Module):
+    size: int
+    alpha: float = 1e-4
+    beta: float = 0.75
+    k: float = 1.0
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.local_response_norm(input, self.size, self.alpha, self.beta, self.k)
+
+    def extra_repr(self) -> str:
+        return f"{self.size}, {describe(self, 'alpha beta k')}"

@@ -7,7 +7,7 @@ from anfold._core.frontend import api
 from anfold._core.frontend.tensor import Tensor, apply, apply_all
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.layout import Ints
-from anfold._core.ops.nonlinearities import GruGates, LstmGates
+from anfold._core.ops.nonlinearities import LstmGates, gru_gates
 from anfold._core.support.errors import error
 from anfold.nn import functional as F
 from anfold.nn.functional._checks import check_choice, check_floats, check_probability, check_tensors
@@ -92,7 +92,7 @@ class _Gru(_Recurrent):
     _gates = 3
 
     def _step(self, state: State, from_input: Tensor, from_state: Tensor) -> State:
-        return [apply(GruGates(), state[0], from_input, from_state)]
+        return [apply(gru_gates(state[0]._dtype), state[0], from_input, from_state)]
 
 
 class _Lstm(_Recurrent):

@@ -7,7 +7,6 @@ from anfold._core.ir.dtypes import DType
 from anfold._core.support.errors import error
 from anfold.nn import functional as F
 from anfold.nn import init
-from anfold.nn.functional._checks import unsupported
 from anfold.nn.modules._settings import add_parameter, describe
 from anfold.nn.modules.module import Module
 from anfold.nn.parameter import Parameter
@@ -34,7 +33,7 @@ class Embedding(Module):
     ) -> None:
         shape = (num_embeddings, embedding_dim)
         if sparse:
-            raise unsupported("Embedding", "sparse=True")
+            raise error(NotImplementedError, "Embedding", "sparse=True is not supported: gradients are always dense")
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise error(
                 AssertionError, "Embedding", f"padding_idx {padding_idx} is not within {num_embeddings} embeddings"

@@ -12,7 +12,7 @@ from anfold._core.ir.dtypes import DType
 from anfold.nn import functional as F
 from anfold.nn import init
 from anfold.nn.functional._checks import check_choice
-from anfold.nn.modules.attention import MultiheadAttention
+from anfold.nn.modules._attention import MultiheadAttention
 from anfold.nn.modules.container import ModuleList
 from anfold.nn.modules.dropout import Dropout
 from anfold.nn.modules.linear import Linear

@@ -15,8 +15,6 @@ from anfold.nn.modules._settings import add_parameter
 from anfold.nn.modules.linear import Linear
 from anfold.nn.modules.module import Module
 
-__all__ = ["MultiheadAttention"]
-
 OP = "MultiheadAttention"
 
 

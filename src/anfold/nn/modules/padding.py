@@ -1,0 +1,111 @@
+"""Padding layers."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from anfold._core.frontend.tensor import Tensor
+from anfold.nn import functional as F
+from anfold.nn.functional._checks import Sizes
+from anfold.nn.modules._settings import Stateless, describe
+
+__all__ = [
+    "CircularPad1d",
+    "CircularPad2d",
+    "CircularPad3d",
+    "ConstantPad1d",
+    "ConstantPad2d",
+    "ConstantPad3d",
+    "ReflectionPad1d",
+    "ReflectionPad2d",
+    "ReflectionPad3d",
+    "ReplicationPad1d",
+    "ReplicationPad2d",
+    "ReplicationPad3d",
+    "ZeroPad1d",
+    "ZeroPad2d",
+    "ZeroPad3d",
+]
+
+
+class _PadNd(Stateless):
+    _rank: ClassVar[int]
+    _mode: ClassVar[str] = "constant"
+    value: float = 0.0
+
+    def __init__(self, padding: Sizes) -> None:
+        self.padding = tuple(padding) if isinstance(padding, Sequence) else (padding,) * (2 * self._rank)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.pad(input, self.padding, self._mode, self.value)
+
+    def extra_repr(self) -> str:
+        return str(self.padding)
+
+
+class _ConstantPadNd(_PadNd):
+    def __init__(self, padding: Sizes, value: float) -> None:
+        super().__init__(padding)
+        self.value = value
+
+    def extra_repr(self) -> str:
+        return describe(self, "padding value")
+
+
+class ConstantPad1d(_ConstantPadNd):
+    _rank = 1
+
+
+class ConstantPad2d(_ConstantPadNd):
+    _rank = 2
+
+
+class ConstantPad3d(_ConstantPadNd):
+    _rank = 3
+
+
+class ZeroPad1d(_PadNd):
+    _rank = 1
+
+
+class ZeroPad2d(_PadNd):
+    _rank = 2
+
+
+class ZeroPad3d(_PadNd):
+    _rank = 3
+
+
+class ReflectionPad1d(_PadNd):
+    _rank, _mode = 1, "reflect"
+
+
+class ReflectionPad2d(_PadNd):
+    _rank, _mode = 2, "reflect"
+
+
+class ReflectionPad3d(_PadNd):
+    _rank, _mode = 3, "reflect"
+
+
+class ReplicationPad1d(_PadNd):
+    _rank, _mode = 1, "replicate"
+
+
+class ReplicationPad2d(_PadNd):
+    _rank, _mode = 2, "replicate"
+
+
+class ReplicationPad3d(_PadNd):
+    _rank, _mode = 3, "replicate"
+
+
+class CircularPad1d(_PadNd):
+    _rank, _mode = 1, "circular"
+
+
+class CircularPad2d(_PadNd):
+    _rank, _mode = 2, "circular"
+
+
+class CircularPad3d(_PadNd):
+    _rank, _mode = 3, "circular"
