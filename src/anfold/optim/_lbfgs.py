@@ -155,7 +155,8 @@ def _remember(state: dict[str, Any], change: Tensor, step: Tensor, history_size:
 def _direction(state: dict[str, Any], grad: Tensor) -> Tensor:
     """The estimate of the inverse Hessian times minus the gradient, by the two-loop recursion."""
     history = list(zip(state["old_dirs"], state["old_stps"], state["ro"]))
-    direction, weights = -grad, []
+    direction: Tensor = -grad
+    weights = []
     for change, step, inverse_curvature in reversed(history):
         weights.append(step.dot(direction) * inverse_curvature)
         direction = direction - change * weights[-1]

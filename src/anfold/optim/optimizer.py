@@ -117,7 +117,8 @@ class Optimizer:
         if saved_sizes != sizes:
             message = f"the state has parameter groups of sizes {saved_sizes}, but the optimizer's have {sizes}"
             raise error(ValueError, "load_state_dict", message)
-        parameters, groups = {}, []
+        parameters: dict[int, Tensor] = {}
+        groups = []
         for saved, group in zip(saved_groups, self.param_groups):
             parameters.update(zip(saved["params"], group["params"]))
             groups.append(group | saved | {"params": group["params"]})
