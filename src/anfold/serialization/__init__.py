@@ -1,0 +1,5 @@
+"""Checkpoints: nested state as one safetensors file. Nothing is pickled, so loading runs no code."""
+
+from anfold.serialization._files import load, save
+
+__all__ = ["load", "save"]

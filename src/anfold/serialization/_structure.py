@@ -1,0 +1,116 @@
+"""Nested state as JSON that names its arrays. docs/checkpoints.md describes the format."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anfold._core.backends.arrays import as_numpy, copy_from_numpy
+from anfold._core.frontend import api
+from anfold._core.frontend.tensor import Tensor
+from anfold._core.ir.dtypes import ALL, BY_NUMPY, DType
+from anfold._core.support.errors import error
+
+MAX_NESTING = 100  # real state is under 10 deep, and this many levels fit Python's stack wherever they are walked
+
+_NUMPY_DTYPES = {*BY_NUMPY, *map(np.dtype, ("uint16", "uint32", "uint64"))}  # NumPy's random state is uint32
+_DTYPES = {dtype.name: dtype for dtype in ALL}
+_COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+Path = tuple[object, ...]
+
+
+class Encoder:
+    """Turns state into plain data, and gathers its arrays under the names of their places."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, NDArray[Any]] = {}
+        self._first_names: dict[object, str] = {}
+
+    def encode(self, value: object, path: Path = ()) -> Any:
+        if len(path) > MAX_NESTING:
+            raise error(ValueError, "save", f"the state contains itself, or is nested more than {MAX_NESTING} deep")
+        match value:
+            case None | bool() | int() | float() | str():
+                return value
+            case Tensor():
+                return self._tensor(value, path)
+            case np.ndarray() if value.dtype in _NUMPY_DTYPES:
+                return {"numpy": self._add(value, path)}
+            case np.bool_() | np.integer() | np.floating():
+                return value.item()
+            case Mapping():
+                inner = [((*path, key), key, entry) for key, entry in value.items()]
+                return {"dict": [[self.encode(key, place), self.encode(entry, place)] for place, key, entry in inner]}
+            case list() | tuple() | set() | frozenset():
+                entries = [self.encode(entry, (*path, number)) for number, entry in enumerate(value)]
+                return next(({tag: entries} for tag, kind in _COLLECTIONS.items() if isinstance(value, kind)), entries)
+            case bytes():
+                return {"bytes": base64.b64encode(value).decode()}
+            case DType():
+                return {"dtype": value.name}
+            case api.device():
+                return {"device": str(value)}
+        place = "".join(f"[{key!r}]" for key in path) or "the top"
+        advice = "its state_dict()" if hasattr(value, "state_dict") else "tensors, numbers, strings, lists and dicts"
+        raise error(TypeError, "save", f"cannot store the {type(value).__name__} at {place}. Save {advice} instead")
+
+    def _tensor(self, tensor: Tensor, path: Path) -> dict[str, Any]:
+        """A tied tensor is written under each of its names, for other tools, and read back from the first."""
+        name = self._add(as_numpy(tensor.detach().cpu()._read()), path)  # type: ignore[arg-type]
+        first = self._first_names.setdefault((tensor._cell, tensor._logical_layout()), name)
+        return {"tensor": first, "on": str(tensor.device), "requires_grad": tensor.requires_grad}
+
+    def _add(self, array: NDArray[Any], path: Path) -> str:
+        name = ".".join(map(str, path)) if path else "tensor"
+        while name in self.arrays or name == "__metadata__":
+            name += "~"
+        self.arrays[name] = np.asarray(array, order="C")
+        return name
+
+
+class Decoder:
+    """Rebuilds state. Plain data that no encoder wrote raises a `ValueError` or a `TypeError`."""
+
+    def __init__(self, read: Callable[[str], NDArray[Any]], place: Callable[[str], Any]) -> None:
+        self._read, self._place = read, place
+        self._tensors: dict[str, Tensor] = {}
+
+    def decode(self, data: Any, depth: int = 0) -> Any:
+        if depth > MAX_NESTING:
+            raise ValueError(f"it is nested more than {MAX_NESTING} deep")
+        match data:
+            case list():
+                return [self.decode(entry, depth + 1) for entry in data]
+            case {"tensor": str(name), "on": str(device), "requires_grad": bool(requires_grad)}:
+                return self.tensor(name, device).detach().requires_grad_(requires_grad)
+            case {"numpy": str(name)}:
+                return self._read(name)
+            case {"dict": list(pairs)}:
+                return {self.decode(key, depth + 1): self.decode(entry, depth + 1) for key, entry in pairs}
+            case {"bytes": str(text)}:
+                return base64.b64decode(text, validate=True)
+            case {"dtype": str(name)} if name in _DTYPES:
+                return _DTYPES[name]
+            case {"device": str(name)}:
+                return api.device(name)
+            case dict():
+                ((tag, entries),) = data.items()
+                if tag not in _COLLECTIONS:
+                    raise ValueError(f"it has an entry of the unknown kind {tag!r}")
+                return _COLLECTIONS[tag](self.decode(entries, depth))
+        return data
+
+    def tensor(self, name: str, device: str = "cpu") -> Tensor:
+        if name not in self._tensors:
+            array = self._read(name)
+            if array.dtype not in BY_NUMPY:
+                raise ValueError(f"the tensor {name!r} has the unsupported dtype {array.dtype}")
+            if array.dtype == np.bool_ and array.view(np.uint8).max(initial=0) > 1:
+                raise ValueError(f"the boolean tensor {name!r} holds values other than 0 and 1")
+            self._tensors[name] = Tensor._wrap(copy_from_numpy(array)).to(self._place(device))
+        return self._tensors[name]
