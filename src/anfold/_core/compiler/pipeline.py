@@ -1,6 +1,7 @@
 """The passes, in order."""
 
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -30,6 +31,7 @@ from anfold._core.passes.pull_views import pull_views
 from anfold._core.passes.simplify import simplify
 from anfold._core.passes.split_batch_norm import split_batch_norm
 from anfold._core.support.errors import error
+from anfold._core.support.observers import observers
 from anfold._core.support.settings import settings
 
 PASSES = (
@@ -50,7 +52,11 @@ def compile_graph(graph: Graph, forms: Sequence[Form], donated: Mapping[int, int
     Any other output may be a view of an input that is not donated, or share a buffer with another output.
     """
     refusals: list[Refusal] = []
-    return Program(make_plan(graph, [form.layout for form in forms], donated or {}, refusals), donated or {}, refusals)
+    start, donated = time.perf_counter_ns(), donated or {}
+    program = Program(make_plan(graph, [form.layout for form in forms], donated, refusals), donated, refusals)
+    for observer in observers:
+        observer.compiled(start, time.perf_counter_ns())
+    return program
 
 
 def make_plan(graph: Graph, layouts: Sequence[Layout], donated: Mapping[int, int], refusals: list[Refusal]) -> Plan:

@@ -2,7 +2,8 @@
 
 import array
 import itertools
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -12,10 +13,11 @@ from anfold._core.backends.cpu.arguments import ARENA, FAILED_CHECK, FAILED_VALU
 from anfold._core.backends.cpu.tables import Table
 from anfold._core.backends.memory import ForeignBuffer, allocate
 from anfold._core.ir.op import Op
-from anfold._core.loops.launches import Launch, Operand, Plan
+from anfold._core.loops.launches import Band, Launch, Operand, Plan
 from anfold._core.ops.control import Host
 from anfold._core.passes.cluster import Refusal
 from anfold._core.support.errors import error
+from anfold._core.support.observers import observers
 
 
 class _Output(NamedTuple):
@@ -39,9 +41,10 @@ class Program:
             form = None if number in in_place else form_of(storage.dtype, layout)
             self._outputs.append(_Output(storage.slot, layout.offset * storage.dtype.itemsize, form))
         self._steps: list[Table | Launch] = []
-        for on_host, group in itertools.groupby(plan.bands, lambda band: isinstance(band.launches[0].kernel, Op)):
+        for on_host, group in itertools.groupby(plan.bands, _is_on_host):
             bands = list(group)
             self._steps += [band.launches[0] for band in bands] if on_host else [Table(bands)]
+        self._timed_steps: list[Table | Launch] = []  # one for each band, made when a profiler first asks
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         buffers = [allocate(nbytes) for nbytes in self._buffer_bytes]
@@ -51,7 +54,7 @@ class Program:
             addresses += [each.buffer.address + each.offset for each in inputs]
             addresses += [buffer.address for buffer in buffers]
             bases = array.array("q", addresses)
-            for step in self._steps:
+            for step in self._observed_steps() if observers else self._steps:
                 if isinstance(step, Table):
                     pool = step.pool
                     if pool.threads < step.threads:
@@ -70,6 +73,22 @@ class Program:
                 given = inputs[slot]
                 results.append(Array(given.buffer, given.offset + offset, form) if form else given)
         return results
+
+    def _observed_steps(self) -> Iterator[Table | Launch]:
+        """The steps band by band, each timed while the caller runs it."""
+        bands = self.plan.bands
+        self._timed_steps = self._timed_steps or [b.launches[0] if _is_on_host(b) else Table([b], True) for b in bands]
+        for band, step in zip(bands, self._timed_steps):
+            start = time.perf_counter_ns()
+            yield step
+            elapsed, times = time.perf_counter_ns() - start, step.take_times() if isinstance(step, Table) else [1]
+            shares = {launch: elapsed * own / (sum(times) or 1) for launch, own in zip(band.launches, times)}
+            for observer in observers:
+                observer.ran(self.plan, start, shares)
+
+
+def _is_on_host(band: Band) -> bool:
+    return isinstance(band.launches[0].kernel, Op)
 
 
 def _run_on_host(launch: Launch, addresses: Sequence[int], owner: object) -> None:

@@ -1,6 +1,7 @@
 """Ops that steer differentiation and execution rather than compute."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from anfold._core.ir.dtypes import bool_
 from anfold._core.ir.emitter import Emitter, Gradients, Term, Use, Zero
@@ -77,6 +78,7 @@ class Host(Op):
     """Runs in Python, between two native calls, as a collective does. Such ops keep their order in a program."""
 
     has_effect = True
+    communicates: ClassVar[bool] = False  # it starts a collective
 
     def run(self, inputs: Arrays, outputs: Arrays) -> None:
         """Fill `outputs`. All arrays are row-major views of memory that is theirs only while this op runs.

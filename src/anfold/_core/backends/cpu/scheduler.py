@@ -7,6 +7,7 @@ counter, and then from the others' shares, so nobody waits for a thread that has
 """
 
 import enum
+import time
 
 from anfold._core.backends.cpu.arguments import (
     ARENA,
@@ -25,18 +26,18 @@ SPINS = 20_000  # about half a millisecond, longer than Python takes between two
 SPINS_PER_YIELD = 256  # so that a thread which shares its core with the one it waits for lets that one run
 
 
-class Table(enum.IntEnum):
+class TableWord(enum.IntEnum):
     BANDS, POOL, RUN, HEADER = range(4)
 
 
 class BandWord(enum.IntEnum):
-    WORDS, STAGES, TASKS, THREADS, UNITS, GRAIN, COLUMN_TASKS, COLUMN_GRAIN, PRIVATE_BYTES, HEADER = range(10)
+    WORDS, STAGES, TASKS, THREADS, UNITS, GRAIN, COLUMN_TASKS, COLUMN_GRAIN, PRIVATE_BYTES, TIMED, HEADER = range(11)
 
 
 class StageWord(enum.IntEnum):
     """A unit is ROW_STEP rows and COLUMN_STEP columns; a step of zero stands for all of them."""
 
-    WORDS, KERNEL, ROW_STEP, ROWS, COLUMN_STEP, COLUMNS, HEADER = range(7)
+    WORDS, KERNEL, ROW_STEP, ROWS, COLUMN_STEP, COLUMNS, NANOSECONDS, HEADER = range(8)
 
 
 class PoolWord(enum.IntEnum):
@@ -72,6 +73,7 @@ def _task(function: Function) -> None:
         stage = cursor.get()
         rows, columns = stage[StageWord.ROW_STEP], stage[StageWord.COLUMN_STEP]
         column_end = (column + band[BandWord.COLUMN_GRAIN]).at_most(stage[StageWord.COLUMNS])
+        _clock(band, stage, "sub")
         function.call(
             _pointer(stage, StageWord.KERNEL),
             VOID,
@@ -80,7 +82,16 @@ def _task(function: Function) -> None:
             *(unit * columns + column, columns.ne(0).select(unit_end * columns, column_end)),
             *(thread * band[BandWord.PRIVATE_BYTES], unit),
         )
+        _clock(band, stage, "add")
         cursor.set(stage.at(I64, stage[StageWord.WORDS]))
+
+
+def _clock(band: Register, stage: Register, operation: str) -> None:
+    function = band.function
+    with function.when(band[BandWord.TIMED].ne(0)):
+        now = function.reserve(I64, 2)
+        function.call("clock_gettime", I32, function.constant(I32, time.CLOCK_MONOTONIC), now)
+        stage.at(I64, StageWord.NANOSECONDS).update_atomic(operation, now[0] * 10**9 + now[1])
 
 
 def _claim(function: Function) -> None:
@@ -127,8 +138,8 @@ def _share(function: Function, processor: Processor) -> None:
 def _run(function: Function) -> None:
     """A caller that finds the pool busy with another caller's job does all the tasks itself."""
     table, bases = function.parameters
-    pool, cursor = _pointer(table, Table.POOL), Variable(table.at(I64, Table.HEADER))
-    with function.loop(0, table[Table.BANDS]):
+    pool, cursor = _pointer(table, TableWord.POOL), Variable(table.at(I64, TableWord.HEADER))
+    with function.loop(0, table[TableWord.BANDS]):
         band, busy = cursor.get(), pool.at(I64, PoolWord.BUSY)
         shared = Variable(band[BandWord.THREADS] > 1)
         with function.when(shared.get()):
@@ -180,6 +191,6 @@ def generate_branch(module: Module) -> None:
     side = words.at(I64, _pointer(inner, ARENA - 1).load(I8).ne(0).select(1, 3))
     table = _pointer(side, 0)
     inner[FAILED_CHECK] = 0
-    function.call(_pointer(table, Table.RUN), VOID, table, inner)
+    function.call(_pointer(table, TableWord.RUN), VOID, table, inner)
     with function.when(inner[FAILED_CHECK].ne(0)):
         bases[FAILED_CHECK], bases[FAILED_VALUE] = inner[FAILED_CHECK] + side[1], inner[FAILED_VALUE]

@@ -1,0 +1,106 @@
+"""Describes a compiled program: its kernels, its memory, and why it is not fused further."""
+
+import collections
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from anfold._core.backends.cpu.machine_code import generate
+from anfold._core.compiler.program import Program
+from anfold._core.ir.op import Op
+from anfold._core.loops.kernels import Multiply, Nest, Pack
+from anfold._core.loops.launches import Launch, Plan
+from anfold._core.ops.control import Host
+from anfold._core.passes.placement import reach
+from anfold._core.passes.protect import PROTECTIVE_COPY
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """A fused loop, or a matrix product together with the packing of its operand and its epilogue."""
+
+    name: str
+    ops: tuple[str, ...]
+    lines: tuple[str, ...]  # of the user's program, as file:line
+    bytes: int  # read and written, not counting what stays in a thread's own scratch memory
+    _launches: Sequence[Launch] = field(repr=False)
+
+    @property
+    def source(self) -> str:
+        """The generated code."""
+        return "\n".join(str(generate(each.kernel)) for each in self._launches if not isinstance(each.kernel, Op))
+
+
+@dataclass(frozen=True)
+class Report:
+    kernels: list[KernelReport]
+    copies: int  # of whole tensors, made to protect the operand of a scatter
+    collectives: int
+    arena_bytes: int
+    _notes: dict[str, list[str]] = field(repr=False)
+
+    def __str__(self) -> str:
+        lines = [
+            f"{len(self.kernels)} kernels, {self.copies} protective copies, {self.collectives} collectives, "
+            f"{self.arena_bytes:,} bytes of scratch memory"
+        ]
+        for number, kernel in enumerate(self.kernels):
+            counts = collections.Counter(kernel.ops)
+            lines.append(f"{number:4}  {kernel.name}  ({kernel.bytes:,} bytes)")
+            lines.append("      ops: " + ", ".join(op if n == 1 else f"{op} x{n}" for op, n in counts.items()))
+            lines += [f"      from: {', '.join(kernel.lines)}"] if kernel.lines else []
+        for title, notes in self._notes.items():
+            lines += [f"{title}:", *[f"  {note}" for note in notes]] if notes else []
+        return "\n".join(lines)
+
+
+def report_on(program: Program, retraces: Iterable[str]) -> Report:
+    plan = program.plan
+    refusals = [f"{a} into {b}{f' at {line}' if line else ''}: {reason}" for a, b, line, reason in program.refusals]
+    return Report(
+        [_describe(launches) for launches in group_launches(plan)],
+        sum(launch.origin.name == PROTECTIVE_COPY for launch in plan.launches),
+        sum(isinstance(launch.kernel, Host) and launch.kernel.communicates for launch in plan.launches),
+        plan.arena_bytes,
+        {"not fused": list(dict.fromkeys(refusals)), "traced again because": list(retraces)},
+    )
+
+
+def group_launches(plan: Plan) -> list[list[Launch]]:
+    """The launches in order, with each product's packing before it and its epilogue after it in one group."""
+    groups: list[list[Launch]] = []
+    packs = {}
+    for band in plan.bands:
+        products = {}  # of this band, by their result, until they have an epilogue
+        for launch in band.launches:
+            read = [operand.storage for operand in launch.operands if not operand.writes]
+            if isinstance(launch.kernel, Pack):
+                packs[launch.operands[-1].storage] = launch
+            elif isinstance(launch.kernel, Multiply):
+                groups.append([*[packs.pop(storage) for storage in read if storage in packs], launch])
+                products[launch.operands[-1].storage] = groups[-1]
+            elif isinstance(launch.kernel, Nest) and (fed := [storage for storage in read if storage in products]):
+                products.pop(fed[-1]).append(launch)
+            else:
+                groups.append([launch])
+    return groups
+
+
+def kernel_name(launches: Sequence[Launch]) -> str:
+    return "_".join(launch.origin.name for launch in launches if not isinstance(launch.kernel, Pack))
+
+
+def _describe(launches: Sequence[Launch]) -> KernelReport:
+    moved = {
+        (operand.storage, operand.writes): operand.storage.dtype.itemsize
+        * min(operand.storage.size, reach(operand.layout) if operand.pitch is None else operand.layout.size)
+        for launch in launches
+        for operand in launch.operands
+        if operand.storage is not None and not operand.storage.slab
+    }
+    return KernelReport(
+        kernel_name(launches),
+        tuple(op for launch in launches if not isinstance(launch.kernel, Pack) for op in launch.origin.ops),
+        tuple({str(line): None for launch in launches for line in launch.origin.lines}),
+        sum(moved.values()),
+        launches,
+    )
