@@ -6,10 +6,12 @@ from anfold import cuda as cuda
 from anfold import linalg as linalg
 from anfold import nn as nn
 from anfold import optim as optim
+from anfold import profiler as profiler
 from anfold import special as special
 from anfold import utils as utils
 from anfold._core.frontend.api import *  # noqa: F403
 from anfold._core.tracing.api import *  # noqa: F403
+from anfold._core.tracing.explaining import explain as explain
 from anfold.serialization import *  # noqa: F403
 
 __version__ = "0.1.0"
