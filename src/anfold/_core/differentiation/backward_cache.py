@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from anfold._core.backends.arrays import Array
 from anfold._core.compiler.pipeline import compile_graph
@@ -25,6 +25,8 @@ from anfold._core.support.counters import counters
 from anfold._core.support.lru import LruCache
 
 PROGRAMS_PER_PLAN = 8  # one for each arrangement in memory of the saved values and gradients
+
+Key: TypeAlias = tuple[Op, Shape, Types, Types, tuple[bool, ...], tuple[bool, ...]]  # a `Signature`, but cheaper
 
 
 class Signature(NamedTuple):
@@ -48,20 +50,20 @@ class Rule(NamedTuple):
 class Plan:
     """A backward graph for concrete types, with only the inputs that it reads.
 
-    It reads the forward values at `saved`, counting the op's inputs and then its outputs, and the gradients of the
-    outputs at `douts`. It gives the gradients of the inputs at `results`.
+    It reads the forward values at `saved`, counting the op's inputs and then its outputs, which are `forward` in all,
+    and the gradients of the outputs at `douts`. It gives the gradients of the inputs at `results`.
     """
 
-    __slots__ = ("douts", "graph", "programs", "results", "saved", "signature")
+    __slots__ = ("douts", "graph", "programs", "results", "saved")
 
-    def __init__(self, signature: Signature, graph: Graph, results: tuple[int, ...]) -> None:
+    def __init__(self, rule: Rule, forward: int) -> None:
+        graph = rule.graph
+        assert graph is not None
         read: set[Value] = {value for node in graph.nodes for value in node.inputs}.union(graph.outputs)
         places = [place for place, value in enumerate(graph.inputs) if value in read]
-        forward = len(signature.inputs) + len(signature.outputs)
-        self.signature = signature
         self.saved = tuple(place for place in places if place < forward)
         self.douts = tuple(place - forward for place in places if place >= forward)
-        self.results = results
+        self.results = rule.results
         self.graph = Graph(tuple(graph.inputs[place] for place in places), graph.nodes, graph.outputs)
         self.programs: LruCache[Program] = LruCache(PROGRAMS_PER_PLAN)
 
@@ -75,13 +77,15 @@ _level1: LruCache[Rule] = LruCache(1024)
 _level2: LruCache[Plan] = LruCache(4096)
 
 
-def plan_for(key: tuple[Op, Shape, Types, Types, tuple[bool, ...], tuple[bool, ...]]) -> Plan:
-    """The plan for a signature, which may come as a plain tuple."""
+def plan_for(key: Key) -> Plan:
     plan = _level2.get(key)
     if plan is not None:
         counters.bprop_level2_hits += 1
         return plan
     signature = Signature(*key)
+    forward = len(signature.inputs) + len(signature.outputs)
+    if not signature.op.interned:  # it holds a graph, which no other op shares and the cache must not keep alive
+        return Plan(_run_rule(signature), forward)
     general = _without_sizes(signature)
     rule = _level1.get(general)
     if rule is None:
@@ -95,9 +99,8 @@ def plan_for(key: tuple[Op, Shape, Types, Types, tuple[bool, ...], tuple[bool, .
         counters.bprop_misses += 1
     else:
         counters.bprop_level1_hits += 1
-    graph, results = _run_rule(signature) if rule.graph is None else (_bind(rule.graph, signature), rule.results)
-    assert graph is not None
-    return _level2.put(signature, Plan(signature, graph, results))
+    bound = _run_rule(signature) if rule.graph is None else Rule(_bind(rule.graph, signature), rule.results)
+    return _level2.put(signature, Plan(bound, forward))
 
 
 def entries() -> int:
@@ -105,6 +108,7 @@ def entries() -> int:
 
 
 def clear() -> None:
+    """Forget every cached backward graph. Tapes that exist keep theirs."""
     _level1.clear()
     _level2.clear()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from anfold._core.backends.arrays import Array
@@ -13,7 +13,7 @@ from anfold._core.ir.graph import Value
 from anfold._core.ir.op import Op
 
 if TYPE_CHECKING:
-    from anfold._core.differentiation.tape import Edge
+    from anfold._core.differentiation.tape import Edge, Entry, TapeNode, Tracked
 
 Payload: TypeAlias = Array | Value  # a tensor's value: real, or a node's result in the trace
 
@@ -21,15 +21,23 @@ Payload: TypeAlias = Array | Value  # a tensor's value: real, or a node's result
 class Recorder(Protocol):
     """A trace, as differentiation sees it."""
 
-    def record(
+    def apply(
         self, op: Op, values: Sequence[Payload], sizes: Shape, edges: Sequence[Edge | None] | None
-    ) -> Sequence[Value]:
-        """Add an op to the graph. `edges` are the operands' gradient histories, or None if none is being followed."""
+    ) -> tuple[Sequence[Value], Entry | None]:
+        """Add an op to the graph, and to the tape if the operands' gradient histories are given in `edges`."""
+
+    def will_backpropagate(self, roots: Sequence[Edge], targets: Collection[Edge] | None) -> None: ...
+
+    def differentiate(
+        self, node: TapeNode, douts: Sequence[Tracked | None], wants: tuple[bool, ...]
+    ) -> Sequence[Tracked | None]:
+        """Run the backward of `node`."""
 
 
 class Mode(threading.local):
     grad: bool = True
     trace: Recorder | None = None
+    detect_anomaly: bool = False
 
 
 mode = Mode()

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, cast
 
 from anfold._core.backends.arrays import Array, form_of
 from anfold._core.compiler.eager import copy_as, run
-from anfold._core.differentiation.backward_cache import Plan, Signature, plan_for
+from anfold._core.differentiation.backward_cache import Key, Plan, plan_for
 from anfold._core.differentiation.mode import Payload, mode
 from anfold._core.ir.emitter import Emitter, Term, Use, Zero
 from anfold._core.ir.extents import Shape
@@ -17,31 +17,37 @@ from anfold._core.ir.layout import Layout
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import Types
 from anfold._core.ops.arithmetic import present
-from anfold._core.support.errors import error
+from anfold._core.support.errors import Source, error, user_line
 from anfold._core.support.settings import settings
 
 Edge: TypeAlias = "tuple[TapeNode, int]"  # where a value's gradient goes: the node that made it, and which result it is
 Hook: TypeAlias = "Callable[[Tracked], Tracked]"
 Owner: TypeAlias = Callable[[], Any]  # a weak reference to a tensor
 
-_clock = itertools.count()
+now = itertools.count().__next__  # the tape's clock
 
 
 class TapeNode:
     """Turns the gradients of its results, of `types`, into those of its operands, which go on along `edges`."""
 
-    __slots__ = ("__weakref__", "edges", "hooks", "order", "retained", "types")
+    __slots__ = ("__weakref__", "edges", "hooks", "order", "retained", "source", "types")
 
     def __init__(self, edges: Sequence[Edge | None], types: Types) -> None:
         self.edges = edges
         self.types = types
-        self.order = next(_clock)  # later than that of every node that it leads to
+        self.order = now()  # later than that of every node that it leads to
         self.hooks: tuple[tuple[int, Hook], ...] = ()  # each may replace the gradient of the result beside it
         self.retained: tuple[tuple[int, Owner], ...] = ()  # results whose gradient goes into a tensor's `.grad`
+        self.source: Source | None = None  # only known in a trace, or while anomalies are detected
 
-    @property
     def name(self) -> str:
-        raise NotImplementedError
+        return type(self).__name__.lower()
+
+    def __repr__(self) -> str:
+        return f"<backward of {self.name()}>"
+
+    def is_freed(self) -> bool:
+        return False
 
     def backward(self, douts: Sequence[Tracked | None], wants: tuple[bool, ...]) -> Sequence[Tracked | None]:
         raise NotImplementedError
@@ -59,50 +65,62 @@ class Leaf(TapeNode):
         super().__init__((), types)
         self.retained = ((0, owner),)
 
+    def backward(self, douts: Sequence[Tracked | None], wants: tuple[bool, ...]) -> Sequence[Tracked | None]:
+        return ()
+
 
 class Entry(TapeNode):
     """One application of an op. `saved` has the operands and results that its backward reads, by their place."""
 
-    __slots__ = ("plan", "saved", "signature")
+    __slots__ = ("key", "plan", "saved")
+    key: Key
+    plan: Plan | None  # None if the rule is to run on the eager emitter
+    saved: dict[int, Payload] | None
 
     def __init__(
         self, op: Op, sizes: Shape, values: Sequence[Payload], results: Sequence[Payload], edges: Sequence[Edge | None]
     ) -> None:
         outputs = tuple([result.type for result in results])
-        super().__init__(edges, outputs)
+        TapeNode.__init__(self, edges, outputs)
         wants = tuple([edge is not None for edge in edges])
         flows = tuple([type.dtype.is_floating_point for type in outputs])
-        key = (op, sizes, tuple([value.type for value in values]), outputs, wants, flows)
-        self.plan: Plan | None = plan_for(key) if settings.backward_cache else None
-        self.signature = self.plan.signature if self.plan else Signature(*key)
+        self.key = key = (op, sizes, tuple([value.type for value in values]), outputs, wants, flows)
+        try:
+            self.plan = plan = plan_for(key) if settings.backward_cache else None
+        except NotImplementedError:  # an op without a derivative is only an error once a gradient reaches it
+            self.plan = plan = None
         forward = (*values, *results)
-        places = self.plan.saved if self.plan else range(len(forward))
-        self.saved: dict[int, Payload] | None = {place: frozen(forward[place]) for place in places}
+        self.saved = {place: frozen(forward[place]) for place in (plan.saved if plan else range(len(forward)))}
 
-    @property
     def name(self) -> str:
-        return self.signature.op.name
+        return self.key[0].name
 
     def release(self) -> None:
         if self.saved:
             self.saved = None
 
+    def is_freed(self) -> bool:
+        return self.saved is None
+
+    def _plan_for(self, wants: tuple[bool, ...], flows: tuple[bool, ...]) -> Plan | None:
+        if self.plan is None or (wants, flows) == self.key[4:]:
+            return self.plan
+        return plan_for((*self.key[:4], wants, flows))
+
     def backward(self, douts: Sequence[Tracked | None], wants: tuple[bool, ...]) -> Sequence[Tracked | None]:
-        saved, plan = self.saved, self.plan
+        saved = self.saved
         if saved is None:
-            raise freed_error(self.name)
+            raise freed_error(self.name())
+        plan = self._plan_for(wants, tuple([dout is not None for dout in douts]))
         if plan is None:
             return self._run_rule(saved, douts, wants)
-        flows = tuple([dout is not None for dout in douts])
-        if wants != self.signature.wants or flows != self.signature.flows:
-            plan = plan_for((*self.signature[:4], wants, flows))
-        incoming = cast("list[Tracked]", [douts[place] for place in plan.douts])
+        incoming: list[Any] = [douts[place] for place in plan.douts]
         results: Sequence[Term]
         if mode.grad or mode.trace is not None:
             results = inline(plan.graph, eager, [self._recall(saved, place) for place in plan.saved] + incoming)
         else:
-            arrays = [saved[place] for place in plan.saved] + [dout.value for dout in incoming]
-            results = [Tracked(array) for array in plan.run(cast("list[Array]", arrays))]
+            arrays: list[Any] = [saved[place] for place in plan.saved] + [dout.value for dout in incoming]
+            results = [Tracked(array) for array in plan.run(arrays)]
         gradients: list[Any] = [None] * len(wants)
         for place, result in zip(plan.results, results):
             gradients[place] = result
@@ -117,8 +135,8 @@ class Entry(TapeNode):
     ) -> Sequence[Tracked | None]:
         terms, count = [self._recall(saved, place) for place in saved], len(self.edges)
         incoming = [dout or Zero(eager, type) for dout, type in zip(douts, self.types)]
-        use = Use(eager, terms[:count], self.signature.sizes, terms[count:], incoming, wants)
-        return cast("list[Tracked | None]", [present(gradient) for gradient in self.signature.op.backward(use)])
+        use = Use(eager, terms[:count], self.key[1], terms[count:], incoming, wants)
+        return cast("list[Tracked | None]", [present(gradient) for gradient in self.key[0].backward(use)])
 
 
 def freed_error(op: str) -> RuntimeError:
@@ -150,12 +168,23 @@ def apply(
     if edges is not None and not (any(edges) and mode.grad and op.differentiable):
         edges = None
     trace = mode.trace
-    results = run(op, cast("list[Array]", values), sizes) if trace is None else trace.record(op, values, sizes, edges)
-    if edges is not None:
-        for result in results:
-            if result.type.dtype.is_floating_point:
-                return results, Entry(op, sizes, values, results, edges)
-    return results, None
+    if trace is not None:
+        return trace.apply(op, values, sizes, edges)
+    results = run(op, values, sizes)  # type: ignore[arg-type]
+    return results, None if edges is None else entry_for(op, sizes, values, results, edges)
+
+
+def entry_for(
+    op: Op, sizes: Shape, values: Sequence[Payload], results: Sequence[Payload], edges: Sequence[Edge | None]
+) -> Entry | None:
+    """The tape's record of an op, if any of its results can have a gradient."""
+    for result in results:
+        if result.type.dtype.is_floating_point:
+            entry = Entry(op, sizes, values, results, edges)
+            if mode.detect_anomaly:
+                entry.source = user_line()
+            return entry
+    return None
 
 
 class Tracked(Term):

@@ -10,6 +10,7 @@ from anfold._core.differentiation.mode import grad_mode
 from anfold._core.differentiation.tape import Edge, Tracked, eager
 from anfold._core.frontend.cells import current_trace
 from anfold._core.frontend.tensor import Tensor, apply, apply_in_place
+from anfold._core.ir.types import TensorType
 from anfold._core.ops.arithmetic import Add
 from anfold._core.support.errors import error
 
@@ -65,9 +66,9 @@ def grad(
         if edge in found:
             gradients.append(tensor_of(found[edge]))
         elif materialize_grads:
-            gradients.append(zeros := tensor_of(cast("Tracked", eager.full(edge[0].types[edge[1]], 0))))
+            gradients.append(filler := zeros(edge[0].types[edge[1]]))
             if create_graph:
-                zeros._become_leaf()
+                filler._become_leaf()
         elif allow_unused:
             gradients.append(None)
         else:
@@ -81,6 +82,10 @@ def grad(
 
 def tensor_of(term: Tracked) -> Tensor:
     return Tensor._wrap(term.value, term.edge)
+
+
+def zeros(type: TensorType) -> Tensor:
+    return tensor_of(cast("Tracked", eager.full(type, 0)))
 
 
 def get_grad(tensor: Tensor) -> Tensor | None:
@@ -120,6 +125,8 @@ def _tensors(op: str, name: str, given: Tensors) -> list[Tensor]:
 
 
 def _edges(op: str, name: str, tensors: Sequence[Tensor]) -> list[Edge]:
+    for tensor in tensors:
+        tensor._note()
     edges = [tensor._history() for tensor in tensors]
     if None in edges:
         place = edges.index(None)

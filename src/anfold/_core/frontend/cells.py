@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from anfold._core.backends.arrays import Array, Holder
 from anfold._core.compiler.eager import copy_into
@@ -15,28 +15,45 @@ from anfold._core.ops.movement import Movement
 from anfold._core.support.errors import error
 
 if TYPE_CHECKING:
+    from anfold._core.frontend.host_scalars import HostScalar
     from anfold._core.frontend.tensor import Tensor
 
 
 class Trace(Recorder, Protocol):
     """A trace, as tensors see it. What it does to real tensors takes effect only when its program has run."""
 
+    def own(self, value: Payload | HostScalar) -> Value:
+        """`value` as a value of this trace's graph."""
+
     def read(self, cell: Cell) -> Value: ...
 
     def write(self, cell: Cell, value: Payload) -> None: ...
 
-    def note(self, tensor: Tensor) -> None: ...
+    def adopt(self, tensor: Tensor) -> None:
+        """`tensor` is a new handle, though its cell may be old."""
+
+    def note(self, tensor: Tensor) -> None:
+        """The trace depends on the handle `tensor`."""
+
+    def will_change(self, tensor: Tensor) -> None:
+        """Called before the handle `tensor` gets another history or other elements."""
 
     def read_grad(self, tensor: Tensor) -> Tensor | None: ...
 
     def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None: ...
 
-    def will_change(self, tensor: Tensor) -> None:
-        """Called before the handle `tensor` gets another history or other elements."""
-
 
 def current_trace() -> Trace | None:
     return cast("Trace | None", mode.trace)
+
+
+def escaped_error() -> RuntimeError:
+    return error(
+        RuntimeError,
+        "jit",
+        "this tensor was made inside a jitted function and escaped from it, so it has no value. "
+        "Return it from the function, alone or in tuples, lists and dicts, or copy it into an existing tensor",
+    )
 
 
 class Cell(Holder):
@@ -46,7 +63,8 @@ class Cell(Holder):
     value: Payload
 
     def __init__(self, value: Payload) -> None:
-        self.value = value
+        trace: Any = mode.trace
+        self.value = value if trace is None else trace.own(value)  # what a trace makes is made anew on every call
         self.version = 0
 
     def read(self) -> Payload:
@@ -54,12 +72,7 @@ class Cell(Holder):
         if trace is not None:
             return cast("Trace", trace).read(self)
         if type(self.value) is not Array:
-            raise error(
-                RuntimeError,
-                "jit",
-                "this tensor was made inside a jitted function and escaped from it, so it has no value. "
-                "Return it from the function, or copy it into an existing tensor with copy_",
-            )
+            raise escaped_error()
         return self.value
 
     def write(self, value: Payload) -> None:

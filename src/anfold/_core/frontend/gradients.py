@@ -9,7 +9,6 @@ from typing import Any, Self, cast
 from anfold._core.differentiation.mode import mode
 from anfold._core.differentiation.tape import Edge, Hook, Leaf, TapeNode, Tracked
 from anfold._core.frontend.backward import Tensors, backward, get_grad, set_grad, tensor_of
-from anfold._core.frontend.cells import current_trace
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.support.errors import error
 
@@ -104,8 +103,6 @@ class GradientMethods:
             raise error(RuntimeError, "data", f"a tensor that requires grad cannot hold {source._dtype.name}")
         if edge is not None and retyped and not isinstance(edge[0], Leaf):
             raise error(RuntimeError, "data", f"cannot turn a computed {self._type} into {source._type}")
-        if trace := current_trace():
-            trace.will_change(self)
         self._share(source)
         if edge is not None and retyped:
             self._become_leaf()

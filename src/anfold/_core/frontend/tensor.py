@@ -52,11 +52,17 @@ class Tensor(Methods):
     def _alias(cls, other: Tensor) -> Self:
         """Another handle on the elements of `other`, without a history."""
         tensor = object.__new__(cls)
+        if trace := current_trace():
+            trace.adopt(tensor)
         tensor._share(other)
         tensor._edge = None
         return tensor
 
     def _share(self, other: Tensor) -> None:
+        """Become a handle on the elements of `other`."""
+        if trace := current_trace():
+            trace.will_change(self)
+            trace.note(other)
         self._cell, self._type, self._view, self._layout = other._cell, other._type, other._view, other._layout
         self._base, self._cached = None, (None, None)
 
@@ -77,7 +83,10 @@ class Tensor(Methods):
             trace.note(self)
 
     def _read(self) -> Payload:
-        whole = self._cell.read()
+        whole = self._cell.value
+        if mode.trace is not None or type(whole) is not Array:
+            self._note()
+            whole = self._cell.read()
         if self._view is None:
             return whole
         state, cached = self._cached
@@ -97,6 +106,8 @@ class Tensor(Methods):
     def _history(self) -> Edge | None:
         base = self._base
         if base is not None and base._edge is not self._base_edge:
+            if trace := current_trace():
+                trace.will_change(self)
             with grad_mode(True):
                 derived = look_through(base._tracked(), steps_between(base._view, self._view))
             self._edge, self._base_edge = derived.edge, base._edge
@@ -121,14 +132,13 @@ class Tensor(Methods):
         self._base, self._edge = None, (Leaf(weakref.ref(self), (self._type,)), 0)
 
     def _is_leaf(self) -> bool:
+        self._note()
         edge = self._history()
         return edge is None or isinstance(edge[0], Leaf)
 
-    def _assign(self, source: Tensor, op: str) -> Self:
-        """Take on the elements of `source`, which has the same type: how every in-place op called `op` ends."""
-        base, cell = self if self._base is None else self._base, self._cell
-        followed = mode.grad and (base._edge is not None or source._history() is not None)
-        if mode.grad and base._edge is not None and isinstance(base._edge[0], Leaf):
+    def _check_writable(self, op: str) -> None:
+        edge = (self if self._base is None else self._base)._edge
+        if edge is not None and mode.grad and isinstance(edge[0], Leaf):
             raise error(
                 RuntimeError,
                 op,
@@ -137,9 +147,18 @@ class Tensor(Methods):
             )
         if self._layout is not None and any(n > 1 and not stride for n, stride in zip(*self._layout[:2])):
             raise error(RuntimeError, op, "several elements of the written tensor share one place. Clone it first")
+
+    def _assign(self, source: Tensor, op: str) -> Self:
+        """Take on the elements of `source`, which has the same type: how every in-place op called `op` ends."""
+        self._note()
+        self._check_writable(op)
+        base, cell = self if self._base is None else self._base, self._cell
+        followed = mode.grad and (base._edge is not None or source._history() is not None)
         if not followed and self._view is not None and mode.trace is None and self._write_in_place(source):
             return self
         new = source._tracked()
+        if followed and new.edge is not None and new.edge[0].retained:  # a leaf's history is its alone
+            new = cast("Tracked", new.after())
         if base is not self:
             new = write_through(base._tracked(), steps_between(base._view, self._view), new)
         whole = new.value
@@ -206,7 +225,7 @@ def views(op: Op, x: Tensor, sizes: Shape, picks: Sequence[tuple[Movement, Ints]
     edge, whole, layout = x._history(), x._cell.read(), x._logical_layout()
     results, entry = tape.apply(op, [x._read()], sizes, [edge])
     base = x if x._base is None else x._base
-    tensors = []
+    tensors, trace = [], current_trace()
     for index, (result, (movement, movement_sizes)) in enumerate(zip(results, picks)):
         moved = movement.view(layout, movement_sizes)
         if moved is None:
@@ -218,5 +237,7 @@ def views(op: Op, x: Tensor, sizes: Shape, picks: Sequence[tuple[Movement, Ints]
         if mode.grad or base._edge is None:
             tensor._base, tensor._base_edge = base, base._edge
         tensor._remember(whole, result)
+        if trace is not None:
+            trace.adopt(tensor)
         tensors.append(tensor)
     return tensors

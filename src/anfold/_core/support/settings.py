@@ -7,6 +7,7 @@ from pathlib import Path
 MAX_THREADS = 256
 MAX_RANK = 64  # NumPy's limit too, so every tensor can be exchanged
 MAX_ELEMENTS = 2**56  # keeps byte offsets, and sums of them, inside 64 bits
+MAX_TRACED_OPS = 1_000_000  # about a gigabyte of graph and tape
 
 
 def _default_threads() -> int:
@@ -45,6 +46,7 @@ class Settings:
     verify: bool = field(default_factory=lambda: _flag("ANFOLD_VERIFY", False))
     guard_bytes: bool = field(default_factory=lambda: _flag("ANFOLD_GUARD_BYTES", False))
     backward_cache: bool = field(default_factory=lambda: _flag("ANFOLD_BACKWARD_CACHE", True))
+    check_traces: bool = field(default_factory=lambda: _flag("ANFOLD_CHECK_TRACES", False))
 
 
 settings = Settings()

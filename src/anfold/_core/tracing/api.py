@@ -1,5 +1,39 @@
 """The top-level names for differentiation and compilation."""
 
-from anfold._core.frontend.grad_modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
+import dataclasses
 
-__all__ = ["enable_grad", "inference_mode", "is_grad_enabled", "no_grad", "set_grad_enabled"]
+from anfold._core.backends.memory import pool
+from anfold._core.differentiation import backward_cache
+from anfold._core.frontend.grad_modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
+from anfold._core.support.counters import counters
+from anfold._core.support.errors import error
+from anfold._core.tracing.control import cond
+from anfold._core.tracing.jit import compile, jit
+from anfold._core.tracing.transforms import grad, value_and_grad
+
+__all__ = [
+    "compile",
+    "cond",
+    "enable_grad",
+    "grad",
+    "inference_mode",
+    "is_grad_enabled",
+    "jit",
+    "memory_allocated",
+    "no_grad",
+    "set_grad_enabled",
+    "stats",
+    "value_and_grad",
+]
+
+
+def stats() -> dict[str, int]:
+    """Counts for this process: traces, kernels compiled and loaded, and the use of the backward cache."""
+    return dataclasses.asdict(counters) | {"bprop_entries": backward_cache.entries()}
+
+
+def memory_allocated(device: object = "cpu") -> int:
+    """The bytes that live tensors and tapes hold, without the free blocks of the pool."""
+    if str(device).partition(":")[0] != "cpu":
+        raise error(RuntimeError, "memory_allocated", f"no tensors can be on device {str(device)!r}")
+    return pool.live_bytes

@@ -1,25 +1,129 @@
 """What modules, optimisers and schedulers tell a trace. Outside a trace, none of this does anything."""
 
 import contextlib
+import functools
+import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from anfold._core.backends.arrays import Array
+from anfold._core.differentiation.mode import mode
+from anfold._core.frontend.host_scalars import HostScalar
+from anfold._core.frontend.tensor import Tensor
+from anfold._core.tracing.guards import Snapshot, same
+from anfold._core.tracing.trace import Trace, recording, refusal, running_trace
+from anfold._core.tracing.watcher import Watcher
+
+_MATH_FUNCTIONS = ("sqrt", "exp", "log", "pow", "sin", "cos")
+_NOTHING = contextlib.nullcontext()
 
 
 def note_module(module: object) -> None:
     """The trace depends on every attribute of `module`, and on the entries of those that are plain containers."""
+    trace: Any = mode.trace
+    if trace is not None:
+        trace.watcher.expose(module, type(module).__name__)
 
 
-@contextlib.contextmanager
-def optimizer_step(optimizer: Any) -> Iterator[None]:
+def optimizer_step(optimizer: Any) -> contextlib.AbstractContextManager[None]:
     """Inside, the floats of `optimizer.param_groups` are `HostScalar`s, and `optimizer.state` is state of the trace."""
-    yield
+    trace = running_trace()
+    return _NOTHING if trace is None else _traced_step(trace.root, optimizer)
 
 
 @contextlib.contextmanager
 def outside_trace(undo: Callable[[], object]) -> Iterator[None]:
     """Inside, ops run eagerly, to make lasting state such as an optimiser's slots. `undo` runs if the call fails."""
-    yield
+    trace, profiler = running_trace(), sys.getprofile()
+    if trace is None:
+        yield
+        return
+    trace.root.undo.append(undo)
+    sys.setprofile(None)
+    try:
+        with recording(None):
+            yield
+    finally:
+        sys.setprofile(profiler)
 
 
 def refuse_in_trace(what: str, advice: str) -> None:
     """Raise if a trace is running, since `what` would happen once instead of on every call."""
+    if mode.trace is not None:
+        raise refusal(what, advice)
+
+
+@contextlib.contextmanager
+def _traced_step(trace: Trace, optimizer: Any) -> Iterator[None]:
+    watcher = trace.watcher
+    watcher.roots.append(optimizer)
+    watcher.expose(optimizer, type(optimizer).__name__)
+    slots = [entries for entries in (optimizer.state, *optimizer.state.values()) if isinstance(entries, dict)]
+    swapped = []
+    for entries, kinds in [(group, (float,)) for group in optimizer.param_groups] + [(s, (int, float)) for s in slots]:
+        for key, value in entries.items():
+            probe = watcher.probes.get((id(entries), key))
+            if probe is not None and same(probe.before, value):  # else the traced function itself has set it
+                stand_in = _stand_in(trace, entries, key, kinds)
+                swapped += [] if stand_in is None else [(entries, key, value, stand_in)]
+    stepping, watcher.stepping = watcher.stepping, True
+    try:
+        for entries, key, _, stand_in in swapped:
+            entries[key] = stand_in
+        with _NOTHING if stepping or type(optimizer).__module__.startswith("anfold.") else _math_on_host_scalars():
+            yield
+    finally:
+        watcher.stepping = stepping
+        for entries, key, value, stand_in in swapped:
+            if entries.get(key) is stand_in or isinstance(entries.get(key), HostScalar):
+                trace.fed.add((id(entries), key))
+            if entries.get(key) is stand_in:
+                entries[key] = value
+        _accept_slots(watcher, optimizer.state)
+
+
+def _stand_in(trace: Trace, entries: dict[Any, Any], key: object, kinds: tuple[type, ...]) -> object:
+    value = entries[key]
+    if isinstance(value, kinds) and not isinstance(value, bool):
+        return trace.script.source(entries, key)
+    if type(value) in (tuple, list) and value and all(isinstance(member, float) for member in value):
+        trace.script.call(len, trace.script.source(entries, key)).pinned()
+        trace.watcher.snapshots.pop(id(value), None)
+        return type(value)(trace.script.source(entries, key, place) for place in range(len(value)))
+    return None
+
+
+def _accept_slots(watcher: Watcher, state: dict[Any, Any]) -> None:
+    """Count the real tensors that were made outside the trace as having been there before it."""
+
+    def accept(entries: dict[Any, Any], key: object) -> None:
+        if (id(entries), key) not in watcher.probes:
+            watcher.probe(dict.get, entries, key, "the optimizer's state")
+            empty = Snapshot(entries, [], "the optimizer's state")
+            watcher.snapshots.setdefault(id(entries), empty).before.append(key)
+
+    for parameter, slots in state.items():
+        for name, slot in slots.items() if isinstance(slots, dict) else ():
+            if isinstance(slot, Tensor) and type(slot._cell.value) is Array:
+                accept(state, parameter)
+                accept(slots, name)
+
+
+@contextlib.contextmanager
+def _math_on_host_scalars() -> Iterator[None]:
+    """Hand-written optimisers take `math.sqrt` of their step count, which would otherwise fix that count in the trace.
+
+    The replacements act as the originals on ordinary numbers, so other threads notice nothing.
+    """
+
+    def call(function: Callable[..., Any], *operands: Any) -> Any:
+        scalar = next((operand for operand in operands if isinstance(operand, HostScalar)), None)
+        return function(*operands) if scalar is None else scalar.derive(function, *operands)
+
+    originals = {name: getattr(math, name) for name in _MATH_FUNCTIONS}
+    try:
+        vars(math).update({name: functools.partial(call, function) for name, function in originals.items()})
+        yield
+    finally:
+        vars(math).update(originals)

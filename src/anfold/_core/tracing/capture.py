@@ -1,0 +1,154 @@
+"""Runs a function once under a trace, and makes a variant of what it did."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from anfold._core.backends.arrays import Array, empty, form_of
+from anfold._core.differentiation.tape import Edge, Tracked, now
+from anfold._core.frontend.cells import Cell
+from anfold._core.frontend.host_scalars import HostScalar
+from anfold._core.frontend.tensor import Tensor
+from anfold._core.ir.extents import known
+from anfold._core.ir.graph import Value
+from anfold._core.ir.layout import Layout
+from anfold._core.ir.types import TensorType
+from anfold._core.tracing.arguments import Arguments, stand_in
+from anfold._core.tracing.calls import Differentiable
+from anfold._core.tracing.effects import Planner
+from anfold._core.tracing.guards import Probe, Snapshot
+from anfold._core.tracing.handles import Aliasing, Handles, Places
+from anfold._core.tracing.subgraphs import Histories, Operand, Subgraph, subgraph_of
+from anfold._core.tracing.trace import Trace, refusal
+from anfold._core.tracing.trees import flatten, unflatten
+from anfold._core.tracing.variant import Tape, Variant
+
+
+def capture(
+    function: Callable[..., Any], arguments: Arguments, use_stand_ins: bool, undo: list[Callable[[], object]]
+) -> Variant:
+    """Trace `function`, leaving everything as it was but for the lasting state whose removal is added to `undo`."""
+    trace = Trace()
+    trace.undo = undo
+    trace.watcher.roots += [function, *[leaf for leaf in arguments.leaves if not isinstance(leaf, Tensor)]]
+    inputs = [trace.emit.input(tensor._type) for tensor in arguments.tensors] if use_stand_ins else []
+    given = list(map(stand_in, arguments.tensors, inputs)) if use_stand_ins else arguments.tensors
+    trace.floor = now()  # the stand-ins' histories are outside
+    for tensor in given:
+        tensor._history()
+        trace.remember(tensor)
+    places = Places(trace, given)
+    planner = Planner(trace, places, inputs)
+    stand_ins = {id(tensor) for tensor in given[: len(inputs)]}
+
+    def settle() -> list[tuple[Probe | Snapshot, Any]]:
+        trace.watcher.settle(lambda value: id(value) in stand_ins or _is_traced(trace, value))
+        return trace.watcher.changes()
+
+    try:
+        with trace.active():
+            with _watched(trace):
+                result = _call(function, arguments, given)
+            changes = settle()
+            replaced = [at for at, new in changes if isinstance(at, Probe) and _are_tensors(at.before, new)]
+            for probe in replaced:
+                trace.note(probe.before)
+            planner.plan(result, changes)
+            histories = Histories(trace, [output.edge for output in planner.outputs])
+            subgraph = _subgraph(trace, planner.outputs, histories)
+    finally:
+        trace.script.recording = False
+        for location, _ in settle():
+            location.write(location.before)
+    return _variant(trace, places, planner, subgraph, histories, arguments.tensors, inputs, replaced)
+
+
+@contextlib.contextmanager
+def _watched(trace: Trace) -> Iterator[None]:
+    profiler = sys.getprofile()
+    sys.setprofile(trace.watcher.on_event)
+    try:
+        yield
+    finally:
+        if callable(profiler) or profiler is None:
+            sys.setprofile(profiler)
+        else:
+            profiler.enable()  # cProfile's, which is no function
+
+
+def _call(function: Callable[..., Any], arguments: Arguments, given: Sequence[Tensor]) -> Any:
+    tensors = iter(given)
+    leaves = [next(tensors) if isinstance(leaf, Tensor) else leaf for leaf in arguments.leaves]
+    args, kwargs = unflatten(arguments.structure, iter(leaves))
+    result = function(*args, **kwargs)
+    after: list[Any] = []
+    if flatten((args, kwargs), after) != arguments.structure or list(map(id, after)) != list(map(id, leaves)):
+        raise refusal("changing a list or dict that was passed as an argument", "Return the new values instead")
+    return result
+
+
+def _is_traced(trace: Trace, value: object) -> bool:
+    return isinstance(value, HostScalar) or (isinstance(value, Tensor) and trace.is_new(value))
+
+
+def _are_tensors(*values: object) -> bool:
+    return all(isinstance(value, Tensor) for value in values)
+
+
+def _subgraph(trace: Trace, outputs: Sequence[Tracked], histories: Histories) -> Subgraph:
+    outputs = [Tracked(x.value, x.edge if histories.leaves_trace(x.edge) else None) for x in outputs]
+    if any(output.edge for output in outputs):
+        with _watched(trace):  # hooks and custom backwards are traced now
+            return subgraph_of(trace, outputs)
+    graph = trace.emit.finish([trace.own(output.value) for output in outputs])
+    return Subgraph(graph, list(graph.inputs))
+
+
+def _variant(
+    trace: Trace,
+    places: Places,
+    planner: Planner,
+    subgraph: Subgraph,
+    histories: Histories,
+    arguments: Sequence[Tensor],
+    inputs: Sequence[Value],
+    replaced: Sequence[Probe],
+) -> Variant:
+    effects, ports, anchors = planner.effects, subgraph.ports, places.of_cells()
+    read = set(subgraph.operands)
+    origins = [origin for origin, value in trace.inputs.items() if value in read and origin not in trace.written]
+    cells = [*trace.written, *[origin for origin in origins if isinstance(origin, Cell)]]
+    scalars = [origin for origin in origins if isinstance(origin, int)]
+    constants = [origin for origin in origins if isinstance(origin, Array)]
+    operands: list[Operand] = [*map(trace.inputs.__getitem__, cells), *inputs]
+    operands += [*map(trace.inputs.__getitem__, [*scalars, *constants]), *ports]
+    graph, tape = subgraph.over(operands), None
+    edges: list[Edge | None] = [output.edge for output in planner.outputs]
+    if ports:
+        new_leaves = [port for port, edge in enumerate(ports) if edge[0].order > trace.floor]
+        followed = [output for output, edge in enumerate(edges) if histories.leaves_trace(edge)]
+        tape = Tape(Differentiable(graph, len(ports)), places.of_histories(ports), new_leaves, followed)
+    # A setting that is fed on every call needs no guard, unless the user's own code names it and may have read it.
+    unguarded = [place for place in trace.fed if place[1] not in trace.watcher.strings]
+    return Variant(
+        graph=graph if tape is None else tape.function.graph,
+        state=[anchors[cell] for cell in cells],
+        scalars=scalars,
+        constants=constants + [_unread(node.types[index]) for node, index in ports],
+        guards=trace.watcher.guards(unguarded + [(id(probe.holder), probe.key) for probe in replaced]),
+        script=trace.script,
+        aliasing=Aliasing(trace, places, len(inputs), effects.written + [place for place, _, _ in effects.assigned]),
+        handles=Handles(trace, places, arguments, len(inputs), replaced),
+        effects=effects,
+        tape=tape,
+        freed=[output for output, edge in enumerate(edges) if histories.is_freed(edge)],
+    )
+
+
+def _unread(type: TensorType) -> Array:
+    """An array that takes the room of one element, whatever its shape."""
+    element = empty(form_of(type.dtype, Layout((), ())))
+    return Array(element.buffer, 0, form_of(type.dtype, Layout((), ()).broadcast(known(type.shape))))

@@ -1,0 +1,152 @@
+"""Guards: the Python values that a trace depended on, laid out so that checking them costs next to nothing."""
+
+from __future__ import annotations
+
+import operator
+import reprlib
+import struct
+from collections.abc import Callable, Hashable, Iterable
+from itertools import chain, repeat
+from types import BuiltinMethodType, MethodType
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anfold._core.frontend.tensor import Tensor
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "nothing"
+
+
+MISSING = _Missing()
+
+Reader = Callable[[Any, Any, Any], Any]  # `dict.get` or `getattr`: a holder, a key and a default
+
+
+class Probe(NamedTuple):
+    """One entry of a dict, or one attribute, with the value that it had before the trace."""
+
+    reader: Reader
+    holder: Any
+    key: Any
+    before: Any
+    label: str
+
+    def read(self) -> Any:
+        try:
+            return self.reader(self.holder, self.key, MISSING)
+        except ValueError:  # an empty closure cell
+            return MISSING
+
+    def write(self, value: Any) -> None:
+        if self.reader is dict.get:
+            self.holder.pop(self.key, None) if value is MISSING else operator.setitem(self.holder, self.key, value)
+        else:
+            delattr(self.holder, self.key) if value is MISSING else setattr(self.holder, self.key, value)
+
+
+class Snapshot(NamedTuple):
+    """The members of a list, set or deque, or the keys of a dict, before the trace."""
+
+    container: Any
+    before: list[Any]
+    label: str
+
+    def changed(self) -> bool:
+        return len(self.container) != len(self.before) or not all(map(same, self.container, self.before))
+
+    def write(self, members: list[Any]) -> None:
+        self.container.clear()
+        (self.container.update if isinstance(self.container, set) else self.container.extend)(members)
+
+
+class _Identity:
+    """Equal only for the very same object, which it keeps alive so that its address is not reused."""
+
+    __slots__ = ("target",)
+
+    def __init__(self, target: object) -> None:
+        self.target = target
+
+    def __hash__(self) -> int:
+        return id(self.target)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.target is self.target
+
+
+def fingerprint(value: Any) -> Hashable:
+    """Equal for two values only if no code can tell them apart. Floats compare by their bits."""
+    kind = type(value)
+    if kind in (int, bool, str, bytes, range, MethodType, BuiltinMethodType) or value is None:
+        return kind, value
+    if kind is float:
+        return kind, struct.pack("d", value)
+    if isinstance(value, tuple):
+        return kind, *map(fingerprint, value)
+    if kind is slice:
+        return kind, fingerprint((value.start, value.stop, value.step))
+    if isinstance(value, np.generic):
+        return kind, value.tobytes()
+    if kind.__module__.startswith("anfold.") and kind.__hash__ not in (None, object.__hash__):
+        return _Identity(value) if isinstance(value, Tensor) else (kind, value)
+    return _Identity(value)
+
+
+def same(first: Any, second: Any) -> bool:
+    return first is second or fingerprint(first) == fingerprint(second)
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, int | float | str | _Missing | None):
+        return reprlib.repr(value)
+    return f"a {type(value).__name__}"
+
+
+class Guards:
+    def __init__(
+        self, probes: Iterable[Probe], snapshots: Iterable[Snapshot], arrays: Iterable[tuple[NDArray[Any], bytes, str]]
+    ) -> None:
+        self._probes, self._snapshots, self._arrays = list(probes), list(snapshots), list(arrays)
+        self._containers = [snapshot.container for snapshot in self._snapshots]
+        self._lengths = [len(snapshot.before) for snapshot in self._snapshots]
+        self._sequences = [each for each in self._containers if not isinstance(each, dict)]
+        self._groups = []
+        for reader in dict.fromkeys(probe.reader for probe in self._probes):
+            _, holders, keys, _, _ = zip(*[probe for probe in self._probes if probe.reader is reader])
+            self._groups.append((reader, holders, keys))
+        self._passed: list[Any] | None = None  # the very objects that were last found right
+
+    def hold(self) -> bool:
+        if list(map(len, self._containers)) != self._lengths:
+            return False
+        if any(array.tobytes() != before for array, before, _ in self._arrays):
+            return False
+        try:
+            found = list(chain.from_iterable(self._sequences))
+            for reader, holders, keys in self._groups:
+                found += map(reader, holders, keys, repeat(MISSING))
+        except ValueError:
+            return self.failure() is None
+        if self._passed is None or not all(map(operator.is_, found, self._passed)):
+            if self.failure() is not None:
+                return False
+            self._passed = found
+        return True
+
+    def failure(self) -> str | None:
+        """What has changed since the trace, if anything."""
+        for probe in self._probes:
+            if not same(now := probe.read(), probe.before):
+                before, after = shown(probe.before), shown(now)
+                return f"{probe.label} changed from {before} to {'another one' if after == before else after}"
+        for snapshot in self._snapshots:
+            if snapshot.changed():
+                return f"the members of {snapshot.label} changed"
+        for array, contents, label in self._arrays:
+            if array.tobytes() != contents:
+                return f"the elements of {label} changed"
+        return None

@@ -1,0 +1,271 @@
+"""A trace: records ops in a graph, and keeps what they do to older tensors apart from those tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from anfold._core.backends.arrays import Array, as_numpy
+from anfold._core.differentiation.engine import frontier, leading_to
+from anfold._core.differentiation.mode import Payload, Recorder, mode
+from anfold._core.differentiation.tape import Edge, Entry, Hook, Leaf, TapeNode, Tracked, entry_for, now
+from anfold._core.frontend.cells import Cell, Step, escaped_error
+from anfold._core.frontend.host_scalars import HostScalar, Script
+from anfold._core.frontend.tensor import Tensor
+from anfold._core.ir.dtypes import float64
+from anfold._core.ir.extents import Shape
+from anfold._core.ir.graph import GraphEmitter, Node, Value
+from anfold._core.ir.layout import Layout
+from anfold._core.ir.op import Op
+from anfold._core.ir.types import TensorType
+from anfold._core.ops.sources import Constant
+from anfold._core.support.errors import Source, error, user_line
+from anfold._core.support.settings import MAX_TRACED_OPS
+from anfold._core.tracing.watcher import Watcher
+
+# What a graph input stands for: a real cell, a constant, the place of a host scalar, or an enclosing trace's value.
+Origin: TypeAlias = Cell | Array | int | Value
+
+
+class Fields(NamedTuple):
+    """What a handle consists of, but for its gradient."""
+
+    cell: Cell
+    type: TensorType
+    edge: Edge | None
+    view: Step | None
+    layout: Layout | None
+    base: Tensor | None
+    base_edge: Edge | None
+
+
+class Noted(NamedTuple):
+    """A handle that is older than the trace, as it was then."""
+
+    tensor: Tensor
+    before: Fields
+    hooks: tuple[tuple[int, Hook], ...]
+
+
+class Outer(TapeNode):
+    """Stands for a history that is older than the trace, and differs from call to call."""
+
+    __slots__ = ()
+
+
+class Trace:
+    """With a `parent`, it records a part of that trace as a graph of its own, such as a branch."""
+
+    def __init__(self, parent: Trace | None = None) -> None:
+        self.parent = parent
+        self.root: Trace = self if parent is None else parent.root
+        self.emit = GraphEmitter()
+        self.floor = now()  # tape nodes from before this are outside the trace
+        self.entries: dict[Node, Entry] = {}
+        self.inputs: dict[Origin, Value] = {}
+        self.written: dict[Cell, Value] = {}
+        self.noted: dict[int, Noted] = {}
+        self.changed: dict[int, Noted] = {}
+        self.grads_read: dict[int, Tensor | None] = {}
+        self.grads_written: dict[int, Tensor | None] = {}
+        self.differentiated = False
+        self.unrelated: list[tuple[list[Edge], list[Edge]]] = []  # older histories that must not lead to older targets
+        self.undo: list[Callable[[], object]] = []
+        self.fed: set[tuple[int, Any]] = set()  # the probes whose values are host scalars
+        self.script: Script = Script() if parent is None else parent.script
+        self.watcher: Watcher = Watcher(self.note) if parent is None else parent.watcher
+        self._adopted: dict[int, Tensor] = {}
+        self._shared: set[Value] = set()  # constants on memory that another library holds
+        self._source: Source | None = None
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Inside, this thread's ops are recorded. Afterwards older handles are as they were."""
+        enabled = mode.grad
+        try:
+            with recording(self):
+                yield
+        finally:
+            mode.grad = enabled
+            for tensor, before, hooks in self.noted.values():
+                if id(tensor) in self.changed:
+                    vars(tensor).update(zip(_ATTRIBUTES, before))
+                if id(tensor) in self.changed or before.view is not None:
+                    tensor._cached = (None, None)
+                if before.edge is not None and self.parent is None:
+                    before.edge[0].hooks = hooks
+
+    # Values
+
+    def apply(
+        self, op: Op, values: Sequence[Payload], sizes: Shape, edges: Sequence[Edge | None] | None
+    ) -> tuple[Sequence[Value], Entry | None]:
+        emit, profiler = self.emit, sys.getprofile()
+        if len(emit.nodes) >= MAX_TRACED_OPS:
+            raise error(RuntimeError, "jit", f"a trace holds at most {MAX_TRACED_OPS:,} ops. Jit the loop's body instead")
+        if profiler is not None:
+            sys.setprofile(None)  # no user code runs here, and being watched would make it several times slower
+        try:
+            emit.source = self._source or user_line()
+            operands = [self.own(value) for value in values]
+            results = emit.add(op, operands, sizes, op.infer(tuple([value.type for value in operands]), sizes))
+            entry = None if edges is None else entry_for(op, sizes, operands, results, edges)
+            if entry is not None:
+                self.entries[emit.nodes[-1]], entry.source = entry, emit.source
+            return results, entry
+        finally:
+            if profiler is not None:
+                sys.setprofile(profiler)
+
+    def own(self, value: Payload | HostScalar) -> Value:
+        if type(value) is Value and value.emit is self.emit:
+            return value
+        if self.parent is not None:
+            outer = self.parent.own(value)
+            return self._input(outer, outer.type)
+        if isinstance(value, HostScalar):
+            return self._input(value.place, TensorType(float64, ()))
+        if not isinstance(value, Array):
+            raise escaped_error()
+        if value.buffer.pins:
+            self._shared.add(self._input(value, value.type))
+        elif not value.type.shape:
+            return self.apply(Constant(value.type.dtype, as_numpy(value).tobytes()), (), (), None)[0][0]
+        return self._input(value, value.type)
+
+    def _input(self, origin: Origin, type: TensorType) -> Value:
+        if origin not in self.inputs:
+            self.inputs[origin] = self.emit.input(type)
+        return self.inputs[origin]
+
+    def is_own(self, cell: Cell) -> bool:
+        return type(cell.value) is Value and cell.value.emit is self.emit
+
+    def read(self, cell: Cell) -> Value:
+        if type(value := cell.value) is Value and value.emit is self.emit:
+            return value
+        return self.written.get(cell) or self._first_value(cell)
+
+    def _first_value(self, cell: Cell) -> Value:
+        if self.parent is not None:
+            return self.own(self.parent.read(cell))
+        if type(cell.value) is not Array:
+            raise escaped_error()
+        return self._input(cell, cell.value.type)
+
+    def write(self, cell: Cell, value: Payload) -> None:
+        value = self.own(value)
+        if self.is_own(cell):
+            if cell.value in self._shared:
+                raise refusal("writing to a tensor made by from_numpy inside the function", "Make it outside")
+            cell.value = value
+        elif value is self._first_value(cell):
+            self.written.pop(cell, None)
+        else:
+            self.written[cell] = value
+
+    # Handles
+
+    def adopt(self, tensor: Tensor) -> None:
+        self._adopted[id(tensor)] = tensor
+
+    def is_new(self, tensor: Tensor) -> bool:
+        """Whether this trace made the handle."""
+        return id(tensor) not in self.noted and (id(tensor) in self._adopted or self.is_own(tensor._cell))
+
+    def note(self, tensor: Tensor) -> None:
+        if id(tensor) not in self.noted and id(tensor) not in self._adopted and not self.is_own(tensor._cell):
+            self.remember(tensor)
+
+    def remember(self, tensor: Tensor) -> None:
+        before = Fields(*[getattr(tensor, name) for name in _ATTRIBUTES])
+        hooks = () if before.edge is None else before.edge[0].hooks
+        self.noted[id(tensor)] = Noted(tensor, before, hooks)
+        if self.parent is not None:
+            self.parent.note(tensor)
+        if before.base is not None:
+            self.note(before.base)
+
+    def will_change(self, tensor: Tensor) -> None:
+        self.note(tensor)
+        if noted := self.noted.get(id(tensor)):
+            self.changed[id(tensor)] = noted
+
+    def read_grad(self, tensor: Tensor) -> Tensor | None:
+        self.note(tensor)
+        if id(tensor) not in self.noted:
+            return tensor._grad
+        if self.parent is not None:
+            return self.parent.read_grad(tensor)
+        if id(tensor) in self.grads_written:
+            return self.grads_written[id(tensor)]
+        grad = self.grads_read.setdefault(id(tensor), tensor._grad)
+        if grad is not None:
+            self.note(grad)
+        return grad
+
+    def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
+        self.note(tensor)
+        if id(tensor) not in self.noted:
+            tensor._grad = grad
+        elif self.parent is None:
+            self.grads_written[id(tensor)] = grad
+        else:
+            raise refusal("setting .grad inside a branch, a hook or a custom backward", "Use autograd.grad there")
+
+    # The tape
+
+    def will_backpropagate(self, roots: Sequence[Edge], targets: Collection[Edge] | None) -> None:
+        root = self.root
+        root.differentiated = True
+        if all(each.before.edge is None or isinstance(each.before.edge[0], Leaf) for each in root.noted.values()):
+            return
+        computed = [edge for edge in frontier(root.floor, roots) if not isinstance(edge[0], Leaf)]
+        if computed and targets is None:
+            raise outer_history_error()
+        if computed and (older := [edge for edge in targets or () if edge[0].order < root.floor]):
+            if leading_to(older, computed):
+                raise outer_history_error()
+            root.unrelated.append((computed, older))
+
+    def differentiate(
+        self, node: TapeNode, douts: Sequence[Tracked | None], wants: tuple[bool, ...]
+    ) -> Sequence[Tracked | None]:
+        if not isinstance(node, Entry):
+            return node.backward(douts, wants)
+        profiler, self._source = sys.getprofile(), node.source
+        sys.setprofile(None)
+        try:
+            return node.backward(douts, wants)
+        finally:
+            self._source = None
+            sys.setprofile(profiler)
+
+
+_ATTRIBUTES = tuple(f"_{name}" for name in Fields._fields)
+
+
+@contextlib.contextmanager
+def recording(trace: Recorder | None) -> Iterator[None]:
+    before, mode.trace = mode.trace, trace
+    try:
+        yield
+    finally:
+        mode.trace = before
+
+
+def running_trace() -> Trace | None:
+    return mode.trace  # type: ignore[return-value]
+
+
+def refusal(what: str, advice: str) -> RuntimeError:
+    return error(RuntimeError, "jit", f"{what} cannot be compiled. {advice}")
+
+
+def outer_history_error() -> RuntimeError:
+    return refusal(
+        "backward() or autograd.grad() into a history that was recorded outside the jitted function",
+        "Detach the tensor that has it, compute it inside, or call backward outside",
+    )

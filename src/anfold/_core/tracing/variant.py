@@ -1,0 +1,158 @@
+"""One trace of a jitted function, with its guards and its programs."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anfold._core.backends.arrays import Array, Form, copy_from_numpy, form_of
+from anfold._core.compiler.eager import copy_as, copy_into
+from anfold._core.compiler.pipeline import compile_graph
+from anfold._core.compiler.program import Program
+from anfold._core.differentiation.tape import Edge
+from anfold._core.frontend.cells import Cell
+from anfold._core.frontend.host_scalars import Script
+from anfold._core.frontend.tensor import Tensor
+from anfold._core.ir.dtypes import float64
+from anfold._core.ir.graph import Graph
+from anfold._core.ir.layout import Layout
+from anfold._core.support.lru import LruCache
+from anfold._core.tracing.calls import Call, Differentiable, Freed
+from anfold._core.tracing.effects import Effects
+from anfold._core.tracing.guards import Guards
+from anfold._core.tracing.handles import Aliasing, Handles
+
+PROGRAMS_PER_TRACE = 8  # one for each arrangement in memory of the inputs
+
+_SCALAR = form_of(float64, Layout((), ()))
+_form = operator.attrgetter("form")
+_value = operator.attrgetter("value")
+
+
+class Match(NamedTuple):
+    """A variant whose guards hold, with the handles and host scalars of this call."""
+
+    variant: Variant
+    tensors: list[Tensor]
+    numbers: list[Any]
+
+
+class Tape(NamedTuple):
+    """How a call joins the eager tape."""
+
+    function: Differentiable
+    ports: list[int]  # the handles whose histories it continues
+    new_leaves: list[int]  # the ports whose handles only require grad once the function has run
+    followed: list[int]  # the outputs that have a history
+
+
+@dataclass(eq=False)
+class Variant:
+    """The graph's inputs are the cells of `state`, the arguments with stand-ins, `scalars` and `constants`."""
+
+    graph: Graph
+    state: list[int]  # places of handles, beginning with those whose cells are written
+    scalars: list[int]  # places in the script
+    constants: list[Array]  # ending with one for each port, which is never read
+    guards: Guards
+    script: Script
+    handles: Handles
+    aliasing: Aliasing
+    effects: Effects
+    tape: Tape | None
+    freed: list[int]  # the outputs whose history the function has used up
+    program: Program | None = None  # the one that ran last
+    _forms: list[Form] = field(default_factory=list)
+    _programs: LruCache[Program] = field(default_factory=lambda: LruCache(PROGRAMS_PER_TRACE))
+    _packed: tuple[list[Any], list[Array]] = field(default_factory=lambda: ([], []))
+
+    def match(self, arguments: list[Tensor]) -> Match | None:
+        if not self.guards.hold() or (numbers := self.script.run()) is None:
+            return None
+        tensors = self.handles.gather(arguments)
+        return None if tensors is None else Match(self, tensors, numbers)
+
+    def mismatch(self, arguments: list[Tensor]) -> str:
+        """In words, why this variant cannot serve a call."""
+        if failure := self.guards.failure():
+            return failure
+        if self.script.run() is None:
+            return "an optimizer's setting or counter changed, and Python code had depended on its value"
+        if self.handles.gather(arguments) is None:
+            return "a tensor that it uses changed in type, requires_grad, hooks or aliasing, or gained or lost its .grad"
+        return "an argument shares elements with another tensor, and one of them is changed"
+
+    def run(self, tensors: list[Tensor], numbers: list[Any]) -> Any:
+        effects = self.effects
+        self.handles.check_histories(tensors)
+        for place, _, followed in effects.assigned:
+            if followed:
+                tensors[place]._check_writable("jit")
+        cells = [tensors[place]._cell for place in self.state]
+        pinned = _make_writable(cells, len(effects.written))
+        arrays = list(map(_value, cells))
+        arrays += [tensor._read() for tensor in tensors[: effects.proxied]]
+        arrays += self._scalar_arrays(numbers)
+        arrays += self.constants
+        results = self._program_for(list(map(_form, arrays)))(arrays)
+        del arrays
+        result = effects.carry_out(tensors, results, self._histories(tensors, results), numbers)
+        for target, place in pinned:
+            copy_into(target, results[place])
+        return result
+
+    def _program_for(self, forms: list[Form]) -> Program:
+        if self.program is None or forms != self._forms:
+            key, donated = tuple(forms), {place: place for place in range(len(self.effects.written))}
+            program = self._programs.get(key) or self._programs.put(key, compile_graph(self.graph, forms, donated))
+            self.program, self._forms = program, forms
+        return self.program
+
+    def _scalar_arrays(self, numbers: list[Any]) -> list[Array]:
+        wanted = [numbers[place] for place in self.scalars]
+        if len(wanted) != len(self._packed[0]) or not all(map(operator.is_, wanted, self._packed[0])):
+            buffer = copy_from_numpy(np.array(wanted, np.float64)).buffer
+            self._packed = wanted, [Array(buffer, place * float64.itemsize, _SCALAR) for place in range(len(wanted))]
+        return self._packed[1]
+
+    def _histories(self, tensors: list[Tensor], results: Sequence[Array]) -> list[Edge | None]:
+        """The history of each output."""
+        tape = self.tape
+        ports = [tensors[place]._history() for place in tape.ports] if tape else []
+        self.effects.toggle(tensors)
+        edges: list[Edge | None] = [None] * len(results)
+        if tape is not None:
+            for port in tape.new_leaves:
+                ports[port] = tensors[tape.ports[port]]._history()
+            call = Call(tape.function, [*self.constants[len(self.constants) - len(ports) :], *results], ports)
+            for output in tape.followed:
+                edges[output] = (call, output)
+        for output in self.freed:
+            edges[output] = (Freed((), (results[output].type,)), 0)
+        return edges
+
+
+def _make_writable(cells: list[Cell], count: int) -> list[tuple[Array, int]]:
+    """Make sure that nothing else can read the first `count` cells.
+
+    One whose memory another library holds is replaced by a copy, and is listed with its place to be written later.
+    """
+    pinned = []
+    for place in range(count):
+        cell: Any = cells[place]
+        cell.version += 1
+        if cell.is_sole_owner() and cell.value.form.dense:
+            continue
+        array = cell.value
+        if array.buffer.pins:
+            pinned.append((array, place))
+            cells[place] = cell = Cell(array)
+        elif array.form.dense and array.form.nbytes == array.buffer.nbytes:
+            cell.claim()
+            continue
+        cell.value = copy_as(array, form_of(array.type.dtype, Layout.dense(array.type.shape, array.form.layout.order())))
+    return pinned

@@ -1,0 +1,36 @@
+"""Finding the op whose gradient first gives NaN."""
+
+from anfold._core.differentiation.mode import mode as _thread
+from anfold._core.support.errors import error
+from anfold._core.tracing.protocols import refuse_in_trace
+
+
+def _switch(enabled: bool, check_nan: bool) -> bool:
+    if not check_nan:
+        raise error(NotImplementedError, "detect_anomaly", "check_nan=False is not supported")
+    refuse_in_trace("detect_anomaly", "Put it round the call of the jitted function")
+    before, _thread.detect_anomaly = _thread.detect_anomaly, enabled
+    return before
+
+
+class detect_anomaly:
+    """Inside, a gradient with a NaN is an error that names its op's forward line. Jitted functions run eagerly."""
+
+    def __init__(self, check_nan: bool = True) -> None:
+        self._check_nan = check_nan
+
+    def __enter__(self) -> None:
+        self._before = _switch(True, self._check_nan)
+
+    def __exit__(self, *exception: object) -> None:
+        _thread.detect_anomaly = self._before
+
+
+class set_detect_anomaly(detect_anomaly):
+    """Switch `detect_anomaly` on or off at once. As a context manager it switches back at the end of the block."""
+
+    def __init__(self, mode: bool, check_nan: bool = True) -> None:
+        self._before = _switch(mode, check_nan)
+
+    def __enter__(self) -> None:
+        pass
