@@ -47,7 +47,9 @@ def gradcheck(
                 if not raise_exception:
                     return False
                 message = f"Jacobian mismatch for output {number} with respect to input {place}"
-                raise error(GradcheckError, "gradcheck", f"{message}\nnumerical:\n{numerical}\nanalytical:\n{analytical}")
+                raise error(
+                    GradcheckError, "gradcheck", f"{message}\nnumerical:\n{numerical}\nanalytical:\n{analytical}"
+                )
     return True
 
 

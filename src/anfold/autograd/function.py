@@ -162,7 +162,9 @@ class _Application(TapeNode):
             ctx._saved = ()
         gradients = list(result) if isinstance(result, tuple) else [result]
         if len(gradients) < len(wants) or any(extra is not None for extra in gradients[len(wants) :]):
-            message = f"backward returned an incorrect number of gradients (expected {len(wants)}, got {len(gradients)})"
+            message = (
+                f"backward returned an incorrect number of gradients (expected {len(wants)}, got {len(gradients)})"
+            )
             raise error(RuntimeError, self.name(), message)
         return [self._fit(place, gradients[place]) for place in range(len(wants))]
 

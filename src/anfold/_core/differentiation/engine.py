@@ -1,5 +1,7 @@
 """Walks the tape backwards."""
 
+from __future__ import annotations
+
 import heapq
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any

@@ -11,6 +11,7 @@ from anfold._core.differentiation.tape import Tracked, eager, frozen
 from anfold._core.ir.emitter import Term
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import Value
+from anfold._core.ir.layout import Layout
 from anfold._core.ops.movement import Movement
 from anfold._core.support.errors import error
 
@@ -94,6 +95,7 @@ class Step(NamedTuple):
     parent: Step | None
     op: Movement
     sizes: Shape
+    source: Layout | None = None  # the strides of the tensor that it was applied to
 
 
 def steps_between(start: Step | None, end: Step | None) -> list[Step]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from anfold._core.frontend.cells import current_trace
@@ -22,7 +22,7 @@ class Script:
         self.recording = True
         self._steps: list[tuple[int, Callable[..., Any], tuple[int, ...]]] = []
         self._decisions: dict[int, Any] = {}  # the values that Python's control flow saw
-        self._places: dict[Hashable, int] = {}
+        self._places: dict[object, int] = {}
 
     def source(self, holder: object, *keys: object) -> HostScalar:
         """The number `holder[key][key]...`, which has to keep its type."""
@@ -132,9 +132,9 @@ class HostScalar:
     __mod__, __rmod__ = _binary(operator.mod), _binary(operator.mod, True)
     __pow__, __rpow__ = _binary(operator.pow), _binary(operator.pow, True)
     __lt__, __le__, __gt__, __ge__ = map(_comparison, (operator.lt, operator.le, operator.gt, operator.ge))
-    __eq__, __ne__ = map(_comparison, (operator.eq, operator.ne))  # type: ignore[assignment]
-    __neg__, __pos__, __abs__ = map(_unary, (operator.neg, operator.pos, abs))
-    __round__, __floor__, __ceil__ = map(_unary, (round, math.floor, math.ceil))
+    __eq__, __ne__ = map(_comparison, (operator.eq, operator.ne))
+    __neg__, __pos__, __abs__ = _unary(operator.neg), _unary(operator.pos), _unary(abs)
+    __round__, __floor__, __ceil__ = _unary(round), _unary(math.floor), _unary(math.ceil)
 
     def __array_ufunc__(self, function: Any, method: str, *operands: object, **options: object) -> Any:
         return self.derive(function, *operands) if method == "__call__" and not options else NotImplemented

@@ -233,7 +233,7 @@ def views(op: Op, x: Tensor, sizes: Shape, picks: Sequence[tuple[Movement, Ints]
             continue
         tensor = object.__new__(Tensor)
         tensor._cell, tensor._type, tensor._edge = x._cell, result.type, edge_of(entry, index)
-        tensor._view, tensor._layout = Step(x._view, movement, movement_sizes), moved
+        tensor._view, tensor._layout = Step(x._view, movement, movement_sizes, x._layout), moved
         if mode.grad or base._edge is None:
             tensor._base, tensor._base_edge = base, base._edge
         tensor._remember(whole, result)

@@ -1,6 +1,5 @@
 """The arguments of a jitted function: what picks a trace, and what stands in for tensors while tracing."""
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,13 +21,13 @@ class Arguments(NamedTuple):
     structure: Structure  # of the pair of positional and keyword arguments
     leaves: list[Any]
     tensors: list[Tensor]
-    key: tuple[Hashable, ...]
+    key: tuple[Any, ...]
 
 
 def take_apart(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     leaves: list[Any] = []
     structure = flatten((args, kwargs), leaves)
-    key: list[Hashable] = [mode.grad, defaults.dtype, structure]
+    key: list[Any] = [mode.grad, defaults.dtype, structure]
     tensors = []
     for leaf in leaves:
         if isinstance(leaf, Tensor):

@@ -30,7 +30,8 @@ def reads_of(code: CodeType) -> Reads:
     scopes = dict.fromkeys(code.co_varnames[:count], "argument") | dict.fromkeys(code.co_freevars, "cell")
     rebound = {name for each in instructions if _stores_variable(each) for name in _names(each)}
     chains: dict[Chain, None] = {}
-    attributes, methods = set(), set()
+    attributes: set[str] = set()
+    methods: set[str] = set()
     place = 0
     while place < len(instructions):
         instruction, place = instructions[place], place + 1

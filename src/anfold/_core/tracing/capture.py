@@ -124,7 +124,7 @@ def _variant(
     scalars = [origin for origin in origins if isinstance(origin, int)]
     constants = [origin for origin in origins if isinstance(origin, Array)]
     operands: list[Operand] = [*map(trace.inputs.__getitem__, cells), *inputs]
-    operands += [*map(trace.inputs.__getitem__, [*scalars, *constants]), *ports]
+    operands += [*map(trace.inputs.__getitem__, scalars), *map(trace.inputs.__getitem__, constants), *ports]
     graph, tape = subgraph.over(operands), None
     edges: list[Edge | None] = [output.edge for output in planner.outputs]
     if ports:

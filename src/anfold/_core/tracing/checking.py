@@ -12,7 +12,7 @@ from anfold._core.tracing.variant import Variant
 def check_same(cached: Variant, fresh: Variant) -> None:
     for (old, _), (new, source) in zip_longest(_facts(cached), _facts(fresh), fillvalue=("nothing", None)):
         if old != new:
-            change = f"`{old}` became `{new}`" if isinstance(old, str) else "a tensor made from Python data changed"
+            change = f"{old!r} became {new!r}" if isinstance(old, str) else "a tensor made from Python data changed"
             message = f"tracing again gave another program, so it depends on Python state that no guard sees: {change}"
             raise error(RuntimeError, "jit", f"{message}. Pass that state as an argument", source)
 

@@ -114,7 +114,7 @@ def _through(argument: Tensor, view: Step | None, layout: Layout | None) -> tupl
     assert layout is not None
     end = argument._view
     for step in steps_between(None, view):
-        end = step._replace(parent=end)
+        end = step._replace(parent=end, source=argument._layout if step.parent is None else step.source)
     return end, layout._replace(offset=layout.offset + argument._logical_layout().offset)
 
 
@@ -192,7 +192,7 @@ class Planner:
     def _plan_new_handles(self, owners: dict[object, int]) -> None:
         """A cell that several handles share gets a hidden handle on all of it, which comes last and is made first."""
         trace, recipes = self._trace, self.effects.recipes
-        hidden = []
+        hidden: list[Recipe] = []
         for cell, count in Counter(tensor._cell for tensor in self._new).items():
             if count > 1 and cell not in owners:
                 whole = trace.read(cell)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import reprlib
 import struct
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain, repeat
 from types import BuiltinMethodType, MethodType
 from typing import Any, NamedTuple
@@ -78,9 +78,9 @@ class _Identity:
         return isinstance(other, _Identity) and other.target is self.target
 
 
-def fingerprint(value: Any) -> Hashable:
+def fingerprint(value: Any) -> object:
     """Equal for two values only if no code can tell them apart. Floats compare by their bits."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in (int, bool, str, bytes, range, MethodType, BuiltinMethodType) or value is None:
         return kind, value
     if kind is float:

@@ -144,7 +144,7 @@ def _jitted_class(original: Any) -> Any:
 def _jit_module(module: Any, check: bool) -> Any:
     if hasattr(type(module), "_jitted"):
         module = module._jitted._function
-    wrapper = object.__new__(_jitted_class(type(module)))
+    wrapper = object.__new__(_jitted_class(cast("Any", type(module))))
     object.__setattr__(wrapper, "__dict__", vars(module))
     object.__setattr__(wrapper, "_jitted", Jitted(module, check))
     return wrapper

@@ -104,7 +104,9 @@ class Trace:
     ) -> tuple[Sequence[Value], Entry | None]:
         emit, profiler = self.emit, sys.getprofile()
         if len(emit.nodes) >= MAX_TRACED_OPS:
-            raise error(RuntimeError, "jit", f"a trace holds at most {MAX_TRACED_OPS:,} ops. Jit the loop's body instead")
+            raise error(
+                RuntimeError, "jit", f"a trace holds at most {MAX_TRACED_OPS:,} ops. Jit the loop's body instead"
+            )
         if profiler is not None:
             sys.setprofile(None)  # no user code runs here, and being watched would make it several times slower
         try:

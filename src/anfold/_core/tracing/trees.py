@@ -47,7 +47,7 @@ def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
         return kind(*members) if hasattr(kind, "_fields") else kind(members)
     if issubclass(kind, dict):
         return kind(factory, zip(keys, members)) if issubclass(kind, defaultdict) else kind(zip(keys, members))
-    record = kind.__new__(kind)  # type: ignore[call-overload]
+    record = kind.__new__(kind)
     for key, member in zip(keys, members):
         object.__setattr__(record, key, member)
     return record

@@ -83,7 +83,9 @@ class Variant:
         if self.script.run() is None:
             return "an optimizer's setting or counter changed, and Python code had depended on its value"
         if self.handles.gather(arguments) is None:
-            return "a tensor that it uses changed in type, requires_grad, hooks or aliasing, or gained or lost its .grad"
+            return (
+                "a tensor that it uses changed in type, requires_grad, hooks or aliasing, or gained or lost its .grad"
+            )
         return "an argument shares elements with another tensor, and one of them is changed"
 
     def run(self, tensors: list[Tensor], numbers: list[Any]) -> Any:
@@ -154,5 +156,7 @@ def _make_writable(cells: list[Cell], count: int) -> list[tuple[Array, int]]:
         elif array.form.dense and array.form.nbytes == array.buffer.nbytes:
             cell.claim()
             continue
-        cell.value = copy_as(array, form_of(array.type.dtype, Layout.dense(array.type.shape, array.form.layout.order())))
+        cell.value = copy_as(
+            array, form_of(array.type.dtype, Layout.dense(array.type.shape, array.form.layout.order()))
+        )
     return pinned

@@ -1,0 +1,150 @@
+"""Trades time for memory: a part of the forward pass keeps nothing, and runs again during backward."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, cast
+
+from anfold._core.differentiation.engine import backpropagate, frontier
+from anfold._core.differentiation.mode import Payload, grad_mode, mode
+from anfold._core.differentiation.tape import TapeNode, Tracked, freed_error, frozen, now
+from anfold._core.frontend.generators import default_generator
+from anfold._core.frontend.tensor import Tensor
+from anfold._core.support.errors import error
+from anfold._core.tracing.trees import flatten, unflatten
+
+__all__ = ["checkpoint", "checkpoint_sequential"]
+
+
+def checkpoint(
+    function: Callable[..., Any],
+    *args: Any,
+    use_reentrant: bool | None = None,
+    preserve_rng_state: bool = True,
+    **kwargs: Any,
+) -> Any:
+    """`function(*args, **kwargs)`, keeping only the arguments for backward.
+
+    Either value of `use_reentrant` gives what PyTorch gives for False. The second run draws the same random numbers
+    from the default generator, unless `preserve_rng_state` is off.
+    """
+    for name in ("context_fn", "determinism_check", "debug", "early_stop"):
+        if name in kwargs:
+            raise error(NotImplementedError, "checkpoint", f"{name} is not supported")
+    if not mode.grad:
+        return function(*args, **kwargs)
+    replay = _Replay(function, (args, kwargs), preserve_rng_state)
+    result = function(*args, **kwargs)
+    leaves: list[Any] = []
+    structure, made = flatten(result, leaves), replay.made_among(leaves)
+    if not made:
+        return result
+    node = _Checkpoint(replay, [leaves[place] for place in made])
+    for index, place in enumerate(made):
+        leaves[place] = _handle(leaves[place], leaves[place]._read(), (node, index))
+    return unflatten(structure, iter(leaves))
+
+
+def checkpoint_sequential(
+    functions: Iterable[Callable[..., Any]],
+    segments: int,
+    input: Any,
+    use_reentrant: bool | None = None,
+    preserve_rng_state: bool = True,
+) -> Any:
+    """Run `functions` one after another, with a checkpoint round each of the `segments` but the last."""
+    layers = list(functions)
+    if not 1 <= segments <= len(layers):
+        raise error(ValueError, "checkpoint_sequential", f"cannot cut {len(layers)} functions into {segments} segments")
+
+    def run(start: int, stop: int, value: Any) -> Any:
+        for layer in layers[start:stop]:
+            value = layer(value)
+        return value
+
+    size = len(layers) // segments
+    for start in range(0, size * (segments - 1), size):
+        input = checkpoint(run, start, start + size, input, preserve_rng_state=preserve_rng_state)
+    return run(size * (segments - 1), len(layers), input)
+
+
+def _handle(like: Tensor, value: Payload, edge: Any) -> Tensor:
+    tensor = Tensor._wrap(value, edge)
+    tensor._layout = like._layout
+    return tensor
+
+
+class _Replay:
+    """A call that is about to be made, such that it can be made again."""
+
+    def __init__(self, function: Callable[..., Any], arguments: Any, preserve_rng_state: bool) -> None:
+        leaves: list[Any] = []
+        self._function, self._structure = function, flatten(arguments, leaves)
+        self._leaves = [_handle(x, frozen(x._read()), x._history()) if isinstance(x, Tensor) else x for x in leaves]
+        self._random_state = default_generator._state._read() if preserve_rng_state else None
+        self.floor = now()
+
+    def made_among(self, leaves: Sequence[Any]) -> list[int]:
+        """The places of the tensors whose history the call has added to."""
+        edges = [leaf._history() if isinstance(leaf, Tensor) else None for leaf in leaves]
+        return [place for place, edge in enumerate(edges) if edge is not None and edge[0].order > self.floor]
+
+    def run(self, gradient: Tracked) -> list[Tensor]:
+        def late(value: Payload) -> Payload:
+            """A compiler would otherwise share this work with the first run, and so keep all of that alive."""
+            return value if mode.trace is None else cast("Tracked", Tracked(value).after(Tracked(gradient.value))).value
+
+        arguments = (_handle(x, late(x._read()), x._edge) if isinstance(x, Tensor) else x for x in self._leaves)
+        args, kwargs = unflatten(self._structure, arguments)
+        leaves: list[Any] = []
+        with grad_mode(True), _random_state(self._random_state and late(self._random_state)):
+            flatten(self._function(*args, **kwargs), leaves)
+        return [leaves[place] for place in self.made_among(leaves)]
+
+
+@contextlib.contextmanager
+def _random_state(value: Payload | None) -> Iterator[None]:
+    state = default_generator._state
+    if value is None:
+        yield
+        return
+    before = state._read()
+    state._assign(Tensor._wrap(value), "checkpoint")
+    try:
+        yield
+    finally:
+        state._assign(Tensor._wrap(before), "checkpoint")
+
+
+class _Checkpoint(TapeNode):
+    """Stands for all that a call recorded. Its edges are the older histories that the call continued."""
+
+    __slots__ = ("_replay",)
+
+    def __init__(self, replay: _Replay, results: Sequence[Tensor]) -> None:
+        super().__init__(frontier(replay.floor, [x._edge for x in results]), tuple([x._type for x in results]))
+        self._replay: _Replay | None = replay
+
+    def name(self) -> str:
+        return "checkpoint"
+
+    def release(self) -> None:
+        self._replay = None
+
+    def is_freed(self) -> bool:
+        return self._replay is None
+
+    def backward(self, douts: Sequence[Tracked | None], wants: tuple[bool, ...]) -> Sequence[Tracked | None]:
+        replay = self._replay
+        if replay is None:
+            raise freed_error(self.name())
+        results = replay.run(next(dout for dout in douts if dout))
+        edges: list[Any] = [x._edge for x in results]
+        if tuple([x._type for x in results]) != self.types or set(frontier(replay.floor, edges)) != set(self.edges):
+            message = "the function used or gave other tensors when it ran again. It must not change in between"
+            raise error(RuntimeError, "checkpoint", message)
+        del results
+        roots = [(edge, dout) for edge, dout in zip(edges, douts) if dout]
+        found = backpropagate(roots, None, mode.grad, mode.grad, replay.floor)
+        return [edge and found.get(edge) for edge in self.edges]
