@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from anfold._core.support.settings import settings
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 POOL_ALLOWANCE = 32 << 20  # free bytes that may always stay pooled
-GUARD_BYTE = 0xA5
+GUARD_BYTE = 0x7B  # a huge number in every dtype, so that reading one shows
 
 
 class Pool:
@@ -96,10 +97,11 @@ class PooledBuffer(Buffer):
 class GuardedBuffer(Buffer):
     """A buffer between guard bytes, and filled with them, to catch kernels that stray or read unwritten memory."""
 
-    __slots__ = ()
+    __slots__ = ("gaps",)
 
     def __init__(self, nbytes: int) -> None:
         self.block = None
+        self.gaps: Sequence[tuple[int, int]] = ()  # ranges inside it that must stay untouched as well
         block = np.full(nbytes + 3 * ALIGNMENT, GUARD_BYTE, np.uint8)
         self.address = (block.ctypes.data // ALIGNMENT + 2) * ALIGNMENT
         self.block, self.nbytes, self.capacity, self.pins = block, nbytes, nbytes, 0
@@ -109,7 +111,8 @@ class GuardedBuffer(Buffer):
         if self.block is not None:
             pool.live_bytes -= self.nbytes
             start = self.address - self.block.ctypes.data
-            if set(self.block[:start].tobytes() + self.block[start + self.nbytes :].tobytes()) != {guard}:
+            ranges = [(-start, 0), *self.gaps, (self.nbytes, len(self.block))]
+            if any(set(self.block[start + low : start + high].tobytes()) != {guard} for low, high in ranges):
                 overruns.append(self.nbytes)
 
 

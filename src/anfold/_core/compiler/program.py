@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from anfold._core.backends.arrays import Array, Form, as_numpy, form_of
 from anfold._core.backends.cpu.arguments import ARENA, FAILED_CHECK, FAILED_VALUE, FIRST_BUFFER
 from anfold._core.backends.cpu.tables import Table
-from anfold._core.backends.memory import ForeignBuffer, allocate
+from anfold._core.backends.memory import ForeignBuffer, GuardedBuffer, allocate
 from anfold._core.ir.op import Op
 from anfold._core.loops.launches import Band, Launch, Operand, Plan
 from anfold._core.ops.control import Host
 from anfold._core.passes.cluster import Refusal
+from anfold._core.passes.plan_memory import unused_ranges
 from anfold._core.support.errors import error
 from anfold._core.support.observers import observers
 
@@ -50,6 +51,8 @@ class Program:
         buffers = [allocate(nbytes) for nbytes in self._buffer_bytes]
         if self._steps:
             arena = allocate(self._arena_bytes) if self._arena_bytes else None
+            if type(arena) is GuardedBuffer:
+                arena.gaps = unused_ranges(self.plan)
             addresses = [0, 0, arena.address if arena else 0]
             addresses += [each.buffer.address + each.offset for each in inputs]
             addresses += [buffer.address for buffer in buffers]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from anfold._core.loops.launches import Band, Launch, Plan, Storage
 from anfold._core.passes.bands import slab_of
+from anfold._core.support.settings import settings
 
 ALIGNMENT = 64  # a cache line, so that no two threads share one by accident
 
@@ -29,6 +30,21 @@ def plan_memory(plan: Plan, reuse: bool = True) -> Plan:
     shared = [[storage for storage in step if not storage.slab] for step in steps]
     plan.arena_bytes = _pack(shared, {storage: storage.nbytes for step in shared for storage in step}, private, reuse)
     return plan
+
+
+def unused_ranges(plan: Plan) -> list[tuple[int, int]]:
+    """The bytes of the arena that belong to no storage at any time. With guard bytes on, some follow each storage."""
+    used = []
+    for band in plan.bands:
+        for storage in _temporaries(band.launches):
+            for thread in range(band.threads if storage.slab else 1):
+                start = storage.offset + thread * band.private_bytes
+                used.append((start, start + (storage.slab * band.grain or storage.nbytes)))
+    ranges, end = [], 0
+    for low, high in [*sorted(used), (plan.arena_bytes, plan.arena_bytes)]:
+        ranges += [(end, low)] if end < low else []
+        end = max(end, high)
+    return ranges
 
 
 def _temporaries(launches: Iterable[Launch]) -> list[Storage]:
@@ -58,9 +74,9 @@ def _pack(steps: Sequence[Sequence[Storage]], sizes: Mapping[Storage, int], star
     last = {storage: step for step, storages in enumerate(steps) for storage in storages}
     gaps: list[tuple[int, int]] = []  # (start, end), sorted and never touching
     placed: set[Storage] = set()
-    end = start
+    end, guard = start, ALIGNMENT * settings.guard_bytes
     for step, storages in enumerate(steps):
-        lengths = {storage: -(-sizes[storage] // ALIGNMENT) * ALIGNMENT for storage in storages}
+        lengths = {storage: -(-sizes[storage] // ALIGNMENT) * ALIGNMENT + guard for storage in storages}
         for storage in sorted((s for s in storages if s not in placed), key=lambda s: -lengths[s]):
             length = lengths[storage]
             gap = min((gap for gap in gaps if gap[1] - gap[0] >= length), key=lambda gap: gap[1] - gap[0], default=None)
