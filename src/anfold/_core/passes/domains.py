@@ -29,6 +29,8 @@ class Domain(NamedTuple):
 
     def loops(self) -> tuple[Ints, Ints]:
         """The extents of the loops, and which of them are inner ones."""
+        if not self.size:
+            return (0,), ()
         cuts = sorted(self.cuts | {1, self.size}, reverse=True)
         spans = list(itertools.pairwise(cuts))
         axes = [axis for axis, span in enumerate(spans) if any(low <= span[1] < high for low, high in self.inner)]
@@ -52,6 +54,8 @@ def domain_of(loop: Loop) -> Domain:
 def join(first: Domain, second: Domain) -> Domain | None:
     """One domain for the loops of both: they have the same points, or one runs once for each row of the other."""
     large, small = (first, second) if first.size >= second.size else (second, first)
+    if not small.size:
+        return None
     if small.size == large.size:
         if large.inner and small.inner and large.inner != small.inner:
             return None
