@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+
+import anfold as af
+from anfold import nn
+from anfold.utils.checkpoint import checkpoint, checkpoint_sequential
+
+
+def gradients(call, compiled):
+    af.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.Dropout(), nn.Tanh(), nn.Linear(3, 3)), af.randn(4, 3)
+
+    def forward(x):
+        return call(model, call(model, x)).square().sum()
+
+    def step(x):
+        (af.jit(forward) if compiled == "forward" else forward)(x).backward()
+
+    (af.jit(step) if compiled == "step" else step)(x)
+    return np.concatenate([each.flatten().tolist() for each in (*[p.grad for p in model.parameters()], af.rand(2))])
+
+
+@pytest.mark.parametrize("compiled", ["nothing", "forward", "step"])
+@pytest.mark.parametrize(
+    "call",
+    [checkpoint, lambda model, x: checkpoint_sequential(model, 2, x), lambda model, x: checkpoint(checkpoint, model, x)],
+    ids=["plain", "sequential", "nested"],
+)
+def test_gradients_and_later_draws_are_unchanged(call, compiled):
+    expected = gradients(lambda model, x: model(x), "nothing")
+    np.testing.assert_allclose(gradients(call, compiled), expected, rtol=1e-4, atol=1e-6)
+
+
+def test_second_order(jit):
+    f = jit(lambda x: checkpoint(lambda pair, *, k: {"y": (pair[0] * pair[1]).sin() * k}, (x, x.exp()), k=2)["y"])
+    assert af.autograd.gradgradcheck(f, af.tensor([0.3, 0.5], dtype=af.float64, requires_grad=True))
+
+
+def deep(x):
+    for _ in range(4):
+        x = x.tanh()
+    return x
+
+
+def test_only_the_input_is_kept(jit):
+    x = af.rand(10_000, requires_grad=True)
+    before = af.memory_allocated()
+    y = jit(lambda x: checkpoint(deep, x).sum())(x)
+    assert y.requires_grad and af.memory_allocated() - before < 1000
+
+
+def test_a_function_that_changes_is_refused():
+    weights = [af.ones(1, requires_grad=True)]
+    y = checkpoint(lambda x: x * weights[0], af.ones(1))
+    weights[0] = af.ones(1, requires_grad=True)
+    with pytest.raises(RuntimeError, match="other tensors"):
+        y.backward()
