@@ -124,7 +124,8 @@ def test_once_differentiable():
 def test_a_saved_output_makes_no_cycle():
     gc.disable()
     try:
-        assert weakref.ref(ScaledExp.apply(leaf(1.0), leaf(1.0), 1.0).grad_fn)() is None
+        node = weakref.ref(ScaledExp.apply(leaf(1.0), leaf(1.0), 1.0).grad_fn)
+        assert node() is None
     finally:
         gc.enable()
 

@@ -30,7 +30,7 @@ def frozen(module):
 def test_the_tape_keeps_only_what_backward_reads(jit, make, tensors_kept):
     op, x = jit(make()), af.rand(SHAPE, requires_grad=True)
     for _ in ("miss", "hit"):
-        x.grad, before = None, af.memory_allocated() - (0 if x.grad is None else BYTES)
+        before = af.memory_allocated()
         h = x + 1
         y = op(h).sum()
         del h

@@ -53,9 +53,9 @@ def test_training_leaves_nothing_behind(no_collector, compiled):
 
     def train(steps):
         for _ in range(steps):
-            optimizer.param_groups[0]["lr"] *= 0.99
+            optimizer.param_groups[0]["lr"] *= 0.99 if compiled == "step" else 1
             run(af.ones(2, 4))
-        return af.memory_allocated() if compiled == "step" else 0, len(gc.get_objects())
+        return af.memory_allocated(), len(gc.get_objects())
 
     run = af.jit(step) if compiled == "step" else step
     train(3)

@@ -110,12 +110,14 @@ def _fetches(
     fetches: dict[int, Fetch] = {}
 
     def add(tensor: Tensor | None, fetch: Fetch) -> None:
-        if tensor is not None and (place := places.of(tensor)) >= arguments and place not in fetches:
+        while tensor is not None:
+            place = places.of(tensor)
+            if place < arguments or place in fetches:  # a second way to the same handle, which has to lead there again
+                fetches[len(tensors)] = fetch
+                tensors.append(tensor)
+                return
             fetches[place] = fetch
-            add(tensor._base, lambda found: found[place]._base)
-        elif tensor is not None:  # a second way to the same handle, which has to lead there again
-            fetches[len(tensors)] = fetch
-            tensors.append(tensor)
+            tensor, fetch = tensor._base, attribute(place, "_base")
 
     def attribute(place: int, name: str) -> Fetch:
         return lambda found: getattr(found[place], name)

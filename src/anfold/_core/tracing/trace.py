@@ -60,7 +60,6 @@ class Trace:
 
     def __init__(self, parent: Trace | None = None) -> None:
         self.parent = parent
-        self.root: Trace = self if parent is None else parent.root
         self.emit = GraphEmitter()
         self.floor = now()  # tape nodes from before this are outside the trace
         self.entries: dict[Node, Entry] = {}
@@ -75,10 +74,14 @@ class Trace:
         self.undo: list[Callable[[], object]] = []
         self.fed: set[tuple[int, Any]] = set()  # the probes whose values are host scalars
         self.script: Script = Script() if parent is None else parent.script
-        self.watcher: Watcher = Watcher(self.note) if parent is None else parent.watcher
+        self.watcher: Watcher = Watcher() if parent is None else parent.watcher
         self._adopted: dict[int, Tensor] = {}
         self._shared: set[Value] = set()  # constants on memory that another library holds
         self._source: Source | None = None
+
+    @property
+    def root(self) -> Trace:
+        return self if self.parent is None else self.parent.root
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

@@ -55,13 +55,12 @@ class Watcher:
     *exposed*: a container is watched whole, and any other object in each attribute that some user code names.
     """
 
-    def __init__(self, note: Callable[[Tensor], None]) -> None:
+    def __init__(self) -> None:
         self.probes: dict[tuple[int, Any], Probe] = {}
         self.snapshots: dict[int, Snapshot] = {}
         self.strings: set[str] = set()  # the constants of user code, outside optimisers
         self.stepping = False
         self.roots: list[object] = []  # what certainly outlives the trace, beside globals and classes
-        self._note = note
         self._arrays: list[tuple[NDArray[Any], bytes, str]] = []
         self._exposed: dict[int, object] = {}
         self._objects: list[tuple[object, str]] = []  # the exposed ones that have attributes
@@ -106,7 +105,7 @@ class Watcher:
         label = chain.name
         for is_attribute, key in chain.steps:
             if isinstance(value, Tensor):
-                self._note(value)
+                value._note()
                 if not is_attribute or hasattr(Tensor, key):
                     return
             if is_attribute and key in _APPENDERS and isinstance(value, _SEQUENCES):
