@@ -23,7 +23,10 @@ from anfold._core.backends.cpu.target import Processor
 
 LINE = 16  # words; what threads write often lies this far apart, since processors fetch cache lines in pairs
 SPINS = 20_000  # about half a millisecond, longer than Python takes between two ops
-SPINS_PER_YIELD = 256  # so that a thread which shares its core with the one it waits for lets that one run
+# An idle worker offers its core often, so that on a busy machine it is seldom stopped while it holds a task. The caller
+# does so only when a worker has clearly been stopped, since it may not get its core back for milliseconds.
+WORKER_SPINS_PER_YIELD = 256
+CALLER_SPINS_PER_YIELD = 32_768
 
 
 class TableWord(enum.IntEnum):
@@ -106,11 +109,11 @@ def _claim(function: Function) -> None:
             function.call("task", VOID, band, bases, number, thread)
 
 
-def _pause(function: Function, spins: Variable, processor: Processor) -> None:
+def _pause(function: Function, spins: Variable, per_yield: int, processor: Processor) -> None:
     spins.set(spins.get() + 1)
     if processor.is_x86:
         function.call("llvm.x86.sse2.pause", VOID)
-    with function.when((spins.get() % SPINS_PER_YIELD).eq(0)):
+    with function.when((spins.get() % per_yield).eq(0)):
         function.call("sched_yield", I32)
 
 
@@ -132,7 +135,7 @@ def _share(function: Function, processor: Processor) -> None:
     with function.repeat() as again:
         again.set((state.load_atomic() & MEMBERS).ne(0))
         with function.when(again.get()):
-            _pause(function, spins, processor)
+            _pause(function, spins, CALLER_SPINS_PER_YIELD, processor)
 
 
 def _run(function: Function) -> None:
@@ -170,7 +173,7 @@ def _work(function: Function, processor: Processor) -> None:
                     last_job.set(seen & -JOB)
                 spins.set(function.word(0))
             else:
-                _pause(function, spins, processor)
+                _pause(function, spins, WORKER_SPINS_PER_YIELD, processor)
         with function.when(spins.get() > SPINS):
             pool.at(I64, PoolWord.SLEEPERS).update_atomic("add", 1)
             function.call("read", I64, descriptor, function.reserve(I8), 1)
