@@ -67,8 +67,8 @@ def test_backward_hooks_see_what_pytorchs_see(wants_gradient):
         layer.register_full_backward_pre_hook(note)
         layer.register_full_backward_hook(note)
         x = fw.ones(1, requires_grad=wants_gradient)
-        first, _, label = layer(x, 1.0, fw.ones(1, requires_grad=wants_gradient))
-        (first * 3 + x * 7).sum().backward()
+        first, second, label = layer(x, 1.0, fw.ones(1, requires_grad=wants_gradient))
+        (first * 3 + second * 5 + x * 7).sum().backward()
         return seen, label, layer.gain.grad.item()
 
     assert record(anfold) == record(torch)

@@ -20,6 +20,8 @@ __all__ = ["Module"]
 
 Member = TypeVar("Member")
 
+_NAME_SETS = ("_parameter_names", "_buffer_names", "_module_names", "_transient_names")
+
 
 class _Members(MutableMapping[str, Member], Generic[Member]):
     """A module's attributes of one kind. Their values live only in its `__dict__`, which makes reading them cheap."""
@@ -60,7 +62,7 @@ class Module(Hooked):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         module = super().__new__(cls)
-        vars(module).update(training=True, _parameter_names={}, _buffer_names={}, _module_names={}, _transient_names={})
+        vars(module).update({names: {} for names in _NAME_SETS}, training=True, _hooks=())
         return module
 
     def __init__(self) -> None:
@@ -68,8 +70,7 @@ class Module(Hooked):
 
     def __copy__(self) -> Self:
         copy = type(self).__new__(type(self))
-        own = set(vars(copy)) - {"training"}
-        vars(copy).update({name: value.copy() if name in own else value for name, value in vars(self).items()})
+        vars(copy).update(vars(self), **{names: vars(self)[names].copy() for names in _NAME_SETS})
         return copy
 
     # Registration
@@ -135,8 +136,8 @@ class Module(Hooked):
             names[name] = None
 
     def _forget(self, name: str) -> None:
-        for names in (self._parameter_names, self._buffer_names, self._module_names, self._transient_names):
-            names.pop(name, None)
+        for names in _NAME_SETS:
+            vars(self)[names].pop(name, None)
 
     def __delattr__(self, name: str) -> None:
         object.__delattr__(self, name)
