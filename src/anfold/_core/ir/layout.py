@@ -108,8 +108,11 @@ class Layout(NamedTuple):
 
     def replace_axis(self, axis: int, dims: Iterable[tuple[int, int]], shift: int = 0) -> Layout:
         """Put the (extent, stride) pairs of `dims` in the place of `axis`."""
+        return self.replace_axes(range(axis, axis + 1), dims, shift)
+
+    def replace_axes(self, axes: range, dims: Iterable[tuple[int, int]], shift: int = 0) -> Layout:
         pairs = list(zip(self.shape, self.strides))
-        pairs[axis : axis + 1] = dims
+        pairs[axes.start : axes.stop] = dims
         return Layout(tuple([pair[0] for pair in pairs]), tuple([pair[1] for pair in pairs]), self.offset + shift)
 
     def through(self, view: Layout) -> Layout | None:

@@ -6,6 +6,7 @@ lie in memory that way, and a network stays channels-last from its first convolu
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.composite import Composite
 from anfold._core.ops.contraction import Contract
 from anfold._core.ops.indexing import Update
-from anfold._core.ops.movement import Dense, DenseRows, Flip, Slice, Stack, Windows, pad
+from anfold._core.ops.movement import Dense, DenseRows, Flip, Slice, Windows, pad
 from anfold._core.ops.reductions import matches
 
 
@@ -147,12 +148,14 @@ class ConvolutionInput(Convolving):
         widest = [(max(0, *[p.padding[0] for p in axis]), max(0, *[p.padding[1] for p in axis])) for axis in phases]
         padded = pad(dout, dict(enumerate(widest, 1)), dense=True)
         parts = [self._part(padded, widest, weight, phase, shape) for phase in itertools.product(*phases)]
+        # The phases interleave: each position gets an axis for the remainder behind it.
+        parts = [part.unsqueeze(*range(2, 2 * len(space) + 1, 2)) for part in parts]
         for axis, stride in reversed(list(enumerate(strides, 1))):
-            if stride > 1:
-                stacks = [emit(Stack(axis + 1), *parts[i : i + stride]) for i in range(0, len(parts), stride)]
-                parts = [s.reshape((*s.shape[:axis], s.shape[axis] * stride, *s.shape[axis + 2 :])) for s in stacks]
-                parts = [part.slice(axis, 0, space[axis - 1]) for part in parts]
-        return [_move(parts[0], -1, 1).cast(inputs[0].dtype)]
+            parts = [emit.concat(parts[i : i + stride], 2 * axis) for i in range(0, len(parts), stride)]
+        result = parts[0].reshape((shape[0], *map(operator.mul, counts, strides), shape[-1]))
+        for axis, extent in enumerate(space, 1):
+            result = result.slice(axis, 0, extent)
+        return [_move(result, -1, 1).cast(inputs[0].dtype)]
 
     def _phases(self, axis: int, count: int, dout: Term, weight: Term) -> list[_Phase]:
         stride, (before, _), dilation = list(zip(*self.sliding))[axis]

@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from anfold._core.ir.op import Op
-from anfold._core.loops.kernels import Multiply, Nest, Schedule
+from anfold._core.loops.kernels import Multiply, Nest, Pack, Schedule
 from anfold._core.loops.launches import Band, Launch, Operand, Plan, Storage
 
 PARALLEL_COST = 24_000  # cycles; sharing less work than this costs more than it saves
@@ -19,8 +19,11 @@ CACHE_BYTES = 256 << 10  # what one task's step should touch, to stay in a core'
 PRODUCT_ROWS = 64  # of a task, to outweigh fetching the right operand
 FINE_UNITS = 8  # for each thread; a band with fewer units cannot be cut to suit the cache
 COLUMN_STEP = 32  # columns are cut at multiples of every vector and panel
+IDLE_PARTS = 32  # threads that idle for less than one such part of a band count as balanced
 MOST_LAUNCHES = 64  # in a band, since everything that they share stays alive until it ends
-MOST_PUT_OFF = 12  # launches that may wait for a band to end
+MINOR_SHARE = 16  # a launch this many times cheaper than its neighbour does not end a band
+MOST_PUT_OFF = 32  # small launches that may wait for a band to end
+MAJOR_WEIGHT = 4  # a large one counts as this many, since its operands stay alive meanwhile
 
 
 class Slab(NamedTuple):
@@ -110,38 +113,44 @@ def _grow(band: Band, waiting: collections.deque[Launch], threads: int) -> list[
     members.add(band.launches[0])
     ahead: list[Launch] = []
     later: list[Launch] = []
-    while waiting and band.units > 1 and len(band.launches) < MOST_LAUNCHES and len(later) < MOST_PUT_OFF:
+    patience = MOST_PUT_OFF
+    while waiting and band.units > 1 and len(band.launches) < MOST_LAUNCHES and patience > 0:
         launch = waiting[0]
         if isinstance(launch.kernel, Op) or launch.branches:
             break
         waiting.popleft()
         blocked = members.guards(launch) or put_off.guards(launch) or put_off.conflicts(launch)
         conflicts = members.conflicts(launch)
-        if not blocked and not conflicts and _is_minor(launch, band):
-            ahead.append(launch)
-        elif (
-            not blocked
-            and (conflicts or _shares(launch, members))
-            and (units := _units_with(band, launch, conflicts, threads))
-        ):
+        feeds = isinstance(launch.kernel, Pack) and launch.units % band.units == 0  # its product comes next
+        related = not blocked and (conflicts or feeds or _shares(launch, members))
+        if related and (units := _units_with(band, launch, conflicts, threads)):
             band.launches.append(launch)
             band.units = units
             members.add(launch)
+        elif not blocked and not conflicts and _is_minor(launch, band):
+            ahead.append(launch)
         else:
             later.append(launch)
             put_off.add(launch)
+            patience -= 1 if launch.cost < PARALLEL_COST else MAJOR_WEIGHT
     waiting.extendleft(reversed(later))
     return ahead
 
 
 def _is_minor(launch: Launch, band: Band) -> bool:
-    """Whether `launch` could not start a band of its own, and so loses nothing by running alone before this one."""
-    return launch.units == 1 or launch.cost < TASK_COST // 8 < band.launches[0].cost // 8
+    """Whether `launch` loses little by running alone before this band, instead of starting one of its own."""
+    return launch.units == 1 or launch.cost < min(PARALLEL_COST, band.launches[-1].cost // MINOR_SHARE)
 
 
 def _shares(launch: Launch, members: _Hazards) -> bool:
-    """Whether `launch` reads, unit by unit, something that the band reads or writes as well."""
-    return any(operand.storage in members.uses and slab_of(launch, operand) for operand in launch.operands)
+    """Whether each unit of `launch` reads something that the same unit of the band has at hand."""
+    for operand in launch.operands:
+        if operand.storage in members.uses and (slab := slab_of(launch, operand)):
+            assert operand.storage is not None
+            others = (slab_of(use.launch, use.operand) for use in members.uses[operand.storage])
+            if any(other and other.pitch == slab.pitch and other.low == slab.low for other in others):
+                return True
+    return False
 
 
 def _units_with(band: Band, launch: Launch, conflicts: list[tuple[_Use, _Use]], threads: int) -> int | None:
@@ -193,8 +202,21 @@ def _cut(band: Band, threads: int) -> None:
             pieces = -(-(sharing if serial_inside else tasks) // rows)
             band.column_grain = -(-first.shape[-1] // (pieces * COLUMN_STEP)) * COLUMN_STEP
             tasks = rows
-    band.grain = -(-band.units // tasks)
-    step = COLUMN_STEP if any(launch.is_flat for launch in band.launches) else 2
-    if band.grain >= 8 * step:
-        band.grain = min(-(-band.grain // step) * step, band.units)
+    band.grain = -(-band.units // tasks) if band.column_grain or sharing == 1 else _even_grain(band, tasks, sharing)
     band.threads = min(sharing, band.tasks)
+
+
+def _even_grain(band: Band, tasks: int, threads: int) -> int:
+    """The grain, for about this many tasks, that leaves the threads least idle and cuts no vector or tile in two."""
+    step = COLUMN_STEP if any(launch.is_flat and launch.units == band.units for launch in band.launches) else 2
+
+    def grain_for(count: int) -> int:
+        grain = -(-band.units // count)
+        return -(-grain // step) * step if grain >= 4 * step else grain
+
+    def waste(grain: int) -> int:
+        rounds = -(-band.units // (grain * threads))
+        return (rounds * grain * threads - band.units) * IDLE_PARTS // band.units
+
+    near = (tasks, tasks - threads, tasks + threads, tasks + 2 * threads, tasks + 3 * threads)
+    return min([grain_for(count) for count in near if count > 0], key=waste)

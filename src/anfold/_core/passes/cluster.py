@@ -23,6 +23,7 @@ MOST_COPIES = 4  # kernels that may each compute the same cheap value
 MOST_RECOMPUTED = 4  # ops in a chain that is computed again rather than stored
 MOST_REORDERED = 64  # kernels that one merge may move, which keeps clustering linear
 SIBLING_DISTANCE = 256  # nodes between two readers of one value; merging further ones would keep results alive longer
+SHORT_ROW, HEAVY_NODES, CRAMPED_SIZE = 16, 12, 256  # see `_cramps`: two vectors, and work that outweighs a copy
 WIDE_ROW = 128  # elements; a column reduction over wider rows reads memory in strides, and others should not join it
 
 
@@ -113,6 +114,8 @@ class _Clustering:
             domain = region.domain and (region.domain if size == 1 else join(region.domain, domain_of(loop)))
             if domain is None or len(region.nodes) >= MOST_NODES or len(region.reads) >= MOST_OPERANDS:
                 return None
+            if _cramps(region, domain):
+                return None
             domains.append(domain)
         return domains
 
@@ -128,15 +131,18 @@ class _Clustering:
         return [value for value in region.reads if value.node is not None and isinstance(value.node.op, Loop)]
 
     def merge_siblings(self) -> None:
-        readers: dict[Value, list[Node]] = {}
+        """Merge regions that read the same value, and those that only move a single number of the state."""
+        readers: dict[Value | None, list[Node]] = {}
         for region in sorted(self.roots, key=lambda region: region.position):
-            for value in region.reads:
-                if not region.closed and region.domain and value.type.size >= region.domain.size:
+            if not region.closed and region.domain:
+                shared: list[Value | None] = [value for value in region.reads if value.type.size >= region.domain.size]
+                counter = region.domain.size == 1 and not region.before
+                for value in [None] if counter else shared:
                     readers.setdefault(value, []).append(self.roots[region][0])
-        for nodes in readers.values():
+        for value, nodes in readers.items():
             for pair in itertools.pairwise(nodes):
                 first, second = sorted((self.home[node] for node in pair), key=lambda region: region.position)
-                if second.position - first.position <= SIBLING_DISTANCE:
+                if value is None or second.position - first.position <= SIBLING_DISTANCE:
                     self.merge(first, second)
 
     def merge(self, first: Region, second: Region) -> str | None:
@@ -166,6 +172,8 @@ class _Clustering:
     def unprofitable(self, first: Region, second: Region, domain: Domain) -> str | None:
         if len(first.nodes | second.nodes) > MOST_NODES or len(first.reads | second.reads) > MOST_OPERANDS:
             return "the kernel would grow too large"
+        if _cramps(first, domain) or _cramps(second, domain):
+            return "much arithmetic would run on rows too short for whole vectors"
         if domain.inner and domain.inner[-1][0] > WIDE_ROW:
             for region, other in ((first, second), (second, first)):
                 assert region.domain is not None
@@ -220,6 +228,13 @@ def _reachable(
         seen.update(fresh)
         stack += fresh
     return seen
+
+
+def _cramps(region: Region, domain: Domain) -> bool:
+    """Whether `domain` cuts the long loop of a heavy region into short ones with ragged ends."""
+    if region.domain is None or domain.inner or len(region.nodes) < HEAVY_NODES or domain.size < CRAMPED_SIZE:
+        return False
+    return domain.row_length < SHORT_ROW <= region.domain.row_length and domain.row_length % (SHORT_ROW // 2) != 0
 
 
 def _label(node: Node) -> str:

@@ -1,12 +1,11 @@
 """Turns an outlined graph into launches on storage."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from anfold._core.ir.dtypes import DType, int64, uint8
 from anfold._core.ir.graph import Graph, Node, Value
-from anfold._core.ir.layout import Layout, dense_strides
+from anfold._core.ir.layout import Layout, coalesce, dense_strides
 from anfold._core.loops.kernels import Branch, Multiply, Pack, Sort
 from anfold._core.loops.launches import Launch, Operand, Origin, Plan, Result, Storage
 from anfold._core.ops.control import Cond, Host
@@ -81,28 +80,32 @@ class _Lowering:
             self.launches.append(lower_nest(op, inputs, outputs))
 
     def product(self, node: Node, op: Product) -> None:
-        dtype, rank = node.output.dtype, len(op.left.shape)
-        rows, columns = op.left.shape[op.batch : rank - op.depth], op.right.shape[-1]
-        right, source, panel = op.right, self.storage(node.inputs[1]), self.target.panel_columns(dtype)
+        dtype, left, right, columns = node.output.dtype, op.left, op.right, op.right.shape[-1]
+        source, panel = self.storage(node.inputs[1]), self.target.panel_columns(dtype)
         pitch = panel
         if right.strides[-1] != 1 or columns % (panel // 2) or abs(right.strides[-2]) * dtype.itemsize >= FAR_STRIDE:
             source, right = self.pack(node, op, panel)
             pitch = right.strides[-2]
-        spread = right.replace_axis(
-            op.batch, [*[(n, 0) for n in rows], (right.shape[op.batch], right.strides[op.batch])]
+        parallel = len(left.shape) - op.depth
+        depth_axes = range(parallel, len(left.shape))
+        right = Layout(
+            (*left.shape[:parallel], *right.shape[op.batch :]),
+            (*right.strides[: op.batch], *[0] * (parallel - op.batch), *right.strides[op.batch :]),
+            right.offset,
         )
-        shape = (*op.left.shape, columns)
-        out = packed(shape, [*range(rank - op.depth), rank])
+        # Packing may have put neighbouring depth axes next to each other, which makes for longer runs.
+        depth, strides = coalesce(left.shape[parallel:], [[x.strides[a] for a in depth_axes] for x in (left, right)])
+        left, right = (x.replace_axes(depth_axes, zip(depth, steps)) for x, steps in zip((left, right), strides))
+        shape = (*left.shape, columns)
         operands = [
-            Operand(self.storage(node.inputs[0]), op.left),
-            Operand(source, spread),
-            Operand(self.storage(node.output), out, writes=True),
+            Operand(self.storage(node.inputs[0]), left),
+            Operand(source, right),
+            Operand(self.storage(node.output), packed(shape, [*range(parallel), len(left.shape)]), writes=True),
         ]
-        cost = math.prod(op.left.shape) * max(columns, panel) // PRODUCTS_PER_CYCLE
-        details = (op.batch, len(rows), op.depth, pitch)
-        self.launches.append(
-            Launch(Multiply(dtype), shape, operands, _origin(node, "matmul"), cost, rank - op.depth, True, details)
-        )
+        cost = left.size * max(columns, panel) // PRODUCTS_PER_CYCLE
+        details = (op.batch, parallel - op.batch, len(depth), pitch)
+        origin = _origin(node, "matmul")
+        self.launches.append(Launch(Multiply(dtype), shape, operands, origin, cost, parallel, True, details))
 
     def pack(self, node: Node, op: Product, panel: int) -> tuple[Storage, Layout]:
         """The right operand as panels, packed once for all its products, at [batch..., depth..., panel, column]."""

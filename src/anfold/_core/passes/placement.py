@@ -16,7 +16,7 @@ from anfold._core.ops.reductions import Reduction
 from anfold._core.ops.sources import Constant, Generated
 
 # A reduction along its outermost axis is cut into parts that threads can share and caches can hold.
-PART_ELEMENTS = 16384
+PART_ELEMENTS = 4096
 LEAST_PART_ROWS = 32  # keeps the partial results small beside the operand
 MOST_PARTS = 1024
 

@@ -12,6 +12,7 @@ from anfold._core.ops.reductions import Sum
 from anfold._core.passes.placement import Placer, View, over_domain, reach
 
 # A deep product with a small result is cut along its depth, so that each thread reads a part of the operands.
+DEEP = 8  # times the longer side of the result
 LEAST_PART_DEPTH = 128
 LEAST_PARTS, MOST_PARTS = 4, 64
 OPERAND_SHARE = 4  # the partial results together are at most the operands' size divided by this
@@ -34,7 +35,7 @@ def place_contraction(placer: Placer, op: Contract, left: View, right: View, sha
     down, across = left.layout.permute(axes.rows).coalesced(), right.layout.permute(axes.columns).coalesced()
     operands = sum(min(reach(x.layout), x.source.type.size) for x in (left, right))
     limit = min(depth // LEAST_PART_DEPTH, operands // (OPERAND_SHARE * math.prod(shape)), MOST_PARTS)
-    parts = largest_divisor(deep[0].shape[0], limit)
+    parts = largest_divisor(deep[0].shape[0], limit) if depth >= DEEP * max(rows, columns) else 1
     if parts >= LEAST_PARTS:
         length = deep[0].shape[0] // parts
         batch = tuple(_joined(Layout((parts,), (d.strides[0] * length,)), b) for b, d in zip(batch, deep))
