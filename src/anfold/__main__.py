@@ -1,0 +1,6 @@
+"""`python -m anfold`."""
+
+from anfold.cli import main
+
+if __name__ == "__main__":
+    main()
