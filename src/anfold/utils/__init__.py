@@ -1,5 +1,5 @@
-"""Data loading, and other help around a training loop."""
+"""Data loading and activation checkpointing."""
 
-from anfold.utils import data
+from anfold.utils import checkpoint, data
 
-__all__ = ["data"]
+__all__ = ["checkpoint", "data"]
