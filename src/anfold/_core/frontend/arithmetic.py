@@ -8,11 +8,13 @@ from collections.abc import Callable
 import numpy as np
 
 from anfold._core.frontend.arguments import check_choice, check_floating, check_same_dtype, public, refuse
+from anfold._core.frontend.conversion import clone
 from anfold._core.frontend.promotion import (
     PLAIN_NUMBERS,
     Operand,
     binary,
     convert,
+    elementwise,
     evaluate,
     result_dtype,
 )
@@ -22,7 +24,7 @@ from anfold._core.ops import formulas, special
 from anfold._core.ops.arithmetic import Add, Copysign, Div, Maximum, Minimum, Mul, Sub
 from anfold._core.ops.elementwise import Elementwise
 from anfold._core.ops.formulas import Formula
-from anfold._core.ops.transcendental import Atan2, Pow
+from anfold._core.ops.transcendental import Atan2, Pow, Sqrt
 
 __all__ = [
     "add", "addcdiv", "addcmul", "arctan2", "atan2", "clamp", "clamp_max", "clamp_min", "clip", "copysign", "div",
@@ -35,11 +37,11 @@ ADD, SUB, MUL, DIV = Add(), Sub(), Mul(), Div()
 
 # Exponents that need no general power, which costs tens of times as much.
 SIMPLE_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
-    1: lambda x: x.clone(),
+    1: clone,
     2: lambda x: evaluate(formulas.square, x),
     3: lambda x: evaluate(formulas.cube, x),
     4: lambda x: evaluate(formulas.fourth_power, x),
-    0.5: lambda x: x.sqrt(),
+    0.5: lambda x: elementwise(Sqrt(), x),
     -0.5: lambda x: evaluate(formulas.rsqrt, x),
     -1: lambda x: binary(DIV, 1, x),
     -2: lambda x: evaluate(formulas.inverse_square, x),

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import builtins
 
-import ml_dtypes
-
 from anfold._core.frontend import promotion
 from anfold._core.frontend.arguments import dtype_of, public, refuse
 from anfold._core.frontend.promotion import Operand, defaults
@@ -47,7 +45,7 @@ class finfo(Limits):
         type = dtype_of(type, defaults.dtype)
         if not type.is_floating_point:
             raise error(TypeError, "finfo", f"expected a floating-point dtype, got {type.name}. Use iinfo")
-        limits = ml_dtypes.finfo(type.numpy)
+        limits = promotion.float_limits(type)
         self.resolution = 10.0**-limits.precision
         self.min, self.max, self.eps = map(builtins.float, (limits.min, limits.max, limits.eps))
         self.smallest_normal = self.tiny = builtins.float(limits.tiny)

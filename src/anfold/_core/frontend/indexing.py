@@ -153,14 +153,14 @@ def _scatterers(
     """The public function that carries out a plan, and its in-place form."""
     name = plan.__name__.removeprefix("_plan_")
 
-    @functools.wraps(plan)
     def copying(input: Tensor, *args: P.args, **kwargs: P.kwargs) -> Tensor:
         return plan(input, *args, **kwargs).applied_to(input)
 
-    @functools.wraps(plan)
     def writing(input: Tensor, *args: P.args, **kwargs: P.kwargs) -> Tensor:
         return scatter_into(input, plan(input, *args, **kwargs), name + "_")
 
+    for function in (copying, writing):
+        functools.update_wrapper(function, plan)
     return public(copying, name), public(writing, name + "_")
 
 

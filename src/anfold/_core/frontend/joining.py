@@ -182,7 +182,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 @public
 def tensor_split(input: Tensor, indices_or_sections: Dims | Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     axis, extent = _split_axis(input, dim)
-    cuts = tolist(indices_or_sections) if isinstance(indices_or_sections, Tensor) else indices_or_sections
+    cuts: Any = tolist(indices_or_sections) if isinstance(indices_or_sections, Tensor) else indices_or_sections
     if isinstance(cuts, tuple | list):
         bounds = itertools.pairwise((0, *integers(cuts, "an index"), extent))
         return tuple(input[(*[slice(None)] * axis, slice(*pair))] for pair in bounds)

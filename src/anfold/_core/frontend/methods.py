@@ -149,11 +149,11 @@ class Methods(Functions, GradientMethods):
         return float(exchange.number_of(self, "float", ValueError))
 
     __index__ = exchange.as_index
-    __repr__ = printing.describe  # type: ignore[assignment]
-    __format__ = printing.formatted  # type: ignore[assignment]
+    __repr__ = printing.describe
+    __format__ = printing.formatted
     __copy__ = copying.shallow_copy
     __deepcopy__ = copying.deep_copy
-    __reduce__ = copying.reduce  # type: ignore[assignment]
+    __reduce__ = copying.reduce
 
     __array_priority__ = 1000  # so that NumPy leaves `array * tensor` to the tensor
     __dlpack__ = exchange.to_dlpack

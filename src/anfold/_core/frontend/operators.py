@@ -15,7 +15,7 @@ from anfold._core.ops.elementwise import Elementwise
 
 Operator = Callable[[Tensor, Any], Tensor]
 
-OPERANDS = (Tensor, float, int, np.number, np.bool_, HostScalar)
+OPERANDS: Any = (Tensor, float, int, np.number, np.bool_, HostScalar)
 
 
 def forward(function: Callable[[Any, Any], Tensor]) -> Operator:

@@ -134,7 +134,7 @@ def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Operand = 1, 
 
 @public
 def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] | Tensor = 2) -> Tensor:
-    named = dims.tolist() if isinstance(dims, Tensor) else dims
+    named: Any = dims.tolist() if isinstance(dims, Tensor) else dims
     if not isinstance(named, tuple | list):
         if not 0 <= integer(named, "dims") <= min(len(a._shape), len(b._shape)):
             raise refuse(f"cannot contract {named} dimensions of {list(a._shape)} and {list(b._shape)}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -116,10 +116,14 @@ def element(value: Operand, dtype: DType) -> Tensor:
     return constant(value, dtype)
 
 
+def float_limits(dtype: DType) -> Any:
+    return ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
+
+
 @functools.cache
 def _room(dtype: DType) -> tuple[Number, Number]:
     if dtype.is_floating_point:
-        largest = float(ml_dtypes.finfo(dtype.numpy).max)
+        largest = float(float_limits(dtype).max)
         return -largest, largest
     low, high = dtypes.extremes(dtype)
     return low or -high, high  # negative numbers wrap into an unsigned type

@@ -139,11 +139,11 @@ def _placed_extreme(x: Tensor, dim: int, keepdim: bool, greatest: bool) -> Value
 
 
 @overload
-def max(input: Tensor, other: Tensor | None = None) -> Tensor: ...
+def max(input: Tensor, other: Tensor | None = None, /) -> Tensor: ...
 @overload
 def max(input: Tensor, dim: int, keepdim: bool = False) -> ValuesAndIndices: ...
 @public
-def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:  # type: ignore[misc]
+def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
     """The greatest element; or along `dim` the greatest and their places; or the greater of two tensors."""
     if isinstance(dim, Tensor) or other is not None:
         return maximum(input, dim if other is None else other)
@@ -151,11 +151,11 @@ def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor 
 
 
 @overload
-def min(input: Tensor, other: Tensor | None = None) -> Tensor: ...
+def min(input: Tensor, other: Tensor | None = None, /) -> Tensor: ...
 @overload
 def min(input: Tensor, dim: int, keepdim: bool = False) -> ValuesAndIndices: ...
 @public
-def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:  # type: ignore[misc]
+def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
     """The least element; or along `dim` the least and their places; or the lesser of two tensors."""
     if isinstance(dim, Tensor) or other is not None:
         return minimum(input, dim if other is None else other)

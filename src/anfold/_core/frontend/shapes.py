@@ -59,7 +59,7 @@ def reshape(input: Tensor, *shape: Dims) -> Tensor:
 
 
 @public
-def view(input: Tensor, *size: Dims) -> Tensor:
+def view(input: Tensor, *size: Dims | DType) -> Tensor:
     """Like `reshape`, but an error where that would copy."""
     if size and type(size[0]) is DType:
         raise refuse(f"viewing the bits as another dtype is not supported, got {size[0]}", NotImplementedError)

@@ -1,0 +1,219 @@
+"""Runs the samples that PyTorch tests its own operators with, on both frameworks, eagerly and under jit.
+
+    python tests/operator_samples.py                        # all of them; rewrites docs/ops.md
+    python tests/operator_samples.py sort nn.functional.    # the operators with these names or prefixes
+
+It compares values, dtypes, shapes, first gradients and which results are views. The test suite runs a part of it.
+"""
+
+import argparse
+import collections
+import functools
+import itertools
+import sys
+import textwrap
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+
+import anfold
+
+SAMPLES_PER_OPERATOR = 25
+TOLERANCE = {torch.float16: 2e-2, torch.bfloat16: 1e-1, torch.float32: 2e-3, torch.float64: 1e-6}
+REQUIRED_RIGHT = 200
+PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
+
+# No two frameworks agree on random numbers, on unwritten memory or on what lies outside a view.
+NOT_COMPARABLE = (
+    "as_strided", "bernoulli", "cauchy", "dropout", "empty", "exponential", "fractional", "geometric", "lowrank",
+    "multi_head_attention", "multinomial", "log_normal", "rand", "resize", "rrelu", "scaled_dot_product", "uniform",
+)  # fmt: skip
+
+
+class Verdict(NamedTuple):
+    word: str  # right, eager only, refuses, wrong or untried
+    detail: str = ""
+
+
+class Outcome(NamedTuple):
+    arrays: list  # the results, then the gradients of the operands
+    dtypes: list
+    views: list  # whether each result shares the elements of the first operand
+
+
+def lookup(framework, name):
+    """What the samples of the operator `name` are passed to, or None if the framework lacks it."""
+    if name == "where":
+        return lambda chosen, condition, other: framework.where(condition, chosen, other)
+    if name == "einsum":
+        return lambda operands, equation: framework.einsum(equation, *operands)
+    function = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), framework)
+    if callable(function) and not isinstance(function, type):
+        return function
+    member = getattr(framework.Tensor, name, None)
+    return member if member is None or callable(member) else lambda tensor: getattr(tensor, name)
+
+
+def operators(dtype=torch.float32):
+    return [
+        op
+        for op in op_db
+        if op.supports_dtype(dtype, "cpu")
+        and op.name != "normal"
+        and not any(word in op.name for word in NOT_COMPARABLE)
+        and lookup(anfold, op.name)
+    ]
+
+
+def dtype_name(dtype):
+    return str(dtype).rpartition(".")[2]
+
+
+def as_array(tensor):
+    tensor = tensor.detach()
+    return np.array((tensor.double() if tensor.is_floating_point() else tensor).numpy())
+
+
+def translate(framework, value):
+    if isinstance(value, torch.Tensor):
+        dtype = getattr(framework, dtype_name(value.dtype))
+        return framework.tensor(as_array(value), dtype=dtype, requires_grad=value.requires_grad)
+    if isinstance(value, torch.dtype | torch.memory_format | torch.layout):
+        return getattr(framework, dtype_name(value))
+    return str(value) if isinstance(value, torch.device) else tuple(value) if isinstance(value, torch.Size) else value
+
+
+def shares_elements(a, b):
+    if isinstance(a, anfold.Tensor):
+        return a._cell is b._cell
+    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+
+
+def run(framework, op, sample, jit=False):
+    translated = tree_map(functools.partial(translate, framework), ((sample.input, *sample.args), dict(sample.kwargs)))
+    leaves, structure = tree_flatten(translated)
+    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, framework.Tensor)]
+    operands, function = [leaves[place] for place in places], lookup(framework, op.name)
+
+    def call(*tensors):
+        given = dict(zip(places, tensors))
+        args, kwargs = tree_unflatten([given.get(place, leaf) for place, leaf in enumerate(leaves)], structure)
+        returned = function(*args, **kwargs)
+        return list(returned) if isinstance(returned, tuple | list) else [returned]
+
+    results = [each for each in (anfold.jit(call) if jit else call)(*operands) if isinstance(each, framework.Tensor)]
+    arrays = [as_array(result) for result in results]
+    views = [result.numel() > 0 and shares_elements(result, operands[0]) for result in results if operands]
+    followed = [result for result in results if result.requires_grad]
+    if followed:
+        weights = [np.sin(1.0 + np.arange(each.numel())).reshape(tuple(each.shape)) for each in followed]
+        framework.autograd.backward(followed, [framework.tensor(w).to(r.dtype) for w, r in zip(weights, followed)])
+    for operand in operands:
+        if operand.requires_grad:
+            arrays.append(np.zeros(tuple(operand.shape)) if operand.grad is None else as_array(operand.grad))
+    return Outcome(arrays, [dtype_name(result.dtype) for result in results], views)
+
+
+def difference(got, want, tolerance):
+    """How two outcomes differ, or an empty string."""
+    if got.dtypes != want.dtypes or len(got.arrays) != len(want.arrays):
+        return f"dtypes {got.dtypes}, not {want.dtypes}"
+    for place, (ours, theirs) in enumerate(zip(got.arrays, want.arrays)):
+        what = f"{'result' if place < len(want.dtypes) else 'gradient'} {place}"
+        if ours.shape != theirs.shape:
+            return f"{what} has the shape {ours.shape}, not {theirs.shape}"
+        exact = theirs.dtype.kind != "f"
+        close = ours == theirs if exact else np.isclose(ours, theirs, tolerance, tolerance, equal_nan=True)
+        if not close.all():
+            return f"{what} has {ours[~close][:4]}, not {theirs[~close][:4]}"
+    return "" if got.views == want.views else f"views {got.views}, not {want.views}"
+
+
+def judge_sample(op, sample, tolerance, jit):
+    try:
+        want = run(torch, op, sample)
+    except Exception:
+        return Verdict("untried")
+    for mode in ("eager", "jit") if jit else ("eager",):
+        try:
+            got = run(anfold, op, sample, jit=mode == "jit")
+        except Exception as failure:
+            word = "eager only" if mode == "jit" and "while jit traces" in str(failure) else "refuses"
+            return Verdict(word, f"{mode}: {type(failure).__name__}: {str(failure).partition(chr(10))[0]}")
+        if found := difference(got, want, tolerance):
+            return Verdict("wrong", f"{mode}: {found}")
+    return Verdict("right" if want.arrays else "untried")
+
+
+def judge(op, dtype=torch.float32, count=SAMPLES_PER_OPERATOR, every=1, jit=True):
+    """The worst verdict on every `every`th of an operator's first `count` samples."""
+    differentiate = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu") and dtype.is_floating_point
+    verdicts = {"untried": Verdict("untried")}
+    with warnings.catch_warnings(action="ignore"):
+        samples = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=differentiate), count))
+        for sample in samples[::-1][::every]:
+            word, detail = judge_sample(op, sample, TOLERANCE.get(dtype, 2e-3), jit)
+            verdicts[word] = Verdict(word, detail and f"{detail}\n    on {sample.summary()[:300]}")
+    return next(verdicts[word] for word in ("wrong", "refuses", "eager only", "right", "untried") if word in verdicts)
+
+
+def page(verdicts):
+    """The text of docs/ops.md."""
+    counts = collections.Counter(verdict.word for verdict in verdicts.values())
+    rows = collections.defaultdict(list)
+    for name, verdict in sorted(verdicts.items()):
+        module = next((each for each in ("nn.functional", "linalg", "special") if name.startswith(each + ".")), "")
+        rows[verdict.word, module].append(f"`{name.removeprefix(module + '.')}`")
+    summary = (
+        f"PyTorch {torch.__version__.partition('+')[0]} tests its operators with a database of samples. Anfold ran up to "
+        f"{SAMPLES_PER_OPERATOR} float32 samples of each operator that it has, eagerly and under `jit`, and compared "
+        "results, dtypes, shapes, first gradients and aliasing with PyTorch's, to an absolute and relative tolerance "
+        f"of {TOLERANCE[torch.float32]}. **{counts['right'] + counts['eager only']} operators are right on every "
+        f"sample, {counts['right']} of them under `jit` too, and {counts['wrong']} give a wrong answer.** A name with "
+        "a suffix, such as `max.binary`, is one way to call an operator and counts as one. Random operators, attention, "
+        "and operators only for integers have tests of their own and are not listed."
+    )
+    sections = {
+        "right": "Right on every sample, eagerly and under jit",
+        "eager only": "Right on every sample, but some need a tensor's value, which is an error under jit",
+        "refuses": "Right on some samples, and an error on the others",
+        "wrong": "Wrong on a sample",
+    }
+    lines = ["# Supported operators", "", "`python tests/operator_samples.py` writes this page.", ""]
+    lines.append(textwrap.fill(summary, 120))
+    for word, title in sections.items():
+        if counts[word]:
+            lines += ["", f"## {title}", "", "| where | operators |", "| --- | --- |"]
+            for (_, module), names in sorted(row for row in rows.items() if row[0][0] == word):
+                lines.append(f"| {f'`anfold.{module}`' if module else '`anfold`, `Tensor`'} | {', '.join(names)} |")
+    return "\n".join(lines) + "\n"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help="operators, or prefixes that end in a dot")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--eager", action="store_true", help="leave jit out")
+    options = parser.parse_args()
+    dtype, verdicts = getattr(torch, options.dtype), {}
+    prefixes = tuple(name for name in options.names if name.endswith("."))
+    for op in operators(dtype):
+        if not options.names or op.name in options.names or op.name.startswith(prefixes):
+            verdict = verdicts[op.full_name] = judge(op, dtype, jit=not options.eager)
+            if verdict.word in ("wrong", "refuses"):
+                print(f"{op.full_name}: {verdict.word}, {verdict.detail}", flush=True)
+    counts = collections.Counter(verdict.word for verdict in verdicts.values())
+    print(dict(counts))
+    complete = not options.names and not options.eager and dtype is torch.float32
+    if complete:
+        PAGE.write_text(page(verdicts))
+    return counts["wrong"] > 0 or (complete and counts["right"] < REQUIRED_RIGHT)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
