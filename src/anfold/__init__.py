@@ -1,5 +1,10 @@
 """Anfold: a deep-learning training framework and compiler with the interface of PyTorch."""
 
+from math import e as e
+from math import inf as inf
+from math import nan as nan
+from math import pi as pi
+
 from anfold import autograd as autograd
 from anfold import backends as backends
 from anfold import cuda as cuda
@@ -8,6 +13,7 @@ from anfold import nn as nn
 from anfold import optim as optim
 from anfold import profiler as profiler
 from anfold import special as special
+from anfold import testing as testing
 from anfold import utils as utils
 from anfold._core.frontend.api import *  # noqa: F403
 from anfold._core.tracing.api import *  # noqa: F403

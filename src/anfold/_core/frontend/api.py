@@ -14,6 +14,7 @@ from anfold._core.frontend.generators import *
 from anfold._core.frontend.indexing import *
 from anfold._core.frontend.joining import *
 from anfold._core.frontend.methods import Tensor as Tensor
+from anfold._core.frontend.mutation import *
 from anfold._core.frontend.pointwise import *
 from anfold._core.frontend.printing import *
 from anfold._core.frontend.products import *

@@ -14,8 +14,13 @@ from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir.dtypes import DType, Number
 from anfold._core.ir.layout import Ints
 from anfold._core.ops.arrangement import Fill
+from anfold._core.ops.logic import Require
 from anfold._core.ops.movement import Broadcast, Permute, Reshape, Slice
 from anfold._core.ops.sources import Iota
+
+
+class BadElementError(RuntimeError):
+    """An element outside the range that an op accepts."""
 
 
 def fresh(x: Tensor, shape: Ints | None = None) -> Tensor:
@@ -65,3 +70,8 @@ def repeated(number: Number, dtype: DType, shape: Ints) -> Tensor:
 def iota(extent: int, axes_after: int = 0) -> Tensor:
     """0, 1, 2, ... as int64, shaped to broadcast along the axis that has `axes_after` more behind it."""
     return reshaped(apply(Iota(), sizes=check_limits((extent,))), (extent,) + (1,) * axes_after)
+
+
+def require(x: Tensor, condition: Tensor, caller: str, message: str) -> Tensor:
+    """`x`, and an error for the user's op `caller` when the program finds the condition false anywhere."""
+    return apply(Require(BadElementError, caller, message), x, condition)

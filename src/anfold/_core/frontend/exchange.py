@@ -13,7 +13,7 @@ from anfold._core.backends.arrays import Array, as_numpy, copy_from_numpy, form_
 from anfold._core.compiler.eager import copy_as
 from anfold._core.differentiation.mode import mode
 from anfold._core.frontend.arguments import public, refuse
-from anfold._core.frontend.cells import Cell
+from anfold._core.frontend.cells import Cell, steps_between
 from anfold._core.frontend.devices import DeviceLike, check_device
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir import dtypes
@@ -81,8 +81,7 @@ def _settled(x: Tensor, op: str) -> Array:
     assert isinstance(cell.value, Array)
     if not cell.value.buffer.pins:
         dtype, shape = cell.value.type.dtype, cell.value.form.layout.shape
-        root = x if x._base is None else x._base
-        layout = root._layout if root._view is None else None
+        layout = x._layout if x._view is None else steps_between(None, x._view)[0].source
         form = form_of(dtype, Layout.dense(shape, layout.order() if layout else None))
         if cell.value.form is not form or not cell.is_sole_owner():
             cell.value = copy_as(cell.value, form)

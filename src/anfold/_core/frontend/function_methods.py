@@ -139,7 +139,10 @@ class FunctionMethods:
     vsplit = joining.vsplit
 
     copy_ = mutation.copy_
+    diagonal_scatter = mutation.diagonal_scatter
     fill_ = mutation.fill_
+    select_scatter = mutation.select_scatter
+    slice_scatter = mutation.slice_scatter
     zero_ = mutation.zero_
 
     abs = pointwise.abs
@@ -229,6 +232,7 @@ class FunctionMethods:
     diag = rearranging.diag
     diag_embed = rearranging.diag_embed
     diagflat = rearranging.diagflat
+    fill_diagonal_ = rearranging.fill_diagonal_
     flip = rearranging.flip
     fliplr = rearranging.fliplr
     flipud = rearranging.flipud
@@ -319,6 +323,8 @@ class FunctionMethods:
     sort = sorting.sort
     topk = sorting.topk
 
+    corrcoef = statistics.corrcoef
+    cov = statistics.cov
     diff = statistics.diff
     dist = statistics.dist
     norm = statistics.norm
@@ -445,6 +451,10 @@ class FunctionMethods:
     cumprod_ = in_place(cumprod)
     cumsum_ = in_place(cumsum)
     renorm_ = in_place(renorm)
+    squeeze_ = shapes.in_place_view(squeeze)
+    unsqueeze_ = shapes.in_place_view(unsqueeze)
+    transpose_ = shapes.in_place_view(transpose)
+    t_ = shapes.in_place_view(t)
 
     bool = conversion.converter(dtypes.bool_)
     byte = conversion.converter(dtypes.uint8)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec
 
 from anfold._core.differentiation.mode import mode
-from anfold._core.frontend.arguments import check_storable, joint_shape, public, refuse
+from anfold._core.frontend.arguments import axis_of, check_storable, joint_shape, public, refuse
 from anfold._core.frontend.building import filled, stretched
 from anfold._core.frontend.promotion import FULL_FLOATS, PLAIN_NUMBERS, Operand, constant, convert, element
 from anfold._core.frontend.tensor import Tensor, apply, apply_in_place
@@ -14,17 +14,9 @@ from anfold._core.ir.dtypes import bool_
 from anfold._core.ops.arithmetic import Where
 from anfold._core.ops.elementwise import Elementwise
 
+__all__ = ["diagonal_scatter", "select_scatter", "slice_scatter"]
+
 P = ParamSpec("P")
-
-
-def check_writable(x: Tensor) -> None:
-    """Refuse early what the write itself would, for callers that have effects before it."""
-    base = x if x._base is None else x._base
-    if mode.grad and base._edge is not None and base._is_leaf():
-        raise refuse(
-            "a leaf tensor that requires grad, or a view of one, is being used in an in-place operation. "
-            "Do it under no_grad(), or on a clone"
-        )
 
 
 def overwrite(target: Tensor, source: Tensor, op: str) -> Tensor:
@@ -85,3 +77,30 @@ def accumulating(function: Callable[..., Tensor], op: Elementwise) -> Callable[.
 
     write.__name__, write.__doc__ = name, general.__doc__
     return write
+
+
+def _replaced(x: Tensor, part: Callable[[Tensor], Tensor], src: Tensor) -> Tensor:
+    result = x.clone()
+    target = part(result)
+    if target._shape != src._shape:
+        raise refuse(f"expected a source of {list(target._shape)}, got {list(src._shape)}")
+    copy_(target, src)
+    return result
+
+
+@public
+def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
+    return _replaced(input, lambda x: x.select(dim, index), src)
+
+
+@public
+def slice_scatter(
+    input: Tensor, src: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Tensor:
+    key = (*[slice(None)] * axis_of(dim, len(input._shape)), slice(start, end, step))
+    return _replaced(input, lambda x: x[key], src)
+
+
+@public
+def diagonal_scatter(input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    return _replaced(input, lambda x: x.diagonal(offset, dim1, dim2), src)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Unpack
 
 from anfold._core.frontend.arguments import (
     Dims,
@@ -16,25 +19,23 @@ from anfold._core.frontend.arguments import (
     shape_of,
     with_extent,
 )
-from anfold._core.frontend.building import flattened, fresh, iota, repeated, reshaped, sliced, stretched
+from anfold._core.frontend.building import flattened, fresh, iota, repeated, require, reshaped, sliced, stretched
+from anfold._core.frontend.creation import Options, created
 from anfold._core.frontend.exchange import check_not_traced, item
-from anfold._core.frontend.promotion import convert
+from anfold._core.frontend.joining import stack
+from anfold._core.frontend.promotion import Operand, convert
+from anfold._core.frontend.selection import coordinates, true_places_of_count
 from anfold._core.frontend.shapes import diagonal, transpose
 from anfold._core.frontend.sorting import search_sorted
 from anfold._core.frontend.tensor import Tensor, apply
-from anfold._core.ir.dtypes import INTEGERS
+from anfold._core.ir.dtypes import INTEGERS, bool_, int64
 from anfold._core.ops.indexing import CheckIndex, Gather
-from anfold._core.ops.logic import Require
 from anfold._core.ops.movement import Concat, Flip
 
 __all__ = [
     "diag", "diag_embed", "diagflat", "flip", "fliplr", "flipud", "repeat_interleave", "roll", "rot90", "tile", "trace",
-    "tril", "triu",
+    "tril", "tril_indices", "triu", "triu_indices",
 ]  # fmt: skip
-
-
-class RepeatsError(RuntimeError):
-    """Counts of repeats that are negative, or that miss the promised total."""
 
 
 @public
@@ -100,20 +101,14 @@ def _owners(counts: Tensor, total: int | None) -> Tensor:
     """Each place of `counts`, as often as it says."""
     if counts._dtype not in INTEGERS or len(counts._shape) != 1:
         raise refuse(f"repeats must be an int or a vector of integers, got {counts._type}")
-    counts = apply(
-        Require(RepeatsError, "repeat_interleave", "repeats cannot be negative, got {value}"), counts, counts >= 0
-    )
+    counts = require(counts, counts >= 0, "repeat_interleave", "repeats cannot be negative, got {value}")
     found = counts.sum()
     if total is None:
         check_not_traced(
             "repeat_interleave", "without output_size, the shape of its result depends on a tensor's value"
         )
         total = item(found)
-    apply(
-        Require(RepeatsError, "repeat_interleave", "the repeats sum to {value}, not to output_size"),
-        found,
-        found == total,
-    )
+    require(found, found == total, "repeat_interleave", "the repeats sum to {value}, not to output_size")
     owners = search_sorted(counts.cumsum(0), iota(*shape_of(total)), right=True)
     return apply(CheckIndex("repeat_interleave", False), owners.clamp_max(counts._shape[0] - 1), sizes=counts._shape)
 
@@ -185,3 +180,29 @@ def diagflat(input: Tensor, offset: int = 0) -> Tensor:
 def trace(input: Tensor) -> Tensor:
     check_rank(input, 2, 2)
     return diagonal(input).sum()
+
+
+@public
+def fill_diagonal_(input: Tensor, fill_value: Operand, wrap: bool = False) -> Tensor:
+    """With `wrap`, the diagonal of a tall matrix starts again, after a gap of one row."""
+    check_rank(input, 2)
+    if len(input._shape) > 2 and len(set(input._shape)) > 1:
+        raise refuse(f"all dimensions must be of equal size, got {list(input._shape)}")
+    rows, *others = (iota(extent, after) for after, extent in reversed(list(enumerate(reversed(input._shape)))))
+    rows = rows % (input._shape[1] + 1) if wrap else rows
+    return input.masked_fill_(functools.reduce(operator.and_, [rows == other for other in others]), fill_value)
+
+
+def _triangle_indices(name: str, cut: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
+    def indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
+        inside = cut(repeated(True, bool_, shape_of((row, col))), offset)
+        reach = offset if cut is tril else col - row - offset  # an upper triangle is a lower one, turned
+        count = sum(min(max(place + reach + 1, 0), col) for place in range(row))
+        places = true_places_of_count(inside, count)
+        return created(lambda dtype: convert(stack(coordinates(places, inside._shape)), dtype), int64, **options)
+
+    return public(indices, name)
+
+
+tril_indices = _triangle_indices("tril_indices", tril)
+triu_indices = _triangle_indices("triu_indices", triu)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 
 from anfold._core.frontend.arguments import check_choice, integer, public, refuse
-from anfold._core.frontend.devices import CPU, device
+from anfold._core.frontend.devices import CPU, DeviceLike, check_device, device
 from anfold._core.support.settings import MAX_THREADS, settings
 
 __all__ = [
     "are_deterministic_algorithms_enabled", "get_default_device", "get_float32_matmul_precision", "get_num_threads",
-    "set_float32_matmul_precision", "set_num_threads", "use_deterministic_algorithms",
+    "set_default_device", "set_float32_matmul_precision", "set_num_threads", "use_deterministic_algorithms",
 ]  # fmt: skip
 
 
@@ -62,3 +62,8 @@ def get_float32_matmul_precision() -> str:
 
 def get_default_device() -> device:
     return CPU
+
+
+@public
+def set_default_device(device: DeviceLike | None) -> None:
+    check_device(device)

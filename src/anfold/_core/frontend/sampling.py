@@ -16,17 +16,15 @@ from anfold._core.frontend.arguments import (
     refuse,
     shape_of,
 )
-from anfold._core.frontend.building import fresh, sliced, stretched
+from anfold._core.frontend.building import fresh, require, sliced, stretched
 from anfold._core.frontend.creation import Options, created
 from anfold._core.frontend.devices import MemoryFormat, arranged
 from anfold._core.frontend.generators import Generator, draw
-from anfold._core.frontend.mutation import check_writable
 from anfold._core.frontend.promotion import Operand, convert, defaults, result_dtype
 from anfold._core.frontend.sorting import search_sorted
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir.dtypes import DType, Kind, extremes, float32, float64, int64, widened
 from anfold._core.ir.layout import Ints
-from anfold._core.ops.logic import Require
 from anfold._core.ops.random import PRECISION, Normal, RandomBits, Uniform
 from anfold._core.ops.reductions import Argsort
 
@@ -36,14 +34,6 @@ __all__ = [
 ]  # fmt: skip
 
 LOW_63_BITS = 2**63 - 1
-
-
-class DistributionError(RuntimeError):
-    """A tensor of parameters that describes no distribution."""
-
-
-def _required(x: Tensor, condition: Tensor, caller: str, message: str) -> Tensor:
-    return apply(Require(DistributionError, caller, message), x, condition)
 
 
 def _floats(kind: type[Uniform | Normal], shape: Ints, generator: Generator | None) -> Callable[[DType], Tensor]:
@@ -114,6 +104,11 @@ def randint(
     return created(_integers(low, high, shape_of(size), generator), int64, **options)
 
 
+def _like(x: Tensor, make: Callable[[DType], Tensor], format: MemoryFormat | None, options: Options) -> Tensor:
+    arranged(Tensor._alias(x), format, x)  # a format that does not fit must fail before the draw
+    return arranged(created(make, x._dtype, **options), format, x)
+
+
 @public
 def rand_like(
     input: Tensor,
@@ -122,7 +117,7 @@ def rand_like(
     memory_format: MemoryFormat | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
-    return arranged(created(_floats(Uniform, input._shape, generator), input._dtype, **options), memory_format, input)
+    return _like(input, _floats(Uniform, input._shape, generator), memory_format, options)
 
 
 @public
@@ -133,7 +128,7 @@ def randn_like(
     memory_format: MemoryFormat | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
-    return arranged(created(_floats(Normal, input._shape, generator), input._dtype, **options), memory_format, input)
+    return _like(input, _floats(Normal, input._shape, generator), memory_format, options)
 
 
 @public
@@ -147,7 +142,7 @@ def randint_like(
     **options: Unpack[Options],
 ) -> Tensor:
     make = _integers(*((0, low) if high is None else (low, high)), input._shape, generator)
-    return arranged(created(make, input._dtype, **options), memory_format, input)
+    return _like(input, make, memory_format, options)
 
 
 @public
@@ -164,7 +159,7 @@ def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Op
 
 def _gaussian(mean: Operand, std: Operand, shape: Ints, dtype: DType, generator: Generator | None) -> Tensor:
     if isinstance(std, Tensor):
-        std = _required(std, std >= 0, "normal", "expects all elements of std >= 0")
+        std = require(std, std >= 0, "normal", "expects all elements of std >= 0")
     elif isinstance(std, int | float) and not std >= 0:
         raise refuse(f"expects std >= 0, got {std}")
     result_dtype((mean, std))
@@ -194,7 +189,7 @@ def _trials(p: Operand, shape: Ints, generator: Generator | None) -> Tensor:
     if isinstance(p, Tensor):
         check_floating(p)
         p = stretched(Tensor._alias(p), shape)
-        p = _required(p, (p >= 0) & (p <= 1), "bernoulli", "expects every probability to be between 0 and 1")
+        p = require(p, (p >= 0) & (p <= 1), "bernoulli", "expects every probability to be between 0 and 1")
     elif isinstance(p, int | float) and not 0 <= p <= 1:
         raise refuse(f"expects p to be between 0 and 1, got {p}")
     return draw(Uniform(float64 if result_dtype([p]) is float64 else float32), shape, generator) < p
@@ -218,7 +213,7 @@ def multinomial(
     weights = convert(Tensor._alias(input), float64)
     valid = (weights >= 0) & (weights < math.inf) & (weights.sum(-1, keepdim=True) > 0)
     message = "weights must be finite and not negative, with a positive sum in each row"
-    weights = _required(weights, valid, "multinomial", message)
+    weights = require(weights, valid, "multinomial", message)
     if replacement and count > 1:
         edges = weights.cumsum(-1)
         points = (1 - draw(Uniform(float64), (*input._shape[:-1], count), generator)) * edges[..., -1:]
@@ -236,7 +231,7 @@ def _exponential(shape: Ints, generator: Generator | None) -> Tensor:
 
 
 def _redrawn(x: Tensor, make: Callable[[DType], Tensor]) -> Tensor:
-    check_writable(x)
+    x._check_writable("anfold")
     return x.copy_(make(x._dtype))
 
 

@@ -35,8 +35,11 @@ def check_eager(op: str) -> None:
 def true_places(mask: Tensor, op: str) -> Tensor:
     """The row-major places where a bool tensor is true."""
     check_eager(op)
+    return true_places_of_count(mask, item(mask.sum()))
+
+
+def true_places_of_count(mask: Tensor, count: int) -> Tensor:
     flat = flattened(mask)
-    count = item(flat.sum())
     slots = where(flat, flat.cumsum(0), 0)  # slot zero takes all the others
     places = apply(Scatter(0, False, ""), repeated(0, int64, (count + 1,)), iota(flat._shape[0]), slots)
     return sliced(places, 0, 1, count)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
+from anfold._core.differentiation.mode import mode
 from anfold._core.frontend import tensor as handles
 from anfold._core.frontend.arguments import (
     Dims,
@@ -35,6 +36,8 @@ __all__ = [
     "diagonal", "flatten", "moveaxis", "movedim", "narrow", "permute", "ravel", "reshape", "select", "squeeze",
     "swapaxes", "swapdims", "t", "transpose", "unflatten", "unsqueeze",
 ]  # fmt: skip
+
+P = ParamSpec("P")
 
 RESHAPE = Reshape()
 
@@ -221,11 +224,9 @@ def sum_to_size(input: Tensor, *size: Dims) -> Tensor:
     shape = shape_of(size)
     if joint_shape(shape, input._shape) != input._shape:
         raise refuse(f"{list(shape)} does not broadcast to {list(input._shape)}")
-    return (
-        input
-        if shape == input._shape
-        else apply(SumTo(), input if input._dtype.is_floating_point else input.long(), sizes=shape)
-    )
+    if shape and shape == input._shape:
+        return input
+    return apply(SumTo(), input if input._dtype.is_floating_point else input.long(), sizes=shape)
 
 
 @public
@@ -275,3 +276,22 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
         return narrow(unsqueeze(input, 0), 0, 0, size)
     check_limits((*with_extent(input._shape, axis, (extent - size) // step + 1), size))
     return handles.view(Windows((axis,)), input, (size, min(step, extent + 1), 1))
+
+
+def in_place_view(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
+    """The form of a view function that makes its argument itself that view, such as `unsqueeze_`."""
+    name = function.__name__ + "_"
+
+    def become(input: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
+        input._check_writable(name)
+        result, base = function(input, *args, **kwargs), input._base
+        if not mode.grad and input._history() is not None:
+            input.data = result
+            return input
+        input._share(result)
+        input._set_history(result._edge)
+        if base is not None:
+            input._base, input._base_edge = base, base._edge
+        return input
+
+    return public(become, name)

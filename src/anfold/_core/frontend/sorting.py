@@ -6,7 +6,17 @@ import math
 from typing import Any
 
 from anfold._core.frontend.arguments import axis_of, check_choice, check_floating, check_rank, integer, public, refuse
-from anfold._core.frontend.building import at_least_1d, flattened, fresh, iota, moved, repeated, reshaped, sliced
+from anfold._core.frontend.building import (
+    at_least_1d,
+    flattened,
+    fresh,
+    iota,
+    moved,
+    repeated,
+    require,
+    reshaped,
+    sliced,
+)
 from anfold._core.frontend.comparison import isnan, where
 from anfold._core.frontend.promotion import Operand, convert, result_dtype
 from anfold._core.frontend.reductions import ValuesAndIndices, amax, check_not_empty, reduced_shape
@@ -14,17 +24,12 @@ from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir.dtypes import bool_, int32, int64
 from anfold._core.ir.layout import Ints
 from anfold._core.ops.indexing import Gather
-from anfold._core.ops.logic import Require
 from anfold._core.ops.reductions import Argsort, RunningMax
 
 __all__ = [
     "argsort", "bucketize", "isin", "kthvalue", "median", "mode", "msort", "nanmedian", "nanquantile", "quantile",
     "searchsorted", "sort", "topk",
 ]  # fmt: skip
-
-
-class QuantileError(RuntimeError):
-    """A quantile outside the range from 0 to 1."""
 
 
 def _rows(x: Tensor, dim: int) -> tuple[Tensor, int]:
@@ -132,7 +137,7 @@ def _quantile(
     fractions = convert(q, input._dtype)
     check_rank(fractions, 0, 1)
     valid = (fractions >= 0) & (fractions <= 1)
-    fractions = apply(Require(QuantileError, "quantile", "q must be between 0 and 1"), fractions, valid)
+    fractions = require(fractions, valid, "quantile", "q must be between 0 and 1")
     x, axis = _rows(flattened(input) if dim is None else input, dim or 0)
     check_not_empty(x, tuple(range(len(x._shape))), False)
     last, length = len(x._shape) - 1, x._shape[axis]

@@ -18,8 +18,9 @@ from anfold._core.frontend.arguments import (
     reduced_axes,
     refuse,
 )
-from anfold._core.frontend.building import fresh, reshaped, sliced
+from anfold._core.frontend.building import fresh, require, reshaped, sliced
 from anfold._core.frontend.joining import cat
+from anfold._core.frontend.pointwise import floating
 from anfold._core.frontend.promotion import constant, convert
 from anfold._core.frontend.reductions import amax, amin, mean, reduced_shape, sum
 from anfold._core.frontend.tensor import Tensor, apply
@@ -27,8 +28,8 @@ from anfold._core.ir.dtypes import DType, bool_, widened
 from anfold._core.ops.measures import Deviation, EuclideanNorm, PowerNorm, Variance
 
 __all__ = [
-    "cdist", "cumulative_trapezoid", "diff", "dist", "norm", "renorm", "std", "std_mean", "trapezoid", "trapz", "var",
-    "var_mean",
+    "cdist", "corrcoef", "cov", "cumulative_trapezoid", "diff", "dist", "norm", "renorm", "std", "std_mean",
+    "trapezoid", "trapz", "var", "var_mean",
 ]  # fmt: skip
 
 
@@ -195,3 +196,31 @@ def cumulative_trapezoid(y: Tensor, x: Tensor | None = None, *, dx: float = 1, d
 
 
 trapz = trapezoid
+
+
+@public
+def cov(
+    input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
+) -> Tensor:
+    """The covariances of the rows. The weights give each column's frequency and importance."""
+    check_rank(input, 0, 2)
+    x = floating(reshaped(input, (1, 1, *input._shape)[-2:]))
+    weights = x.new_ones(x._shape[1])
+    for given in (fweights, aweights):
+        if given is not None:
+            if (given._shape or (1,)) != weights._shape:
+                raise refuse(f"expected {x._shape[1]} weights, got the shape {list(given._shape)}")
+            weights = weights * require(given, given >= 0, "cov", "weights cannot be negative")
+    total = weights.sum()
+    centred = x - (x * weights).sum(1, keepdim=True) / total
+    freedom = total - (correction if aweights is None else correction * (weights * aweights).sum() / total)
+    return fresh(((centred * weights) @ centred.T / freedom.clamp_min(0)).squeeze())
+
+
+@public
+def corrcoef(input: Tensor) -> Tensor:
+    covariances = cov(input)
+    if not covariances._shape:
+        return covariances / covariances
+    deviations = covariances.diagonal().sqrt()
+    return (covariances / deviations[:, None] / deviations).clamp(-1, 1)
