@@ -247,3 +247,15 @@ def test_cond_refuses_bad_input(jit):
     for other in (lambda: af.ones(3), lambda: (af.ones(2),)):
         with pytest.raises(RuntimeError, match="both branches"):
             af.jit(lambda p, other: af.cond(p, lambda: af.ones(2), other))(T(True), other)
+
+
+def test_a_leaf_made_inside(jit):
+    def nudged(x):
+        x = x.clone().requires_grad_()
+        (x * x).backward()
+        return x
+
+    x = jit(nudged)(T(3.0))
+    assert x.is_leaf and x.requires_grad and x.grad.item() == 6
+    with pytest.raises(RuntimeError, match="new leaf"):
+        af.jit(lambda: (w := af.ones(1, requires_grad=True), w * 2))()

@@ -1,8 +1,12 @@
 """Python state that a jitted function must not freeze."""
 
+import cProfile
 import dataclasses
 import functools
+import itertools
 import math
+import os
+import random
 import sys
 from types import SimpleNamespace
 
@@ -284,10 +288,74 @@ def test_a_hand_written_optimizer():
     assert math.sqrt is sqrt
 
 
-def test_check_mode_finds_state_that_no_guard_sees():
-    numbers = iter([1.0, 1.0, 2.0])
-    f = af.jit(check=True)(lambda x: x * next(numbers))
+@pytest.mark.parametrize(
+    ("source", "draw"),
+    [
+        (None, lambda _: random.random()),
+        (None, lambda _: np.random.rand()),
+        (np.random.default_rng(0), lambda generator: generator.random()),
+        (itertools.count(), lambda numbers: next(numbers)),
+    ],
+)
+def test_draws_from_python_are_not_frozen(source, draw):
+    f = af.jit(lambda x: x * draw(source))
+    assert len({f(T(1.0)).item() for _ in range(3)}) == 3 and "draws from" in f._retrace_reasons[-1]
+
+
+def test_an_object_that_the_function_stores_is_new_each_time():
+    holder = SimpleNamespace(log=None)
+
+    @af.jit
+    def f():
+        holder.log = []
+
+    for _ in range(2):
+        holder.log = None
+        f()
+        assert holder.log == []
+        holder.log.append(1)
+
+
+def test_a_log_on_a_module_causes_no_trace_unless_it_is_read():
+    class Logging(nn.Module):
+        def __init__(self, reads):
+            super().__init__()
+            self.calls, self.reads = [], reads
+
+        def forward(self, x):
+            self.calls.append(1)
+            return x * self.count() if self.reads else x
+
+        def count(self):
+            return len(self.calls)
+
+    for reads, expected in ((False, [1, 1, 1]), (True, [1, 2, 3])):
+        f = af.jit(Logging(reads))
+        assert [f(T(1)).item() for _ in range(3)] == expected and len(f.calls) == expected[-1]
+
+
+def test_a_closure_for_an_eager_optimizer_is_traced_once():
+    w = nn.Parameter(T([3.0, -2.0]))
+    optimizer, before = af.optim.LBFGS([w], max_iter=3), traces()
+
+    @af.jit
+    def closure():
+        optimizer.zero_grad()
+        (loss := (w**4).sum()).backward()
+        return loss
+
+    losses = []
+    for _ in range(3):
+        optimizer.param_groups[0]["lr"] *= 0.9
+        losses.append(optimizer.step(closure).item())
+    assert losses[2] < losses[0] and traces() == before + 1
+
+
+def test_check_mode_finds_state_that_no_guard_sees(monkeypatch):
+    monkeypatch.setenv("SCALE", "1")
+    f = af.jit(check=True)(lambda x: x * float(os.getenv("SCALE")))
     assert [f(T(3.0)).item() for _ in range(2)] == [3, 3]
+    monkeypatch.setenv("SCALE", "2")
     with pytest.raises(RuntimeError, match=r"(?s)no guard sees.*1\.0.*2\.0.*test_guards\.py"):
         f(T(3.0))
 
@@ -317,3 +385,5 @@ def test_a_profiler_is_restored():
         assert sys.getprofile() is profiler
     finally:
         sys.setprofile(None)
+    step = af.jit(af.grad(lambda x: x * x))
+    assert cProfile.Profile().runcall(step, T(2.0)).item() == 4

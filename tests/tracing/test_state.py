@@ -274,7 +274,9 @@ def test_a_failed_call_changes_nothing():
         with pytest.raises(kind):
             step(*arguments)
         assert table.weight.tolist() == start and table.weight.grad is None and not optimizer.state
-        assert table.training and af.get_rng_state().tolist() == random_state and optimizer.param_groups[0]["lr"] == 1e-3
+        assert (
+            table.training and af.get_rng_state().tolist() == random_state and optimizer.param_groups[0]["lr"] == 1e-3
+        )
     step(T([0]))
     assert table.weight.tolist() != start and not table.training
 

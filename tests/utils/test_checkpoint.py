@@ -23,7 +23,11 @@ def gradients(call, compiled):
 @pytest.mark.parametrize("compiled", ["nothing", "forward", "step"])
 @pytest.mark.parametrize(
     "call",
-    [checkpoint, lambda model, x: checkpoint_sequential(model, 2, x), lambda model, x: checkpoint(checkpoint, model, x)],
+    [
+        checkpoint,
+        lambda model, x: checkpoint_sequential(model, 2, x),
+        lambda model, x: checkpoint(checkpoint, model, x),
+    ],
     ids=["plain", "sequential", "nested"],
 )
 def test_gradients_and_later_draws_are_unchanged(call, compiled):

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.support.errors import error
-from anfold._core.tracing.protocols import optimizer_step
+from anfold._core.tracing.protocols import note_module, optimizer_step
 
 __all__ = ["Optimizer", "ParamsT", "required"]
 
@@ -75,13 +75,13 @@ class Optimizer:
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients of all parameters, or else fill them with zeros."""
-        with optimizer_step(self):
-            for group in self.param_groups:
-                for parameter in group["params"]:
-                    if set_to_none:
-                        parameter.grad = None
-                    elif (grad := parameter.grad) is not None:
-                        grad.detach_().zero_()
+        note_module(self)
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if set_to_none:
+                    parameter.grad = None
+                elif (grad := parameter.grad) is not None:
+                    grad.detach_().zero_()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters with settings of their own. Those that the group leaves out take their defaults."""

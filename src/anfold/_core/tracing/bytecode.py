@@ -47,7 +47,8 @@ def reads_of(code: CodeType) -> Reads:
                     if position == len(names) and name not in rebound:
                         place = _follow(instructions, place, steps)
                     chains[Chain(scope, name, tuple(steps))] = None
-    strings = frozenset(constant for constant in code.co_consts if isinstance(constant, str))
+    constants = [each for constant in code.co_consts for each in (constant if type(constant) is tuple else [constant])]
+    strings = frozenset(constant for constant in constants if isinstance(constant, str))
     if {"getattr", "hasattr"} & set(code.co_names):
         attributes |= strings
     return Reads(tuple(chains), frozenset(attributes), frozenset(methods), strings)

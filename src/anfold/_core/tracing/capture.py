@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from anfold._core.backends.arrays import Array, empty, form_of
@@ -50,7 +48,7 @@ def capture(
 
     try:
         with trace.active():
-            with _watched(trace):
+            with trace.watcher.watching():
                 result = _call(function, arguments, given)
             changes = settle()
             replaced = [at for at, new in changes if isinstance(at, Probe) and _are_tensors(at.before, new)]
@@ -58,25 +56,13 @@ def capture(
                 trace.note(probe.before)
             planner.plan(result, changes)
             histories = Histories(trace, [output.edge for output in planner.outputs])
+            planner.check_leaves()
             subgraph = _subgraph(trace, planner.outputs, histories)
     finally:
         trace.script.recording = False
         for location, _ in settle():
             location.write(location.before)
     return _variant(trace, places, planner, subgraph, histories, arguments.tensors, inputs, replaced)
-
-
-@contextlib.contextmanager
-def _watched(trace: Trace) -> Iterator[None]:
-    profiler = sys.getprofile()
-    sys.setprofile(trace.watcher.on_event)
-    try:
-        yield
-    finally:
-        if callable(profiler) or profiler is None:
-            sys.setprofile(profiler)
-        else:
-            profiler.enable()  # cProfile's, which is no function
 
 
 def _call(function: Callable[..., Any], arguments: Arguments, given: Sequence[Tensor]) -> Any:
@@ -101,7 +87,7 @@ def _are_tensors(*values: object) -> bool:
 def _subgraph(trace: Trace, outputs: Sequence[Tracked], histories: Histories) -> Subgraph:
     outputs = [Tracked(x.value, x.edge if histories.leaves_trace(x.edge) else None) for x in outputs]
     if any(output.edge for output in outputs):
-        with _watched(trace):  # hooks and custom backwards are traced now
+        with trace.watcher.watching():  # hooks and custom backwards are traced now
             return subgraph_of(trace, outputs)
     graph = trace.emit.finish([trace.own(output.value) for output in outputs])
     return Subgraph(graph, list(graph.inputs))
@@ -131,19 +117,19 @@ def _variant(
         new_leaves = [port for port, edge in enumerate(ports) if edge[0].order > trace.floor]
         followed = [output for output, edge in enumerate(edges) if histories.leaves_trace(edge)]
         tape = Tape(Differentiable(graph, len(ports)), places.of_histories(ports), new_leaves, followed)
-    # A setting that is fed on every call needs no guard, unless the user's own code names it and may have read it.
-    unguarded = [place for place in trace.fed if place[1] not in trace.watcher.strings]
+    stream = trace.watcher.advanced_stream()
     return Variant(
         graph=graph if tape is None else tape.function.graph,
         state=[anchors[cell] for cell in cells],
         scalars=scalars,
         constants=constants + [_unread(node.types[index]) for node, index in ports],
-        guards=trace.watcher.guards(unguarded + [(id(probe.holder), probe.key) for probe in replaced]),
+        guards=trace.watcher.guards(replaced),
         script=trace.script,
         aliasing=Aliasing(trace, places, len(inputs), effects.written + [place for place, _, _ in effects.assigned]),
         handles=Handles(trace, places, arguments, len(inputs), replaced),
         effects=effects,
         tape=tape,
+        single_use=f"it draws from {stream}" if stream else planner.single_use,
         freed=[output for output, edge in enumerate(edges) if histories.is_freed(edge)],
     )
 

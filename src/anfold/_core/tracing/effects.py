@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from anfold._core.backends.arrays import Array
+from anfold._core.differentiation.engine import nodes_above
 from anfold._core.differentiation.mode import grad_mode
 from anfold._core.differentiation.tape import Edge, Leaf, Tracked
 from anfold._core.frontend.cells import Step, steps_between
@@ -15,7 +16,7 @@ from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.graph import Value
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.types import TensorType
-from anfold._core.tracing.guards import Probe, Snapshot
+from anfold._core.tracing.guards import Probe, Snapshot, is_immutable
 from anfold._core.tracing.handles import Places
 from anfold._core.tracing.trace import Trace, refusal
 from anfold._core.tracing.trees import Structure, flatten, unflatten
@@ -60,6 +61,7 @@ class Effects:
         self.assigned: list[tuple[int, int, bool]] = []  # an argument, an output, and whether its history changes too
         self.toggled: list[tuple[int, bool]] = []  # a handle, and whether it now requires grad
         self.recipes: list[Recipe] = []
+        self.leaves: list[int] = []  # the new handles that require grad
         self.bases: list[tuple[int, int]] = []  # a new view, and the handle whose history it follows
         self.histories: list[tuple[int, int]] = []  # an older handle, and the output that carries its new history
         self.rebound: list[tuple[int, int]] = []  # an older handle, and what its `.data` becomes
@@ -88,6 +90,8 @@ class Effects:
             if layout is not None or owner is not None:
                 handle._layout = layout
             handles[~number] = handle
+        for reference in self.leaves:
+            handles[reference]._become_leaf()
         sources = [Tensor._wrap(arrays[output], edges[output]) for _, output, _ in self.assigned]
         for (place, _, followed), source in zip(self.assigned, sources):
             with grad_mode(followed):
@@ -128,12 +132,13 @@ class Planner:
         self._numbers: dict[int, int] = {}
         self.effects = Effects(len(inputs))
         self.outputs: list[Tracked] = []
+        self.single_use: str | None = None
 
     def plan(self, result: Any, changes: Sequence[tuple[Probe | Snapshot, Any]]) -> None:
         trace, effects = self._trace, self.effects
         self.outputs += map(Tracked, trace.written.values())
         effects.result = self._tree(result)
-        effects.stores = [(location, self._tree(value, keep_plain=True)) for location, value in changes]
+        effects.stores = [(location, self._stored(location, value)) for location, value in changes]
         for owner, grad in trace.grads_written.items():
             effects.grads.append((self._refer(trace.noted[owner].tensor), None if grad is None else self._refer(grad)))
         self._plan_older_handles()
@@ -156,14 +161,28 @@ class Planner:
                 self.effects.grads.append((self._refer(tensor), self._refer(tensor._grad)))
         return ~self._numbers[id(tensor)]
 
-    def _tree(self, value: Any, keep_plain: bool = False) -> Tree:
+    def _tree(self, value: Any) -> Tree:
         leaves: list[Any] = []
         structure = flatten(value, leaves)
         tensors = [(place, self._refer(leaf)) for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         scalars = [(place, leaf.place) for place, leaf in enumerate(leaves) if isinstance(leaf, HostScalar)]
-        if keep_plain and leaves and not tensors and not scalars:
-            return Tree(None, [value], [], [])
         return Tree(structure, [None if isinstance(x, Tensor | HostScalar) else x for x in leaves], tensors, scalars)
+
+    def _stored(self, location: Probe | Snapshot, value: Any) -> Tree:
+        """An object without traced parts is stored as it is. If it can change, it must not be stored a second time."""
+        tree = self._tree(value)
+        if tree.tensors or tree.scalars:
+            return tree
+        if not all(map(is_immutable, value if isinstance(location, Snapshot) else [value])):
+            self.single_use = f"it stores an object in {location.label}"
+        return Tree(None, [value], [], [])
+
+    def check_leaves(self) -> None:
+        """A new leaf does not exist yet when the call joins the tape, so no gradient could reach it from there."""
+        leaves = {self._new[~reference]._edge for reference in self.effects.leaves}
+        for node in nodes_above(self._trace.floor, [output.edge for output in self.outputs]) if leaves else ():
+            if not leaves.isdisjoint(node.edges) and not self._trace.differentiated:
+                raise refusal("handing out a new leaf together with what was computed from it", "Make the leaf outside")
 
     def _plan_older_handles(self) -> None:
         trace, effects = self._trace, self.effects
@@ -200,6 +219,8 @@ class Planner:
                 hidden.append(Recipe(Tensor, whole.type, None, self._output(Tracked(whole))))
         for number, tensor in enumerate(self._new):
             owner, tracked, base = owners.get(tensor._cell), tensor._tracked(), tensor._base
+            if tracked.edge is not None and isinstance(tracked.edge[0], Leaf):
+                self.effects.leaves.append(~number)
             output = self._output(tracked) if owner is None or tracked.edge is not None else None
             recipes.append(Recipe(type(tensor), tensor._type, tensor._layout, output, owner, tensor._view))
             if owner is not None and base is not None and (id(base) in self._numbers or not trace.is_new(base)):

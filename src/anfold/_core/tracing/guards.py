@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import operator
 import reprlib
 import struct
@@ -98,6 +99,12 @@ def fingerprint(value: Any) -> object:
 
 def same(first: Any, second: Any) -> bool:
     return first is second or fingerprint(first) == fingerprint(second)
+
+
+def is_immutable(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(is_immutable, value))
+    return isinstance(value, int | float | str | bytes | enum.Enum | _Missing | None)
 
 
 def shown(value: Any) -> str:

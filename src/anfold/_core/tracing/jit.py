@@ -39,7 +39,7 @@ class Jitted:
     def __init__(self, function: Callable[..., Any], check: bool) -> None:
         if not is_module(function):
             functools.update_wrapper(self, function, updated=())
-        self._function = function
+        self.__wrapped__ = function
         self._check = check
         self._last_program: Program | None = None
         self._reasons: deque[str] = deque(maxlen=REASONS_KEPT)
@@ -56,11 +56,11 @@ class Jitted:
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Jitted, (self._function, self._check)
+        return Jitted, (self.__wrapped__, self._check)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if mode.trace is not None or mode.detect_anomaly:
-            return self._function(*args, **kwargs)
+            return self.__wrapped__(*args, **kwargs)
         arguments = take_apart(args, kwargs)
         undo: list[Callable[[], object]] = []
         with self._lock:
@@ -86,7 +86,7 @@ class Jitted:
                     variants.insert(0, variants.pop(place))
                 if self._check or settings.check_traces:
                     with _tracing:
-                        check_same(variant, capture(self._function, arguments, variant.effects.proxied > 0, undo))
+                        check_same(variant, capture(self.__wrapped__, arguments, variant.effects.proxied > 0, undo))
                 return match
         match = self._trace(arguments, variants, not aliased, undo)
         if match.variant.aliasing.matters(match.tensors):
@@ -102,7 +102,7 @@ class Jitted:
             self._note_retrace(difference(self._last_key, arguments))
         counters.traces += 1
         with _tracing:
-            variant = capture(self._function, arguments, use_stand_ins, undo)
+            variant = capture(self.__wrapped__, arguments, use_stand_ins, undo)
             tensors = variant.handles.gather(arguments.tensors)
         assert tensors is not None
         variants[:] = [variant, *variants[: VARIANTS_PER_SIGNATURE - 1]]
@@ -113,7 +113,7 @@ class Jitted:
         self._reasons.append(reason)
         self._traces += 1
         if self._traces == TRACES_BEFORE_WARNING:
-            name = getattr(self._function, "__qualname__", type(self._function).__name__)
+            name = getattr(self.__wrapped__, "__qualname__", type(self.__wrapped__).__name__)
             message = (
                 f"jit: {name} has been traced again {self._traces} times, the last because {reason}. "
                 "Keep what changes in a tensor, and keep shapes fixed"
@@ -132,7 +132,7 @@ def _jitted_class(original: Any) -> Any:
             return self._jitted(*args, **kwargs)
 
         def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-            return _jit_module, (self._jitted._function, self._jitted._check)
+            return _jit_module, (self._jitted.__wrapped__, self._jitted._check)
 
         _last_program = property(lambda self: self._jitted._last_program)
         _retrace_reasons = property(lambda self: self._jitted._retrace_reasons)
@@ -143,7 +143,7 @@ def _jitted_class(original: Any) -> Any:
 
 def _jit_module(module: Any, check: bool) -> Any:
     if hasattr(type(module), "_jitted"):
-        module = module._jitted._function
+        module = module._jitted.__wrapped__
     wrapper = object.__new__(_jitted_class(cast("Any", type(module))))
     object.__setattr__(wrapper, "__dict__", vars(module))
     object.__setattr__(wrapper, "_jitted", Jitted(module, check))

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,14 +12,17 @@ from anfold._core.frontend.host_scalars import HostScalar
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.tracing.guards import Snapshot, same
 from anfold._core.tracing.trace import Trace, recording, refusal, running_trace
-from anfold._core.tracing.watcher import Watcher
+from anfold._core.tracing.watcher import Watcher, holds_floats
 
 _MATH_FUNCTIONS = ("sqrt", "exp", "log", "pow", "sin", "cos")
 _NOTHING = contextlib.nullcontext()
 
 
 def note_module(module: object) -> None:
-    """The trace depends on every attribute of `module`, and on the entries of those that are plain containers."""
+    """The trace depends on every attribute of `module`, and on the entries of those that are plain containers.
+
+    For an optimiser, it depends on the groups of parameters.
+    """
     trace: Any = mode.trace
     if trace is not None:
         trace.watcher.expose(module, type(module).__name__)
@@ -35,17 +37,17 @@ def optimizer_step(optimizer: Any) -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def outside_trace(undo: Callable[[], object]) -> Iterator[None]:
     """Inside, ops run eagerly, to make lasting state such as an optimiser's slots. `undo` runs if the call fails."""
-    trace, profiler = running_trace(), sys.getprofile()
+    trace = running_trace()
     if trace is None:
         yield
         return
     trace.root.undo.append(undo)
-    sys.setprofile(None)
+    paused = trace.watcher.pause()
     try:
         with recording(None):
             yield
     finally:
-        sys.setprofile(profiler)
+        trace.watcher.resume(paused)
 
 
 def refuse_in_trace(what: str, advice: str) -> None:
@@ -58,7 +60,9 @@ def refuse_in_trace(what: str, advice: str) -> None:
 def _traced_step(trace: Trace, optimizer: Any) -> Iterator[None]:
     watcher = trace.watcher
     watcher.roots.append(optimizer)
-    watcher.expose(optimizer, type(optimizer).__name__)
+    name = type(optimizer).__name__
+    watcher.expose(optimizer, name)
+    watcher.expose(watcher.probe(dict.get, vars(optimizer), "state", f"{name}.state"), f"{name}.state")
     slots = [entries for entries in (optimizer.state, *optimizer.state.values()) if isinstance(entries, dict)]
     swapped = []
     for entries, kinds in [(group, (float,)) for group in optimizer.param_groups] + [(s, (int, float)) for s in slots]:
@@ -67,6 +71,8 @@ def _traced_step(trace: Trace, optimizer: Any) -> Iterator[None]:
             if probe is not None and same(probe.before, value):  # else the traced function itself has set it
                 stand_in = _stand_in(trace, entries, key, kinds)
                 swapped += [] if stand_in is None else [(entries, key, value, stand_in)]
+            elif not isinstance(value, HostScalar):
+                watcher.settings.discard((id(entries), key))
     stepping, watcher.stepping = watcher.stepping, True
     try:
         for entries, key, _, stand_in in swapped:
@@ -76,8 +82,8 @@ def _traced_step(trace: Trace, optimizer: Any) -> Iterator[None]:
     finally:
         watcher.stepping = stepping
         for entries, key, value, stand_in in swapped:
-            if entries.get(key) is stand_in or isinstance(entries.get(key), HostScalar):
-                trace.fed.add((id(entries), key))
+            fed = entries.get(key) is stand_in or isinstance(entries.get(key), HostScalar)
+            (watcher.settings.add if fed else watcher.settings.discard)((id(entries), key))
             if entries.get(key) is stand_in:
                 entries[key] = value
         _accept_slots(watcher, optimizer.state)
@@ -87,7 +93,7 @@ def _stand_in(trace: Trace, entries: dict[Any, Any], key: object, kinds: tuple[t
     value = entries[key]
     if isinstance(value, kinds) and not isinstance(value, bool):
         return trace.script.source(entries, key)
-    if type(value) in (tuple, list) and value and all(isinstance(member, float) for member in value):
+    if type(value) in (tuple, list) and holds_floats(value):
         trace.script.call(len, trace.script.source(entries, key)).pinned()
         trace.watcher.snapshots.pop(id(value), None)
         return type(value)(trace.script.source(entries, key, place) for place in range(len(value)))

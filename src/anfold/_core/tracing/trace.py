@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from anfold._core.backends.arrays import Array, as_numpy
 from anfold._core.differentiation.engine import frontier, leading_to
@@ -72,7 +71,6 @@ class Trace:
         self.differentiated = False
         self.unrelated: list[tuple[list[Edge], list[Edge]]] = []  # older histories that must not lead to older targets
         self.undo: list[Callable[[], object]] = []
-        self.fed: set[tuple[int, Any]] = set()  # the probes whose values are host scalars
         self.script: Script = Script() if parent is None else parent.script
         self.watcher: Watcher = Watcher() if parent is None else parent.watcher
         self._adopted: dict[int, Tensor] = {}
@@ -105,13 +103,12 @@ class Trace:
     def apply(
         self, op: Op, values: Sequence[Payload], sizes: Shape, edges: Sequence[Edge | None] | None
     ) -> tuple[Sequence[Value], Entry | None]:
-        emit, profiler = self.emit, sys.getprofile()
+        emit = self.emit
         if len(emit.nodes) >= MAX_TRACED_OPS:
             raise error(
                 RuntimeError, "jit", f"a trace holds at most {MAX_TRACED_OPS:,} ops. Jit the loop's body instead"
             )
-        if profiler is not None:
-            sys.setprofile(None)  # no user code runs here, and being watched would make it several times slower
+        paused = self.watcher.pause()
         try:
             emit.source = self._source or user_line()
             operands = [self.own(value) for value in values]
@@ -121,8 +118,7 @@ class Trace:
                 self.entries[emit.nodes[-1]], entry.source = entry, emit.source
             return results, entry
         finally:
-            if profiler is not None:
-                sys.setprofile(profiler)
+            self.watcher.resume(paused)
 
     def own(self, value: Payload | HostScalar) -> Value:
         if type(value) is Value and value.emit is self.emit:
@@ -240,13 +236,12 @@ class Trace:
     ) -> Sequence[Tracked | None]:
         if not isinstance(node, Entry):
             return node.backward(douts, wants)
-        profiler, self._source = sys.getprofile(), node.source
-        sys.setprofile(None)
+        paused, self._source = self.watcher.pause(), node.source
         try:
             return node.backward(douts, wants)
         finally:
             self._source = None
-            sys.setprofile(profiler)
+            self.watcher.resume(paused)
 
 
 _ATTRIBUTES = tuple(f"_{name}" for name in Fields._fields)

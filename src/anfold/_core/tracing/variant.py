@@ -65,20 +65,21 @@ class Variant:
     effects: Effects
     tape: Tape | None
     freed: list[int]  # the outputs whose history the function has used up
+    single_use: str | None  # why it can serve no later call, if so
     program: Program | None = None  # the one that ran last
     _forms: list[Form] = field(default_factory=list)
     _programs: LruCache[Program] = field(default_factory=lambda: LruCache(PROGRAMS_PER_TRACE))
     _packed: tuple[list[Any], list[Array]] = field(default_factory=lambda: ([], []))
 
     def match(self, arguments: list[Tensor]) -> Match | None:
-        if not self.guards.hold() or (numbers := self.script.run()) is None:
+        if self.single_use or not self.guards.hold() or (numbers := self.script.run()) is None:
             return None
         tensors = self.handles.gather(arguments)
         return None if tensors is None else Match(self, tensors, numbers)
 
     def mismatch(self, arguments: list[Tensor]) -> str:
         """In words, why this variant cannot serve a call."""
-        if failure := self.guards.failure():
+        if failure := self.guards.failure() or self.single_use:
             return failure
         if self.script.run() is None:
             return "an optimizer's setting or counter changed, and Python code had depended on its value"

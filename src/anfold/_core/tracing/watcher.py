@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
+import io
 import os
+import pickle
+import random
 import sys
 import sysconfig
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import (
+    BuiltinMethodType,
     CodeType,
     FrameType,
     FunctionType,
@@ -30,9 +35,12 @@ from anfold._core.tracing.guards import MISSING, Guards, Probe, Reader, Snapshot
 
 _SEQUENCES = (list, set, deque)
 _ATOMS = (int, float, str, bytes, type(None), FunctionType, CodeType, type(MISSING))
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _APPENDERS = frozenset({"append", "appendleft", "extend", "add"})  # they read nothing of their container
 _LIBRARIES = (PACKAGE_FOLDER, os.path.dirname(np.__file__) + os.sep, "<frozen ")
+_GENERATED_IN = ("anfold.", "namedtuple_")  # generated constructors have no file, only the name of a module
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_STATELESS_MODULES = sys.stdlib_module_names - {"random"}
 _COMPUTED = object()
 SEARCH_LIMIT = 1024  # larger containers hold data, not the objects that a function counts in
 
@@ -60,6 +68,7 @@ class Watcher:
         self.snapshots: dict[int, Snapshot] = {}
         self.strings: set[str] = set()  # the constants of user code, outside optimisers
         self.stepping = False
+        self.settings: set[tuple[int, Any]] = set()  # optimisers' numbers, which are either fed anew or not used
         self.roots: list[object] = []  # what certainly outlives the trace, beside globals and classes
         self._arrays: list[tuple[NDArray[Any], bytes, str]] = []
         self._exposed: dict[int, object] = {}
@@ -67,15 +76,46 @@ class Watcher:
         self._attributes: set[str] = set()
         self._methods: set[str] = set()
         self._lasting: dict[int, object] = {}  # holders that certainly outlive the trace
-        self._appended: set[int] = set()
+        self._appended: dict[int, str] = {}  # the attributes of modules that are appended to
         self._read: set[int] = set()
         self._closures: list[tuple[FrameType, dict[str, Any]]] = []
+        self._importing: FrameType | None = None
+        self._streams: dict[int, tuple[Callable[[], bool], str]] = {}  # whether each has advanced, and its label
         self._entered: set[tuple[CodeType, int]] = set()
 
-    def on_event(self, frame: FrameType, event: str, argument: object) -> None:
-        """The function for `sys.setprofile`."""
-        if event == "call" and is_user_file(frame.f_code.co_filename):
-            self._enter(frame)
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        profiler: Any = sys.getprofile()
+        sys.setprofile(self._on_event)
+        try:
+            yield
+        finally:
+            if profiler is None or callable(profiler):
+                sys.setprofile(profiler)
+            else:
+                profiler.enable()  # cProfile's, which is no function
+
+    def pause(self) -> bool:
+        """Stop watching code that is not the user's, which being watched makes several times slower."""
+        watching = sys.getprofile() == self._on_event
+        if watching:
+            sys.setprofile(None)
+        return watching
+
+    def resume(self, paused: bool) -> None:
+        if paused:
+            sys.setprofile(self._on_event)
+
+    def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
+        if event == "call":
+            if self._importing is not None or not is_user_file(frame.f_code.co_filename):
+                return
+            if frame.f_code.co_name == "<module>":  # it runs once, whether traced or not
+                self._importing = frame
+            elif not frame.f_globals.get("__name__", "").startswith(_GENERATED_IN):
+                self._enter(frame)
+        elif frame is self._importing and event == "return":
+            self._importing = None
 
     def _enter(self, frame: FrameType) -> None:
         code, variables, namespace = frame.f_code, frame.f_locals, frame.f_globals
@@ -102,16 +142,17 @@ class Watcher:
         return value
 
     def _follow(self, value: Any, chain: Chain) -> None:
-        label = chain.name
+        label, from_module = chain.name, False
         for is_attribute, key in chain.steps:
             if isinstance(value, Tensor):
                 value._note()
                 if not is_attribute or hasattr(Tensor, key):
                     return
             if is_attribute and key in _APPENDERS and isinstance(value, _SEQUENCES):
-                self._appended.add(id(value))
+                if from_module:
+                    self._appended[id(value)] = label.rpartition(".")[2]
                 return
-            if is_module(value):
+            if from_module := is_module(value):
                 self.expose(value, label)
             inner = f"{label}.{key}" if is_attribute else _item_label(label, key)
             if is_attribute:
@@ -125,13 +166,15 @@ class Watcher:
                 break
             value, label = found, inner
         self._read.add(id(value))
+        if isinstance(value, Iterator) and not isinstance(value, io.IOBase) and not label.startswith("."):
+            self._streams[id(value)] = (lambda: not self._unreachable({id(value)}), label)
         self.expose(value, label)
 
     def _attribute(self, owner: object, name: str, label: str) -> Any:
         """Watch where an attribute comes from, without running any code. `_COMPUTED` if code would have to run."""
         if isinstance(owner, _ATOMS) and not isinstance(owner, FunctionType):
             return MISSING
-        if isinstance(owner, ModuleType) and owner.__name__ in sys.stdlib_module_names:
+        if isinstance(owner, ModuleType) and owner.__name__ in _STATELESS_MODULES:
             return MISSING
         classes = owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
         home = next((each for each in classes if name in vars(each)), None)
@@ -168,14 +211,24 @@ class Watcher:
                 pending += [(member, f"{label}[{place}]") for place, member in enumerate(value)]
             elif isinstance(value, np.ndarray):
                 self._arrays.append((value, value.tobytes(), label))
-            elif isinstance(value, MethodType):
-                pending.append((value.__self__, label))
-            elif is_module(value) or hasattr(type(value), "add_param_group"):
+            elif isinstance(value, MethodType | BuiltinMethodType):
+                pending += [] if isinstance(value.__self__, ModuleType) else [(value.__self__, label)]
+            elif isinstance(value, _GENERATORS):
+                self._streams[id(value)] = (_notices_draws(value), label)
+            elif is_module(value) or hasattr(type(value), "get_last_lr"):
                 self._exposed[id(vars(value))] = vars(value)
                 pending += self._watch_dict(vars(value), label, "{}.{}".format)
             else:
                 self._objects.append((value, label))
                 pending += self._named_attributes(value, label, self._attributes, self._methods)
+                if hasattr(type(value), "add_param_group"):
+                    pending.append(self._parameter_groups(value, f"{label}.param_groups"))
+
+    def _parameter_groups(self, optimizer: object, label: str) -> tuple[Any, str]:
+        groups = self.probe(dict.get, vars(optimizer), "param_groups", label)
+        for group in groups if isinstance(groups, list) else ():
+            self.settings.update((id(group), key) for key, value in group.items() if holds_floats(value))
+        return groups, label
 
     def _watch_dict(self, entries: dict[Any, Any], label: str, join: Callable[..., str]) -> list[tuple[Any, str]]:
         self.snapshots[id(entries)] = Snapshot(entries, list(entries), label)
@@ -212,7 +265,8 @@ class Watcher:
         self._closures.clear()
         late = {place for place, probe in self.probes.items() if is_traced(probe.before)}
         self.probes = {place: probe for place, probe in self.probes.items() if place not in late}
-        unwatched = {holder for holder, _ in late} | (self._appended - self._read)
+        logs = {place for place, name in self._appended.items() if name not in self._attributes} - self._read
+        unwatched = {holder for holder, _ in late} | logs
         for place, snapshot in list(self.snapshots.items()):
             if place in unwatched or any(map(is_traced, snapshot.before)):
                 del self.snapshots[place]
@@ -236,6 +290,8 @@ class Watcher:
                 pending += (value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value))
             elif isinstance(value, Tensor):
                 pending.append(vars(value))
+            elif type(value).__module__.startswith("anfold._core") and not is_module(value):
+                pending.append(getattr(value, "__wrapped__", None))
             elif id(value) in self._exposed or not isinstance(value, list | dict) or len(value) <= SEARCH_LIMIT:
                 pending += gc.get_referents(value)
         return places
@@ -252,16 +308,36 @@ class Watcher:
                 found.append((snapshot, list(container)))
         return found + [(probe, probe.read()) for probe in self.probes.values() if not same(probe.read(), probe.before)]
 
+    def advanced_stream(self) -> str | None:
+        """The label of an iterator or a random generator of Python's that the trace has drawn from, if any."""
+        streams, self._streams = self._streams, {}
+        return next((label for advanced, label in streams.values() if advanced()), None)
+
     def tensors(self) -> Counter[int]:
         """In how many watched places each tensor was found, by its id."""
         places = [probe.before for probe in self.probes.values()]
         places += [x for each in self._exposed.values() if isinstance(each, (*_SEQUENCES, tuple)) for x in each]
         return Counter(id(value) for value in places if isinstance(value, Tensor))
 
-    def guards(self, without: Iterable[tuple[int, Any]]) -> Guards:
-        skipped = set(without)
+    def guards(self, replaced: Iterable[Probe]) -> Guards:
+        """A setting needs no guard, unless the user's own code names it and so may have read it."""
+        skipped = {place for place in self.settings if place[1] not in self.strings}
+        skipped.update((id(probe.holder), probe.key) for probe in replaced)
         probes = [probe for place, probe in self.probes.items() if place not in skipped]
         return Guards(probes, self.snapshots.values(), self._arrays)
+
+
+def holds_floats(value: object) -> bool:
+    """Whether this is a float, or several such as Adam's betas."""
+    members = value if isinstance(value, tuple | list) else [value]
+    return bool(members) and all(isinstance(member, float) for member in members)
+
+
+def _notices_draws(generator: Any) -> Callable[[], bool]:
+    if isinstance(generator, random.SystemRandom):
+        return lambda: True
+    before = pickle.dumps(generator)
+    return lambda: pickle.dumps(generator) != before
 
 
 def _class_attribute(owner: type, name: str, default: object) -> Any:
