@@ -25,6 +25,7 @@ conv2d | X(0, 2, 4, 4), X(3, 2, 3, 3), X(3)
 interpolate | X(1, 2, 7), scale_factor=0.6, mode='nearest-exact'
 interpolate | X(1, 2, 7), scale_factor=1.5, mode='linear', recompute_scale_factor=True
 interpolate | X(1, 1, 2, 3, 2), (3, 2, 5), mode='trilinear'
+interpolate | X(1, 2, 4), scale_factor=1.1, mode='linear'
 interpolate | X(1, 2, 7, 5), 3, mode='area'
 interpolate | X(1, 2, 9, 5), (4, 7), mode='bilinear', antialias=True
 interpolate | X(1, 2, 9, 5), (4, 3), mode='bicubic', antialias=True, align_corners=True
@@ -91,6 +92,10 @@ F.binary_cross_entropy_with_logits(X(2, 1), X(2)) | with_logits: the target's si
 F.mse_loss(X(2, 3), X(4)) | mse_loss: .*do not broadcast
 F.pairwise_distance(X(2, 3), X(2, 4)) | pairwise_distance: .*[2, 3] and [2, 4]
 F.gaussian_nll_loss(X(1), X(1), V([-1])) | gaussian_nll_loss: var has negative
+F.hardtanh(I(9, 2).byte()) | hardtanh: .*uint8
+F.pad(I(9, 2), (1, 1), value=-inf) | pad: .*-inf
+F.conv1d(X(1, 2, 5), X(4, 2, 3), groups=1.0) | conv1d: groups must be an int
+F.binary_cross_entropy_with_logits(X(2), X(2), pos_weight=2.0) | with_logits: expected a tensor, got float
 F.gelu(X(2), approximate='fast') | gelu: approximate
 F.gelu(I(2, 2)) | gelu: .*int64
 F.relu(X(2), inplace=True) | relu: a leaf
@@ -212,3 +217,31 @@ def test_cumulative_statistics_average_all_batches(jit):
     for centre in (1.0, 2.0, 6.0):
         step(anfold.tensor([[centre - 1], [centre + 1]]))
     np.testing.assert_allclose([x.item() for x in norm.buffers()], [3, 2, 3], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "code",
+    table("""
+    Sequential(Conv2d(4, 4, 3), BatchNorm2d(4).eval(), AvgPool2d(3, 2, 1, True), AdaptiveAvgPool2d(1))
+    Sequential(ZeroPad2d(1), ReflectionPad2d(1), Upsample(scale_factor=2, mode='bilinear'))
+    """),
+)
+def test_frozen_linear_layers_keep_nothing_of_the_inputs_size(code):
+    layer, x = Maker(anfold)(code).requires_grad_(False), anfold.ones(8, 4, 16, 16, requires_grad=True)
+    before = anfold.memory_allocated()
+    total = layer(x * 2).sum()
+    assert total.requires_grad and anfold.memory_allocated() - before < x.nbytes / 8
+
+
+def test_a_new_batch_size_needs_no_new_gradient_rule():
+    model = Maker(anfold)("""Sequential(
+        ZeroPad1d(1), ReplicationPad1d(1), Conv1d(2, 4, 3), BatchNorm1d(4), ELU(), Dropout(), AvgPool1d(3, 2, 1, True),
+        GroupNorm(2, 4), Upsample(5, mode='linear'), AdaptiveMaxPool1d(3), RMSNorm(3), Flatten(), GRUCell(12, 3)
+    )""")
+
+    def misses_after(batch):
+        logits = model(anfold.ones(batch, 2, 6, requires_grad=True))
+        (F.cross_entropy(logits, anfold.arange(batch) % 3) + F.mse_loss(logits, logits.detach())).backward()
+        return anfold.stats()["bprop_misses"]
+
+    assert misses_after(5) == misses_after(7)

@@ -133,6 +133,8 @@ def test_a_shallow_copy_registers_for_itself():
     twin = copy.copy(model)
     twin.extra = nn.ReLU()
     assert twin.weight is model.weight and not list(model.children())
+    gains = nn.ParameterList([anfold.ones(1)])
+    assert len(copy.copy(gains).append(anfold.ones(1))) == 2 and len(list(gains)) == 1
 
 
 def test_a_model_is_freed_without_the_cycle_collector():

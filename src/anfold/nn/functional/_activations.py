@@ -57,6 +57,8 @@ def _activate(
     name: str, op: Op | type[Formula], input: Tensor, *numbers: float, inplace: bool = False, floats: bool = True
 ) -> Tensor:
     (check_floats if floats else check_tensors)(name, input)
+    if not input._dtype.is_signed and min(numbers, default=0) < 0:
+        raise error(RuntimeError, name, f"the numbers {list(numbers)} do not fit a tensor of {input._dtype.name}")
     result = apply(op if isinstance(op, Op) else op(input._dtype), input, *[number(value, input) for value in numbers])
     return input._assign(result, name) if inplace else arranged_like(result, [input])
 

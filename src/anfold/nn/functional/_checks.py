@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from anfold._core.frontend.arguments import F, public
 from anfold._core.frontend.building import reshaped
@@ -50,12 +50,17 @@ def check_probability(op: str, p: float) -> None:
         raise error(ValueError, op, f"dropout probability has to be between 0 and 1, got {p}")
 
 
+def whole(op: str, name: str, value: Any) -> int:
+    """`value` as an int. Ops are interned by their attributes, where 1.0 would pass for 1."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise error(TypeError, op, f"{name} must be an int, got {value!r}") from None
+
+
 def per_axis(op: str, name: str, value: Sizes, rank: int, least: int | None = None) -> Ints:
     """`value` as one whole number for each of `rank` axes, none below `least`."""
-    try:
-        values = tuple(map(operator.index, value)) if isinstance(value, tuple | list) else (operator.index(value),)  # type: ignore[arg-type]
-    except TypeError:
-        raise error(TypeError, op, f"{name} must be an int or a tuple of ints, got {value!r}") from None
+    values = tuple([whole(op, name, each) for each in (value if isinstance(value, tuple | list) else [value])])
     if len(values) not in (1, rank):
         raise error(RuntimeError, op, f"{name} must be one int or {rank}, got {value}")
     if least is not None and min(values) < least:

@@ -6,7 +6,7 @@ from anfold._core.ir.extents import known
 from anfold._core.ir.layout import Ints
 from anfold._core.ops.convolution import Convolution, ConvolutionInput, Sliding
 from anfold._core.support.errors import error
-from anfold.nn.functional._checks import Sizes, batched, batched_like, check_choice, check_floats, per_axis
+from anfold.nn.functional._checks import Sizes, batched, batched_like, check_choice, check_floats, per_axis, whole
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 
@@ -59,7 +59,7 @@ def convolve(
     groups: int,
 ) -> Tensor:
     op = f"conv{rank}d"
-    x = batched(op, input, rank)
+    x, groups = batched(op, input, rank), whole(op, "groups", groups)
     _check_weight(op, x, weight, bias, groups, False)
     stride, dilation = per_axis(op, "stride", stride, rank, 1), per_axis(op, "dilation", dilation, rank, 1)
     sliding = Sliding(stride, padding_pairs(op, padding, weight._shape[2:], stride, dilation), dilation)
@@ -80,7 +80,7 @@ def convolve_transposed(
     dilation: Sizes,
 ) -> Tensor:
     op = f"conv_transpose{rank}d"
-    x = batched(op, input, rank)
+    x, groups = batched(op, input, rank), whole(op, "groups", groups)
     _check_weight(op, x, weight, bias, groups, True)
     stride, dilation = per_axis(op, "stride", stride, rank, 1), per_axis(op, "dilation", dilation, rank, 1)
     padding, extra = per_axis(op, "padding", padding, rank, 0), per_axis(op, "output_padding", output_padding, rank, 0)

@@ -8,7 +8,7 @@ from anfold._core.ir import dtypes
 from anfold._core.ops.contraction import Linear
 from anfold._core.ops.indexing import CheckIndex, Gather
 from anfold._core.support.errors import error
-from anfold.nn.functional._checks import check_floats, check_tensors, composed
+from anfold.nn.functional._checks import check_floats, check_tensors, composed, whole
 
 __all__ = ["bilinear", "cosine_similarity", "embedding", "linear", "normalize", "one_hot", "pairwise_distance"]
 
@@ -82,6 +82,7 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     check_tensors("one_hot", tensor)
     if tensor.dtype is not dtypes.int64:
         raise error(RuntimeError, "one_hot", f"expected int64 classes, got {tensor.dtype.name}")
+    num_classes = whole("one_hot", "num_classes", num_classes)
     if num_classes == -1 and tensor.numel():
         num_classes = max(int(tensor.max()), 0) + 1
     if num_classes < 1:

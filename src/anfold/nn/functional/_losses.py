@@ -18,7 +18,7 @@ from anfold._core.ops import losses
 from anfold._core.ops.logic import Require
 from anfold._core.ops.softmax import CrossEntropy
 from anfold._core.support.errors import error
-from anfold.nn.functional._checks import check_choice, check_floats, check_tensors, composed, number
+from anfold.nn.functional._checks import check_choice, check_floats, check_tensors, composed, number, whole
 from anfold.nn.functional._dense import cosine_similarity, pairwise_distance
 
 __all__ = [
@@ -124,7 +124,7 @@ def nll_loss(
     op = "nll_loss"
     reduction, weight = chosen_reduction(op, size_average, reduce, reduction), _class_weights(op, input, weight)
     check_tensors(op, target)
-    scores, target = _with_batch(op, input, target)
+    (scores, target), ignore_index = _with_batch(op, input, target), whole(op, "ignore_index", ignore_index)
     each = 0 - apply(losses.PickTargets(op, ignore_index), scores, target)
     weights = _target_weights(op, weight, scores, target, ignore_index)
     return _reduce_counted(each if weights is None else each * weights, weights, target, ignore_index, reduction, input)
@@ -150,7 +150,7 @@ def cross_entropy(
         if ignore_index >= 0:
             raise error(RuntimeError, op, "ignore_index cannot be used with probabilities as the target")
         return _soft_cross_entropy(input, target, weight, reduction, label_smoothing)
-    logits, target = _with_batch(op, input, target)
+    (logits, target), ignore_index = _with_batch(op, input, target), whole(op, "ignore_index", ignore_index)
     each, top, excess = apply_all(CrossEntropy(ignore_index), logits, target)
     weights = _target_weights(op, weight, logits, target, ignore_index)
     if weights is not None:
@@ -176,7 +176,7 @@ def _soft_cross_entropy(
 
 def _check_binary(op: str, input: Tensor, target: Tensor, **weights: Tensor | None) -> None:
     check_floats(op, input)
-    check_tensors(op, target)
+    check_tensors(op, target, *[weight for weight in weights.values() if weight is not None])
     if input._shape != target._shape:
         raise error(ValueError, op, f"the target's size {list(target.shape)} must be the input's, {list(input.shape)}")
     for name, weight in weights.items():
@@ -262,6 +262,7 @@ def _weighted(
 
 
 def _element_weights(op: str, weight: Tensor, input: Tensor) -> Tensor:
+    check_tensors(op, weight, input)
     if weight.shape != input.shape:
         raise error(ValueError, op, f"the weight's size {list(weight.shape)} must be the input's, {list(input.shape)}")
     return weight

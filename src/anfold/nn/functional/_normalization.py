@@ -12,7 +12,7 @@ from anfold._core.ops.nonlinearities import RmsNorm
 from anfold._core.ops.normalization import BatchNorm, GroupNorm, LayerNorm, Standardize
 from anfold._core.ops.statistics import MoveStatistics
 from anfold._core.support.errors import error
-from anfold.nn.functional._checks import Sizes, check_floats, check_tensors, number
+from anfold.nn.functional._checks import Sizes, check_floats, check_tensors, number, whole
 from anfold.nn.functional._resampling import pad
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "local_response_norm", "rms_norm"]
@@ -151,7 +151,7 @@ def group_norm(
 ) -> Tensor:
     """Normalise each of `num_groups` runs of channels of each sample."""
     channels, *ones = check_channels("group_norm", input, weight=weight, bias=bias)
-    if num_groups < 1 or channels % num_groups:
+    if whole("group_norm", "num_groups", num_groups) < 1 or channels % num_groups:
         raise error(
             RuntimeError, "group_norm", f"cannot split the channels of {list(input.shape)} into {num_groups} groups"
         )

@@ -12,7 +12,7 @@ from anfold._core.ops.convolution import MaxPool, Sliding
 from anfold._core.ops.reductions import Mean
 from anfold._core.ops.resampling import AveragePool
 from anfold._core.support.errors import error
-from anfold.nn.functional._checks import Sizes, batched, batched_like, check_floats, per_axis
+from anfold.nn.functional._checks import Sizes, batched, batched_like, check_floats, per_axis, whole
 from anfold.nn.functional._convolution import check_fit
 
 __all__ = [
@@ -100,7 +100,9 @@ def average_pool(
         raise error(RuntimeError, op, "divisor_override must not be zero")
     window, sliding = _sliding(op, x._shape[2:], kernel_size, stride, padding, 1, ceil_mode)
     counted = tuple(before if count_include_pad else 0 for before, _ in sliding.padding)
-    return batched_like(apply(AveragePool(window, sliding, counted, divisor or 0), x), input)
+    return batched_like(
+        apply(AveragePool(window, sliding, counted, whole(op, "divisor_override", divisor or 0)), x), input
+    )
 
 
 def _adaptive_size(op: str, input: Tensor, output_size: OutputSize, rank: int) -> tuple[Ints, Ints]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from anfold._core.frontend.building import reshaped
-from anfold._core.frontend.promotion import constant
+from anfold._core.frontend.promotion import constant, element
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir import dtypes
 from anfold._core.ir.layout import Ints
@@ -32,6 +32,7 @@ __all__ = ["fold", "interpolate", "pad", "pixel_shuffle", "pixel_unshuffle", "un
 BLENDS = {"linear": (1, 2), "bilinear": (2, 2), "trilinear": (3, 2), "bicubic": (2, 4)}
 
 
+@composed
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     """`pad` has an amount before and one after each axis, starting from the last. Negative amounts cut."""
     check_tensors("pad", input)
@@ -50,7 +51,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
                 f"cannot pad axis {axis} of {list(input.shape)} by ({before}, {after}) in {mode} mode",
             )
     if mode == "constant":
-        return apply(Pad(axes), input, constant(value or 0, input.dtype), sizes=amounts)
+        return apply(Pad(axes), input, element(0 if value is None else value, input.dtype), sizes=amounts)
     if value:
         raise error(RuntimeError, "pad", f"{mode} mode takes no value, got {value}")
     if mode == "circular" and min(amounts, default=0) < 0:  # wraps around what is left after cutting
@@ -113,6 +114,8 @@ def interpolate(
         return adaptive_average_pool(rank, input, sizes)
     if align_corners:
         steps = [(extent - 1) / (new - 1) if new > 1 else 0 for extent, new in zip(space, sizes)]
+    if taps == 2:  # as in PyTorch, a factor too small to change the extent then changes nothing
+        steps = [1 if new == extent else step for extent, new, step in zip(space, sizes, steps)]
     if antialias:
         for axis, (new, step) in enumerate(zip(sizes, steps), 2):
             reach = 2 * math.ceil(max(step, 1) * taps / 2) + 1

@@ -64,6 +64,11 @@ class _OfParameters(_OfModules):
     def _accept(self, value: Any) -> Any:
         return Parameter(value) if isinstance(value, Tensor) and not isinstance(value, Parameter) else value
 
+    def __copy__(self) -> Self:
+        copy = super().__copy__()
+        copy._entry_names = self._entry_names.copy()
+        return copy
+
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
         self._keys.pop(name, None)

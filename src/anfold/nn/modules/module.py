@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, ItemsView, Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from anfold._core.differentiation.mode import grad_mode
@@ -48,6 +48,9 @@ class _Members(MutableMapping[str, Member], Generic[Member]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+    def items(self) -> ItemsView[str, Member]:
+        return {name: self._attributes[name] for name in self._names}.items()
 
 
 class Module(Hooked):
@@ -321,11 +324,11 @@ class Module(Hooked):
         """Takes the arguments of `Tensor.to`. A dtype applies to floats only, a memory format to filters only."""
         if args and isinstance(args[0], Tensor):
             args = (args[0].device, args[0].dtype, *args[1:])
-        elif args and isinstance(args[0], dtypes.DType):
+        elif args and isinstance(args[0], dtypes.DType | type):
             args = (None, *args)
         options = dict(zip(("device", "dtype", "non_blocking"), args)) | kwargs
         dtype, memory_format = options.pop("dtype", None), options.pop("memory_format", None)
-        if dtype is not None and dtype not in dtypes.FLOATS:
+        if dtype not in (None, float, *dtypes.FLOATS):
             raise error(TypeError, "Module.to", f"only accepts floating point dtypes, got {dtype}")
 
         def convert(tensor: Tensor) -> Tensor:
