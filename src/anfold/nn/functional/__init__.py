@@ -4,6 +4,7 @@
 
 from anfold.nn.functional._activations import *
 from anfold.nn.functional._attention import *
+from anfold.nn.functional._classification import *
 from anfold.nn.functional._convolution import *
 from anfold.nn.functional._dense import *
 from anfold.nn.functional._dropout import *
