@@ -29,7 +29,7 @@ PYTHON_DTYPES = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64}
 SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
 # Other kinds come from checks inside kernels, which name the user's op themselves, as they must under jit.
 RENAMED_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, NotImplementedError, OverflowError, BadValueError)
-ERROR_PREFIX = re.compile(r"^(?:[\w.]+: |[\w.<>]+\(\) )")
+ERROR_FRAME = re.compile(r"^[\w.]+: |^[\w.<>]+\(\) |\n  at .*$")  # an earlier name, ours or Python's, and line
 
 
 def public(function: F, name: str = "") -> F:
@@ -52,8 +52,8 @@ def public(function: F, name: str = "") -> F:
                 raise
             raise error(TypeError, name, f"expected a tensor, got {type(failure.obj).__name__}") from None
         except RENAMED_ERRORS as failure:
-            if type(failure) in RENAMED_ERRORS and failure.args:
-                failure.args = (ERROR_PREFIX.sub(f"{name}: ", str(failure.args[0])), *failure.args[1:])
+            if type(failure) in RENAMED_ERRORS:
+                failure.args = error(RuntimeError, name, ERROR_FRAME.sub("", str(failure))).args
             raise
 
     call.__name__ = call.__qualname__ = name

@@ -72,16 +72,10 @@ def add(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
 
 @public
 def sub(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
-    return (
-        subtract_plainly(input, other) if _is_one(alpha) else evaluate(formulas.sub_scaled, input, other, then=[alpha])
-    )
-
-
-def subtract_plainly(x: Operand, y: Operand) -> Tensor:
-    for operand in (x, y):
+    for operand in (input, other):
         if type(operand) is bool or (isinstance(operand, Tensor) and operand._type.dtype is bool_):
-            raise SUB.refuse("is not defined for bool. To invert a mask use ~ or logical_not, and for a difference ^")
-    return binary(SUB, x, y)
+            raise refuse("is not defined for bool. To invert a mask use ~ or logical_not, and for a difference ^")
+    return binary(SUB, input, other) if _is_one(alpha) else evaluate(formulas.sub_scaled, input, other, then=[alpha])
 
 
 @public

@@ -9,8 +9,8 @@ import numpy as np
 
 from anfold._core.frontend.creation import tensor
 from anfold._core.frontend.host_scalars import HostScalar
-from anfold._core.frontend.promotion import binary
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.frontend.promotion import FULL_FLOATS, constant
+from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ops.elementwise import Elementwise
 
 Operator = Callable[[Tensor, Any], Tensor]
@@ -33,11 +33,17 @@ def reflected(function: Callable[[Any, Any], Tensor]) -> Operator:
     return forward(lambda self, other: function(other, self))
 
 
-def direct(op: Elementwise, floats: bool = False) -> Operator:
-    """`forward` for one primitive, in fewer calls."""
-    general = forward(lambda self, other: binary(op, self, other, floats))
+def direct(op: Elementwise, function: Callable[[Any, Any], Tensor]) -> Operator:
+    """`forward(function)`, going straight to `op` for floats that need no promotion."""
+    general = forward(function)
 
     def operator(self: Tensor, other: Any) -> Tensor:
-        return binary(op, self, other, floats) if isinstance(other, OPERANDS) else general(self, other)
+        dtype = self._type.dtype
+        if dtype in FULL_FLOATS and self._layout is None:
+            if type(other) is float:
+                return apply(op, self, constant(other, dtype))
+            if isinstance(other, Tensor) and other._type.dtype is dtype:
+                return apply(op, self, other)
+        return general(self, other)
 
     return operator

@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+
+import anfold
+
+KEYS = {
+    "ints": lambda fw: (1, -1),
+    "slices": lambda fw: (slice(-9, 9), slice(2, 1), slice(1, None, 2)),
+    "ellipsis": lambda fw: (..., None, np.int64(2)),
+    "list": lambda fw: [2, 0],
+    "empty list": lambda fw: [],
+    "array": lambda fw: (slice(None), np.array([[0], [-1]])),
+    "neighbours": lambda fw: (slice(None), fw.tensor([[0], [2]]), fw.tensor([1, -1, 3], dtype=fw.int32)),
+    "apart": lambda fw: (fw.tensor([0, 2]), slice(1, 3), fw.tensor([4, 1])),
+    "an int does not separate": lambda fw: (0, slice(None), fw.tensor([4, 1])),
+    "nor does a 0-d tensor": lambda fw: (fw.tensor(1), slice(None), fw.tensor([4, 1])),
+    "0-d tensors alone": lambda fw: (fw.tensor(1), slice(None), fw.tensor(-2)),
+    "None separates": lambda fw: ([0, 1], None, [1, 2]),
+}
+MASKS = {
+    "whole": lambda fw: table(fw) % 7 == 0,
+    "rows": lambda fw: [True, False, True],
+    "inner axes": lambda fw: (slice(1, None), table(fw)[0] > 14),
+    "with an index": lambda fw: (fw.tensor([True, False, True]), [0, 3]),
+    "none true": lambda fw: table(fw) < 0,
+    "True": lambda fw: (0, True),
+    "0-d": lambda fw: fw.tensor(False),
+}
+
+
+def table(fw):
+    return fw.arange(60.0).reshape(3, 4, 5)
+
+
+def read_and_write(key):
+    def program(fw):
+        x, filled = table(fw), table(fw)
+        picked = x[key(fw)].clone()
+        x[key(fw)] = -picked
+        filled[key(fw)] = 0.5
+        return picked, x, filled
+
+    return program
+
+
+@pytest.mark.parametrize("name", KEYS)
+def test_keys(name, agree, jit):
+    agree(read_and_write(KEYS[name]), jit)
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_masks(name, agree):
+    agree(read_and_write(MASKS[name]))
+
+
+def test_a_mask_takes_a_value_that_fits_any_count_under_jit(agree):
+    def program(fw):
+        x = table(fw)
+        x[x > 50] = 0
+        x[:, x[0, :, 0] < 6] = fw.arange(5.0)
+        return x
+
+    agree(program, anfold.jit)
+
+
+def test_accumulating_at_repeated_places(agree, jit):
+    places = [0, 1, 0], [2, 2, 2]
+    agree(lambda fw: fw.ones(2, 3).index_put_(tuple(map(fw.tensor, places)), fw.arange(3.0), accumulate=True), jit)
+
+
+def test_each_index_is_checked_against_its_own_axis(jit):
+    x = anfold.zeros(3, 4)
+    with pytest.raises(IndexError, match="index 4 is out of range for size 4"):
+        jit(lambda rows, columns: x.__setitem__((rows, columns), 1))(anfold.tensor([1, 0]), anfold.tensor([0, 4]))
+    assert not x.any()
+
+
+def test_sequence_protocols(agree):
+    def program(fw):
+        x = fw.arange(6).view(3, 2)
+        return len(x), list(x), reversed(x), 4 in x, 9 in x, "abc"[x[0, 1]], x.shape[1:].numel(), x == None  # noqa: E711
+
+    agree(program)
+
+
+def test_shapes_that_depend_on_values(agree):
+    def program(fw):
+        x = fw.tensor([[3, 1], [0, 2], [3, 1]])
+        found = [x.unique(return_inverse=True, return_counts=True, dim=dim) for dim in (None, 0)]
+        counts = x.flatten().bincount(minlength=5), x[0].bincount(fw.tensor([0.5, 2]))
+        return found, counts, x.nonzero(), fw.where(x > 1), x.repeat_interleave(x[:, 1], 0)
+
+    agree(program)
+
+
+def test_triangle_indices(agree, jit):
+    agree(lambda fw: [f(3, 4, k) for f in (fw.tril_indices, fw.triu_indices) for k in (-1, 2, 5)], jit)

@@ -1,0 +1,103 @@
+import pytest
+
+import anfold
+
+
+def block(fw):
+    return fw.arange(24.0).reshape(2, 3, 4).clone()
+
+
+VIEWS = {
+    "slice": lambda x: x[1, ::2, 1:3],
+    "new axes": lambda x: x[None, ..., None, 0],
+    "reshape that is a view": lambda x: x.permute(2, 0, 1).reshape(4, 6),
+    "reshape that copies": lambda x: x.transpose(0, 2).reshape(-1),
+    "contiguous of a whole": lambda x: x.contiguous(),
+    "contiguous of a part": lambda x: x[:, 1].contiguous(),
+    "chunk": lambda x: x.chunk(2, 2)[1],
+    "unbind": lambda x: x.unbind(1)[2],
+    "diagonal": lambda x: x.diagonal(1, 1, 2),
+    "unfold": lambda x: x.unfold(2, 2, 2),
+    "flip": lambda x: x.flip(0),
+    "detach": lambda x: x.mT.detach()[0],
+    "to itself": lambda x: x.to("cpu", x.dtype),
+    "gathered": lambda x: x[[1, 0]],
+    "repeat once": lambda x: x.repeat(1, 1, 1),
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_writes_pass_where_they_do_in_pytorch(name, agree, jit):
+    def program(fw):
+        base = block(fw)
+        view = VIEWS[name](base)
+        view.mul_(2)
+        base += 100
+        return base, view, view.is_contiguous()
+
+    agree(program, jit)
+
+
+def test_strides(agree):
+    def program(fw):
+        x, images = block(fw), fw.zeros(2, 3, 4, 5).contiguous(memory_format=fw.channels_last)
+        results = [
+            x.mT,
+            x.mT * 2,
+            x.mT.clone(),
+            x[:, ::2],
+            x[0].expand(5, 3, 4),
+            images,
+            images.relu(),
+            images.double(),
+        ]
+        return [(each.stride(), each.is_contiguous(memory_format=fw.channels_last)) for each in results]
+
+    agree(program)
+
+
+WRITES = {
+    "copy_": lambda y, w: y[0].copy_(w[1, 0]),
+    "fill_": lambda y, w: y.fill_(3),
+    "zero_ of a part": lambda y, w: y[:, 1].zero_(),
+    "setitem": lambda y, w: y.__setitem__((slice(None), [0, 2]), w[0, :2]),
+    "masked": lambda y, w: y.__setitem__(w > 10, 0),
+    "add_": lambda y, w: y.mT[1].add_(w[0].T, alpha=3),
+    "index_add_": lambda y, w: y.index_add_(0, w[0, 0, :2].long() * 0, w),
+    "unsqueeze_": lambda y, w: y.unsqueeze_(1),
+    "transpose_ of a view": lambda y, w: y[0].transpose_(0, 1)[1].zero_(),
+    "fill_diagonal_": lambda y, w: y[0].T.fill_diagonal_(-1),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_gradients_through_writes(name, agree, jit):
+    def program(fw):
+        w = block(fw).requires_grad_()
+        y = w * 2
+        WRITES[name](y, w)
+        (y * y).sum().backward()
+        return y.detach(), w.grad
+
+    agree(program, jit)
+
+
+def test_data_made_inside_a_function_is_new_on_every_call(agree, jit):
+    agree(lambda fw: [fw.tensor([1.0, 2.0]).add_(1), fw.zeros(()).add_(1), fw.tensor(2).mul_(3)], jit)
+
+
+def test_a_result_is_never_a_shared_constant():
+    anfold.where(anfold.tensor(True), 7.0, 8.0).add_(1)
+    anfold.full((), 7.0).add_(1)
+    anfold.ones(()).fill_(7.0).add_(1)
+    assert (anfold.zeros(()) + 7.0).item() == 7
+
+
+def test_out(agree):
+    def program(fw):
+        whole, resized = fw.zeros(2, 3), fw.empty(0)
+        fw.add(fw.ones(3), 2, out=whole[1])
+        fw.sum(whole, axis=0, keepdims=True, out=resized)
+        return whole, resized
+
+    agree(program)
