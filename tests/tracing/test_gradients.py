@@ -72,6 +72,7 @@ def with_an_inner_gradient(x, y):
 def with_a_hook(x, y):
     h = x * y
     h.register_hook(lambda gradient: gradient * y.detach())
+    h.register_hook(lambda gradient: gradient + 1)
     return h * h
 
 
@@ -146,6 +147,30 @@ def test_hooks_on_leaves_come_and_go(jit):
         assert gradients() == (6, 2)
     with x.register_hook(lambda g: -g):
         assert gradients() == (2, -2)
+
+
+def test_backward_hooks_of_a_module():
+    def derivatives(wrap):
+        model, x = nn.Sequential(nn.Sigmoid(), nn.Tanh(), nn.Softplus()), leaf(0.5, -1.0)
+        model[1].register_full_backward_hook(lambda _, inputs, outputs: (inputs[0] + 3 * outputs[0],))
+        (first,) = grad(wrap(model)(x).sum(), x, create_graph=True)
+        return af.stack([first, grad(first.square().sum(), x)[0]])
+
+    close(derivatives(af.jit), derivatives(lambda f: f).tolist())
+
+
+def test_a_hook_that_stores_its_gradient():
+    seen, x = {}, leaf(3.0)
+
+    def forward(x):
+        h = x * 2
+        h.register_hook(lambda gradient: seen.update(h=gradient))
+        return h * h
+
+    af.jit(lambda x: forward(x).backward())(x)
+    assert seen["h"].item() == 12
+    with pytest.raises(RuntimeError, match=r"a change to seen.*backward\(\) outside"):
+        af.jit(forward)(x)
 
 
 def test_backward_follows_the_mode_of_the_forward(jit):

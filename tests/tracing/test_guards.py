@@ -1,5 +1,6 @@
 """Python state that a jitted function must not freeze."""
 
+import collections
 import cProfile
 import dataclasses
 import functools
@@ -89,6 +90,17 @@ def set_scale(holder):
     holder.scale = 5
 
 
+def tagged():
+    tensor = T(0)
+    tensor.scale = 1
+    return tensor
+
+
+def test_attributes_that_the_user_put_on_an_argument():
+    f, x = af.jit(lambda x: x + getattr(x, "scale", 0)), tagged()
+    assert (f(T(0)).item(), f(x).item()) == (0, 1)
+
+
 def set_first(holder):
     holder[0] = 5
 
@@ -101,6 +113,9 @@ def set_first(holder):
         (Settings, lambda s: s.method(), set_scale),
         (Settings, lambda s: getattr(s, "scale", None), set_scale),
         (Settings, through_a_local, set_scale),
+        (Settings, lambda s: max(vars(s).values()), set_scale),
+        (lambda: collections.UserDict({0: 1}), lambda s: s[0], set_first),
+        (lambda: [tagged()], lambda s: s[0].scale, lambda s: set_scale(s[0])),
         (Slotted, lambda s: s.scale, set_scale),
         (Slotted, through_a_local, set_scale),
         (lambda: type("Class", (), {"scale": 1}), lambda s: s.scale, set_scale),

@@ -196,6 +196,21 @@ def test_a_buffer_that_the_module_replaces(jit):
     assert traces() - before <= 2
 
 
+def test_recurrent_state_in_a_tuple_and_a_list(jit):
+    pair, total = (T(1.0), T(2.0)), [T(0.0)]
+
+    @jit
+    def advance():
+        nonlocal pair
+        pair = (pair[1], pair[0] + pair[1])
+        total[0] = total[0] + pair[0]
+
+    before = traces()
+    for _ in range(5):
+        advance()
+    assert (pair[0].item(), total[0].item()) == (13, 31) and traces() - before <= 1
+
+
 def test_freezing_inside_the_function(jit):
     a, b = (nn.Parameter(af.ones(1)) for _ in range(2))
 

@@ -59,3 +59,24 @@ def test_a_function_that_changes_is_refused():
     weights[0] = af.ones(1, requires_grad=True)
     with pytest.raises(RuntimeError, match="other tensors"):
         y.backward()
+
+
+def test_a_compiled_step_needs_less_memory():
+    w = af.randn(16, 16, requires_grad=True)
+
+    def block(x):
+        for _ in range(5):
+            x = (x @ w).tanh()
+        return x
+
+    def scratch(call):
+        @af.jit
+        def step(x):
+            for _ in range(5):
+                x = call(block, x)
+            x.sum().backward()
+
+        step(af.ones(512, 16))
+        return step._last_program.plan.arena_bytes
+
+    assert scratch(checkpoint) < 0.6 * scratch(lambda f, x: f(x))

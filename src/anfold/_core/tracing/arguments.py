@@ -10,7 +10,7 @@ from anfold._core.frontend.promotion import defaults
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.graph import Value
 from anfold._core.ir.layout import Layout
-from anfold._core.tracing.guards import fingerprint, shown
+from anfold._core.tracing.guards import fingerprint, shown, user_attributes
 from anfold._core.tracing.trace import Outer
 from anfold._core.tracing.trees import Structure, flatten
 
@@ -32,7 +32,10 @@ def take_apart(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     for leaf in leaves:
         if isinstance(leaf, Tensor):
             tensors.append(leaf)
-            key.append((type(leaf), leaf._type, history_kind(leaf), leaf._layout and _strides(leaf._layout)))
+            attributes = [(name, fingerprint(getattr(leaf, name))) for name in user_attributes(leaf)]
+            key.append(
+                (type(leaf), leaf._type, history_kind(leaf), leaf._layout and _strides(leaf._layout), *attributes)
+            )
         elif isinstance(leaf, np.ndarray):
             key.append((leaf.dtype, leaf.shape, leaf.tobytes()))
         else:
@@ -76,5 +79,5 @@ def stand_in(tensor: Tensor, value: Value) -> Tensor:
             proxy._edge = (Outer((), edge[0].types), edge[1])
         assert proxy._edge is not None
         proxy._edge[0].hooks = edge[0].hooks
-    proxy._grad = tensor._grad
+    vars(proxy).update({name: getattr(tensor, name) for name in ("_grad", *user_attributes(tensor))})
     return proxy

@@ -20,6 +20,7 @@ class Reads(NamedTuple):
     attributes: frozenset[str]  # read from something that no chain names, such as a local variable
     methods: frozenset[str]  # the same, but called at once
     strings: frozenset[str]
+    reflects: bool  # whether it may read all attributes of an object at once
 
 
 @functools.lru_cache(maxsize=4096)
@@ -51,7 +52,8 @@ def reads_of(code: CodeType) -> Reads:
     strings = frozenset(constant for constant in constants if isinstance(constant, str))
     if {"getattr", "hasattr"} & set(code.co_names):
         attributes |= strings
-    return Reads(tuple(chains), frozenset(attributes), frozenset(methods), strings)
+    reflects = not {"vars", "__dict__", "asdict", "astuple"}.isdisjoint(code.co_names)
+    return Reads(tuple(chains), frozenset(attributes), frozenset(methods), strings, reflects)
 
 
 def _stores_variable(instruction: dis.Instruction) -> bool:

@@ -18,8 +18,8 @@ from anfold._core.tracing.arguments import Arguments, stand_in
 from anfold._core.tracing.calls import Differentiable
 from anfold._core.tracing.effects import Planner
 from anfold._core.tracing.guards import Probe, Snapshot
-from anfold._core.tracing.handles import Aliasing, Handles, Places
-from anfold._core.tracing.subgraphs import Histories, Operand, Subgraph, subgraph_of
+from anfold._core.tracing.handles import Aliasing, Handles, Places, Replaced
+from anfold._core.tracing.subgraphs import Histories, Operand, Subgraph, side_effect_error, subgraph_of, type_of
 from anfold._core.tracing.trace import Trace, refusal
 from anfold._core.tracing.trees import flatten, unflatten
 from anfold._core.tracing.variant import Tape, Variant
@@ -51,13 +51,15 @@ def capture(
             with trace.watcher.watching():
                 result = _call(function, arguments, given)
             changes = settle()
-            replaced = [at for at, new in changes if isinstance(at, Probe) and _are_tensors(at.before, new)]
-            for probe in replaced:
-                trace.note(probe.before)
+            replaced = [found for change in changes if (found := Replaced.of(*change))]
+            for tensor in [tensor for each in replaced for tensor in each.tensors]:
+                trace.note(tensor)
             planner.plan(result, changes)
             histories = Histories(trace, [output.edge for output in planner.outputs])
             planner.check_leaves()
             subgraph = _subgraph(trace, planner.outputs, histories)
+            if late := _labelled(settle()) - _labelled(changes):
+                raise side_effect_error(f"a change to {min(late)[0]}")
     finally:
         trace.script.recording = False
         for location, _ in settle():
@@ -80,8 +82,8 @@ def _is_traced(trace: Trace, value: object) -> bool:
     return isinstance(value, HostScalar) or (isinstance(value, Tensor) and trace.is_new(value))
 
 
-def _are_tensors(*values: object) -> bool:
-    return all(isinstance(value, Tensor) for value in values)
+def _labelled(changes: Sequence[tuple[Probe | Snapshot, Any]]) -> set[tuple[str, int]]:
+    return {(at.label, len(new) if isinstance(at, Snapshot) else id(new)) for at, new in changes}
 
 
 def _subgraph(trace: Trace, outputs: Sequence[Tracked], histories: Histories) -> Subgraph:
@@ -101,7 +103,7 @@ def _variant(
     histories: Histories,
     arguments: Sequence[Tensor],
     inputs: Sequence[Value],
-    replaced: Sequence[Probe],
+    replaced: Sequence[Replaced],
 ) -> Variant:
     effects, ports, anchors = planner.effects, subgraph.ports, places.of_cells()
     read = set(subgraph.operands)
@@ -122,8 +124,8 @@ def _variant(
         graph=graph if tape is None else tape.function.graph,
         state=[anchors[cell] for cell in cells],
         scalars=scalars,
-        constants=constants + [_unread(node.types[index]) for node, index in ports],
-        guards=trace.watcher.guards(replaced),
+        constants=constants + [_unread(type_of(port)) for port in ports],
+        guards=trace.watcher.guards([each.location for each in replaced]),
         script=trace.script,
         aliasing=Aliasing(trace, places, len(inputs), effects.written + [place for place, _, _ in effects.assigned]),
         handles=Handles(trace, places, arguments, len(inputs), replaced),

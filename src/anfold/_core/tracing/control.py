@@ -5,15 +5,15 @@ from typing import Any, cast
 
 from anfold._core.backends.arrays import Array, as_numpy
 from anfold._core.differentiation.tape import Tracked, eager
-from anfold._core.frontend.backward import tensor_of, zeros
+from anfold._core.frontend.backward import tensor_of
 from anfold._core.frontend.cells import Cell
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.dtypes import bool_
-from anfold._core.ir.graph import Graph, Value
+from anfold._core.ir.graph import Graph
 from anfold._core.ops.control import Cond
 from anfold._core.support.errors import error
 from anfold._core.tracing.guards import same
-from anfold._core.tracing.subgraphs import Operand, Subgraph, subgraph_of
+from anfold._core.tracing.subgraphs import Operand, Subgraph, subgraph_of, term_of
 from anfold._core.tracing.trace import Trace, recording, refusal, running_trace
 from anfold._core.tracing.trees import flatten, unflatten
 
@@ -55,8 +55,7 @@ class _Branch:
         """Its operands are the enclosing trace's values, and ports."""
         with recording(self.trace):
             subgraph = subgraph_of(self.trace, self.results + [Tracked(self.trace.read(cell)) for cell in written])
-        outer = {value: cast("Value", origin) for origin, value in self.trace.inputs.items()}
-        return Subgraph(subgraph.graph, [outer[x] if isinstance(x, Value) else x for x in subgraph.operands])
+        return subgraph.seen_from_parent(self.trace)
 
 
 def _traced(trace: Trace, pred: Tensor, first: _Branch, second: _Branch) -> Any:
@@ -69,13 +68,7 @@ def _traced(trace: Trace, pred: Tensor, first: _Branch, second: _Branch) -> Any:
     subgraphs = first.subgraph(written), second.subgraph(written)
     operands: list[Operand] = list(dict.fromkeys(subgraphs[0].operands + subgraphs[1].operands))
     graphs: list[Graph] = [subgraph.over(operands) for subgraph in subgraphs]
-    terms = [Tracked(pred._read()).reshape(())]
-    for operand in operands:
-        if isinstance(operand, Value):
-            terms.append(Tracked(operand))
-        else:
-            terms.append(Tracked(zeros(operand[0].types[operand[1]])._read(), operand))
-    results = eager.emit(Cond(*graphs), terms)
+    results = eager.emit(Cond(*graphs), [Tracked(pred._read()).reshape(()), *map(term_of, operands)])
     for cell, result in zip(written, results[len(first.results) :]):
         trace.write(cell, result.value)
     followed = (x.edge is not None or y.edge is not None for x, y in zip(first.results, second.results))

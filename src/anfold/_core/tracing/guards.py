@@ -23,6 +23,7 @@ class _Missing:
 
 
 MISSING = _Missing()
+_TENSOR_FIELDS = frozenset(Tensor.__annotations__)
 
 Reader = Callable[[Any, Any, Any], Any]  # `dict.get` or `getattr`: a holder, a key and a default
 
@@ -55,6 +56,9 @@ class Snapshot(NamedTuple):
     container: Any
     before: list[Any]
     label: str
+
+    def read(self) -> list[Any]:
+        return list(self.container)
 
     def changed(self) -> bool:
         return len(self.container) != len(self.before) or not all(map(same, self.container, self.before))
@@ -99,6 +103,12 @@ def fingerprint(value: Any) -> object:
 
 def same(first: Any, second: Any) -> bool:
     return first is second or fingerprint(first) == fingerprint(second)
+
+
+def user_attributes(tensor: Tensor) -> list[str]:
+    """The names of the attributes that the user has put on a tensor."""
+    attributes = vars(tensor)
+    return [] if _TENSOR_FIELDS.issuperset(attributes) else [name for name in attributes if name not in _TENSOR_FIELDS]
 
 
 def is_immutable(value: object) -> bool:

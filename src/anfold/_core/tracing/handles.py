@@ -5,19 +5,44 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from anfold._core.differentiation.engine import leading_to
 from anfold._core.differentiation.tape import Edge
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.tracing.arguments import history_kind
-from anfold._core.tracing.guards import Probe
+from anfold._core.tracing.guards import Probe, Snapshot
 from anfold._core.tracing.trace import Trace, outer_history_error
 
 Fetch: TypeAlias = Callable[[list[Tensor]], Any]
 
 _identity = operator.attrgetter("_cell", "_edge", "_view", "_layout")
 _cell = operator.attrgetter("_cell")
+
+
+class Replaced(NamedTuple):
+    """A place where the function puts new tensors for old ones: one, or a tuple or list of them."""
+
+    location: Probe | Snapshot
+    tensors: list[Tensor]  # the old ones
+
+    @staticmethod
+    def of(location: Probe | Snapshot, new: object) -> Replaced | None:
+        old, fresh = _members(location.before), _members(new)
+        alike = type(new) is type(location.before) or isinstance(new, Tensor) & isinstance(location.before, Tensor)
+        if alike and old and len(old) == len(fresh) and all(isinstance(each, Tensor) for each in (*old, *fresh)):
+            return Replaced(location, list(old))
+        return None
+
+    def fetch(self, index: int) -> Fetch:
+        read, kind, count = self.location.read, type(self.location.before), len(self.tensors)
+        if issubclass(kind, Tensor):
+            return lambda _: read()
+        return lambda _: found[index] if type(found := read()) is kind and len(found) == count else None
+
+
+def _members(value: object) -> Sequence[Any]:
+    return value if isinstance(value, tuple | list) else [value]
 
 
 class Places:
@@ -53,7 +78,7 @@ class Handles:
     """
 
     def __init__(
-        self, trace: Trace, places: Places, arguments: Sequence[Tensor], proxied: int, replaced: Sequence[Probe]
+        self, trace: Trace, places: Places, arguments: Sequence[Tensor], proxied: int, replaced: Sequence[Replaced]
     ) -> None:
         places.of_cells()
         tensors = [*arguments, *places.tensors[len(arguments) :]]
@@ -63,7 +88,7 @@ class Handles:
         ]
         # A handle that the function can also reach by name has to be that very one.
         seen = trace.watcher.tensors()
-        seen.subtract(id(probe.before) for probe in replaced)
+        seen.subtract(id(tensor) for each in replaced for tensor in each.tensors)
         moving = [*range(proxied, len(arguments)), *self._fetches]
         tensors += [tensors[place] for place in moving if seen[id(tensors[place])] > 0]
         self._description = _describe(tensors[proxied:])
@@ -104,7 +129,7 @@ class Handles:
 
 
 def _fetches(
-    trace: Trace, places: Places, replaced: Sequence[Probe], tensors: list[Tensor], arguments: int
+    trace: Trace, places: Places, replaced: Sequence[Replaced], tensors: list[Tensor], arguments: int
 ) -> dict[int, Fetch]:
     """How to find each handle that differs from call to call, in an order in which each needs only earlier ones."""
     fetches: dict[int, Fetch] = {}
@@ -124,8 +149,9 @@ def _fetches(
 
     for place, tensor in enumerate(places.tensors[:arguments]):
         add(tensor._base, attribute(place, "_base"))
-    for probe in replaced:
-        add(probe.before, lambda _, probe=probe: probe.read())  # type: ignore[misc]
+    for each in replaced:
+        for index, tensor in enumerate(each.tensors):
+            add(tensor, each.fetch(index))
     for owner, grad in trace.grads_read.items():
         add(grad, attribute(places.of(trace.noted[owner].tensor), "_grad"))
     return fetches

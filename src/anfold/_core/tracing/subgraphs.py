@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias, cast
+import bisect
+import functools
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from anfold._core.differentiation.engine import nodes_above
 from anfold._core.differentiation.mode import grad_mode
-from anfold._core.differentiation.tape import Edge, Entry, Leaf, TapeNode, Tracked, edge_of
+from anfold._core.differentiation.tape import Edge, Entry, Hook, Leaf, TapeNode, Tracked, edge_of
+from anfold._core.frontend.backward import zeros
 from anfold._core.ir.emitter import Term
 from anfold._core.ir.graph import Graph, GraphEmitter, Value
-from anfold._core.ir.types import Types
+from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.control import StopGradient
 from anfold._core.ops.rerouting import CustomGradient, Reroute
-from anfold._core.tracing.trace import Outer, Trace, refusal
+from anfold._core.tracing.trace import Outer, Trace, recording, refusal
 
 # An input of the trace, which has no gradient; or a *port*, the carrier of a history from outside the trace.
 Operand: TypeAlias = "Value | Edge"
@@ -28,10 +31,15 @@ class Subgraph(NamedTuple):
     def ports(self) -> list[Edge]:
         return [operand for operand in self.operands if isinstance(operand, tuple)]
 
+    def seen_from_parent(self, trace: Trace) -> Subgraph:
+        """With the values that the inputs of `trace` stand for in the place of those inputs."""
+        outer: dict[object, Any] = {value: origin for origin, value in trace.inputs.items()}
+        return Subgraph(self.graph, [outer.get(operand, operand) for operand in self.operands])
+
     def over(self, operands: Iterable[Operand]) -> Graph:
         """The graph with these inputs, which include all of its own."""
         own, unused = dict(zip(self.operands, self.graph.inputs)), GraphEmitter()
-        inputs = [own.get(x) or unused.input(x[0].types[x[1]] if isinstance(x, tuple) else x.type) for x in operands]
+        inputs = [own.get(operand) or unused.input(type_of(operand)) for operand in operands]
         return Graph(tuple(inputs), self.graph.nodes, self.graph.outputs)
 
 
@@ -67,6 +75,44 @@ def subgraph_of(trace: Trace, outputs: Sequence[Tracked]) -> Subgraph:
     return _Linker(trace, histories).link_all(outputs)
 
 
+class _Rule:
+    """The trace of a hook or of a custom backward, which turns gradients of `types` into those of `edges`.
+
+    One rule may leave a tensor for another in Python state, as the hooks of a module do. Each such value travels as
+    the gradient of a further carrier, which the rule that reads it makes and the rule that leaves it takes.
+    """
+
+    def __init__(
+        self, parent: Trace, siblings: Container[object], backward: Backward, edges: Sequence[Edge | None], types: Types
+    ) -> None:
+        self.edges, self.stand_in, self.trace = edges, Outer((), types), Trace(parent)
+        self.leaves: list[tuple[Term, Operand]] = []  # for other rules: each carrier, and what to send it
+        trace = self.trace
+        trace.siblings = siblings
+        self.given = [trace.emit.input(type) for type in types]
+        with trace.active(), grad_mode(True):
+            cut = [trace.apply(StopGradient(), [dout], (), None)[0][0] for dout in self.given]
+            self.gradients = backward([Tracked(dout, edge_of(self.stand_in, index)) for index, dout in enumerate(cut)])
+        if trace.written:
+            raise side_effect_error("a write to a tensor")
+
+
+def side_effect_error(what: str) -> RuntimeError:
+    return refusal(
+        f"{what} by a hook, custom backward or checkpoint, for a backward() outside",
+        "Call backward() inside the jitted function",
+    )
+
+
+def type_of(operand: Operand) -> TensorType:
+    return operand.type if isinstance(operand, Value) else operand[0].types[operand[1]]
+
+
+def term_of(operand: Operand) -> Tracked:
+    """The operand as a term of the running trace."""
+    return Tracked(operand) if isinstance(operand, Value) else Tracked(zeros(type_of(operand))._read(), operand)
+
+
 class _Linker:
     def __init__(self, trace: Trace, histories: Histories) -> None:
         self.trace, self.histories, self.emit = trace, histories, GraphEmitter()
@@ -75,11 +121,33 @@ class _Linker:
         self.carriers: dict[Edge, Term] = {}
         self.active: set[Term] = set()  # the terms through which the graph would send a gradient by itself
         self.linked: dict[tuple[Term, Term | None], Term] = {}
+        self.rules: list[_Rule] = []  # in the order in which backward would run them
+        self.hooks: dict[TapeNode, list[tuple[int, _Rule]]] = {}
+        self.custom: dict[TapeNode, _Rule] = {}
+        self.authors: dict[object, _Rule] = {}  # by emitter
+        for node in reversed(histories.followed):
+            self.trace_rules(node)
+
+    def trace_rules(self, node: TapeNode) -> None:
+        def add(backward: Backward, edges: Sequence[Edge | None], types: Types) -> _Rule:
+            rule = _Rule(self.trace, self.authors, backward, edges, types)
+            self.rules.append(rule)
+            self.authors[rule.trace.emit] = rule
+            return rule
+
+        if any(owner() is not None for _, owner in node.retained):
+            raise refusal("retain_grad() for a backward() outside the jitted function", "Call both inside")
+        for index, hook in node.hooks:
+            rule = add(functools.partial(_run_hook, hook), [(node, index)], (node.types[index],))
+            self.hooks.setdefault(node, []).append((index, rule))
+        if not isinstance(node, Entry):
+            wants = tuple([edge is not None for edge in node.edges])
+            self.custom[node] = add(lambda douts: node.backward(douts, wants), node.edges, node.types)
 
     def link_all(self, outputs: Sequence[Tracked]) -> Subgraph:
         emit = self.emit
         values = [self.trace.own(output.value) for output in outputs]
-        custom = [node for node in reversed(self.histories.followed) if not isinstance(node, Entry)]
+        custom = list(self.custom)
         for node in self.trace.emit.nodes:
             entry = self.trace.entries.get(node)
             while entry is not None and custom and custom[-1].order < entry.order:
@@ -120,7 +188,7 @@ class _Linker:
         if edge is None:
             return None
         if edge not in self.carriers and self.histories.is_port(edge):
-            self.carriers[edge] = self.emit.input(edge[0].types[edge[1]])
+            self.carriers[edge] = self.emit.input(type_of(edge))
             self.operands.append(edge)
         return self.carriers.get(edge)
 
@@ -129,49 +197,46 @@ class _Linker:
             if edge := edge_of(node, index):
                 self.carriers[edge] = result
                 self.active.add(result)
-        if node in self.histories.followed:
-            if any(owner() is not None for _, owner in node.retained):
-                raise refusal("retain_grad() for a backward() outside the jitted function", "Call both inside")
-            for index, hook in node.hooks:
-                (self.carriers[node, index],) = self.add_rule(
-                    lambda douts, hook=hook: [hook(douts[0])],  # type: ignore[misc]
-                    [(node, index)],
-                    (node.types[index],),
-                    None,
-                )
+        for index, rule in reversed(self.hooks.get(node, ())):
+            (self.carriers[node, index],) = self.add_rule(rule, None)
 
     def add_custom(self, node: TapeNode) -> None:
-        wants = tuple([edge is not None for edge in node.edges])
-        self.set_carriers(node, self.add_rule(lambda douts: node.backward(douts, wants), node.edges, node.types, node))
+        self.set_carriers(node, self.add_rule(self.custom[node], node))
 
-    def add_rule(
-        self, backward: Backward, edges: Sequence[Edge | None], types: Types, node: TapeNode | None
-    ) -> Sequence[Term]:
-        """Trace the Python function `backward`, and give carriers whose gradients it turns into those of `edges`."""
-        stand_in, inner = Outer((), types), Trace(self.trace)
-        given = [inner.emit.input(type) for type in types]
-        with inner.active(), grad_mode(True):
-            cut = [inner.apply(StopGradient(), [dout], (), None)[0][0] for dout in given]
-            gradients = backward([Tracked(dout, edge_of(stand_in, index)) for index, dout in enumerate(cut)])
-            if inner.written:
-                raise refusal(
-                    "a write to a tensor by a hook, custom backward or checkpoint, for a backward() outside",
-                    "Call backward() inside the jitted function",
-                )
-            found = [(self.carrier(edge), gradient) for edge, gradient in zip(edges, gradients)]
-            pairs = [(carrier, gradient) for carrier, gradient in found if carrier and gradient]
-            rule = subgraph_of(inner, [gradient for _, gradient in pairs])
-        outer = {value: cast("Value", origin) for origin, value in inner.inputs.items()}
-        operands, reads = [carrier for carrier, _ in pairs], []
-        for operand in rule.operands:  # results and their gradients are counted from the end
-            if isinstance(operand, Value) and operand in given:
-                reads.append(given.index(operand) - len(types))
-            elif isinstance(operand, tuple) and operand[0] in (stand_in, node):
-                reads.append(operand[1] - len(types) * (1 if operand[0] is stand_in else 2))
-            else:
-                reads.append(len(operands))
-                if isinstance(operand, Value):
-                    operands.append(self.link(outer[operand], None))
-                else:
-                    operands.append(self.carrier(operand) or self.emit.full(operand[0].types[operand[1]], 0))
-        return self.emit.apply(CustomGradient(rule.graph, types, tuple(reads)), operands)
+    def add_rule(self, rule: _Rule, node: TapeNode | None) -> Sequence[Term]:
+        """The carriers whose gradients `rule` takes. `node` is the one whose own backward it is."""
+        found = [(self.carrier(edge), gradient) for edge, gradient in zip(rule.edges, rule.gradients)]
+        with recording(rule.trace):
+            sent = [(carrier, gradient) for carrier, gradient in found if carrier and gradient]
+            sent += [(carrier, term_of(operand)) for carrier, operand in rule.leaves]
+            subgraph = subgraph_of(rule.trace, [gradient for _, gradient in sent]).seen_from_parent(rule.trace)
+        left = {operand: author for operand in subgraph.operands if (author := self.author(operand, rule))}
+        types = (*rule.stand_in.types, *map(type_of, left))
+        # The results and then their gradients follow the operands, so they are counted from the end.
+        places: dict[object, int] = {each: place - len(types) for place, each in enumerate([*rule.given, *left])}
+        for index in range(len(rule.given)):
+            places[rule.stand_in, index], places[node, index] = index - len(types), index - 2 * len(types)
+        operands = [carrier for carrier, _ in sent]
+        for operand in subgraph.operands:
+            if operand not in places:
+                places[operand] = len(operands)
+                carrier = self.link(operand, None) if isinstance(operand, Value) else self.carrier(operand)
+                operands.append(carrier or self.emit.full(type_of(operand), 0))
+        op = CustomGradient(subgraph.graph, types, tuple([places[operand] for operand in subgraph.operands]))
+        results = self.emit.apply(op, operands)
+        for (operand, author), carrier in zip(left.items(), results[len(rule.given) :]):
+            author.leaves.append((carrier, operand))
+        return results[: len(rule.given)]
+
+    def author(self, operand: Operand, reader: _Rule) -> _Rule | None:
+        """The other rule that made `operand`, if one did."""
+        if isinstance(operand, Value):
+            found = self.authors.get(operand.emit)
+        else:
+            later = bisect.bisect(self.rules, operand[0].order, key=lambda rule: rule.stand_in.order)
+            found = self.rules[later - 1] if later else None
+        return None if found is reader else found
+
+
+def _run_hook(hook: Hook, douts: list[Tracked]) -> list[Tracked]:
+    return [hook(douts[0])]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from anfold._core.backends.arrays import Array, as_numpy
@@ -73,6 +73,7 @@ class Trace:
         self.undo: list[Callable[[], object]] = []
         self.script: Script = Script() if parent is None else parent.script
         self.watcher: Watcher = Watcher() if parent is None else parent.watcher
+        self.siblings: Container[object] = ()  # the emitters of other parts, whose values it may take as inputs
         self._adopted: dict[int, Tensor] = {}
         self._shared: set[Value] = set()  # constants on memory that another library holds
         self._source: Source | None = None
@@ -124,7 +125,7 @@ class Trace:
         if type(value) is Value and value.emit is self.emit:
             return value
         if self.parent is not None:
-            outer = self.parent.own(value)
+            outer = value if type(value) is Value and value.emit in self.siblings else self.parent.own(value)
             return self._input(outer, outer.type)
         if isinstance(value, HostScalar):
             return self._input(value.place, TensorType(float64, ()))
@@ -144,6 +145,9 @@ class Trace:
     def is_own(self, cell: Cell) -> bool:
         return type(cell.value) is Value and cell.value.emit is self.emit
 
+    def _is_siblings(self, cell: Cell) -> bool:
+        return type(cell.value) is Value and cell.value.emit in self.siblings
+
     def read(self, cell: Cell) -> Value:
         if type(value := cell.value) is Value and value.emit is self.emit:
             return value
@@ -151,7 +155,7 @@ class Trace:
 
     def _first_value(self, cell: Cell) -> Value:
         if self.parent is not None:
-            return self.own(self.parent.read(cell))
+            return self.own(cell.value if self._is_siblings(cell) else self.parent.read(cell))
         if type(cell.value) is not Array:
             raise escaped_error()
         return self._input(cell, cell.value.type)
@@ -184,7 +188,7 @@ class Trace:
         before = Fields(*[getattr(tensor, name) for name in _ATTRIBUTES])
         hooks = () if before.edge is None else before.edge[0].hooks
         self.noted[id(tensor)] = Noted(tensor, before, hooks)
-        if self.parent is not None:
+        if self.parent is not None and not self._is_siblings(before.cell):
             self.parent.note(tensor)
         if before.base is not None:
             self.note(before.base)

@@ -12,7 +12,7 @@ import random
 import sys
 import sysconfig
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import (
     BuiltinMethodType,
     CodeType,
@@ -31,7 +31,7 @@ from numpy.typing import NDArray
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.support.errors import PACKAGE_FOLDER
 from anfold._core.tracing.bytecode import Chain, reads_of
-from anfold._core.tracing.guards import MISSING, Guards, Probe, Reader, Snapshot, same
+from anfold._core.tracing.guards import MISSING, Guards, Probe, Reader, Snapshot, same, user_attributes
 
 _SEQUENCES = (list, set, deque)
 _ATOMS = (int, float, str, bytes, type(None), FunctionType, CodeType, type(MISSING))
@@ -130,9 +130,9 @@ class Watcher:
             self._add_names(reads.attributes - self._attributes, reads.methods - self._methods)
         for chain in reads.chains:
             if chain.scope != "global":
-                self._follow(variables.get(chain.name), chain)
+                self._follow(variables.get(chain.name), chain, reads.reflects)
             elif not known:
-                self._follow(self.probe(dict.get, namespace, chain.name, chain.name), chain)
+                self._follow(self.probe(dict.get, namespace, chain.name, chain.name), chain, reads.reflects)
 
     def probe(self, reader: Reader, holder: object, key: Any, label: str) -> Any:
         """Watch one place, and give what it holds now."""
@@ -141,7 +141,7 @@ class Watcher:
             self.probes[id(holder), key] = Probe(reader, holder, key, value, label)
         return value
 
-    def _follow(self, value: Any, chain: Chain) -> None:
+    def _follow(self, value: Any, chain: Chain, reflects: bool) -> None:
         label, from_module = chain.name, False
         for is_attribute, key in chain.steps:
             if isinstance(value, Tensor):
@@ -169,6 +169,9 @@ class Watcher:
         if isinstance(value, Iterator) and not isinstance(value, io.IOBase) and not label.startswith("."):
             self._streams[id(value)] = (lambda: not self._unreachable({id(value)}), label)
         self.expose(value, label)
+        if reflects and not isinstance(value, Tensor | ModuleType) and not callable(value):
+            for member, inner in self._watch_attributes(value, label):
+                self.expose(member, inner)
 
     def _attribute(self, owner: object, name: str, label: str) -> Any:
         """Watch where an attribute comes from, without running any code. `_COMPUTED` if code would have to run."""
@@ -200,7 +203,11 @@ class Watcher:
         pending = [(value, label)]
         while pending:
             value, label = pending.pop()
-            if isinstance(value, (*_ATOMS, Tensor)) or id(value) in self._exposed:
+            if isinstance(value, _ATOMS) or id(value) in self._exposed:
+                continue
+            if isinstance(value, Tensor):
+                names = user_attributes(value)
+                pending += [(self.probe(dict.get, vars(value), name, f"{label}.{name}"), label) for name in names]
                 continue
             self._exposed[id(value)] = value
             if isinstance(value, dict):
@@ -215,14 +222,20 @@ class Watcher:
                 pending += [] if isinstance(value.__self__, ModuleType) else [(value.__self__, label)]
             elif isinstance(value, _GENERATORS):
                 self._streams[id(value)] = (_notices_draws(value), label)
-            elif is_module(value) or hasattr(type(value), "get_last_lr"):
-                self._exposed[id(vars(value))] = vars(value)
-                pending += self._watch_dict(vars(value), label, "{}.{}".format)
+            elif is_module(value) or hasattr(type(value), "get_last_lr") or isinstance(value, Mapping | Sequence):
+                pending += self._watch_attributes(value, label)
             else:
                 self._objects.append((value, label))
                 pending += self._named_attributes(value, label, self._attributes, self._methods)
                 if hasattr(type(value), "add_param_group"):
                     pending.append(self._parameter_groups(value, f"{label}.param_groups"))
+
+    def _watch_attributes(self, owner: object, label: str) -> list[tuple[Any, str]]:
+        own = _attributes_of(owner)
+        if own is None or id(own) in self._exposed:
+            return []
+        self._exposed[id(own)] = own
+        return self._watch_dict(own, label, "{}.{}".format)
 
     def _parameter_groups(self, optimizer: object, label: str) -> tuple[Any, str]:
         groups = self.probe(dict.get, vars(optimizer), "param_groups", label)
@@ -316,15 +329,17 @@ class Watcher:
     def tensors(self) -> Counter[int]:
         """In how many watched places each tensor was found, by its id."""
         places = [probe.before for probe in self.probes.values()]
-        places += [x for each in self._exposed.values() if isinstance(each, (*_SEQUENCES, tuple)) for x in each]
+        places += [x for each in self._exposed.values() if isinstance(each, tuple) for x in each]
+        places += [x for each in self.snapshots.values() if not isinstance(each.container, dict) for x in each.before]
         return Counter(id(value) for value in places if isinstance(value, Tensor))
 
-    def guards(self, replaced: Iterable[Probe]) -> Guards:
+    def guards(self, replaced: Sequence[Probe | Snapshot]) -> Guards:
         """A setting needs no guard, unless the user's own code names it and so may have read it."""
         skipped = {place for place in self.settings if place[1] not in self.strings}
-        skipped.update((id(probe.holder), probe.key) for probe in replaced)
+        skipped.update((id(each.holder), each.key) for each in replaced if isinstance(each, Probe))
         probes = [probe for place, probe in self.probes.items() if place not in skipped]
-        return Guards(probes, self.snapshots.values(), self._arrays)
+        lists = set(map(id, replaced))
+        return Guards(probes, [each for each in self.snapshots.values() if id(each) not in lists], self._arrays)
 
 
 def holds_floats(value: object) -> bool:
