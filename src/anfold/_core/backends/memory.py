@@ -110,7 +110,7 @@ class GuardedBuffer(Buffer):
     def __del__(self, pool: Pool = pool, overruns: list[int] = overruns, guard: int = GUARD_BYTE) -> None:
         if self.block is not None:
             pool.live_bytes -= self.nbytes
-            start = self.address - self.block.ctypes.data
+            start = self.address - self.block.__array_interface__["data"][0]  # `ctypes` imports, which fails at exit
             ranges = [(-start, 0), *self.gaps, (self.nbytes, len(self.block))]
             if any(set(self.block[start + low : start + high].tobytes()) != {guard} for low, high in ranges):
                 overruns.append(self.nbytes)

@@ -177,10 +177,11 @@ class _Layouts:
         placer, results = self.placer, {}
         taken = {placer.inputs[place] for place in donated}
         for place, output in donated.items():
-            x, home = self.views[graph.outputs[output]], layouts[place]
+            home = layouts[place]
+            x = self.views[graph.outputs[output]] if home.size else View(placer.inputs[place], home)
             unchanged = x == (placer.inputs[place], home)
             reordered = x.source.node and home.is_dense() and not (x.is_whole and x.layout.same_places(home))
-            if not unchanged and home.size and (x.source in taken or x.is_generated or reordered):
+            if not unchanged and (x.source in taken or x.is_generated or reordered):
                 x = placer.stored(x, home.order())
             taken.update([x.source] if x.source.node else [])
             results[output] = x

@@ -134,9 +134,15 @@ class _Generator:
             if sinks:
                 self.hoist(row, sinks, stage)
                 self.one_pass(row, sinks, stage, keep[stage])
-        for number in self.effects:
-            if number not in along:
-                self.value(row, number)
+        self.perform(row, [number for number in self.effects if number not in along])
+
+    def perform(self, scope: _Scope, effects: list[int]) -> None:
+        """All loads come before the first store, since new state may be going into the memory of the old."""
+        for number in effects:
+            for operand in self.body[number].operands:
+                self.value(scope, operand)
+        for number in effects:
+            self.value(scope, number)
 
     def one_pass(self, row: _Scope, sinks: list[int], stage: int, keep: list[int]) -> None:
         running = [n for n in self.needed(sinks, row.values) if self.body[n].action in ("reduce", "scan")]
@@ -156,7 +162,9 @@ class _Generator:
                 value = self.value(scope, number)
                 buffer.at(value.type, self.step.get() * self.width).store(value)
             for number in sinks:
-                (self.accumulate if number in running else self.value)(scope, number)
+                if number in running:
+                    self.accumulate(scope, number)
+            self.perform(scope, [number for number in sinks if number not in running])
             self.step.set(self.step.get() + 1)
 
         with self.inner_loops(row) as inner:
