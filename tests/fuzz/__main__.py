@@ -1,0 +1,74 @@
+"""The long run. In the tests' folder: `python -m fuzz --count 20000`."""
+
+import argparse
+import faulthandler
+import random
+import sys
+import traceback
+
+from fuzz.generator import generate
+from fuzz.judge import check
+
+from anfold._core.support.settings import settings
+
+
+def failure(program):
+    try:
+        check(program)
+    except Exception as error:
+        return error
+    return None
+
+
+def reduced(program, error):
+    """The program without the lines and results that its failure does not need."""
+
+    def attempt(**changes):
+        nonlocal program, error
+        smaller = program._replace(**changes)
+        used = " ".join([*smaller.outputs, *[line.text for line in smaller.lines]])
+        smaller = smaller._replace(inputs=tuple(spec for spec in smaller.inputs if spec.name in used))
+        defined = {spec.name for spec in smaller.inputs} | {line.name for line in smaller.lines}
+        if smaller.outputs and defined.issuperset(smaller.outputs) and type(found := failure(smaller)) is type(error):
+            program, error = smaller, found
+
+    for name in program.outputs:
+        attempt(outputs=tuple(other for other in program.outputs if other != name))
+    for line in reversed(program.lines):
+        rest = tuple(other for other in program.lines if other is not line)
+        if not line.text.startswith(f"{line.name} =") or not any(line.name in other.text for other in rest):
+            operands = [other.name for other in rest if other.name in line.text]
+            outputs = [name for name in program.outputs if name != line.name] + operands * (
+                line.name in program.outputs
+            )
+            attempt(lines=rest, outputs=tuple(dict.fromkeys(outputs)))
+    attempt(small_tuning=False, threads=1)
+    return program, error
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Compare random programs on Anfold and on PyTorch.")
+    parser.add_argument("--count", type=int, default=1000, help="how many programs")
+    parser.add_argument("--start", type=int, default=0, help="the seed of the first")
+    options = parser.parse_args()
+    faulthandler.enable()
+    settings.verify = True
+    compared = failed = 0
+    for seed in range(options.start, options.start + options.count):
+        print(f"\rseed {seed}: {compared} agreed, {failed} failed", end="", file=sys.stderr, flush=True)
+        program = generate(random.Random(seed))
+        try:
+            compared += check(program)
+        except Exception as error:
+            failed += 1
+            program, error = reduced(program, error)
+            print(
+                f"\n## seed {seed}\n{program}\n{''.join(traceback.format_exception(error, limit=-3, chain=False))}",
+                flush=True,
+            )
+    print(f"\n{compared} agreed, {failed} failed")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

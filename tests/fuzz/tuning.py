@@ -1,0 +1,46 @@
+"""Makes small tensors take the paths that the compiler keeps for large ones, and puts guards round them."""
+
+import contextlib
+import importlib
+import sys
+from unittest import mock
+
+from anfold._core.backends import memory
+from anfold._core.support.settings import settings
+
+SMALL = {
+    "passes.bands": dict(PARALLEL_COST=16, TASK_COST=8, CACHE_BYTES=256, PRODUCT_ROWS=2, FINE_UNITS=1),
+    "passes.lower": dict(FAR_STRIDE=128),
+    "passes.nests": dict(LONG_ROW=12),
+    "passes.placement": dict(PART_ELEMENTS=16, LEAST_PART_ROWS=2),
+    "passes.products": dict(LEAST_PART_DEPTH=2, LEAST_PARTS=2, OPERAND_SHARE=1, DEEP=1),
+    "passes.split_batch_norm": dict(LEAST_PER_PART=2, MOST_PER_PART=8),
+    "ops.attention": dict(QUERY_BLOCK=12),
+}
+
+
+@contextlib.contextmanager
+def tuned(threads, small=True):
+    """Applies to the programs that are compiled inside. Those from before stay cached, and are just as right."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(settings, "threads", threads))
+        for module, constants in SMALL.items() if small else ():
+            stack.enter_context(mock.patch.multiple(importlib.import_module(f"anfold._core.{module}"), **constants))
+        yield
+
+
+@contextlib.contextmanager
+def replaced(package, old, new):
+    """Put `new` in the place of `old` in every module of a package that has imported it."""
+    with contextlib.ExitStack() as stack:
+        for module in [module for name, module in sys.modules.items() if name.startswith(package)]:
+            for name in [name for name, value in vars(module).items() if value is old and name[0].islower()]:
+                stack.enter_context(mock.patch.object(module, name, new))
+        yield
+
+
+@contextlib.contextmanager
+def guard_bytes():
+    """What ANFOLD_GUARD_BYTES=1 does for a whole process."""
+    with replaced("anfold.", memory.allocate, memory.GuardedBuffer), mock.patch.object(settings, "guard_bytes", True):
+        yield
