@@ -1,6 +1,7 @@
 """Threads, memory and limits."""
 
 import gc
+import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -95,3 +96,31 @@ def test_an_endless_loop_is_refused(monkeypatch):
 
     with pytest.raises(RuntimeError, match="at most 100 ops"):
         af.jit(forever)(af.ones(1))
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_interrupts_leave_the_model_usable():
+    w = nn.Parameter(af.zeros(3))
+    optimizer = af.optim.SGD([w], lr=1.0)
+
+    @af.jit
+    def step():
+        optimizer.zero_grad()
+        w.sum().backward()
+        optimizer.step()
+
+    step()
+    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        for _ in range(10):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.002, 0.5)  # it repeats, since a finaliser may swallow one
+                while True:
+                    step()
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            before = w[0].item()
+            step()
+            assert w.tolist() == [before - 1] * 3 and af.is_grad_enabled()
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
