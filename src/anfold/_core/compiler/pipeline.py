@@ -19,6 +19,7 @@ from anfold._core.loops.printer import format_plan
 from anfold._core.loops.verifier import verify_plan
 from anfold._core.passes.bands import form_bands
 from anfold._core.passes.cluster import Refusal, cluster
+from anfold._core.passes.collectives import bucket_gradients, order_collectives, overlap_gradients
 from anfold._core.passes.donate import donate
 from anfold._core.passes.expand import expand
 from anfold._core.passes.lay_out import lay_out
@@ -35,10 +36,11 @@ from anfold._core.support.observers import observers
 from anfold._core.support.settings import settings
 
 PASSES = (
-    "input", "simplify", "merge_products", "split_batch_norm", "expand", "lay_out", "pull_views", "fuse",
-    "scatter_in_place", "lower", "update_in_place", "bands", "plan_memory",
+    "input", "simplify", "merge_products", "split_batch_norm", "bucket_gradients", "expand", "overlap_gradients",
+    "order_collectives", "lay_out", "pull_views", "fuse", "scatter_in_place", "lower", "update_in_place", "bands",
+    "plan_memory",
 )  # fmt: skip
-REQUIRED = frozenset({"input", "expand", "lay_out", "lower"})
+REQUIRED = frozenset({"input", "expand", "order_collectives", "lay_out", "lower"})
 
 Ir = TypeVar("Ir", Graph, Plan)
 
@@ -63,9 +65,10 @@ def make_plan(graph: Graph, layouts: Sequence[Layout], donated: Mapping[int, int
     if settings.disabled_passes or settings.print_after:
         _check_names()
     _after("input", graph)
-    for rewrite in (simplify, merge_products, split_batch_norm, expand):
+    for rewrite in (simplify, merge_products, split_batch_norm, bucket_gradients, expand, overlap_gradients):
         if _on(rewrite.__name__):
             graph = _after(rewrite.__name__, rewrite(graph))
+    graph = _after("order_collectives", order_collectives(graph))
     graph = _after("lay_out", lay_out(graph, layouts, donated))
     if _on("pull_views"):
         graph = _after("pull_views", pull_views(graph))

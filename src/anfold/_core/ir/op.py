@@ -56,6 +56,7 @@ class Op(metaclass=_Declaration):
     name: ClassVar[str]
     interned: ClassVar[bool] = True  # off for ops that hold a graph, which must not outlive its users
     has_effect: ClassVar[bool] = False  # runs even when its results are unused
+    mergeable: ClassVar[bool] = True  # running it once serves for all uses with the same operands
     differentiable: ClassVar[bool] = True  # off where results never carry a gradient history
     linear: ClassVar[bool] = False  # gives zeros when all its operands are zeros
 

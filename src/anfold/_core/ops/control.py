@@ -75,10 +75,12 @@ class Cond(Op):
 
 
 class Host(Op):
-    """Runs in Python, between two native calls, as a collective does. Such ops keep their order in a program."""
+    """Runs in Python, between two native calls, as a collective does. It is never dropped or merged with another."""
 
     has_effect = True
+    mergeable = False
     communicates: ClassVar[bool] = False  # it starts a collective
+    in_place: ClassVar[bool] = False  # the first result is the memory of the first operand, which nothing else reads
 
     def run(self, inputs: Arrays, outputs: Arrays) -> None:
         """Fill `outputs`. All arrays are row-major views of memory that is theirs only while this op runs.

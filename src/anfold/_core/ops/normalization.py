@@ -56,23 +56,31 @@ class Normalize(Composite):
         return inputs[0], *Moments(self.axes).infer(inputs, sizes)
 
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
-        mean, variance = self.moments(inputs[0])
-        return emit(Standardize(), *inputs, mean, variance), mean, variance
+        return self.from_moments(inputs, *self.moments(inputs[0]))
+
+    def from_moments(self, inputs: Sequence[Term], mean: Term, variance: Term) -> Sequence[Term]:
+        """The results, given the moments of `x`."""
+        return mean.emit(Standardize(), *inputs, mean, variance), mean, variance
 
     def backward(self, use: Use) -> Gradients:
         x, weight, bias, eps = use.inputs
-        (_, mean, variance), (dout, dmean, dvariance) = use.outputs, use.douts
-        dout, gain, count = dout.widen(), weight.cast(mean.dtype), x.count(self.axes)
+        (_, mean, variance), (dout, dmean, dvariance) = use.outputs[:3], use.douts[:3]
+        dout, gain = dout.widen(), weight.cast(mean.dtype)
         centred, scale = x.widen() - mean, 1 / (variance + eps.cast(mean.dtype)).sqrt()
         # Axes along which the weight is constant are summed first: the sums then serve all three gradients.
         inner = self.uniform_axes(x.rank)
         plain, weighted = dout.sum(inner, keep=True), (dout * centred).sum(inner, keep=True)
         rest = [axis for axis in self.axes if axis not in inner]
-        shift = (dmean - (plain * gain).sum(rest, keep=True) * scale) / count
-        slope = (dvariance * 2 - (weighted * gain).sum(rest, keep=True) * (scale * scale * scale)) / count
+        shift = dmean - (plain * gain).sum(rest, keep=True) * scale
+        slope = dvariance * 2 - (weighted * gain).sum(rest, keep=True) * (scale * scale * scale)
+        shift, slope = self.per_value(use, shift, slope)
         dx = dout * (gain * scale) + centred * slope + shift
         dweight, dbias = (weighted * scale).sum_to(weight.shape), plain.sum_to(bias.shape)
         return dx.broadcast(x.shape).cast(x.dtype), dweight.cast(weight.dtype), dbias.cast(bias.dtype), None
+
+    def per_value(self, use: Use, *sums: Term) -> Sequence[Term]:
+        """Share backward's sums out among the values that the moments are over."""
+        return [total / use.inputs[0].count(self.axes) for total in sums]
 
     def uniform_axes(self, rank: int) -> Ints:
         """Those of `axes` along which weight and bias never vary."""

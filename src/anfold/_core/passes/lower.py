@@ -127,6 +127,8 @@ class _Lowering:
 
     def whole(self, node: Node, op: Whole) -> None:
         inner, origin = op.op, _origin(node, op.op.name)
+        if isinstance(inner, Host) and inner.in_place:
+            self.homes[node.output] = self.home(node.inputs[0])
         operands = [Operand(self.storage(value), view) for value, view in zip(node.inputs, op.views)]
         operands += [_written(self.storage(value), type.shape) for value, type in zip(node.outputs, op.results)]  # type: ignore[arg-type]
         if isinstance(inner, Host):

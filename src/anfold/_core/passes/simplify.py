@@ -26,7 +26,8 @@ class SimplifyingEmitter(GraphEmitter):
             results = op.fold(inputs, sizes)
             if results is None:
                 results = self.copy(like, inputs) if like else super().emit(op, inputs, sizes)
-            self._seen[key] = results
+            if op.mergeable:
+                self._seen[key] = results
         return results
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from anfold._core.ir.emitter import Term
 from anfold._core.ir.extents import known, largest_divisor
 from anfold._core.ir.graph import Graph, GraphEmitter, Node, rewrite
-from anfold._core.ops.normalization import BatchNorm, Standardize, moments_in_stages
+from anfold._core.ops.normalization import BatchNorm, moments_in_stages
 
 # How many values of a channel one part holds: enough to outweigh merging it, few enough to be read again from cache.
 LEAST_PER_PART = 64
@@ -21,6 +21,7 @@ def split_batch_norm(graph: Graph) -> Graph:
                                   y = standardize(x, ..., mean, variance)    inside what reads y
 
     Backward is written as sums and an update already, and `lay_out` cuts those sums into parts likewise.
+    Synchronised batch norm puts its one collective between the merge and the update.
     """
     return rewrite(graph, _split) if any(isinstance(node.op, BatchNorm) for node in graph.nodes) else graph
 
@@ -38,4 +39,4 @@ def _split(emit: GraphEmitter, node: Node, inputs: list[Term]) -> Sequence[Term]
     parts = x.reshape((groups, batch // groups, channels, bands, height // bands, *rest))
     moments = moments_in_stages(parts, (1, *range(4, parts.rank)), (0, 3))
     mean, variance = (moment.reshape(node.outputs[1].shape) for moment in moments)
-    return emit(Standardize(), *inputs, mean, variance), mean, variance
+    return node.op.from_moments(inputs, mean, variance)

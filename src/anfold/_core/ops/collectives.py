@@ -1,0 +1,229 @@
+"""Collectives: ops that all processes of a group run together."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from numpy.typing import NDArray
+
+from anfold._core.ir.dtypes import bool_, uint8
+from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
+from anfold._core.ir.extents import Shape
+from anfold._core.ir.op import Arrays
+from anfold._core.ir.types import TensorType, Types
+from anfold._core.ops.arithmetic import Copy
+from anfold._core.ops.composite import Composite
+from anfold._core.ops.control import Host
+from anfold._core.ops.movement import Split
+
+Elements: TypeAlias = NDArray[Any]
+
+TOKEN = TensorType(uint8, (0,))
+GATHERED_BYTES = 64 << 10  # up to here, fetching everything in one round beats the two rounds of a shared-out sum
+
+
+class Communicator(Protocol):
+    """Connects the processes of a group. They must make the same calls, with the same `label`, dtype and shape."""
+
+    rank: int
+    size: int
+
+    def all_gather(self, label: str, x: Elements, out: Elements) -> None: ...
+
+    def broadcast(self, label: str, x: Elements, out: Elements, root: int) -> None: ...
+
+    def scatter_sum(self, label: str, x: Elements, out: Elements) -> None: ...
+
+    def all_sum(self, label: str, x: Elements, out: Elements) -> None: ...
+
+    def start_sum(self, label: str, x: Elements, out: Elements) -> None:
+        """Begin `all_sum` and return. Calls take effect in the order in which they were made."""
+
+    def finish_sum(self, out: Elements) -> None: ...
+
+
+class Collective(Host):
+    """Gives one result and a token. `order_collectives` adds the token of the one before as a last operand.
+
+    `label` names the user's call. The ranks compare it, so it holds all that they must agree on but the type.
+    """
+
+    group: Communicator
+    label: str
+    communicates = True
+    differentiable = False
+
+    def result(self, x: TensorType) -> TensorType:
+        return x
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return self.result(inputs[0]), TOKEN
+
+
+class AllGather(Collective):
+    """The operands of all ranks, along a new first axis."""
+
+    def result(self, x: TensorType) -> TensorType:
+        return TensorType(x.dtype, (self.group.size, *x.shape))
+
+    def run(self, inputs: Arrays, outputs: Arrays) -> None:
+        self.group.all_gather(self.label, inputs[0], outputs[0])
+
+
+class CheckedGather(AllGather):
+    """Shows its result to `check`, which may raise."""
+
+    check: Callable[[Elements], None]
+    interned = False
+
+    def run(self, inputs: Arrays, outputs: Arrays) -> None:
+        super().run(inputs, outputs)
+        self.check(outputs[0])
+
+
+class BroadcastFrom(Collective):
+    root: int
+
+    def run(self, inputs: Arrays, outputs: Arrays) -> None:
+        self.group.broadcast(self.label, inputs[0], outputs[0], self.root)
+
+
+class ScatterSum(Collective):
+    """This rank's entry along the first axis, summed over the ranks."""
+
+    def result(self, x: TensorType) -> TensorType:
+        return TensorType(x.dtype, x.shape[1:])
+
+    def run(self, inputs: Arrays, outputs: Arrays) -> None:
+        self.group.scatter_sum(self.label, inputs[0], outputs[0])
+
+
+class AllSum(Collective):
+    """The sum over the ranks, with the same bits on each. Half precision must be widened first."""
+
+    def run(self, inputs: Arrays, outputs: Arrays) -> None:
+        self.group.all_sum(self.label, inputs[0], outputs[0])
+
+
+class SumBucket(AllSum):
+    """A sum that may run beside other work. Its group is used for nothing that such work waits for."""
+
+
+class StartSum(Collective):
+    """Its result may only be read through `FinishSum`."""
+
+    def run(self, inputs: Arrays, outputs: Arrays) -> None:
+        self.group.start_sum(self.label, inputs[0], outputs[0])
+
+
+class FinishSum(Collective):
+    """`(result of StartSum, its operand)` gives the first, complete. Naming the second keeps its memory."""
+
+    communicates = False
+    in_place = True
+
+    def run(self, inputs: Arrays, outputs: Arrays) -> None:
+        self.group.finish_sum(outputs[0])
+
+
+class Communicating(Composite):
+    """A composite that expands into collectives, and so must run exactly as often as it was called."""
+
+    group: Communicator
+    label: str
+    has_effect = True
+    mergeable = False
+
+
+class AllReduce(Communicating):
+    """`reduction` is "avg" or the name of a reducing op."""
+
+    reduction: str
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return inputs
+
+    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
+        x, reduction = inputs[0], "sum" if self.reduction == "avg" else self.reduction
+        if x.dtype is bool_ and reduction == "sum":
+            reduction = "amax"
+        # MPI only ever adds: what its maximum and minimum make of NaN is not defined.
+        if reduction == "sum" and x.type.nbytes * self.group.size > GATHERED_BYTES:
+            total = self.shared_sum(x.widen())
+        else:
+            parts = self.own_part(emit(AllGather(self.group, self.label), x))
+            total = (parts.cast(uint8) if x.dtype is bool_ else parts.widen()).reduce(reduction, [0])
+        return [(total / self.group.size if self.reduction == "avg" else total).cast(x.dtype)]
+
+    def shared_sum(self, x: Term) -> Term:
+        return x.emit(AllSum(self.group, self.label), x)
+
+    def own_part(self, gathered: Term) -> Term:
+        return gathered
+
+    def backward(self, use: Use) -> Gradients:
+        """Only sums are ever differentiated. Each rank's loss depends on every rank's operand."""
+        assert self.reduction == "sum"
+        return [use.emit(self, use.dout)]
+
+
+class ReduceScatter(AllReduce):
+    """This rank's entry, along the first axis, of what `AllReduce` would give."""
+
+    differentiable = False
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return (TensorType(inputs[0].dtype, inputs[0].shape[1:]),)
+
+    def shared_sum(self, x: Term) -> Term:
+        return x.emit(ScatterSum(self.group, self.label), x)
+
+    def own_part(self, gathered: Term) -> Term:
+        return gathered.slice(1, self.group.rank, 1).reshape((self.group.size, *gathered.shape[2:]))
+
+
+class AverageGradients(Communicating):
+    """The mean of each operand over the ranks. `bucket_gradients` sends them in buckets of about `bucket_bytes`."""
+
+    bucket_bytes: int
+    differentiable = False
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return inputs
+
+    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
+        return self.in_buckets(inputs, [[place] for place in range(len(inputs))])
+
+    def in_buckets(self, inputs: Sequence[Term], buckets: Iterable[Sequence[int]]) -> list[Term]:
+        def add_up(number: int, bucket: Term) -> Term:
+            return bucket.emit(SumBucket(self.group, f"{self.label}(gradient bucket {number})"), bucket)
+
+        totals = _packed([x.widen() for x in inputs], buckets, add_up)
+        return [(total / self.group.size).cast(x.dtype) for x, total in zip(inputs, totals)]
+
+
+class BroadcastTogether(Communicating):
+    """The operands of the group's first rank, with one collective for each dtype."""
+
+    differentiable = False
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return inputs
+
+    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
+        dtypes = dict.fromkeys(x.dtype for x in inputs)
+        packs = [[place for place, x in enumerate(inputs) if x.dtype is dtype] for dtype in dtypes]
+        parts = _packed(inputs, packs, lambda _, pack: emit(BroadcastFrom(self.group, self.label, 0), pack))
+        return [emit(Copy(), part) for part in parts]  # none may keep the whole pack alive
+
+
+def _packed(
+    inputs: Sequence[Term], packs: Iterable[Sequence[int]], exchange: Callable[[int, Term], Term]
+) -> list[Term]:
+    """Join the operands at each pack's places into one flat value, exchange that, and take it apart again."""
+    results = list(inputs)
+    for number, places in enumerate(packs):
+        emit, lengths = inputs[0].emit, tuple(inputs[place].type.size for place in places)
+        joined = emit.concat([inputs[place].reshape((length,)) for place, length in zip(places, lengths)], 0)
+        for place, part in zip(places, emit.apply(Split(0), [exchange(number, joined)], lengths)):
+            results[place] = part.reshape(inputs[place].shape)
+    return results
