@@ -8,6 +8,7 @@ from math import pi as pi
 from anfold import autograd as autograd
 from anfold import backends as backends
 from anfold import cuda as cuda
+from anfold import distributed as distributed
 from anfold import linalg as linalg
 from anfold import nn as nn
 from anfold import optim as optim

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias, cast
+import weakref
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Protocol, TypeAlias, cast
 
 from anfold._core.differentiation.engine import backpropagate
 from anfold._core.differentiation.mode import grad_mode
@@ -16,6 +17,14 @@ from anfold._core.support.errors import error
 
 Tensors: TypeAlias = Tensor | Iterable[Tensor]
 Seeds: TypeAlias = Tensor | Iterable[Tensor | None] | None
+
+
+class BackwardObserver(Protocol):
+    def _after_backward(self, reached: Collection[int]) -> None:
+        """Called once `.grad` is filled, with the ids of the tensors that got a gradient."""
+
+
+backward_observers: weakref.WeakKeyDictionary[BackwardObserver, None] = weakref.WeakKeyDictionary()  # an ordered set
 
 
 def backward(
@@ -35,10 +44,13 @@ def backward(
         chosen = _tensors("backward", "inputs", inputs)
         owners = list({id(x): (x, edge) for x, edge in zip(chosen, _edges("backward", "inputs", chosen))}.values())
         found = backpropagate(roots, {edge for _, edge in owners}, retain, create_graph)
+    reached = {id(owner) for owner, edge in owners if edge in found} if backward_observers else ()
     with grad_mode(create_graph):
         for owner, edge in owners:
             if owner is not None and owner._edge is not None and edge in found and owner._type == found[edge].type:
                 _accumulate(owner, tensor_of(found.pop(edge)), create_graph)
+    for observer in list(backward_observers) if reached else ():
+        observer._after_backward(reached)
 
 
 def grad(

@@ -44,6 +44,7 @@ class Generator:
     """A stream of counter-based random numbers."""
 
     device = CPU
+    _stream = 0
 
     def __init__(self, device: DeviceLike = "cpu") -> None:
         _check_eager("Generator")
@@ -53,9 +54,18 @@ class Generator:
 
     def _restore(self, state: bytes, op: str) -> Self:
         _check_eager(op)
-        self._state._assign(_key_and_counter(state), op)
+        self._state._assign(_key_and_counter(self._switched(state)), op)
         self._seed = int.from_bytes(state[-8:], "little")
         return self
+
+    def _switched(self, state: bytes) -> bytes:
+        """To or from this stream's key. A seed or a saved state belongs to no stream, so any rank can take it."""
+        return (int.from_bytes(state[:4], "little") ^ self._stream).to_bytes(4, "little") + state[4:]
+
+    def _take_stream(self, stream: int) -> None:
+        """From now on, draw other numbers than generators with the same seed and another `stream`."""
+        state, self._stream = self._state_bytes(), stream
+        self._restore(state, "Generator")
 
     @public
     def manual_seed(self, seed: int) -> Self:
@@ -72,7 +82,8 @@ class Generator:
         return self._seed
 
     def _state_bytes(self) -> bytes:
-        return values_of(self._state, "get_state").astype(STATE_WORD).tobytes() + self._seed.to_bytes(8, "little")
+        state = values_of(self._state, "get_state").astype(STATE_WORD).tobytes()
+        return self._switched(state) + self._seed.to_bytes(8, "little")
 
     def get_state(self) -> Tensor:
         """The state, as a uint8 tensor."""

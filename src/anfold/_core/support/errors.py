@@ -24,6 +24,10 @@ class OutOfRangeError(IndexError, RuntimeError):
     """An index outside its axis. PyTorch raises either base class, depending on the op."""
 
 
+class StaleTraceError(RuntimeError):
+    """A program found that its trace assumed something wrong, and has put that right. `jit` makes the call again."""
+
+
 def user_line() -> Source | None:
     """The innermost line on the stack that is outside this package."""
     frame: FrameType | None = sys._getframe(1)

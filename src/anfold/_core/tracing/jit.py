@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast, overload
 from anfold._core.compiler.program import Program
 from anfold._core.differentiation.mode import mode
 from anfold._core.support.counters import counters
-from anfold._core.support.errors import error, user_line
+from anfold._core.support.errors import StaleTraceError, error, user_line
 from anfold._core.support.lru import LruCache
 from anfold._core.support.settings import settings
 from anfold._core.tracing.arguments import Arguments, difference, take_apart
@@ -28,6 +28,7 @@ SIGNATURES_PER_FUNCTION = 64  # room for batches bucketed by length
 VARIANTS_PER_SIGNATURE = 8  # room for training and evaluation, with and without gradients to accumulate into
 TRACES_BEFORE_WARNING = 8  # more than ordinary training loops need
 REASONS_KEPT = 32
+MOST_RETRIES = 4  # each puts one stale assumption right, and a step makes at most one for each backward
 _MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 _tracing = threading.RLock()  # a trace puts stand-ins into optimisers, which no other trace must meet
@@ -61,15 +62,19 @@ class Jitted:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if mode.trace is not None or mode.detect_anomaly:
             return self.__wrapped__(*args, **kwargs)
-        arguments = take_apart(args, kwargs)
+        return self._call(take_apart(args, kwargs), MOST_RETRIES)
+
+    def _call(self, arguments: Arguments, retries: int) -> Any:
         undo: list[Callable[[], object]] = []
         with self._lock:
             try:
                 variant, tensors, numbers = self._match(arguments, undo)
                 result = variant.run(tensors, numbers)
-            except BaseException:
+            except BaseException as failure:
                 for action in reversed(undo):
                     action()
+                if retries and isinstance(failure, StaleTraceError):
+                    return self._call(arguments, retries - 1)
                 raise
             self._last_program, self._last_key = variant.program, arguments.key
         return result

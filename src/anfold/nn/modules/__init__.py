@@ -22,6 +22,7 @@ from anfold.nn.modules.pixelshuffle import *
 from anfold.nn.modules.pooling import *
 from anfold.nn.modules.rnn import *
 from anfold.nn.modules.sparse import *
+from anfold.nn.modules.sync_batchnorm import *
 from anfold.nn.modules.transformer import *
 from anfold.nn.modules.upsampling import *
 

@@ -4,6 +4,7 @@ from anfold.utils.data._collate import default_collate, default_convert
 from anfold.utils.data._workers import get_worker_info
 from anfold.utils.data.dataloader import DataLoader
 from anfold.utils.data.dataset import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset, random_split
+from anfold.utils.data.distributed import DistributedSampler
 from anfold.utils.data.sampler import (
     BatchSampler,
     RandomSampler,
@@ -18,6 +19,7 @@ __all__ = [
     "ConcatDataset",
     "DataLoader",
     "Dataset",
+    "DistributedSampler",
     "IterableDataset",
     "RandomSampler",
     "Sampler",

@@ -1,0 +1,215 @@
+"""Process groups: making them, ending them and asking about them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any, Self, TypeAlias
+
+from anfold._core.backends.mpi import Alone, MpiCommunicator
+from anfold._core.backends.mpi_job import join_job
+from anfold._core.frontend.arguments import integers, public, refuse
+from anfold._core.frontend.generators import default_generator
+from anfold._core.support.errors import error
+from anfold._core.tracing.protocols import note_module, refuse_in_trace
+
+DEFAULT_TIMEOUT = timedelta(minutes=30)  # lets one rank evaluate or write a checkpoint while the others wait
+NON_GROUP_MEMBER = -100
+OUTSIDE = "Call it outside the jitted function"
+
+Group: TypeAlias = "ProcessGroup | int | None"  # None is the default group, and the int is `NON_GROUP_MEMBER`
+
+
+class ProcessGroup:
+    """Some of the job's processes, which run collectives together. Get one from `new_group`."""
+
+    def __init__(self, communicator: MpiCommunicator | Alone) -> None:
+        self._communicator = communicator
+        self._twin: MpiCommunicator | Alone | None = None
+
+    def rank(self) -> int:
+        return self._communicator.rank
+
+    def size(self) -> int:
+        return self._communicator.size
+
+    def _for_gradients(self) -> MpiCommunicator | Alone:
+        """A second communicator, whose sums need not keep step with the collectives of the first."""
+        if self._twin is None:
+            own = self._communicator
+            self._twin = own.subgroup("DistributedDataParallel", own.ranks, own.timeout)
+            assert self._twin is not None
+        return self._twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise error(TypeError, "pickle", "a process group cannot be saved. Save the module's state_dict() instead")
+
+    def __repr__(self) -> str:
+        return f"ProcessGroup(ranks={list(self._communicator.ranks)})"
+
+
+_state: dict[str, ProcessGroup] = {}  # a dict, so that a trace can depend on it
+
+
+def world() -> ProcessGroup | None:
+    note_module(_state)
+    return _state.get("world")
+
+
+class _Members:
+    NON_GROUP_MEMBER = NON_GROUP_MEMBER
+
+    @property
+    def WORLD(self) -> ProcessGroup | None:
+        return world()
+
+
+group = GroupMember = _Members()
+
+
+def resolve(group: Group, op: str) -> ProcessGroup | None:
+    """The group that an argument stands for, or None if this process is not in it."""
+    if isinstance(group, ProcessGroup):
+        return group
+    if group is None:
+        if (default := world()) is None:
+            raise error(ValueError, op, "the default process group is not initialised. Call init_process_group first")
+        return default
+    if not isinstance(group, int) or group != NON_GROUP_MEMBER:
+        raise error(TypeError, op, f"expected a process group or None, got {type(group).__name__}")
+    return None
+
+
+def joined(group: Group, op: str) -> ProcessGroup:
+    """Like `resolve`, for what only a member can do."""
+    if (found := resolve(group, op)) is None:
+        raise error(ValueError, op, f"rank {get_rank()} is not a member of the group")
+    return found
+
+
+def _check_options(backend: str | None, **unsupported: object) -> None:
+    if backend is not None and str(backend).lower() not in ("mpi", "gloo"):
+        raise refuse(f"backend must be None, 'mpi' or 'gloo', which all mean MPI, got {backend!r}", ValueError)
+    for name, value in unsupported.items():
+        if value:
+            raise refuse(f"{name} is not supported: the MPI launcher connects the processes", NotImplementedError)
+
+
+def _seconds(timeout: timedelta) -> float:
+    if not isinstance(timeout, timedelta):
+        raise refuse(f"timeout must be a datetime.timedelta, got {type(timeout).__name__}", TypeError)
+    if timeout <= timedelta(0):
+        raise refuse(f"timeout must be positive, got {timeout}", ValueError)
+    return timeout.total_seconds()
+
+
+@public
+def init_process_group(
+    backend: str | None = None,
+    init_method: str | None = None,
+    timeout: timedelta | None = None,
+    world_size: int = -1,
+    rank: int = -1,
+    store: None = None,
+    group_name: str = "",
+    pg_options: None = None,
+    device_id: None = None,
+) -> None:
+    """Join the processes that `mpiexec` started. Without a launcher, the job is this one process.
+
+    `timeout` limits the wait in each collective. From here on, an uncaught exception ends the whole job.
+    """
+    refuse_in_trace("init_process_group", OUTSIDE)
+    method = None if init_method == "env://" else init_method
+    _check_options(
+        backend, init_method=method, store=store, group_name=group_name, pg_options=pg_options, device_id=device_id
+    )
+    seconds = _seconds(DEFAULT_TIMEOUT if timeout is None else timeout)
+    if is_initialized():
+        raise refuse("the default process group is already initialised", ValueError)
+    job = join_job(None if timeout is None else seconds)
+    communicator = Alone() if job is None else job.connect(seconds)
+    for name, given, real in (("world_size", world_size, communicator.size), ("rank", rank, communicator.rank)):
+        if given not in (-1, real):
+            raise refuse(f"{name} is {given}, but the launcher made it {real}. Start the job with mpiexec", ValueError)
+    _state["world"] = ProcessGroup(communicator)
+    default_generator._take_stream(communicator.rank)
+
+
+@public
+def new_group(
+    ranks: Iterable[int] | None = None,
+    timeout: timedelta | None = None,
+    backend: str | None = None,
+    pg_options: None = None,
+    use_local_synchronization: bool = False,
+    group_desc: str | None = None,
+    device_id: None = None,
+) -> ProcessGroup | int:
+    """A group of these ranks. Every process calls it; those outside get `GroupMember.NON_GROUP_MEMBER`."""
+    refuse_in_trace("new_group", OUTSIDE)
+    _check_options(
+        backend,
+        pg_options=pg_options,
+        use_local_synchronization=use_local_synchronization,
+        group_desc=group_desc,
+        device_id=device_id,
+    )
+    everyone = joined(None, "new_group")._communicator
+    members = everyone.ranks if ranks is None else tuple(sorted(integers(list(ranks), "ranks")))
+    if not members or len(set(members)) < len(members) or not set(members) <= set(everyone.ranks):
+        raise refuse(f"expected distinct ranks from 0 to {everyone.size - 1}, got {list(members)}", ValueError)
+    seconds = everyone.timeout if timeout is None else _seconds(timeout)
+    communicator = everyone.subgroup(f"new_group({list(members)})", members, seconds)
+    return NON_GROUP_MEMBER if communicator is None else ProcessGroup(communicator)
+
+
+def destroy_process_group(group: Group = None) -> None:
+    """End a group. Ending the default one ends them all."""
+    refuse_in_trace("destroy_process_group", OUTSIDE)
+    if (found := resolve(group, "destroy_process_group")) is not None:
+        found._communicator.close()
+        if found is world():
+            _state.clear()
+
+
+def is_available() -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    return world() is not None
+
+
+def get_rank(group: Group = None) -> int:
+    """This process's number in the group, or -1 if it is not a member."""
+    found = resolve(group, "get_rank")
+    return -1 if found is None else found.rank()
+
+
+def get_world_size(group: Group = None) -> int:
+    """How many processes the group has, or -1 if this one is not a member."""
+    found = resolve(group, "get_world_size")
+    return -1 if found is None else found.size()
+
+
+def get_process_group_ranks(group: Group) -> list[int]:
+    """The members' ranks in the whole job."""
+    return list(joined(group, "get_process_group_ranks")._communicator.ranks)
+
+
+def get_backend(group: Group = None) -> str:
+    joined(group, "get_backend")
+    return "mpi"
+
+
+def get_node_local_rank(fallback_rank: int | None = None) -> int:
+    """This process's number among those on its machine, or `fallback_rank` before `init_process_group`."""
+    if fallback_rank is not None and not is_initialized():
+        return fallback_rank
+    joined(None, "get_node_local_rank")
+    job = join_job()
+    return 0 if job is None else job.local_rank

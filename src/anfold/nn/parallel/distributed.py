@@ -1,0 +1,163 @@
+"""Data-parallel training: each rank has a copy of the model and a part of the batch."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from anfold._core.differentiation.mode import grad_mode, mode
+from anfold._core.frontend import api
+from anfold._core.frontend.backward import backward_observers
+from anfold._core.frontend.tensor import Tensor, apply, apply_all
+from anfold._core.ops.collectives import (
+    AllGather,
+    AverageGradients,
+    BroadcastFrom,
+    BroadcastTogether,
+    CheckedGather,
+    Elements,
+)
+from anfold._core.support.errors import StaleTraceError, error
+from anfold._core.tracing.protocols import note_module, refuse_in_trace
+from anfold.distributed._groups import OUTSIDE, Group, joined
+from anfold.nn.modules.module import Module
+from anfold.nn.modules.sync_batchnorm import SyncBatchNorm
+
+__all__ = ["DistributedDataParallel"]
+
+NAME = "DistributedDataParallel"
+BUCKET_CAP_MB = 25
+
+Usage = tuple[bool, ...]  # for each trained parameter: does it have a gradient?
+
+
+class DistributedDataParallel(Module):
+    """Starts every rank's `module` from the first rank's state, and averages its gradients after each `backward`.
+
+    With `broadcast_buffers`, the ranks then also take the first rank's buffers. `gradient_as_bucket_view` is a hint,
+    and `static_graph` allows unused parameters as `find_unused_parameters` does.
+    """
+
+    def __init__(
+        self,
+        module: Module,
+        device_ids: None = None,
+        output_device: None = None,
+        dim: int = 0,
+        broadcast_buffers: bool = True,
+        init_sync: bool = True,
+        process_group: Group = None,
+        bucket_cap_mb: float | None = None,
+        find_unused_parameters: bool = False,
+        check_reduction: bool = False,
+        gradient_as_bucket_view: bool = False,
+        static_graph: bool = False,
+    ) -> None:
+        refuse_in_trace(NAME, OUTSIDE)
+        given = dict(device_ids=device_ids, output_device=output_device, dim=dim, check_reduction=check_reduction)
+        for name, value in given.items():
+            if value or (name == "output_device" and value is not None):
+                raise error(NotImplementedError, NAME, f"{name}={value!r} is not supported")
+        if not isinstance(module, Module):
+            raise error(TypeError, NAME, f"expected a module, got {type(module).__name__}")
+        if not any(parameter.requires_grad for parameter in module.parameters()):
+            raise error(RuntimeError, NAME, "is not needed, since no parameter of the module requires a gradient")
+        if bucket_cap_mb is not None and not bucket_cap_mb >= 0:
+            raise error(ValueError, NAME, f"bucket_cap_mb must not be negative, got {bucket_cap_mb}")
+        self.module, self.process_group = module, joined(process_group, NAME)
+        self.broadcast_buffers, self.find_unused_parameters = broadcast_buffers, find_unused_parameters or static_graph
+        self.bucket_bytes_cap = int((BUCKET_CAP_MB if bucket_cap_mb is None else bucket_cap_mb) * 2**20)
+        self.require_backward_grad_sync = True
+        self._used_anywhere: dict[Usage, Usage] = {}  # what went with each usage of this rank's when last seen
+        self.process_group._for_gradients()
+        if init_sync and self.process_group.size() > 1:
+            self._start_alike()
+        backward_observers[self] = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        backward_observers[self] = None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Inside, `backward` only accumulates this rank's gradients. The next one outside averages the totals."""
+        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
+        try:
+            yield
+        finally:
+            self.require_backward_grad_sync = before
+
+    def _start_alike(self) -> None:
+        peers, buffers = self.process_group._communicator, self.module.named_buffers() if self.broadcast_buffers else ()
+        tensors = dict([*self.module.named_parameters(), *buffers])
+        with grad_mode(False):
+            for name, tensor in tensors.items():
+                label = f"{NAME}(first broadcast of {name}, one of {len(tensors)} tensors)"
+                tensor._assign(apply(BroadcastFrom(peers, label, 0), tensor), NAME)
+
+    def _after_backward(self, reached: Collection[int]) -> None:
+        trained = {name: parameter for name, parameter in self.module.named_parameters() if parameter.requires_grad}
+        if not any(id(parameter) in reached for parameter in trained.values()):
+            return
+        note_module(self)
+        if not self.require_backward_grad_sync:
+            return
+        unused = [name for name, parameter in trained.items() if parameter.grad is None]
+        if unused and not self.find_unused_parameters:
+            message = f"no gradient reached {', '.join(unused)}. Pass find_unused_parameters=True if that is intended"
+            raise error(RuntimeError, NAME, message)
+        if self.process_group.size() > 1:
+            with grad_mode(False):
+                self._average(list(reversed(trained.values())), zlib.crc32(" ".join(trained).encode()))
+                self._share_buffers()
+
+    def _average(self, parameters: Sequence[Tensor], names: int) -> None:
+        """`parameters` come last layer first, as their gradients do. `names` is a checksum of their names."""
+        own = [parameter.grad for parameter in parameters]
+        used = tuple(gradient is not None for gradient in own)
+        if self.find_unused_parameters:
+            used = self._usage_of_all(used)
+        op = AverageGradients(self.process_group._for_gradients(), f"{NAME}#{names:08x}", self.bucket_bytes_cap)
+        sent = [api.zeros_like(x) if gradient is None else gradient for x, gradient in zip(parameters, own)]
+        for parameter, gradient, mean, wanted in zip(parameters, own, apply_all(op, *sent), used):
+            if gradient is not None:
+                gradient._assign(mean, NAME)
+            elif wanted:
+                parameter.grad = mean
+
+    def _usage_of_all(self, own: Usage) -> Usage:
+        """The parameters that any rank used. A trace must assume an answer, which its program checks on every call."""
+        peers, label = self.process_group._communicator, f"{NAME}(used parameters)"
+        assumed = self._used_anywhere.get(own, own)
+        if mode.trace is None:
+            return tuple(apply(AllGather(peers, label), api.tensor([own, assumed]))[:, 0].any(0).tolist())
+        check = functools.partial(_check_usage, self._used_anywhere, own)
+        apply(CheckedGather(peers, label, check), api.tensor([own, assumed]))
+        return assumed
+
+    def _share_buffers(self) -> None:
+        """Those of batch norms that are synchronised over the same ranks are equal already."""
+        peers, buffers = self.process_group._communicator, {}
+        for module in self.module.modules() if self.broadcast_buffers else ():
+            group = module._peers() if isinstance(module, SyncBatchNorm) else None
+            if group is None or group._communicator.ranks != peers.ranks:
+                buffers.update({id(buffer): buffer for buffer in module.buffers(recurse=False)})
+        if buffers:
+            shared = apply_all(BroadcastTogether(peers, f"{NAME}(buffers)"), *buffers.values())
+            for buffer, value in zip(buffers.values(), shared):
+                buffer._assign(value, NAME)
+
+
+def _check_usage(known: dict[Usage, Usage], own: Usage, gathered: Elements) -> None:
+    """`gathered` has each rank's own usage and what it assumed. If any was wrong, all must run the step again."""
+    truth = tuple(map(any, zip(*gathered[:, 0].tolist())))
+    if any(tuple(assumed) != truth for assumed in gathered[:, 1].tolist()):
+        known.pop(own, None)
+        known.update({} if truth == own else {own: truth})
+        raise error(StaleTraceError, NAME, "the parameters that other ranks use keep changing within one jitted call")
