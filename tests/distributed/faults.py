@@ -1,0 +1,72 @@
+"""A job whose second rank misbehaves: `mpiexec -n 2 python faults.py FAULT`."""
+
+import os
+import signal
+import sys
+import time
+from datetime import timedelta
+
+import anfold
+from anfold import distributed as dist
+from anfold._core.backends import mpi_job
+
+FOREVER = 3600
+
+
+def raises(faulty):
+    try:
+        if faulty:
+            raise ValueError("the data are bad")
+        time.sleep(FOREVER)
+    finally:
+        dist.destroy_process_group()
+
+
+def raises_before_joining(faulty):
+    if faulty:
+        raise ValueError("the data are missing")
+    mpi_job.LEAST_START_SECONDS = 1
+    dist.init_process_group(timeout=timedelta(seconds=3))
+
+
+def is_killed(faulty):
+    if faulty:
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.barrier()
+
+
+def skips_and_stalls(faulty):
+    group = dist.new_group(timeout=timedelta(seconds=1))
+    time.sleep(FOREVER) if faulty else dist.all_reduce(anfold.ones(2), group=group)
+
+
+def skips_and_exits(faulty):
+    if not faulty:
+        anfold.jit(dist.all_reduce)(anfold.ones(2))
+
+
+def skips_backward(faulty):
+    group = dist.new_group(timeout=timedelta(seconds=5))
+    model = anfold.nn.parallel.DistributedDataParallel(anfold.nn.Linear(1, 1), process_group=group, init_sync=False)
+    dist.barrier() if faulty else anfold.jit(lambda x: model(x).backward())(anfold.ones(1))
+
+
+def has_another_shape(faulty):
+    dist.all_reduce(anfold.ones(100_000 + faulty))
+
+
+def hides_a_timeout(faulty):
+    group = dist.new_group(timeout=timedelta(seconds=1))
+    if faulty:
+        time.sleep(FOREVER)
+    for _ in range(2):
+        try:
+            dist.barrier(group)
+        except dist.DistError as failure:
+            print(failure, file=sys.stderr)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] != "raises_before_joining":
+        dist.init_process_group()
+    globals()[sys.argv[1]](os.environ["PMI_RANK"] == "1")

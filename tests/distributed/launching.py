@@ -1,0 +1,22 @@
+"""Runs a script of this folder under mpiexec."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+MPIEXEC = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
+LIMIT_SECONDS = 600  # only ever reached by a hang
+
+
+def launch(ranks, script, *arguments):
+    """With no `ranks`, the script runs as a plain process."""
+    assert MPIEXEC, "the tests need the mpi extra"
+    launcher = [MPIEXEC, "-n", str(ranks)] if ranks else []
+    environment = {name: value for name, value in os.environ.items() if name != "ANFOLD_NUM_THREADS"}
+    environment["MPIEXEC_TIMEOUT"] = str(LIMIT_SECONDS)
+    command = [*launcher, sys.executable, str(Path(__file__).with_name(script)), *map(str, arguments)]
+    return subprocess.run(
+        command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=LIMIT_SECONDS + 30
+    )
