@@ -1,17 +1,19 @@
 """A compiled program: gives a plan its buffers and runs it."""
 
 import array
+import ctypes
 import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
-from anfold._core.backends.arrays import Array, Form, as_numpy, form_of
+from anfold._core.backends.arrays import Array, Form, form_of
 from anfold._core.backends.cpu.arguments import ARENA, FAILED_CHECK, FAILED_VALUE, FIRST_BUFFER
 from anfold._core.backends.cpu.tables import Table
-from anfold._core.backends.memory import ForeignBuffer, GuardedBuffer, allocate
+from anfold._core.backends.memory import GuardedBuffer, allocate
 from anfold._core.ir.op import Op
 from anfold._core.loops.launches import Band, Launch, Operand, Plan
 from anfold._core.ops.control import Host
@@ -99,10 +101,12 @@ def _run_on_host(launch: Launch, addresses: Sequence[int], owner: object) -> Non
         storage = operand.storage
         assert storage is not None
         start = addresses[ARENA] + storage.offset if storage.slot is None else addresses[FIRST_BUFFER + storage.slot]
-        buffer = ForeignBuffer(owner, start, storage.nbytes)
-        return as_numpy(
-            Array(buffer, operand.layout.offset * storage.dtype.itemsize, form_of(storage.dtype, operand.layout))
+        dtype, layout = storage.dtype, operand.layout
+        memory: Any = (ctypes.c_char * (layout.size * dtype.itemsize)).from_address(
+            start + layout.offset * dtype.itemsize
         )
+        memory.owner = owner  # work that was started may outlast a call that fails
+        return np.ndarray(layout.shape, dtype.numpy, memory)
 
     assert isinstance(launch.kernel, Host)
     inputs, outputs = ([view(o) for o in launch.operands if o.writes is side] for side in (False, True))
