@@ -153,3 +153,19 @@ def test_detect_anomaly_names_the_forward_line(jit):
         jit(f)(leaf(0.0)).backward()
     jit(f)(x := leaf(0.0)).backward()
     assert x.grad.isnan().item()
+
+
+def test_a_view_outlives_a_change_of_its_base(jit):
+    def write(change, row):
+        x = af.zeros(2, 2)
+        view = x[0]
+        change(x)
+        view.add_(row)
+        return x, view
+
+    x, view = jit(write)(af.Tensor.t_, T([1.0, 2.0]))
+    assert (x.tolist(), view.tolist()) == ([[1, 0], [2, 0]], [1, 2])
+    x, view = jit(write)(lambda x: setattr(x, "data", af.ones(3)), row := leaf(1.0, 2.0))
+    assert (x.tolist(), view.tolist(), grad(view.sum(), row)[0].tolist()) == ([1, 1, 1], [1, 2], [1, 1])
+    with pytest.raises(RuntimeError, match="Take the view again"):
+        jit(write)(af.Tensor.t_, row)

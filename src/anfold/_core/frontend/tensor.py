@@ -105,7 +105,7 @@ class Tensor(Methods):
 
     def _history(self) -> Edge | None:
         base = self._base
-        if base is not None and base._edge is not self._base_edge:
+        if base is not None and base._edge is not self._base_edge and self._leads_from(base, True):
             if trace := current_trace():
                 trace.will_change(self)
             with grad_mode(True):
@@ -113,6 +113,21 @@ class Tensor(Methods):
             self._edge, self._base_edge = derived.edge, base._edge
             self._remember(self._cell.read(), derived.value)
         return self._edge
+
+    def _leads_from(self, base: Tensor, followed: bool) -> bool:
+        """Whether this view's steps still start at `base`, which `.data =` or `t_()` may have pointed elsewhere.
+
+        If they do not but the elements are still shared, no gradient can be `followed` between the two.
+        """
+        if base._cell is not self._cell:
+            return False
+        step = self._view
+        while step is not base._view and step is not None:
+            step = step.parent
+        if step is not base._view and followed:
+            message = "this view's base has changed its shape in place since, so its gradient cannot be followed"
+            raise error(RuntimeError, "view", f"{message}. Take the view again")
+        return step is base._view
 
     def _tracked(self) -> Tracked:
         edge = self._history()
@@ -154,6 +169,8 @@ class Tensor(Methods):
         self._check_writable(op)
         base, cell = self if self._base is None else self._base, self._cell
         followed = mode.grad and (base._edge is not None or source._history() is not None)
+        if base is not self and not self._leads_from(base, followed):
+            base = self
         if not followed and self._view is not None and mode.trace is None and self._write_in_place(source):
             return self
         new = source._tracked()
