@@ -17,11 +17,12 @@ from anfold._core.frontend.arguments import (
     with_extent,
 )
 from anfold._core.frontend.building import at_least_1d, flattened, fresh, repeated, reshaped, sliced, stretched
-from anfold._core.frontend.promotion import Operand, constant, convert, element
+from anfold._core.frontend.promotion import Operand, constant, convert, element, evaluate
 from anfold._core.frontend.selection import check_mask
 from anfold._core.frontend.tensor import Tensor, apply, apply_in_place
 from anfold._core.ir.dtypes import bool_, extremes, int32, int64
 from anfold._core.ir.layout import Ints
+from anfold._core.ops import formulas
 from anfold._core.ops.indexing import CheckIndex, Gather, Scatter
 from anfold._core.ops.logic import Require
 from anfold._core.ops.movement import Concat
@@ -227,7 +228,7 @@ def _slices(x: Tensor, dim: int, index: Tensor, source: Tensor, op: str, reduce:
 
 def _plan_index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Operand = 1) -> Scattering:
     if type(alpha) is not int or alpha != 1:
-        source = convert(source * alpha, source._dtype)
+        source = evaluate(formulas.scaled, source, then=[alpha])
     return _slices(input, dim, index, source, "index_add", "sum")
 
 

@@ -18,9 +18,10 @@ from anfold._core.frontend.arguments import (
 )
 from anfold._core.frontend.building import fresh, permuted, reshaped, stretched
 from anfold._core.frontend.creation import eye
-from anfold._core.frontend.promotion import Operand, constant, convert
+from anfold._core.frontend.promotion import Operand, constant, convert, evaluate
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir.dtypes import bool_, widened
+from anfold._core.ops import formulas
 from anfold._core.ops.contraction import Contract
 
 __all__ = [
@@ -103,7 +104,7 @@ def _plus(input: Tensor, product: Any, first: Tensor, second: Tensor, beta: Oper
     if isinstance(beta, int | float) and beta in (0, 1):
         start = start if beta else start.masked_fill(constant(True, bool_), 0)
     else:
-        start = start * beta
+        start = evaluate(formulas.scaled, start, then=[beta])
     return convert(start.add(term, alpha=alpha), input._dtype)
 
 

@@ -59,6 +59,11 @@ def detached(x: Term) -> Term:
 
 
 @formula
+def scaled(x: Term, alpha: Term) -> Term:
+    return x * alpha
+
+
+@formula
 def add_scaled(x: Term, y: Term, alpha: Term) -> Term:
     return x + y * alpha
 
