@@ -13,6 +13,7 @@ from anfold import linalg as linalg
 from anfold import nn as nn
 from anfold import optim as optim
 from anfold import profiler as profiler
+from anfold import random as random
 from anfold import special as special
 from anfold import testing as testing
 from anfold import utils as utils
@@ -20,5 +21,7 @@ from anfold._core.frontend.api import *  # noqa: F403
 from anfold._core.tracing.api import *  # noqa: F403
 from anfold._core.tracing.explaining import explain as explain
 from anfold.serialization import *  # noqa: F403
+
+newaxis = None
 
 __version__ = "0.1.0"

@@ -109,6 +109,12 @@ def test_constructors(agree):
     agree(program)
 
 
+def test_frombuffer_shares_memory():
+    memory = bytearray(4)
+    anfold.frombuffer(memory, dtype=anfold.uint8, offset=1, count=2).fill_(7)
+    assert list(memory) == [0, 7, 7, 0]
+
+
 def test_devices():
     assert anfold.ones(1).device == anfold.device("cpu") != anfold.device("cuda", 1)
     assert [repr(anfold.device(name)) for name in ("cpu", "cuda:1")] == [

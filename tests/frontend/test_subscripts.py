@@ -93,5 +93,9 @@ def test_shapes_that_depend_on_values(agree):
     agree(program)
 
 
+def test_unravel_index(agree, jit):
+    agree(lambda fw: fw.unravel_index(fw.tensor([0, 7, 23]), (2, 3, 4)), jit)
+
+
 def test_triangle_indices(agree, jit):
     agree(lambda fw: [f(3, 4, k) for f in (fw.tril_indices, fw.triu_indices) for k in (-1, 2, 5)], jit)

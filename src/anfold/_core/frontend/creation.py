@@ -29,8 +29,8 @@ from anfold._core.ops.movement import Stack
 from anfold._core.support.settings import MAX_RANK
 
 __all__ = [
-    "arange", "as_tensor", "empty", "empty_like", "eye", "full", "full_like", "linspace", "logspace", "ones",
-    "ones_like", "scalar_tensor", "tensor", "zeros", "zeros_like",
+    "arange", "as_tensor", "empty", "empty_like", "eye", "frombuffer", "full", "full_like", "linspace", "logspace",
+    "ones", "ones_like", "scalar_tensor", "tensor", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
@@ -292,3 +292,13 @@ def _from_sizes_or_data(dtype: DType, *args: Any, device: DeviceLike | None = No
 
 
 from_sizes_or_data = public(_from_sizes_or_data, "Tensor")
+
+
+@public
+def frombuffer(buffer: Any, *, dtype: DType, count: int = -1, offset: int = 0, requires_grad: bool = False) -> Tensor:
+    """A vector on the memory of an object with the buffer protocol. Memory that is read-only is copied."""
+
+    def make(dtype: DType) -> Tensor:
+        return as_tensor(np.frombuffer(buffer, dtype.numpy, count, offset))
+
+    return created(make, dtype_of(dtype), requires_grad=requires_grad)

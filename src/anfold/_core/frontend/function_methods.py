@@ -186,6 +186,7 @@ class FunctionMethods:
     rad2deg = pointwise.rad2deg
     reciprocal = pointwise.reciprocal
     relu = pointwise.relu
+    relu_ = pointwise.relu_
     round = pointwise.round
     rsqrt = pointwise.rsqrt
     sgn = pointwise.sgn
@@ -218,8 +219,10 @@ class FunctionMethods:
     outer = products.outer
     vdot = products.vdot
 
+    conj = properties.conj
     dim = properties.dim
     element_size = properties.element_size
+    get_device = properties.get_device
     is_complex = properties.is_complex
     is_contiguous = properties.is_contiguous
     is_floating_point = properties.is_floating_point
@@ -427,7 +430,6 @@ class FunctionMethods:
     negative_ = in_place(negative)
     rad2deg_ = in_place(rad2deg)
     reciprocal_ = in_place(reciprocal)
-    relu_ = in_place(relu)
     round_ = in_place(round)
     rsqrt_ = in_place(rsqrt)
     sgn_ = in_place(sgn)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Concatenate, NamedTuple, ParamSpec
 
 from anfold._core.frontend.arguments import (
+    Dims,
     axis_of,
     check_choice,
     check_limits,
@@ -14,11 +16,12 @@ from anfold._core.frontend.arguments import (
     joint_shape,
     public,
     refuse,
+    shape_of,
     with_extent,
 )
 from anfold._core.frontend.building import at_least_1d, flattened, fresh, repeated, reshaped, sliced, stretched
 from anfold._core.frontend.promotion import Operand, constant, convert, element, evaluate
-from anfold._core.frontend.selection import check_mask
+from anfold._core.frontend.selection import check_mask, coordinates
 from anfold._core.frontend.tensor import Tensor, apply, apply_in_place
 from anfold._core.ir.dtypes import bool_, extremes, int32, int64
 from anfold._core.ir.layout import Ints
@@ -30,7 +33,7 @@ from anfold._core.support.errors import OutOfRangeError, error
 
 __all__ = [
     "gather", "index_add", "index_copy", "index_fill", "index_reduce", "index_select", "masked_scatter", "scatter",
-    "scatter_add", "scatter_reduce", "take", "take_along_dim",
+    "scatter_add", "scatter_reduce", "take", "take_along_dim", "unravel_index",
 ]  # fmt: skip
 
 P = ParamSpec("P")
@@ -272,3 +275,9 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     taken = apply(enough, taken, taken <= source._type.size, sizes=(source._type.size,))
     supply = apply(Concat(0), repeated(0, source._dtype, (1,)), flattened(source))
     return reshaped(apply(Gather(0, False), supply, taken), shape).where(mask, input)
+
+
+@public
+def unravel_index(indices: Tensor, shape: Dims) -> tuple[Tensor, ...]:
+    extents = shape_of(shape)
+    return tuple(coordinates(checked(indices, math.prod(extents), "unravel_index"), extents))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from anfold._core.frontend.arguments import check_floating, integer, public, refuse
 from anfold._core.frontend.arithmetic import clamp, pow
 from anfold._core.frontend.element_types import finfo
+from anfold._core.frontend.mutation import in_place
 from anfold._core.frontend.promotion import arranged_like, convert, defaults, evaluate
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir.dtypes import bool_
@@ -19,8 +20,8 @@ __all__ = [
     "abs", "absolute", "acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctanh", "asin", "asinh",
     "atan", "atanh", "ceil", "cos", "cosh", "deg2rad", "digamma", "erf", "erfc", "erfinv", "exp", "exp2", "expm1",
     "fix", "floor", "frac", "lgamma", "log", "log1p", "log2", "log10", "logit", "nan_to_num", "neg", "negative",
-    "positive", "rad2deg", "reciprocal", "relu", "round", "rsqrt", "sgn", "sigmoid", "sign", "sin", "sinc", "sinh",
-    "sqrt", "square", "tan", "tanh", "trunc",
+    "positive", "rad2deg", "reciprocal", "relu", "relu_", "round", "rsqrt", "sgn", "sigmoid", "sign", "sin", "sinc",
+    "sinh", "sqrt", "square", "tan", "tanh", "trunc",
 ]  # fmt: skip
 
 Function = Callable[[Tensor], Tensor]
@@ -160,3 +161,6 @@ def nan_to_num(
     largest = finfo(input._dtype).max
     stand_ins = [nan or 0.0, largest if posinf is None else posinf, -largest if neginf is None else neginf]
     return evaluate(formulas.nan_to_num, input, then=stand_ins)
+
+
+relu_ = in_place(relu)

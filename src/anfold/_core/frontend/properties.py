@@ -11,7 +11,7 @@ from anfold._core.frontend.devices import MemoryFormat, contiguous_format, order
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.layout import Ints
 
-__all__ = ["Size", "is_complex", "is_floating_point", "is_signed", "is_tensor", "numel"]
+__all__ = ["Size", "conj", "get_device", "is_complex", "is_floating_point", "is_signed", "is_tensor", "numel"]
 
 
 class Size(tuple[int, ...]):
@@ -32,6 +32,9 @@ class Size(tuple[int, ...]):
 
     def __add__(self, other: tuple[Any, ...]) -> Size:
         return Size(tuple.__add__(self, other))
+
+    def __radd__(self, other: tuple[Any, ...]) -> Size:
+        return Size(tuple.__add__(other, self))
 
     def __mul__(self, count: SupportsIndex) -> Size:
         return Size(tuple.__mul__(self, count))
@@ -108,3 +111,14 @@ def is_signed(input: Tensor) -> bool:
 
 def is_tensor(obj: object) -> TypeGuard[Tensor]:
     return isinstance(obj, Tensor)
+
+
+@public
+def conj(input: Tensor) -> Tensor:
+    """The tensor itself, since every dtype is real."""
+    return input
+
+
+def get_device(input: Tensor) -> int:
+    """The index of the tensor's GPU, or -1 for the CPU."""
+    return -1 if input.device.index is None else input.device.index
