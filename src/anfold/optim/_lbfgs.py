@@ -154,13 +154,14 @@ def _remember(state: dict[str, Any], change: Tensor, step: Tensor, history_size:
 
 def _direction(state: dict[str, Any], grad: Tensor) -> Tensor:
     """The estimate of the inverse Hessian times minus the gradient, by the two-loop recursion."""
-    history = list(zip(state["old_dirs"], state["old_stps"], state["ro"]))
+    history: list[tuple[Tensor, Tensor, Tensor]] = list(zip(state["old_dirs"], state["old_stps"], state["ro"]))
     direction: Tensor = -grad
-    weights = []
+    weights: list[Tensor] = []
     for change, step, inverse_curvature in reversed(history):
         weights.append(step.dot(direction) * inverse_curvature)
         direction = direction - change * weights[-1]
-    direction = direction * state["H_diag"]
+    scale: Tensor | float = state["H_diag"]
+    direction = direction * scale
     for change, step, inverse_curvature in history:
         direction = direction + step * (weights.pop() - change.dot(direction) * inverse_curvature)
     return direction
