@@ -1,4 +1,7 @@
-"""Fine-tune timm/resnet18.a1_in1k from Hugging Face on a folder of images, with one subfolder for each class."""
+"""Fine-tune timm/resnet18.a1_in1k from Hugging Face on a folder of images, with one subfolder for each class.
+
+To train on several processes: mpiexec -n 2 python finetune.py FOLDER
+"""
 
 import argparse
 import sys
@@ -11,9 +14,9 @@ from PIL import Image, ImageOps
 from tqdm import tqdm
 
 import anfold as torch
-from anfold import nn
+from anfold import distributed, nn
 from anfold.nn import functional as F
-from anfold.utils.data import DataLoader, Dataset, random_split
+from anfold.utils.data import DataLoader, Dataset, DistributedSampler, random_split
 
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet's red, green and blue
 
@@ -79,7 +82,8 @@ class ImageFolder(Dataset):
 
 
 def train(model, images, args):
-    loader = DataLoader(images, min(args.batch, len(images)), shuffle=True, drop_last=True, num_workers=args.workers)
+    parallel, share = nn.parallel.DistributedDataParallel(model), DistributedSampler(images, seed=args.seed)
+    loader = DataLoader(images, min(args.batch, len(share)), sampler=share, drop_last=True, num_workers=args.workers)
     body = [parameter for name, parameter in model.named_parameters() if not name.startswith("fc.")]
     optimizer = torch.optim.AdamW([{"params": body}, {"params": model.fc.parameters(), "lr": 10 * args.lr}], args.lr)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs * len(loader))
@@ -88,13 +92,15 @@ def train(model, images, args):
     def step(pixels, labels):
         mirrored = torch.rand(len(pixels), 1, 1, 1, device=pixels.device) < 0.5
         optimizer.zero_grad()
-        loss = F.cross_entropy(model(torch.where(mirrored, pixels.flip(2), pixels)), labels)
+        loss = F.cross_entropy(parallel(torch.where(mirrored, pixels.flip(2), pixels)), labels)
         loss.backward()
         optimizer.step()
         return loss.detach()
 
     for epoch in range(args.epochs):
-        for pixels, labels in (progress := tqdm(loader, f"epoch {epoch + 1} of {args.epochs}")):
+        share.set_epoch(epoch)
+        progress = tqdm(loader, f"epoch {epoch + 1} of {args.epochs}", disable=distributed.get_rank() > 0)
+        for pixels, labels in progress:
             progress.set_postfix_str(f"loss {step(pixels.to(args.device), labels.to(args.device)):.3f}", refresh=False)
             scheduler.step()
 
@@ -129,14 +135,17 @@ def main(argv=None):
     if len(images.classes) < 2 or len(images) < 5:
         parser.error(f"{args.folder} needs 5 or more images, in one subfolder for each of 2 or more classes")
 
+    distributed.init_process_group()
     torch.manual_seed(args.seed)
-    training, held_out = random_split(images, [0.8, 0.2])
-    print(f"{len(images)} images in {len(images.classes)} classes")
+    training, held_out = random_split(images, [0.8, 0.2], torch.Generator().manual_seed(args.seed))
     model = ResNet18()
     model.load_state_dict(torch.load(args.weights or hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
     model.fc = nn.Linear(512, len(images.classes))
     train(model.to(args.device), training, args)
-    report(model.eval(), held_out, images.classes, args)
+    if distributed.get_rank() == 0:
+        print(f"{len(images)} images in {len(images.classes)} classes")
+        report(model.eval(), held_out, images.classes, args)
+    distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 import json
 import re
+import subprocess
+import sys
 import types
 from pathlib import Path
 
@@ -132,6 +134,13 @@ def assert_finetuned(output):
 def test_finetune_on_an_untidy_folder(run):
     make_photos()
     assert_finetuned(run(FINETUNE))
+
+
+def test_finetune_under_mpiexec(run):
+    make_photos()
+    mpiexec = [Path(sys.executable).with_name("mpiexec"), "-n", "2"]
+    command = [*mpiexec, sys.executable, EXAMPLES / "finetune.py", *FINETUNE.split()[1:]]
+    assert_finetuned(subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=300).stdout)
 
 
 def test_generate_with_its_cache_equals_pytorch_reading_the_whole_text(run):
