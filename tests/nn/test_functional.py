@@ -96,6 +96,8 @@ F.hardtanh(I(9, 2).byte()) | hardtanh: .*uint8
 F.pad(I(9, 2), (1, 1), value=-inf) | pad: .*-inf
 F.conv1d(X(1, 2, 5), X(4, 2, 3), groups=1.0) | conv1d: groups must be an int
 F.binary_cross_entropy_with_logits(X(2), X(2), pos_weight=2.0) | with_logits: expected a tensor, got float
+F.max_pool1d(X(1, 0, 4), 2) | max_pool1d: expected at least one channel
+F.adaptive_avg_pool2d(X(4, 4), (2, 2)) | adaptive_avg_pool2d: expected a 3D
 F.gelu(X(2), approximate='fast') | gelu: approximate
 F.gelu(I(2, 2)) | gelu: .*int64
 F.relu(X(2), inplace=True) | relu: a leaf

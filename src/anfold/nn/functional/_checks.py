@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from anfold._core.frontend.arguments import F, public
+from anfold._core.frontend.arguments import BadValueError, F, public
 from anfold._core.frontend.building import reshaped
 from anfold._core.frontend.promotion import constant
 from anfold._core.frontend.tensor import Tensor
@@ -74,7 +74,7 @@ def batched(op: str, input: Tensor, rank: int) -> Tensor:
     shape = input._shape
     if len(shape) not in (rank + 1, rank + 2) or 0 in shape[-rank:]:
         expected = f"a {rank + 1}D (unbatched) or {rank + 2}D (batched) input with no empty spatial axis"
-        raise error(RuntimeError, op, f"expected {expected}, got {list(shape)}")
+        raise error(BadValueError, op, f"expected {expected}, got {list(shape)}")
     return input if len(shape) == rank + 2 else reshaped(input, (1, *shape))
 
 

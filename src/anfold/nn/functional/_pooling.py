@@ -71,6 +71,8 @@ def max_pool(
 ) -> Any:
     op = f"max_pool{rank}d"
     x = batched(op, input, rank)
+    if not x._shape[1]:
+        raise error(RuntimeError, op, f"expected at least one channel, got {list(input.shape)}")
     space = x._shape[2:]
     window, sliding = _sliding(op, space, kernel_size, stride, padding, dilation, ceil_mode)
     values, places = (batched_like(result, input) for result in apply_all(MaxPool(window, sliding), x))
