@@ -82,6 +82,17 @@ def test_gradients_through_writes(name, agree, jit):
     agree(program, jit)
 
 
+def test_an_earlier_view_outlives_an_in_place_transpose(agree, jit):
+    def program(fw):
+        x = fw.zeros(2, 2)
+        row = x[0]
+        x.t_()
+        row.add_(fw.arange(2.0))
+        return x, row
+
+    agree(program, jit)
+
+
 def test_data_made_inside_a_function_is_new_on_every_call(agree, jit):
     agree(lambda fw: [fw.tensor([1.0, 2.0]).add_(1), fw.zeros(()).add_(1), fw.tensor(2).mul_(3)], jit)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Concatenate, NamedTuple, ParamSpec
+from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 from anfold._core.frontend.arguments import (
     Dims,
@@ -153,14 +153,14 @@ class Scattering(NamedTuple):
 
 def _scatterers(
     plan: Callable[Concatenate[Tensor, P], Scattering],
-) -> tuple[Callable[Concatenate[Tensor, P], Tensor], ...]:
+) -> tuple[Callable[Concatenate[Tensor, P], Tensor], Callable[Concatenate[Tensor, P], Tensor]]:
     """The public function that carries out a plan, and its in-place form."""
     name = plan.__name__.removeprefix("_plan_")
 
-    def copying(input: Tensor, *args: P.args, **kwargs: P.kwargs) -> Tensor:
+    def copying(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return plan(input, *args, **kwargs).applied_to(input)
 
-    def writing(input: Tensor, *args: P.args, **kwargs: P.kwargs) -> Tensor:
+    def writing(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return scatter_into(input, plan(input, *args, **kwargs), name + "_")
 
     for function in (copying, writing):
