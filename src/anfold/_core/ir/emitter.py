@@ -253,3 +253,7 @@ class Use(NamedTuple):
     @property
     def dout(self) -> Term:
         return self.douts[0]
+
+    def recomputed(self, op: Op) -> Sequence[Term]:
+        """The outputs, computed again so that the tape need not keep them. In a traced graph this costs nothing."""
+        return self.emit.apply(op, self.inputs, self.sizes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -122,3 +123,14 @@ def broadcast_shapes(left: Shape, right: Shape) -> Shape | None:
 def largest_divisor(extent: int, limit: int) -> int:
     """The most equal parts, up to `limit`, that `extent` can be cut into."""
     return next((parts for parts in range(min(extent, limit), 1, -1) if extent % parts == 0), 1)
+
+
+def leading_parts(shape: Sequence[int], limit: int) -> int:
+    """Like `largest_divisor` of all of `shape`, but preferring cuts that keep to its axes, as neighbouring loops do."""
+    parts = 1
+    for extent in shape:
+        more = extent if parts == 1 and extent <= 2 * limit and limit > 2 else largest_divisor(extent, limit // parts)
+        parts *= more
+        if more != extent:
+            break
+    return parts if parts > 1 else largest_divisor(math.prod(shape), limit)

@@ -8,6 +8,7 @@ from anfold._core.ir.dtypes import bool_, widened
 from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
 from anfold._core.ir.extents import Shape, known
 from anfold._core.ir.types import TensorType, Types
+from anfold._core.ops.arithmetic import Follow
 from anfold._core.ops.composite import Composite
 from anfold._core.ops.movement import pad
 from anfold._core.ops.softmax import finite_or_zero, greatest
@@ -70,11 +71,13 @@ class Attention(Composite):
             share = total.eq(0).select(0, 1 / total)
             results.append((weights @ block.value * share, top.broadcast(share.shape), share))
         out, top, share = (emit.concat(parts, last - 1) for parts in zip(*results))
+        if out.shape == inputs[0].shape:  # heads that were split off by a transpose can then be joined for free
+            out = emit(Follow(), inputs[0], out)
         return out.cast(inputs[0].dtype), top, share
 
     def backward(self, use: Use) -> Gradients:
         # Readers use `top` only together with `share`, in a product that does not depend on it: it is a constant.
-        (out, top, share), (dout, _, dshare), last = use.outputs, use.douts, use.out.rank - 1
+        (out, top, share), (dout, _, dshare), last = use.recomputed(self), use.douts, use.out.rank - 1
         centre = (dout.widen() * out.widen()).sum([last], keep=True) + dshare * share
         with_mask = len(use.inputs) == 5 and use.wants[4]
         operands = (dout.real(), top, share, centre, *use.inputs)

@@ -8,6 +8,7 @@ from anfold._core.ir.extents import Shape
 from anfold._core.ir.layout import Ints
 from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.composite import Composite
+from anfold._core.ops.movement import Dense
 
 
 class Moments(Composite):
@@ -60,13 +61,14 @@ class Normalize(Composite):
 
     def from_moments(self, inputs: Sequence[Term], mean: Term, variance: Term) -> Sequence[Term]:
         """The results, given the moments of `x`."""
-        return mean.emit(Standardize(), *inputs, mean, variance), mean, variance
+        spread = [self.spread(moment, inputs[0]) for moment in (mean, variance)]
+        return mean.emit(Standardize(), *inputs, *spread), mean, variance
 
     def backward(self, use: Use) -> Gradients:
         x, weight, bias, eps = use.inputs
         (_, mean, variance), (dout, dmean, dvariance) = use.outputs[:3], use.douts[:3]
         dout, gain = dout.widen(), weight.cast(mean.dtype)
-        centred, scale = x.widen() - mean, 1 / (variance + eps.cast(mean.dtype)).sqrt()
+        centred, scale = x.widen() - self.spread(mean, x), 1 / (variance + eps.cast(mean.dtype)).sqrt()
         # Axes along which the weight is constant are summed first: the sums then serve all three gradients.
         inner = self.uniform_axes(x.rank)
         plain, weighted = dout.sum(inner, keep=True), (dout * centred).sum(inner, keep=True)
@@ -74,7 +76,7 @@ class Normalize(Composite):
         shift = dmean - (plain * gain).sum(rest, keep=True) * scale
         slope = dvariance * 2 - (weighted * gain).sum(rest, keep=True) * (scale * scale * scale)
         shift, slope = self.per_value(use, shift, slope)
-        dx = dout * (gain * scale) + centred * slope + shift
+        dx = dout * (gain * scale) + centred * self.spread(slope, x) + self.spread(shift, x)
         dweight, dbias = (weighted * scale).sum_to(weight.shape), plain.sum_to(bias.shape)
         return dx.broadcast(x.shape).cast(x.dtype), dweight.cast(weight.dtype), dbias.cast(bias.dtype), None
 
@@ -85,6 +87,10 @@ class Normalize(Composite):
     def uniform_axes(self, rank: int) -> Ints:
         """Those of `axes` along which weight and bias never vary."""
         return ()
+
+    def spread(self, statistic: Term, x: Term) -> Term:
+        """A value for each set of moments, in the form in which it best broadcasts against `x`."""
+        return statistic
 
 
 class LayerNorm(Normalize):
@@ -107,6 +113,10 @@ class GroupNorm(Normalize):
     def moments(self, x: Term) -> Sequence[Term]:
         # By channel first, which suits any order of the axes in memory.
         return moments_in_stages(x, self.axes[1:], self.axes[:1])
+
+    def spread(self, statistic: Term, x: Term) -> Term:
+        # With a value for each channel, loops over all of `x` need no boundary between groups.
+        return x.emit(Dense(), statistic.broadcast((*x.shape[:3], *statistic.shape[3:])))
 
 
 class Standardize(Composite):

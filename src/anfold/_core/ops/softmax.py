@@ -62,7 +62,7 @@ class CrossEntropy(Composite):
 
     def backward(self, use: Use) -> Gradients:
         # Only the sum of `top` and `excess` matters to any reader, so the first counts as a constant.
-        (_, top, excess), (dloss, _, dexcess) = use.outputs, use.douts
+        (_, top, excess), (dloss, _, dexcess) = use.recomputed(self), use.douts
         logits, target = use.inputs[0].widen(), use.inputs[1].cast(int64).unsqueeze(1)
         dloss = target.ne(self.ignored).select(dloss.unsqueeze(1), 0)
         picked = use.emit.iota(logits.shape[1], logits.rank - 2).eq(target)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from anfold._core.ir.dtypes import FLOATS
-from anfold._core.ir.emitter import Gradients, Term, Use
+from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.op import Arrays
+from anfold._core.ops.composite import Composite
 from anfold._core.ops.elementwise import Binary, Elementwise, Unary
 from anfold._core.ops.sources import constant_value
 
@@ -114,19 +115,39 @@ class Cosh(Transcendental):
         return dout * x.call("sinh")
 
 
-class Tanh(Transcendental):
-    reference = np.tanh
+class Squashing(Transcendental):
+    """Its slope is a function of its result."""
+
+    def slope(self, out: Term) -> Term:
+        raise NotImplementedError
 
     def gradient(self, x: Term, out: Term, dout: Term) -> Term:
-        return dout * (1 - out * out)
+        return dout.emit(SquashingGradient(self), out, dout)
 
 
-class Sigmoid(Transcendental):
+class SquashingGradient(Composite):
+    """`(out, dout)`. As one op, it leaves nothing but its operands to keep for the second derivative."""
+
+    op: Squashing
+
+    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
+        out, dout = inputs
+        return [(dout.widen() * self.op.slope(out.widen())).cast(out.dtype)]
+
+
+class Tanh(Squashing):
+    reference = np.tanh
+
+    def slope(self, out: Term) -> Term:
+        return 1 - out * out
+
+
+class Sigmoid(Squashing):
     def evaluate(self, inputs: Arrays, sizes: tuple[int, ...]) -> Arrays:
         return [1 / (1 + np.exp(-inputs[0]))]
 
-    def gradient(self, x: Term, out: Term, dout: Term) -> Term:
-        return dout * ((1 - out) * out)
+    def slope(self, out: Term) -> Term:
+        return (1 - out) * out
 
 
 class Erf(Transcendental):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from anfold._core.ir.graph import Graph, Node, Value
+from anfold._core.ops.arithmetic import Follow
 from anfold._core.ops.elementwise import Elementwise
 from anfold._core.ops.indexing import Gather
 from anfold._core.ops.physical import Loop, is_identity
@@ -23,7 +24,6 @@ MOST_COPIES = 4  # kernels that may each compute the same cheap value
 MOST_RECOMPUTED = 4  # ops in a chain that is computed again rather than stored
 MOST_REORDERED = 64  # kernels that one merge may move, which keeps clustering linear
 SIBLING_DISTANCE = 256  # nodes between two readers of one value; merging further ones would keep results alive longer
-SHORT_ROW, HEAVY_NODES, CRAMPED_SIZE = 16, 12, 256  # see `_cramps`: two vectors, and work that outweighs a copy
 WIDE_ROW = 128  # elements; a column reduction over wider rows reads memory in strides, and others should not join it
 
 
@@ -114,8 +114,6 @@ class _Clustering:
             domain = region.domain and (region.domain if size == 1 else join(region.domain, domain_of(loop)))
             if domain is None or len(region.nodes) >= MOST_NODES or len(region.reads) >= MOST_OPERANDS:
                 return None
-            if _cramps(region, domain):
-                return None
             domains.append(domain)
         return domains
 
@@ -172,8 +170,8 @@ class _Clustering:
     def unprofitable(self, first: Region, second: Region, domain: Domain) -> str | None:
         if len(first.nodes | second.nodes) > MOST_NODES or len(first.reads | second.reads) > MOST_OPERANDS:
             return "the kernel would grow too large"
-        if _cramps(first, domain) or _cramps(second, domain):
-            return "much arithmetic would run on rows too short for whole vectors"
+        if any(_is_awkward(root) for root in self.roots[first]):
+            return "bringing a value into another order is cheaper on its own"
         if domain.inner and domain.inner[-1][0] > WIDE_ROW:
             for region, other in ((first, second), (second, first)):
                 assert region.domain is not None
@@ -230,11 +228,12 @@ def _reachable(
     return seen
 
 
-def _cramps(region: Region, domain: Domain) -> bool:
-    """Whether `domain` cuts the long loop of a heavy region into short ones with ragged ends."""
-    if region.domain is None or domain.inner or len(region.nodes) < HEAVY_NODES or domain.size < CRAMPED_SIZE:
+def _is_awkward(node: Node) -> bool:
+    """Whether `node` brings a value into another order, which would give all that joined it short, strided loops."""
+    loop = node.op
+    if not isinstance(loop, Loop) or not isinstance(loop.op, Follow) or not loop.domain:
         return False
-    return domain.row_length < SHORT_ROW <= region.domain.row_length and domain.row_length % (SHORT_ROW // 2) != 0
+    return loop.views[1].strides[-1] not in (0, 1)
 
 
 def _label(node: Node) -> str:
@@ -251,7 +250,7 @@ def _cheaper_than_storing(node: Node) -> bool:
     assert isinstance(loop, Loop)
     if isinstance(loop.op, Gather):
         return node.inputs[0].type.size < size
-    if not isinstance(loop.op, Elementwise) or loop.op.costly or loop.has_effect:
+    if not isinstance(loop.op, Elementwise) or loop.op.costly or loop.has_effect or _is_awkward(node):
         return False
     full = {value for value, view in zip(node.inputs, loop.views) if reach(view) == size and not _is_light(value)}
     return len(full) <= 1

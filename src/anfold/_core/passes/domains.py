@@ -27,11 +27,6 @@ class Domain(NamedTuple):
     def rows(self) -> int:
         return self.size // math.prod([high // low for low, high in self.inner])
 
-    @property
-    def row_length(self) -> int:
-        """The extent of the innermost loop."""
-        return min(self.cuts - {1}, default=self.size)
-
     def loops(self) -> tuple[Ints, Ints]:
         """The extents of the loops, and which of them are inner ones."""
         if not self.size:

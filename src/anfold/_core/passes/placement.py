@@ -1,12 +1,14 @@
 """Emits physical ops on strided views, choosing the order in which each result lies in memory."""
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from anfold._core.ir.dtypes import DType, Number, encode
-from anfold._core.ir.extents import largest_divisor
+from anfold._core.ir.extents import leading_parts
 from anfold._core.ir.graph import GraphEmitter, Value
 from anfold._core.ir.layout import Ints, Layout, coalesce
 from anfold._core.ir.op import Op
@@ -54,6 +56,12 @@ def over_domain(layouts: Sequence[Layout], order: Sequence[int]) -> tuple[Layout
     shape = layouts[0].shape
     domain, strides = coalesce([shape[a] for a in order], [[each.strides[a] for a in order] for each in layouts])
     return tuple([Layout(domain, steps, layout.offset) for layout, steps in zip(layouts, strides)])
+
+
+def first_loop(layout: Layout, coalesced: Layout) -> Ints:
+    """The extents of the axes of `layout` that were joined into the first of `coalesced`."""
+    sizes = itertools.accumulate(layout.shape, operator.mul)
+    return tuple(extent for extent, size in zip(layout.shape, sizes) if size <= coalesced.shape[0])
 
 
 def packed(shape: Ints, order: Sequence[int]) -> Layout:
@@ -106,7 +114,7 @@ class Placer(GraphEmitter):
         if not along:
             return View(x.source, x.layout)
         limit = min(view.size // PART_ELEMENTS, view.size // result.size // LEAST_PART_ROWS, MOST_PARTS)
-        parts = largest_divisor(view.shape[0], limit) if along[0] == 0 else 1
+        parts = leading_parts(first_loop(x.layout.permute(order), view), limit) if along[0] == 0 else 1
         if parts == 1:
             return View(self.physical(Loop(op, x.dtype, (view,), along), [x.source]), result)
         rows, stride = view.shape[0] // parts, view.strides[0]

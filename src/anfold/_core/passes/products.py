@@ -3,13 +3,13 @@
 import math
 
 from anfold._core.ir.dtypes import widened
-from anfold._core.ir.extents import largest_divisor
+from anfold._core.ir.extents import leading_parts
 from anfold._core.ir.layout import Ints, Layout
 from anfold._core.ops.arithmetic import Mul
 from anfold._core.ops.contraction import Contract
 from anfold._core.ops.physical import Product
 from anfold._core.ops.reductions import Sum
-from anfold._core.passes.placement import Placer, View, over_domain, reach
+from anfold._core.passes.placement import Placer, View, first_loop, over_domain, reach
 
 # A deep product with a small result is cut along its depth, so that each thread reads a part of the operands.
 DEEP = 8  # times the longer side of the result
@@ -35,7 +35,8 @@ def place_contraction(placer: Placer, op: Contract, left: View, right: View, sha
     down, across = left.layout.permute(axes.rows).coalesced(), right.layout.permute(axes.columns).coalesced()
     operands = sum(min(reach(x.layout), x.source.type.size) for x in (left, right))
     limit = min(depth // LEAST_PART_DEPTH, operands // (OPERAND_SHARE * math.prod(shape)), MOST_PARTS)
-    parts = largest_divisor(deep[0].shape[0], limit) if depth >= DEEP * max(rows, columns) else 1
+    outermost = first_loop(left.layout.permute(axes.left_depth), deep[0])
+    parts = leading_parts(outermost, limit) if depth >= DEEP * max(rows, columns) else 1
     if parts >= LEAST_PARTS:
         length = deep[0].shape[0] // parts
         batch = tuple(_joined(Layout((parts,), (d.strides[0] * length,)), b) for b, d in zip(batch, deep))

@@ -195,11 +195,18 @@ class Register:
             f"llvm.masked.load.{type.suffix}.p0", type, self, mask, self.function.constant(type, 0)
         )
 
-    def store(self, value: Register, mask: Register | None = None) -> None:
-        if mask is None:
-            self.function.line(f"store {value}, {self}, align 1")
-        else:
-            self.function.call(f"llvm.masked.store.{value.type.suffix}.p0", VOID, value, self, mask)
+    def store(self, value: Register) -> None:
+        self.function.line(f"store {value}, {self}, align 1")
+
+    def store_first(self, count: Register, value: Register) -> None:
+        """Store fewer lanes than `value` has, by halves: a masked store takes some processors dozens of cycles."""
+        address = self
+        while half := value.type.lanes // 2:
+            low, high = value.shuffle(value, range(half)), value.shuffle(value, range(half, 2 * half))
+            taken = count & half
+            with self.function.when(taken.ne(0)):
+                address.store(low)
+            address, value = address.at(value.type, taken), taken.ne(0).select(high, low)
 
     def __getitem__(self, index: Like) -> Register:
         """The 64-bit word at this pointer."""

@@ -27,14 +27,14 @@ class Place(NamedTuple):
         address = self.address.at(self.element, lane if self.stride is None else self.stride * lane)
         return address if self.jump is None else address.at(self.element, self.jump.lane(lane))
 
-    def is_one_access(self, lanes: Lanes) -> bool:
-        """Processors can mask only adjacent elements of four bytes or more."""
-        return self.stride is None and self.jump is None and (lanes.present is None or self.element.bits >= 32)
+    @property
+    def is_adjacent(self) -> bool:
+        return self.stride is None and self.jump is None
 
 
 def load(place: Place, lanes: Lanes) -> Register:
     function, type = place.address.function, place.element.times(lanes.width)
-    if place.is_one_access(lanes):
+    if place.is_adjacent and (lanes.mask is None or place.element.bits >= 32):  # narrower loads cannot be masked
         return place.address.load(type, lanes.mask)
     if lanes.present is None:
         return gathered([place.of_lane(lane).load(place.element) for lane in range(lanes.width)])
@@ -47,8 +47,8 @@ def load(place: Place, lanes: Lanes) -> Register:
 
 def store(place: Place, lanes: Lanes, value: Register) -> None:
     value = value.spread(lanes.width)
-    if place.is_one_access(lanes):
-        place.address.store(value, lanes.mask)
+    if place.is_adjacent:
+        place.address.store(value) if lanes.present is None else place.address.store_first(lanes.present, value)
     elif lanes.present is None:
         for number in range(lanes.width):
             place.of_lane(number).store(value.lane(number))

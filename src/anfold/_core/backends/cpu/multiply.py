@@ -83,17 +83,19 @@ def _tile_function(function: Function, height: int, vectors: int, vector: Type) 
         places = [[corner.at(element, pitch * row + part * vector.lanes) for part in range(vectors)] for row in rows]
         remaining = tile.columns - column
         for whole in function.either(remaining >= width):
-            last = None if whole else function.first_lanes(remaining - (width - vector.lanes), vector.lanes)
-            cells = [
-                (p, s, last if part == vectors - 1 else None)
-                for r in zip(places, sums)
-                for part, (p, s) in enumerate(zip(*r))
-            ]
-            with function.when(tile.accumulate):
-                for place, total, mask in cells:
-                    total.set(total.get() + place.load(vector, mask))
-            for place, total, mask in cells:
-                place.store(total.get(), mask)
+            _store_tile(places, sums, tile.accumulate, None if whole else remaining - (width - vector.lanes))
+
+
+def _store_tile(places: list[list[Register]], sums: list[list[Variable]], accumulate: Register, last: Register | None) -> None:
+    """If given, only `last` lanes of each row's last vector exist. All loads come first, since two rows may be one."""
+    function, vector = accumulate.function, sums[0][0].type
+    mask = last and function.first_lanes(last, vector.lanes)
+    cells = [(p, s, last if p is row[-1] else None) for row, totals in zip(places, sums) for p, s in zip(row, totals)]
+    with function.when(accumulate):
+        for place, total, count in cells:
+            total.set(total.get() + place.load(vector, count and mask))
+    for place, total, count in cells:
+        place.store_first(count, total.get()) if count else place.store(total.get())
 
 
 class _Driver:
