@@ -3,13 +3,18 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from anfold._core.ir.dtypes import bool_
+import numpy as np
+
+from anfold._core.ir.dtypes import DType, bool_
 from anfold._core.ir.emitter import Emitter, Gradients, Term, Use, Zero
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import Graph, build_graph, replay
 from anfold._core.ir.op import Arrays, Op
 from anfold._core.ir.types import Types
+from anfold._core.loops.scalars import LoopBuilder, Scalar
 from anfold._core.ops.composite import Composite, pullback
+from anfold._core.ops.elementwise import Elementwise
+from anfold._core.ops.movement import Slice
 
 
 class StopGradient(Composite):
@@ -19,14 +24,35 @@ class StopGradient(Composite):
         return inputs
 
 
-class After(Composite):
-    """The first operand, as a new value that exists only once the others do.
+class Wait(Elementwise):
+    """The first operand. It counts as a reader of the second, so no pass can run it, or what follows it, earlier."""
 
-    Common subexpressions are shared before this is expanded, so work that starts from it is really done again.
-    """
+    def result_dtype(self, operands: Sequence[DType]) -> DType:
+        return operands[0]
+
+    def evaluate(self, inputs: Arrays, sizes: tuple[int, ...]) -> Arrays:
+        return np.broadcast_arrays(*inputs)[:1]
+
+    def lower(self, loop: LoopBuilder, operands: Sequence[Scalar], sizes: tuple[int, ...]) -> Scalar:
+        return operands[0]
+
+    def partials(self, use: Use) -> Gradients:
+        return use.dout, None
+
+
+class After(Composite):
+    """The first operand, as a new value that exists only once the others do. Work that starts from it is done anew."""
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return inputs[:1]
 
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
-        return inputs[:1]
+        x, *others = inputs
+        for earlier in others:
+            if earlier.type.size:
+                axes = tuple(range(earlier.rank))
+                x = emit(Wait(), x, emit(Slice(axes, axes), earlier, sizes=(0, 1, 1) * earlier.rank))
+        return [x]
 
     def backward(self, use: Use) -> Gradients:
         return use.dout, *[None] * (len(use.inputs) - 1)

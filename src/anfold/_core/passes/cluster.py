@@ -153,7 +153,10 @@ class _Clustering:
         if domain is None:
             return "their loops have different shapes, or reduce different axes"
         reason = self.illegal(first, second, domain) or self.unprofitable(first, second, domain)
-        reason = reason or _make_adjacent(first, second)
+        shared = (v for v in second.reads if v in first.reads or self.home.get(v.node) is first)  # type: ignore[arg-type]
+        reason = reason or _make_adjacent(
+            first, second, max((v.type.size for v in shared), default=0) >= second.domain.size
+        )
         if reason is None:
             self.unite(first, second, domain)
         return reason
@@ -195,8 +198,11 @@ class _Clustering:
         self.roots[second] += self.roots.pop(first)
 
 
-def _make_adjacent(first: Region, second: Region) -> str | None:
-    """Renumber the regions between the two so that `second` can stand for both, or say why it cannot."""
+def _make_adjacent(first: Region, second: Region, saves_much: bool) -> str | None:
+    """Renumber the regions between the two so that `second` can stand for both, or say why it cannot.
+
+    Running other kernels early keeps their results alive longer, so it is done only for a merge that `saves_much`.
+    """
     later = _reachable(first.after, lambda r: r.after, lambda r: r.position < second.position)
     if later is not None and not later:
         return None
@@ -208,6 +214,8 @@ def _make_adjacent(first: Region, second: Region) -> str | None:
         return "too much other work lies between them"
     if not later.isdisjoint(earlier):
         return "another kernel needs the one and is needed by the other"
+    if not saves_much:
+        return "it would save little, and other kernels would have to run early"
     order = [*sorted(earlier, key=lambda r: r.position), first, second, *sorted(later, key=lambda r: r.position)]
     for region, position in zip(order, sorted(region.position for region in order)):
         region.position = position

@@ -48,7 +48,9 @@ def choose_loops(domain: Ints, axes: Ints, reduces: bool, scans: bool) -> Loops:
         lane = None
     elif domain[-1] <= FEW_LANES and longer:
         if not axes:  # the short axis goes inside, so that each cache line is visited once, and by one thread
-            return Loops(Schedule.COLUMNS, tuple(a for a in free[:-1] if a != longer[-1]), (len(domain) - 1,), longer[-1])
+            return Loops(
+                Schedule.COLUMNS, tuple(a for a in free[:-1] if a != longer[-1]), (len(domain) - 1,), longer[-1]
+            )
         lane = longer[-1]
     schedule = Schedule.ROWS if lane in axes else Schedule.COLUMNS if reduces or scans else Schedule.MAP
     return Loops(schedule, tuple(a for a in free if a != lane), tuple(a for a in axes if a != lane), lane)

@@ -86,7 +86,9 @@ def _tile_function(function: Function, height: int, vectors: int, vector: Type) 
             _store_tile(places, sums, tile.accumulate, None if whole else remaining - (width - vector.lanes))
 
 
-def _store_tile(places: list[list[Register]], sums: list[list[Variable]], accumulate: Register, last: Register | None) -> None:
+def _store_tile(
+    places: list[list[Register]], sums: list[list[Variable]], accumulate: Register, last: Register | None
+) -> None:
     """If given, only `last` lanes of each row's last vector exist. All loads come first, since two rows may be one."""
     function, vector = accumulate.function, sums[0][0].type
     mask = last and function.first_lanes(last, vector.lanes)
