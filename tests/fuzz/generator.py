@@ -127,7 +127,7 @@ class _Builder:
                 result = exec(text, self.scope) if writes else eval(text, self.scope)
         except (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError):
             return
-        if maker is _Builder.convolve and 0 in result.shape[1:]:
+        if maker is _Builder.convolve and 0 in x.shape[1:] + result.shape[1:]:
             return  # PyTorch lets a few of these through
         if writes:
             self.lines.append(Line(text[:3], text, rounds))
@@ -266,6 +266,8 @@ class _Builder:
             f"logsumexp({axis}, {keep})", f"clamp(-1, 1).prod({axis}, {keep})",
         )  # fmt: skip
         call = self.one_of(*exact, *rounding, *rounding[:3])
+        if "softmax" in call and not x.is_floating_point():
+            raise ValueError("PyTorch takes integers only if there are none")
         return self.one_of("{0}.{1}", "{0}.{1}", "{0} - {0}.{1}").format(a, call), call in rounding
 
     def gather(self, a, x):
@@ -290,6 +292,8 @@ class _Builder:
         return f"{base}.{kind}{suffix}({axis}, {index}, {source}{how})", True
 
     def product(self, a, x):
+        if x.dtype == torch.bool:
+            raise ValueError("PyTorch takes booleans only if there are none")
         depth, columns = x.shape[-1], self.random.choice(self.extents)
         form = self.one_of("weight", "weight", "batched", "linear", "self", "left", "sum")
         if form == "linear":
@@ -323,7 +327,7 @@ class _Builder:
     def layer(self, a, x):
         if not x.numel():
             raise ValueError("nothing to normalise")
-        kind = self.one_of("layer", "batch", "batch", "group", "attention", "loss")
+        kind = self.one_of("layer", "batch", "batch", "group", "loss", "loss" if self.special else "attention")
         if kind == "attention":
             key, value = self.like(x.shape, x.dtype), self.like(x.shape, x.dtype)
             return f"F.scaled_dot_product_attention({a}, {key}, {value}, is_causal={self.chance(50)})", True

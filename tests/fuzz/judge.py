@@ -69,7 +69,8 @@ def run(program, fw, wrap=lambda function: function, shake=None):
         for spec in program.inputs:
             if call == 0 or (call == 2 and not spec.captured):
                 tensors[spec.name] = make_input(fw, spec, call, program.special)
-                scope.update({spec.name: tensors[spec.name]} if spec.captured else {})
+            if spec.captured:
+                scope[spec.name] = tensors[spec.name]
         outputs = function(*[tensors[spec.name] for spec in program.inputs if not spec.captured])
         if program.gradient == "outside":
             _backward(fw, outputs)
@@ -78,6 +79,8 @@ def run(program, fw, wrap=lambda function: function, shake=None):
             seen[f"call {call}: input {spec.name}"] = _snapshot(tensors[spec.name])
             if spec.wants_gradient:
                 seen[f"call {call}: gradient {spec.name}"] = _snapshot(tensors[spec.name].grad)
+            elif tensors[spec.name].requires_grad:  # a write gave it a history, which backward has freed
+                tensors[spec.name] = tensors[spec.name].detach()
     return seen
 
 

@@ -8,6 +8,7 @@ time.
 import contextlib
 import hashlib
 import os
+import stat
 import tempfile
 import warnings
 from pathlib import Path
@@ -80,7 +81,8 @@ def _entries() -> list[tuple[float, int, Path]]:
     for path in _folder().glob("*" + SUFFIX):
         with contextlib.suppress(OSError):
             status = path.stat()
-            found.append((status.st_mtime, status.st_size, path))
+            if stat.S_ISREG(status.st_mode):
+                found.append((status.st_mtime, status.st_size, path))
     return found
 
 

@@ -1,5 +1,6 @@
 """Turns movement into strides, and gives every computed value its order in memory."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from anfold._core.ir.dtypes import identity_of, widened
@@ -16,6 +17,8 @@ from anfold._core.ops.reductions import Reduction, Scan
 from anfold._core.ops.sources import Generated
 from anfold._core.passes.placement import Placer, View, over_domain, packed, reach
 from anfold._core.passes.products import place_contraction
+from anfold._core.support.errors import error
+from anfold._core.support.settings import MAX_ELEMENTS
 
 Pieces = list[tuple[View, Ints]]  # the parts of a concatenation, each with the index at which it starts
 
@@ -58,6 +61,9 @@ class _Layouts:
     def visit(self, node: Node) -> None:
         op, placer, sizes = node.op, self.placer, known(node.sizes)
         dtype, shape = node.output.dtype, known(node.output.shape)
+        if math.prod(shape) > MAX_ELEMENTS:
+            message = f"a tensor can have at most {MAX_ELEMENTS:,} elements, got the shape {list(shape)}"
+            raise error(RuntimeError, op.name, message, node.source)
         if isinstance(op, Concat) and 0 not in shape:
             self.concatenate(node, op, shape)
             return

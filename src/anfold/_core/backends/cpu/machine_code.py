@@ -22,8 +22,10 @@ from anfold._core.loops.kernels import Kernel, Multiply, Nest, Pack, Sort
 from anfold._core.support.counters import counters
 from anfold._core.support.lru import LruCache
 
-_lock = threading.RLock()  # held over a fork too, so that no child starts in the middle of a compilation
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+compilation_lock = threading.RLock()  # held over a fork too, so that no child starts in the middle of a compilation
+os.register_at_fork(
+    before=compilation_lock.acquire, after_in_parent=compilation_lock.release, after_in_child=compilation_lock.release
+)
 _library_numbers = itertools.count()  # the loader never takes a name twice
 _kernels: LruCache["Library"] = LruCache(4096)  # a program keeps its own kernels loaded whatever happens here
 
@@ -34,7 +36,7 @@ class Library:
     def __init__(self, module: Module, exports: list[str]) -> None:
         text = str(module)
         key = kernel_cache.key_for(text, *host, str(llvm.llvm_version_info))
-        with _lock:
+        with compilation_lock:
             code = kernel_cache.load(key)
             if code is None:
                 code = compile_object(text, host)

@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 
-from anfold._core.backends.cpu.machine_code import Library, keep_forever, new_module
+from anfold._core.backends.cpu.machine_code import Library, compilation_lock, keep_forever, new_module
 from anfold._core.backends.cpu.scheduler import LINE, PoolWord, generate_scheduler
 from anfold._core.backends.cpu.target import host
 from anfold._core.support.settings import MAX_THREADS
@@ -44,14 +44,11 @@ class Pool:
                 self.threads += 1
 
 
-_creating = threading.Lock()
-
-
 @functools.cache
 def _create() -> Pool:
     return Pool()
 
 
 def the_pool() -> Pool:
-    with _creating:
+    with compilation_lock:
         return _create()
