@@ -66,11 +66,12 @@ def report_on(program: Program, retraces: Iterable[str]) -> Report:
 
 
 def group_launches(plan: Plan) -> list[list[Launch]]:
-    """The launches in order, with each product's packing before it and its epilogue after it in one group."""
+    """The launches in order. A product is grouped with its packing and epilogue, and a gather with its index check."""
     groups: list[list[Launch]] = []
     packs = {}
     for band in plan.bands:
         products = {}  # of this band, by their result, until they have an epilogue
+        previous = None
         for launch in band.launches:
             read = [operand.storage for operand in launch.operands if not operand.writes]
             if isinstance(launch.kernel, Pack):
@@ -80,9 +81,16 @@ def group_launches(plan: Plan) -> list[list[Launch]]:
                 products[launch.operands[-1].storage] = groups[-1]
             elif isinstance(launch.kernel, Nest) and (fed := [storage for storage in read if storage in products]):
                 products.pop(fed[-1]).append(launch)
+            elif previous and previous.checks and previous.operands[-1].storage in read and _gathers(launch):
+                groups[-1].append(launch)
             else:
                 groups.append([launch])
+            previous = launch if groups and groups[-1] == [launch] else None
     return groups
+
+
+def _gathers(launch: Launch) -> bool:
+    return any(operand.pitch is not None for operand in launch.operands)
 
 
 def kernel_name(launches: Sequence[Launch]) -> str:

@@ -10,7 +10,8 @@ from anfold._core.ir.extents import Shape, known
 from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.arithmetic import Follow
 from anfold._core.ops.composite import Composite
-from anfold._core.ops.movement import pad
+from anfold._core.ops.indexing import Update
+from anfold._core.ops.movement import Slice, pad
 from anfold._core.ops.softmax import finite_or_zero, greatest
 
 QUERY_BLOCK = 128  # the scores of this many queries against a thousand keys fit in a core's cache
@@ -107,7 +108,10 @@ class AttentionBackward(Composite):
                 dmasks.append(pad(dscores, {axis + 1: unseen}))
             dscores = dscores * scale.widen()
             dqueries.append(dscores @ block.key)
-            parts = [pad(a.transpose() @ b, {axis: unseen}) for a, b in ((dscores, block.query), (weights, incoming))]
-            totals = [total + part for total, part in zip(totals, parts)] if totals else parts
+            parts = [a.transpose() @ b for a, b in ((dscores, block.query), (weights, incoming))]
+            add, seen = Update(Slice((axis,), ()), "add"), (0, block.key.shape[axis], 1)
+            totals = [emit(add, total, part, sizes=seen) for total, part in zip(totals, parts)] or [
+                pad(part, {axis: unseen}) for part in parts
+            ]
         results = [term.cast(query.dtype) for term in (emit.concat(dqueries, axis), *totals)]
         return results + [emit.concat(dmasks, axis).sum_to(m.shape).cast(m.dtype) for m in masks if self.with_mask]

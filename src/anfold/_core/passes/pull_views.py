@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from anfold._core.ir.emitter import Term
 from anfold._core.ir.graph import Graph, GraphEmitter, Node, Value, producer, rewrite
-from anfold._core.ir.layout import Layout
+from anfold._core.ir.layout import Layout, dense_strides
 from anfold._core.ops.elementwise import Elementwise
 from anfold._core.ops.physical import Loop, flat, is_identity
 from anfold._core.ops.sources import Generated
@@ -40,7 +40,8 @@ def pull_views(graph: Graph) -> Graph:
         if not (value in once and view.size <= size) and _repeatable(value) > MOST_REPEATED:
             return value, view
         assert isinstance(node.op, Loop)
-        views = [own.through(view) for own in node.op.views]
+        fine = _cut_at(view, dense_strides(node.op.domain))
+        views = [own.through(fine) for own in node.op.views]
         if None in views:
             return value, view
         return rebuild(emit, node, node.inputs, [v for v in views if v], depth + 1)[0], Layout.dense(view.shape)
@@ -65,6 +66,18 @@ def pull_views(graph: Graph) -> Graph:
         return results
 
     return rewrite(graph, rule)
+
+
+def _cut_at(view: Layout, cuts: Sequence[int]) -> Layout:
+    """`view` with its axes split wherever one of them steps evenly over one of `cuts`, which come largest first."""
+    dims = []
+    for extent, stride in zip(view.shape, view.strides):
+        for cut in cuts:
+            if 0 < stride < cut < extent * stride and cut % stride == 0 and extent * stride % cut == 0:
+                dims.append((extent * stride // cut, cut))
+                extent = cut // stride
+        dims.append((extent, stride))
+    return view.replace_axes(range(len(view.shape)), dims)
 
 
 def _pointwise(value: Term) -> Node | None:

@@ -1,0 +1,220 @@
+"""How many kernels, copies and bytes a program takes, as `explain` reports them. Each result is checked too."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import anfold
+from anfold._core.support.settings import settings
+
+
+def F(fw):
+    return fw.nn.functional
+
+
+def compiled(function, *shapes):
+    """The report on `function(anfold, ...)`, once its results equal PyTorch's. A list is the shape of indices below 8."""
+    rng = np.random.default_rng(0)
+    arrays = [rng.integers(0, 8, s) if isinstance(s, list) else rng.standard_normal(s, np.float32) for s in shapes]
+    jitted = anfold.jit(lambda *inputs: function(anfold, *inputs))
+    ours, theirs = jitted(*map(anfold.tensor, arrays)), function(torch, *map(torch.tensor, arrays))
+    for got, want in zip(*[each if isinstance(each, tuple) else (each,) for each in (ours, theirs)], strict=True):
+        np.testing.assert_allclose(got.detach().numpy(), want.detach().numpy(), rtol=2e-4, atol=2e-4)
+    return anfold.explain(jitted)
+
+
+def softmax_by_hand(fw, x):
+    weights = (x - x.amax(-1, keepdim=True)).exp()
+    return weights / weights.sum(-1, keepdim=True)
+
+
+def layer_norm_by_hand(fw, x, gain, bias):
+    centred = x - x.mean(-1, keepdim=True)
+    return centred / ((centred**2).mean(-1, keepdim=True) + 1e-5).sqrt() * gain + bias
+
+
+ONE_KERNEL = {
+    "elementwise": (lambda fw, x, b: (x * 2 + b).tanh().relu(), (9, 20), (20,)),
+    "transpose": (lambda fw, x: (x + 1).t().contiguous() * 2, (9, 20)),
+    "transpose and flatten": (lambda fw, x: (x + 1).t().reshape(-1).exp(), (9, 20)),
+    "slice": (lambda fw, x: x.exp()[1::2, 3:] + 1, (9, 20)),
+    "gates": (lambda fw, x: math.prod(part.sigmoid() for part in (x * 2).chunk(4, 1)), (9, 20)),
+    "concatenation": (lambda fw, x: fw.cat([x.sin(), x.cos()], 1), (9, 20)),
+    "producer of a sum": (lambda fw, x, y: (x * y).exp().sum(1), (9, 20), (9, 20)),
+    "softmax": (softmax_by_hand, (3, 9, 20)),
+    "softmax down columns": (lambda fw, x: x.softmax(1), (3, 9, 20)),
+    "layer norm": (layer_norm_by_hand, (9, 20), (20,), (20,)),
+    "RMS norm": (lambda fw, x, g: x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt() * g, (9, 20), (20,)),
+    "siblings": (lambda fw, x: (x.sin(), x.cos(), x.sum(1), x.amax(1)), (9, 20)),
+    "product and epilogue": (lambda fw, x, w, b: F(fw).gelu(F(fw).linear(x, w, b)), (64, 30), (50, 30), (50,)),
+    "product of odd rows": (lambda fw, x, w: (x @ w).relu(), (7, 30), (30, 50)),
+    "gather": (lambda fw, x, i, w: x[i] * w[:, None] + 1, (8, 20), [11], (11,)),
+}
+
+
+@pytest.mark.parametrize("name", ONE_KERNEL)
+def test_fuses_into_one_kernel(name):
+    report = compiled(*ONE_KERNEL[name])
+    assert len(report.kernels) == 1, report
+
+
+def test_a_convolution_has_its_epilogue():
+    report = compiled(lambda fw, x, w, b: F(fw).conv2d(x, w, b, padding=1).relu(), (4, 3, 8, 8), (16, 3, 3, 3), (16,))
+    assert [kernel.ops for kernel in report.kernels if "relu" in kernel.ops] == [("matmul", "add", "relu")]
+
+
+def test_reductions_along_different_axes_stay_apart_and_say_why():
+    report = compiled(lambda fw, x: x.softmax(0).softmax(1), (9, 20))
+    assert len(report.kernels) == 2
+    assert "reduce different axes" in str(report) and f"{__file__}:" in str(report)
+
+
+def test_the_optimiser_makes_one_pass_over_each_parameter():
+    parameters = [anfold.nn.Parameter(anfold.ones(size, 7)) for size in (3, 40, 500)]
+    optimizer = anfold.optim.AdamW(parameters)
+    for parameter in parameters:
+        parameter.grad = anfold.ones_like(parameter)
+    step = anfold.jit(optimizer.step)
+    step()
+    addresses = [parameter.data_ptr() for parameter in parameters]
+    step()
+    report = anfold.explain(step)
+    assert ["sqrt" in kernel.ops for kernel in report.kernels] == [True, True, True, False]  # the last counts the steps
+    assert report.arena_bytes == 0 and addresses == [parameter.data_ptr() for parameter in parameters]
+
+
+def shared(fw, x, i, u):
+    h = x.exp()
+    return h.index_add(0, i, u), h
+
+
+def read_inside(fw, x, i, u):
+    h = x.exp()
+    return h.index_add(0, i, h[i] * u)
+
+
+def aliased(fw, x, i, u):
+    h = x.exp()
+    return h.index_add(0, i, u), h.t()[1:]
+
+
+def read_later(fw, x, i, u):
+    h = x.exp()
+    return h.index_add(0, i, u) * h
+
+
+SCATTERS = {
+    "a fresh operand": (0, lambda fw, x, i, u: x.exp().index_add(0, i, u)),
+    "zeros": (0, lambda fw, x, i, u: fw.zeros(8, 5).index_add(0, i, u)),
+    "twice in a row": (0, lambda fw, x, i, u: x.exp().index_add(0, i, u).index_add(0, i, -2 * u)),
+    "scatter_add": (0, lambda fw, x, i, u: x.exp().scatter_add(0, i[:, None].expand(11, 5), u)),
+    "index_put": (0, lambda fw, x, i, u: x.exp().index_put((i,), u, accumulate=True)),
+    "an argument": (1, lambda fw, x, i, u: x.index_add(0, i, u)),
+    "an argument, twice in a row": (1, lambda fw, x, i, u: x.index_add(0, i, u).index_add(0, i, -2 * u)),
+    "a shared operand": (1, shared),
+    "an operand that the kernel reads": (1, read_inside),
+    "an aliased operand": (1, aliased),
+    "an operand that is read later": (1, read_later),
+}
+
+
+@pytest.mark.parametrize("name", SCATTERS)
+def test_copies_before_a_scatter(name):
+    copies, function = SCATTERS[name]
+    assert compiled(function, (8, 5), [11], (11, 5)).copies == copies
+
+
+def test_messages_are_never_stored():
+    def step(fw, x, source, target, weight):
+        x, weight = x.clone().requires_grad_(), weight.clone().requires_grad_()
+        total = fw.zeros(8, 32).index_add(0, target, x[source] * weight[:, None] / 100)
+        return fw.autograd.grad((total * total).sum(), (x, weight))
+
+    assert compiled(step, (8, 32), [4000], [4000], (4000,)).arena_bytes < 4000 * 32 * 4 // 4
+
+
+def test_attention_never_holds_all_its_scores(monkeypatch):
+    monkeypatch.setattr(settings, "threads", 2)
+
+    def step(fw, *operands):
+        operands = [operand.clone().requires_grad_() for operand in operands]
+        return fw.autograd.grad(F(fw).scaled_dot_product_attention(*operands, is_causal=True).sin().sum(), operands)
+
+    assert compiled(step, *[(2, 8, 512, 8)] * 3).arena_bytes < 2 * 8 * 512 * 512 * 4 // 4
+
+
+def test_each_half_of_batch_norm_fuses_with_its_neighbour():
+    def block(fw, x, w, skip):
+        return (F(fw).batch_norm(F(fw).conv2d(x, w), None, None, training=True) + skip).relu()
+
+    kernels = compiled(block, (8, 4, 10, 10), (16, 4, 3, 3), (16, 1, 1)).kernels
+    statistics, _, update = [kernel.ops for kernel in kernels if kernel.ops != ("copy",)]
+    assert statistics[0] == "matmul" and "sum" in statistics
+    assert update == ("sub", "mul", "add", "add", "relu")
+
+
+def chain(fw, x, w):
+    for _ in range(12):
+        x = (w @ x).tanh().t()
+    return x
+
+
+def test_the_arena_is_reused_by_lifetime(monkeypatch):
+    packed = compiled(chain, (16, 16), (16, 16)).arena_bytes
+    monkeypatch.setattr(settings, "disabled_passes", frozenset({"plan_memory"}))
+    assert packed <= 4 * 16 * 16 * 4 < 20 * 16 * 16 * 4 <= compiled(chain, (16, 16), (16, 16)).arena_bytes
+
+
+def test_an_epilogues_operand_exists_only_for_the_task_at_hand(monkeypatch):
+    monkeypatch.setattr(settings, "threads", 2)
+    layer = (lambda fw, x, w: (x @ w).tanh(), (4096, 8), (8, 64))
+    assert compiled(*layer).arena_bytes <= 4096 * 64 * 4 // 4
+    monkeypatch.setattr(settings, "disabled_passes", frozenset({"bands"}))
+    assert compiled(*layer).arena_bytes >= 4096 * 64 * 4
+
+
+def test_fusion_can_be_switched_off(monkeypatch):
+    monkeypatch.setattr(settings, "disabled_passes", frozenset({"fuse"}))
+    assert [kernel.name for kernel in compiled(softmax_by_hand, (9, 20)).kernels] == [
+        "amax",
+        "sub",
+        "exp",
+        "sum",
+        "div",
+    ]
+
+
+def test_the_ir_can_be_printed_and_names_are_checked(monkeypatch, capsys):
+    x = anfold.ones(3)
+    monkeypatch.setattr(settings, "print_after", frozenset({"expand", "bands"}))
+    anfold.jit(F(anfold).silu)(x)
+    printed = capsys.readouterr().err
+    assert "# after expand" in printed and "sigmoid(v0)" in printed and "sigmoid_mul[1, 3]" in printed
+    monkeypatch.setattr(settings, "disabled_passes", frozenset({"lower"}))
+    with pytest.raises(ValueError, match="ANFOLD_DISABLE_PASSES has lower"):
+        anfold.jit(F(anfold).silu)(x)
+
+
+def test_a_new_size_compiles_no_kernel():
+    jitted, gain = anfold.jit(lambda x, g: layer_norm_by_hand(anfold, x, g, g).mean()), anfold.ones(24)
+    jitted(anfold.ones(5, 24), gain)
+    before = anfold.stats()
+    for rows in (6, 16, 33):
+        jitted(anfold.ones(rows, 24), gain)
+    after = anfold.stats()
+    assert [after[count] - before[count] for count in ("traces", "kernels_compiled", "kernels_loaded")] == [3, 0, 0]
+
+
+def test_explain_gives_the_code_and_the_reason_for_a_new_trace():
+    jitted = anfold.jit(lambda x: x.sqrt())
+    with pytest.raises(RuntimeError, match="has not run yet"):
+        anfold.explain(jitted)
+    with pytest.raises(TypeError, match="expected the result of anfold"):
+        anfold.explain(math.sqrt)
+    jitted(anfold.ones(3))
+    jitted(anfold.ones(4))
+    (kernel,) = (report := anfold.explain(jitted)).kernels
+    assert "llvm.sqrt" in kernel.source and kernel.bytes == 32 and report.collectives == 0
+    assert "traced again because:\n  argument 0 is now a float32[4]" in str(report)
