@@ -19,7 +19,8 @@ from anfold import nn
 from anfold._core.support.settings import settings
 from anfold.nn import functional as F
 from anfold.nn.parallel import DistributedDataParallel
-from anfold.utils.data import DistributedSampler
+from anfold.utils.checkpoint import checkpoint
+from anfold.utils.data import DataLoader, DistributedSampler
 
 CHECKS = {}
 MODES = {"eager": lambda function: function, "compiled": anfold.jit}
@@ -287,6 +288,17 @@ def sync_batch_norm_goes_backward_twice_and_to_second_order(jit, rank, size):
         assert_close(result, right.view_as(x)[rank], 1e-9)
 
 
+@check
+def sync_batch_norm_is_recomputed_under_checkpoint(jit, rank, size):
+    def gradient(layer, x):
+        y = checkpoint(lambda x: layer(x).sin(), x := x.detach().requires_grad_(), use_reentrant=False)
+        return anfold.autograd.grad(y.sum(), x)[0]
+
+    x = per_rank(3, 2, dtype=anfold.float64)
+    right = gradient(nn.BatchNorm1d(2).double(), x.flatten(0, 1)).view_as(x)
+    assert_close(jit(gradient)(nn.SyncBatchNorm(2).double(), x[rank]), right[rank], 1e-9)
+
+
 # Data parallelism
 
 
@@ -463,9 +475,9 @@ def ranks_share_the_cores(jit, rank, size):
 
 
 @check
-def samplers_cover_the_dataset(jit, rank, size):
-    parts = [None] * size
-    dist.all_gather_object(parts, list(DistributedSampler(range(12))))
+def loaders_with_workers_cover_the_dataset(jit, rank, size):
+    parts, loader = [None] * size, DataLoader(range(12), sampler=DistributedSampler(range(12)), num_workers=1)
+    dist.all_gather_object(parts, [index.item() for index in loader])
     assert sorted(index for part in parts for index in part) == list(range(12))
 
 

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from distributed.checks import CHECKS, MODES
+from distributed.checks import CHECKS, MODES, resume_and_train
 from distributed.launching import launch
 
 import anfold
@@ -16,8 +16,12 @@ def test_every_check_passes_and_a_checkpoint_resumes_at_another_world_size(tmp_p
         job = launch(ranks, "checks.py", moving)
         assert job.returncode == 0, job.stdout + job.stderr
         assert job.stdout.splitlines() == [f"passed {name} {mode}" for name in CHECKS for mode in MODES]
-    for _ in range(3):
-        assert launch(None, "checks.py", alone, "objects").returncode == 0
+    anfold.distributed.init_process_group()
+    try:
+        for _ in range(3):
+            resume_and_train(alone, 0, 1)
+    finally:
+        anfold.distributed.destroy_process_group()
     resumed, right = (anfold.load(folder / "state.safetensors") for folder in (moving, alone))
     assert resumed["steps"] == right["steps"] == 9
     for name, tensor in right["model"].items():
