@@ -15,7 +15,7 @@ def F(fw):
 
 
 def compiled(function, *shapes):
-    """The report on `function(anfold, ...)`, once its results equal PyTorch's. A list is the shape of indices below 8."""
+    """The report on `function(anfold, ...)`, once its results equal PyTorch's. A list is a shape of indices."""
     rng = np.random.default_rng(0)
     arrays = [rng.integers(0, 8, s) if isinstance(s, list) else rng.standard_normal(s, np.float32) for s in shapes]
     jitted = anfold.jit(lambda *inputs: function(anfold, *inputs))

@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from anfold._core.ir.op import Op
-from anfold._core.loops.kernels import Multiply, Nest, Pack, Schedule
+from anfold._core.loops.kernels import Multiply, Nest, Schedule
 from anfold._core.loops.launches import Band, Launch, Operand, Plan, Storage
 
 PARALLEL_COST = 24_000  # cycles; sharing less work than this costs more than it saves
@@ -121,8 +121,7 @@ def _grow(band: Band, waiting: collections.deque[Launch], threads: int) -> list[
         waiting.popleft()
         blocked = members.guards(launch) or put_off.guards(launch) or put_off.conflicts(launch)
         conflicts = members.conflicts(launch)
-        feeds = isinstance(launch.kernel, Pack) and launch.units % band.units == 0  # its product comes next
-        related = not blocked and (conflicts or feeds or _shares(launch, members))
+        related = not blocked and (conflicts or _fits(launch, band) or _shares(launch, members))
         if related and (units := _units_with(band, launch, conflicts, threads)):
             band.launches.append(launch)
             band.units = units
@@ -140,6 +139,12 @@ def _grow(band: Band, waiting: collections.deque[Launch], threads: int) -> list[
 def _is_minor(launch: Launch, band: Band) -> bool:
     """Whether `launch` loses little by running alone before this band, instead of starting one of its own."""
     return launch.units == 1 or launch.cost < min(PARALLEL_COST, band.launches[-1].cost // MINOR_SHARE)
+
+
+def _fits(launch: Launch, band: Band) -> bool:
+    """Whether `launch` falls into the band's units as it is, and no product has its rows cut more finely by that."""
+    whole = math.prod(launch.shape[: launch.details[0]]) if isinstance(launch.kernel, Multiply) else launch.units
+    return whole % band.units == 0
 
 
 def _shares(launch: Launch, members: _Hazards) -> bool:

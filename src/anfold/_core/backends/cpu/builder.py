@@ -215,6 +215,11 @@ class Register:
     def __setitem__(self, index: Like, value: Like) -> None:
         self.at(I64, index).store(self.function.word(value))
 
+    def prefetch(self) -> None:
+        """Ask for the cache line at this pointer, which need not be valid."""
+        function = self.function
+        function.call("llvm.prefetch.p0", VOID, self, *[function.constant(I32, flag) for flag in (0, 3, 1)])
+
     def load_atomic(self) -> Register:
         return self.function.emit(I64, f"load atomic i64, {self} acquire, align 8")
 

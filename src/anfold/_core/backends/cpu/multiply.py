@@ -21,6 +21,7 @@ BLOCK_ROWS = 96  # whose offsets are worked out, and which are packed, at a time
 BLOCK_DEPTH = 256  # sums are cut at this depth whatever the threads, and a tile's rows then fit in the first cache
 RIGHT_BLOCK_BYTES = 192 << 10  # of the right operand, to stay in the second cache while the tiles pass
 PACKED_ROWS = 8  # a tile's rows, when packed, take this many places for each step of depth
+PREFETCH_STEPS = 8  # how far ahead packing asks for memory, since each step lies in another page
 FAR_STRIDE_BYTES = 1024  # a left operand whose depth steps are this far apart would evict itself, so it is packed
 
 
@@ -217,6 +218,7 @@ class _Driver:
                     )
                     with function.loop(0, block.rows, TILE_ROWS, at_least_once=True) as row:
                         mask = function.first_lanes(block.rows - row, PACKED_ROWS)
+                        line.at(element, row + block.left_step * PREFETCH_STEPS).prefetch()
                         target.get().store(line.at(element, row).load(part, mask))
                         target.set(target.get().at(element, pitch))
         return block._replace(

@@ -19,6 +19,8 @@ from anfold._core.ir.dtypes import float64, identity_of
 from anfold._core.loops.kernels import LONG_ROW, Nest, Schedule, Varies, stages, variation
 
 LEAST_LANES = 8
+CACHE_LINE = 64
+PREFETCH_DISTANCE = 12  # steps of a scatter, which together take about as long as a read from memory
 SMALL_BODY = 48  # statements; a reduction this small waits on its accumulator, so it takes two vectors at a time
 KEEP_WORK = 6  # a value that took this much work is kept for later passes rather than computed again
 WORK = dict.fromkeys(("add", "sub", "mul", "neg", "abs", "max", "min", "select", "cast", "eq", "ne", "lt", "le"), 1)
@@ -107,7 +109,28 @@ class _Generator:
             for axis in range(self.nest.outer, self.nest.outer + self.nest.inner):
                 index = stack.enter_context(self.function.loop(0, self.extents[axis], at_least_once=True))
                 offsets = self.moved(offsets, axis, index, Varies.INNER)
+            if self.nest.schedule is Schedule.MAP and self.nest.inner:
+                ahead = (self.extents[axis] - 1 - index).at_most(PREFETCH_DISTANCE)
+                self.prefetch_rows(scope.inside(Varies.INNER, self.moved(offsets, axis, ahead, Varies.INNER)))
             yield scope.inside(Varies.INNER, offsets)
+
+    def prefetch_rows(self, later: _Scope) -> None:
+        """Ask for the rows that a later step will reach through indices in memory, which no processor can foresee."""
+        first, end = self.arguments.column, self.arguments.column_end
+        for number, (_, dtype, operands, _, access) in enumerate(self.body):
+            if self.is_row_by_index(number):
+                element = elements.memory_type(dtype)
+                offset = later.offsets[access] + self.value(later, operands[-1]) * self.pitches[access]
+                row = self.starts[access].at(element, offset)
+                with self.function.loop(first, end, CACHE_LINE // dtype.itemsize, at_least_once=True) as column:
+                    row.at(element, column).prefetch()
+
+    def is_row_by_index(self, number: int) -> bool:
+        action, _, operands, _, access = self.body[number]
+        if len(operands) != {"load": 1, "store": 2}.get(action) or not self.nest.accesses[access].contiguous:
+            return False
+        index = self.body[operands[-1]]
+        return index.action == "load" and not index.operands and not self.varies[operands[-1]] & Varies.LANE
 
     def lane_loop(self, scope: _Scope, body: Callable[[_Scope], None]) -> None:
         first, end, width = self.arguments.column, self.arguments.column_end, self.width
