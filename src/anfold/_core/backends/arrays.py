@@ -72,9 +72,9 @@ def share_numpy(source: NDArray[Any]) -> Array:
 
 
 class _Export:
-    """What a NumPy array holds on to: it describes an array's memory, keeps it alive, and may pin it."""
+    """What a NumPy array holds on to: it describes an array's memory and keeps it alive."""
 
-    def __init__(self, array: Array, pin: bool) -> None:
+    def __init__(self, array: Array) -> None:
         size = array.type.dtype.itemsize
         self.__array_interface__ = {
             "version": 3,
@@ -83,16 +83,21 @@ class _Export:
             "shape": array.form.layout.shape,
             "strides": tuple([stride * size for stride in array.form.layout.strides]),
         }
-        self.buffer, self.pin = array.buffer, pin
-        self.buffer.pins += pin
+        self.buffer = array.buffer
+
+
+class _PinningExport(_Export):
+    def __init__(self, array: Array) -> None:
+        super().__init__(array)
+        self.buffer.pins += 1
 
     def __del__(self) -> None:
-        self.buffer.pins -= self.pin
+        self.buffer.pins -= 1
 
 
 def as_numpy(array: Array, pin: bool = False) -> NDArray[Any]:
     """A NumPy view of the elements. With `pin`, the buffer stays pinned for as long as the view lives."""
-    return np.asarray(_Export(array, pin)).view(array.type.dtype.numpy)
+    return np.asarray((_PinningExport if pin else _Export)(array)).view(array.type.dtype.numpy)
 
 
 class Holder:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,9 +24,24 @@ class Pool:
 
     def __init__(self) -> None:
         self.free: dict[int, list[tuple[NDArray[np.uint8], int]]] = {}
-        self.live_bytes = 0
+        self.dropped: list[Buffer] = []  # that nothing refers to any more, and whose blocks are not yet in `free`
+        self.lent_bytes = 0  # of live and dropped buffers
         self.peak_bytes = 0
-        self.held_bytes = 0  # of live and free blocks
+        self.held_bytes = 0  # of all blocks
+
+    @property
+    def live_bytes(self) -> int:
+        self.take_back()
+        return self.lent_bytes
+
+    def take_back(self) -> None:
+        while self.dropped:
+            try:
+                buffer = self.dropped.pop()
+                self.free.setdefault(buffer.capacity, []).append((buffer.block, buffer.address))
+                self.lent_bytes -= buffer.nbytes
+            except (IndexError, AttributeError):  # another thread took the last, or the buffer never got a block
+                continue
 
     def new_block(self, capacity: int) -> tuple[NDArray[np.uint8], int]:
         if self.held_bytes > self.peak_bytes * 3 // 2 + POOL_ALLOWANCE:
@@ -45,6 +61,7 @@ class Pool:
 
     def release(self) -> int:
         """Give the free blocks back to the system, and say how many bytes they were."""
+        self.take_back()
         free, self.free = self.free, {}
         released = sum(capacity * len(blocks) for capacity, blocks in list(free.items()))
         self.held_bytes -= released
@@ -75,7 +92,8 @@ class PooledBuffer(Buffer):
     __slots__ = ()
 
     def __init__(self, nbytes: int) -> None:
-        self.block = None
+        if pool.dropped:
+            pool.take_back()
         grain = 1 << max(nbytes.bit_length() - 4, 6)  # eight sizes to each doubling, so that blocks get reused
         self.capacity = capacity = (nbytes + grain - 1) & -grain
         try:
@@ -84,14 +102,12 @@ class PooledBuffer(Buffer):
             self.block, self.address = pool.new_block(capacity)
         self.nbytes = nbytes
         self.pins = 0
-        pool.live_bytes += nbytes
-        if pool.live_bytes > pool.peak_bytes:
-            pool.peak_bytes = pool.live_bytes
+        pool.lent_bytes += nbytes
+        if pool.lent_bytes > pool.peak_bytes:
+            pool.peak_bytes = pool.lent_bytes
 
-    def __del__(self, pool: Pool = pool) -> None:  # bound early, since globals are gone at exit
-        if self.block is not None:
-            pool.live_bytes -= self.nbytes
-            pool.free.setdefault(self.capacity, []).append((self.block, self.address))
+    # This is `pool.dropped.append(self)` with no Python frame: a Ctrl-C that arrived in a finaliser's would be lost.
+    __del__ = property(functools.partial(types.MethodType, pool.dropped.append))
 
 
 class GuardedBuffer(Buffer):
@@ -105,11 +121,11 @@ class GuardedBuffer(Buffer):
         block = np.full(nbytes + 3 * ALIGNMENT, GUARD_BYTE, np.uint8)
         self.address = (block.ctypes.data // ALIGNMENT + 2) * ALIGNMENT
         self.block, self.nbytes, self.capacity, self.pins = block, nbytes, nbytes, 0
-        pool.live_bytes += nbytes
+        pool.lent_bytes += nbytes
 
     def __del__(self, pool: Pool = pool, overruns: list[int] = overruns, guard: int = GUARD_BYTE) -> None:
         if self.block is not None:
-            pool.live_bytes -= self.nbytes
+            pool.lent_bytes -= self.nbytes
             start = self.address - self.block.__array_interface__["data"][0]  # `ctypes` imports, which fails at exit
             ranges = [(-start, 0), *self.gaps, (self.nbytes, len(self.block))]
             if any(set(self.block[start + low : start + high].tobytes()) != {guard} for low, high in ranges):

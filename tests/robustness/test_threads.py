@@ -1,0 +1,151 @@
+"""Threads, forks, interrupts and the end of the process."""
+
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from fuzz.tuning import tuned
+from robustness.processes import run_python
+
+import anfold
+from anfold import nn
+from anfold._core.compiler.eager import clear_programs
+from anfold._core.differentiation import backward_cache
+from anfold.nn import functional
+
+PRELUDE = """
+import os, signal, threading, time, warnings
+import anfold
+
+warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
+
+def work(size=200):
+    x = anfold.ones(size, size)
+    assert (x @ x).sum(0).tolist() == [size * size] * size
+
+def in_child(function):
+    if not (child := os.fork()):
+        signal.alarm(60)
+        function()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+def run(code):
+    return run_python(PRELUDE + textwrap.dedent(code), ANFOLD_NUM_THREADS="3")
+
+
+def trained_bits(wrap):
+    """A loss and gradients that come from every kind of sum, at sizes that threads share."""
+    anfold.manual_seed(0)
+    convolution, norm, embedding = nn.Conv2d(5, 24, 3, padding=1), nn.BatchNorm2d(24), nn.Embedding(7, 24)
+    parameters = [parameter for layer in (convolution, norm, embedding) for parameter in layer.parameters()]
+
+    def step(images, words):
+        tokens = norm(convolution(images)).relu().flatten(2).transpose(1, 2) + embedding(words)
+        tokens = functional.layer_norm(functional.scaled_dot_product_attention(tokens, tokens, tokens), (24,))
+        loss = functional.cross_entropy(tokens.flatten(0, 1), words.flatten()) + tokens.square().mean()
+        return loss, *anfold.autograd.grad(loss, parameters)
+
+    results = wrap(step)(anfold.randn(15, 5, 12, 12), anfold.randint(7, (15, 144)))
+    return [x.detach().numpy().tobytes() for x in (*results, norm.running_var)]
+
+
+def test_the_same_bits_with_any_number_of_threads(jit):
+    found = []
+    for threads in (1, 2, 5):
+        clear_programs()
+        backward_cache.clear()
+        with tuned(threads, small=False):
+            found.append(trained_bits(jit))
+    assert found[0] == found[1] == found[2]
+
+
+@pytest.fixture
+def frequent_switches():
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(before)
+
+
+def test_python_threads_compile_and_run_side_by_side(jit, frequent_switches):
+    @jit
+    def gradient(x):
+        return anfold.grad(lambda x: (x @ x).sum())(x)
+
+    def work(number):
+        return {gradient(anfold.full((size, size), number + 1.0)).mean().item() / size for size in [150, 9, 151] * 10}
+
+    with tuned(3, small=False), ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(4))) == [{2}, {4}, {6}, {8}]
+
+
+def test_a_child_gets_workers_of_its_own():
+    run("""
+        def work_and_fork():
+            work(), work(201), in_child(work)
+            assert threading.active_count() == 3
+
+        work(), in_child(work_and_fork), work()
+    """)
+
+
+def test_fork_while_another_thread_starts_up_compiles_and_computes():
+    run("""
+        def busy():
+            for size in range(190, 230):
+                work(size), anfold.ones(size, 3).double().exp().amax(size % 2)
+
+        thread = threading.Thread(target=busy)
+        thread.start()
+        while thread.is_alive():
+            in_child(work)
+    """)
+
+
+def test_exit_while_workers_and_a_daemon_thread_compute():
+    run("""
+        started = threading.Event()
+
+        def forever():
+            while True:
+                work(600), started.set()
+
+        threading.Thread(target=forever, daemon=True).start()
+        started.wait()
+    """)
+
+
+def test_an_interrupt_leaves_a_step_whole_or_undone():
+    run("""
+        first, second, x = anfold.zeros(300, 300), anfold.zeros(()), anfold.ones(300, 300)
+        step = anfold.jit(lambda: (first.add_(x @ x), second.add_(300)))
+        step()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for number in range(100):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.0002 + number * 0.00003)
+                while True:
+                    step()
+            except KeyboardInterrupt:
+                assert first.amin().item() == first.amax().item() == second.item() and anfold.is_grad_enabled()
+    """)
+
+
+def test_no_interrupt_is_lost_in_eager_mode():
+    run("""
+        x = anfold.ones(3, requires_grad=True)
+        (x * x).sum().backward(), (x * x).sum().backward(), x.sum().item()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for number in range(500):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.0002 + number * 0.000001)
+                while True:
+                    (x * x).sum().backward(), x.sum().item()
+            except KeyboardInterrupt:
+                pass
+            assert anfold.is_grad_enabled()
+    """)
