@@ -12,8 +12,8 @@ SMALL = {
     "passes.bands": dict(PARALLEL_COST=16, TASK_COST=8, CACHE_BYTES=256, PRODUCT_ROWS=2, FINE_UNITS=1),
     "passes.lower": dict(FAR_STRIDE=128),
     "passes.nests": dict(LONG_ROW=12),
-    "passes.placement": dict(PART_ELEMENTS=16, LEAST_PART_ROWS=2),
-    "passes.products": dict(LEAST_PART_DEPTH=2, LEAST_PARTS=2, OPERAND_SHARE=1, DEEP=1),
+    "passes.placement": dict(PART_ELEMENTS=8, LEAST_PART_ROWS=4),
+    "passes.products": dict(LEAST_PART_DEPTH=4, LEAST_PARTS=2, OPERAND_SHARE=1, DEEP=1),
     "passes.split_batch_norm": dict(LEAST_PER_PART=2, MOST_PER_PART=8),
     "ops.attention": dict(QUERY_BLOCK=12),
 }

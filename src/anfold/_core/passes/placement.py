@@ -120,6 +120,7 @@ class Placer(GraphEmitter):
         rows, stride = view.shape[0] // parts, view.strides[0]
         cut = view.replace_axis(0, [(parts, rows * stride), (rows, stride)] if rows > 1 else [(parts, stride)])
         along = tuple(axis + 1 for axis in along) if rows > 1 else along[1:]
+        assert along, "each part has several rows"
         partial = self.physical(Loop(op, wide, (cut,), along), [x.source])
         each = Layout.dense((parts, result.size) if result.size > 1 else (parts,))
         return View(self.physical(Loop(op, x.dtype, (each,), (0,)), [partial]), result)
