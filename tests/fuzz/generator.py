@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 EXTENTS = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12, 16, 17, 24, 32, 33, 40, 64, 70)
-MOST_ELEMENTS = 12_000
+LARGE_EXTENTS = (48, 96, 100, 128, 131, 256, 300, 1030, 9000)  # these reach the thresholds of the real tuning
 OTHER_DTYPES = ("float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
 SPECIAL_VALUES = (math.nan, math.inf, -math.inf, -0.0, 0.0)
 
@@ -91,6 +91,9 @@ class _Builder:
     def __init__(self, random):
         self.random = random
         self.extents = [random.choice(EXTENTS) for _ in range(3)] + [1] * self.chance(30) + [0] * self.chance(5)
+        self.large = self.chance(15)
+        self.extents += random.sample(LARGE_EXTENTS, 3) if self.large else []
+        self.most_elements = 200_000 if self.large else 12_000
         self.dtype = random.choice(["float32"] * 5 + ["float64"])
         self.mixed, self.special = self.chance(30), self.chance(15)
         self.gradient = random.choice(["", "", "inside", "inside", "outside"])
@@ -116,7 +119,7 @@ class _Builder:
         outputs = dict.fromkeys([made[-1], *unread[-3:], *[name for name in made if self.chance(10)]])
         used = " ".join([*outputs, *[line.text for line in self.lines]])
         inputs = tuple(each for each in self.inputs if each.name in used)
-        settings = (self.special, self.gradient, self.one_of(1, 2, 3, 5), self.chance(75))
+        settings = (self.special, self.gradient, self.one_of(1, 2, 3, 5), self.chance(85) and not self.large)
         return Program(inputs, tuple(self.lines), tuple(outputs), *settings)
 
     def attempt(self, maker, name, x):
@@ -124,6 +127,8 @@ class _Builder:
             text, rounds = maker(self, name, x)
             writes = maker in (_Builder.write, _Builder.assign)
             with warnings.catch_warnings(action="ignore"):
+                if self.large and not writes and self.size_of(text) > self.most_elements:
+                    return
                 result = exec(text, self.scope) if writes else eval(text, self.scope)
         except (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError):
             return
@@ -131,20 +136,26 @@ class _Builder:
             return  # PyTorch lets a few of these through
         if writes:
             self.lines.append(Line(text[:3], text, rounds))
-        elif torch.is_tensor(result) and result.numel() <= MOST_ELEMENTS and result.dim() <= 6:
+        elif torch.is_tensor(result) and result.numel() <= self.most_elements and result.dim() <= 6:
             name = f"v{len(self.lines):02}"
             self.scope[name] = result
             self.names.append(name)
             self.lines.append(Line(name, f"{name} = {text}", rounds))
 
+    def size_of(self, text):
+        """The elements of a result, found without computing it."""
+        shapes = {name: x.detach().to("meta") for name, x in self.scope.items() if torch.is_tensor(x) and name in text}
+        with torch.device("meta"):
+            return 0 if "cond" in text else torch.as_tensor(eval(text, self.scope | shapes)).numel()
+
     def shape(self, rank):
         shape = [self.random.choice(self.extents) for _ in range(rank)]
-        while math.prod(shape) > MOST_ELEMENTS:
+        while math.prod(shape) > self.most_elements:
             shape[shape.index(max(shape))] = self.one_of(2, 3, 4)
         return tuple(shape)
 
     def new_input(self, shape, dtype=None, bound=0, unique=False):
-        if math.prod(shape) > 4 * MOST_ELEMENTS:
+        if math.prod(shape) > 4 * self.most_elements:
             raise ValueError("too large")
         dtype = dtype or (self.random.choice(OTHER_DTYPES) if self.mixed and self.chance(50) else self.dtype)
         dtype = str(dtype).removeprefix("torch.")

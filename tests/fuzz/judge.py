@@ -166,11 +166,11 @@ def _run_ours(program):
     memory.overruns.clear()
     # Memory that is never reused keeps a guard after each of its parts.
     apart = frozenset({"plan_memory"} if len(program.lines) % 4 == 0 else ())
-    with tuned(program.threads, program.small_tuning), guard_bytes():
+    with tuned(1, program.small_tuning), guard_bytes():
         with replaced("anfold._core.tracing", compile_graph, _Interpreted):
             runs = {"reference": run(program, anfold, anfold.jit)}
         runs["eager"] = run(program, anfold)
-        with mock.patch.object(settings, "disabled_passes", apart):
+        with mock.patch.multiple(settings, disabled_passes=apart, threads=program.threads):
             runs["compiled"] = run(program, anfold, anfold.jit)
     if memory.overruns:
         raise Mismatch(f"guard bytes were overwritten beside buffers of {memory.overruns} bytes")
