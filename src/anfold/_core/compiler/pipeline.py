@@ -31,6 +31,7 @@ from anfold._core.passes.protect import protect
 from anfold._core.passes.pull_views import pull_views
 from anfold._core.passes.simplify import simplify
 from anfold._core.passes.split_batch_norm import split_batch_norm
+from anfold._core.support.collector import collector_paused
 from anfold._core.support.errors import error
 from anfold._core.support.observers import observers
 from anfold._core.support.settings import settings
@@ -45,6 +46,7 @@ REQUIRED = frozenset({"input", "expand", "order_collectives", "lay_out", "lower"
 Ir = TypeVar("Ir", Graph, Plan)
 
 
+@collector_paused()
 def compile_graph(graph: Graph, forms: Sequence[Form], donated: Mapping[int, int] | None = None) -> Program:
     """The program that computes `graph` from arrays of these forms.
 

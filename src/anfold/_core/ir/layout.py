@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeVar, cast
 
 Ints = tuple[int, ...]
 
 
-@functools.lru_cache(maxsize=4096)
+F = TypeVar("F", bound=Callable[..., object])
+
+
+def _remembered(function: F) -> F:
+    """Passes ask the same questions of the same few layouts over and over."""
+    return cast("F", functools.lru_cache(maxsize=4096)(function))
+
+
+@_remembered
 def dense_strides(shape: Ints) -> Ints:
     """Row-major strides."""
     strides, step = [], 1
@@ -56,6 +64,7 @@ class Layout(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @_remembered
     def is_row_major(self) -> bool:
         step = 1
         for extent, stride in zip(reversed(self.shape), reversed(self.strides)):
@@ -68,6 +77,7 @@ class Layout(NamedTuple):
         """Whether the elements fill one range exactly, in some order of the axes."""
         return self.permute(self.order()).is_row_major()
 
+    @_remembered
     def order(self) -> Ints:
         """The axes from outermost to innermost in memory. Repeated axes and those of extent one keep their place."""
         moving = [axis for axis, stride in enumerate(self.strides) if stride and self.shape[axis] != 1]
@@ -76,11 +86,13 @@ class Layout(NamedTuple):
             order[place] = axis
         return tuple(order)
 
+    @_remembered
     def span(self) -> tuple[int, int]:
         """The lowest offset touched, and one past the highest."""
         reaches = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides)]
         return self.offset + sum(r for r in reaches if r < 0), self.offset + 1 + sum(r for r in reaches if r > 0)
 
+    @_remembered
     def coalesced(self) -> Layout:
         """The simplest layout that visits the same offsets in the same order."""
         shape, (strides,) = coalesce(self.shape, [self.strides])
@@ -137,6 +149,7 @@ class Layout(NamedTuple):
                 return None
         return Layout(view.shape, tuple(map(move, steps)), self.offset + move(start))
 
+    @_remembered
     def reshape(self, shape: Ints) -> Layout | None:
         """The same elements in row-major order under another shape, unless that takes a copy."""
         if shape == self.shape:

@@ -10,10 +10,9 @@ from anfold._core.loops.scalars import Statement
 LONG_ROW = 1024  # vectors of eight; see `Nest.long`
 
 
-class Varies(enum.IntFlag):
-    """The loops along which a scalar changes."""
+class Varies(enum.IntEnum):
+    """The loops along which a scalar changes, as bits of a plain integer."""
 
-    NEVER = 0
     OUTER = 1
     INNER = 2
     LANE = 4

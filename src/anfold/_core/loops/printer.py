@@ -13,7 +13,7 @@ def format_nest(nest: Nest) -> str:
 
 
 def _format_access(number: int, access: Access, index: list[str]) -> str:
-    loops = [loop.name.lower() for loop in Varies if loop & access.varies and loop.name]
+    loops = [loop.name.lower() for loop in Varies if loop & access.varies]
     return f"a{number}[{', '.join(loops + index)}{':' * access.contiguous}]"
 
 

@@ -57,19 +57,17 @@ class _Hazards:
         self.uses: dict[Storage, list[_Use]] = {}
         self.may_fail = False
 
-    def add(self, launch: Launch) -> None:
+    def add(self, launch: Launch, uses: list[_Use]) -> None:
         self.may_fail |= launch.may_fail
-        for use in _uses(launch):
+        for use in uses:
             assert use.operand.storage is not None
             self.uses.setdefault(use.operand.storage, []).append(use)
 
-    def conflicts(self, launch: Launch) -> list[tuple[_Use, _Use]]:
-        """The pairs of an earlier use and one by `launch` that must keep their order."""
-        if not any(operand.storage in self.uses for operand in launch.operands):
-            return []
+    def conflicts(self, uses: list[_Use]) -> list[tuple[_Use, _Use]]:
+        """The pairs of an earlier use and one of `uses` that must keep their order."""
         return [
             (old, new)
-            for new in _uses(launch)
+            for new in uses
             for old in self.uses.get(new.operand.storage, ())  # type: ignore[arg-type]
             if (old.operand.writes or new.operand.writes) and old.low < new.high and new.low < old.high
         ]
@@ -98,19 +96,20 @@ def form_bands(plan: Plan, join: bool = True) -> Plan:
     before the band if it does not depend on it, and else waits until the band has ended.
     """
     waiting = collections.deque(plan.launches)
+    uses = {launch: _uses(launch) for launch in waiting}
     while waiting:
         band = Band([waiting.popleft()])
         band.units = band.launches[0].units
-        ahead = _grow(band, waiting, plan.threads) if join and waiting else []
+        ahead = _grow(band, waiting, uses, plan.threads) if join and waiting else []
         plan.bands += [*(Band([launch], launch.units) for launch in ahead), band]
     for band in plan.bands:
         _cut(band, plan.threads)
     return plan
 
 
-def _grow(band: Band, waiting: collections.deque[Launch], threads: int) -> list[Launch]:
+def _grow(band: Band, waiting: collections.deque[Launch], uses: dict[Launch, list[_Use]], threads: int) -> list[Launch]:
     members, put_off = _Hazards(), _Hazards()
-    members.add(band.launches[0])
+    members.add(band.launches[0], uses[band.launches[0]])
     ahead: list[Launch] = []
     later: list[Launch] = []
     patience = MOST_PUT_OFF
@@ -119,18 +118,18 @@ def _grow(band: Band, waiting: collections.deque[Launch], threads: int) -> list[
         if isinstance(launch.kernel, Op) or launch.branches:
             break
         waiting.popleft()
-        blocked = members.guards(launch) or put_off.guards(launch) or put_off.conflicts(launch)
-        conflicts = members.conflicts(launch)
+        blocked = members.guards(launch) or put_off.guards(launch) or put_off.conflicts(uses[launch])
+        conflicts = members.conflicts(uses[launch])
         related = not blocked and (conflicts or _fits(launch, band) or _shares(launch, members))
         if related and (units := _units_with(band, launch, conflicts, threads)):
             band.launches.append(launch)
             band.units = units
-            members.add(launch)
+            members.add(launch, uses[launch])
         elif not blocked and not conflicts and _is_minor(launch, band):
             ahead.append(launch)
         else:
             later.append(launch)
-            put_off.add(launch)
+            put_off.add(launch, uses[launch])
             patience -= 1 if launch.cost < PARALLEL_COST else MAJOR_WEIGHT
     waiting.extendleft(reversed(later))
     return ahead

@@ -21,15 +21,14 @@ def pull_views(graph: Graph) -> Graph:
     This is done if no element is then computed twice, or if it spares a kernel for a few cheap ops on inputs.
     """
     read: dict[Value, float] = dict.fromkeys(graph.outputs, float("inf"))  # elements read by all users together
-    viewed = False
+    viewers: set[Node] = set()  # the loops that read a pointwise value other than in order
     for node in graph.nodes:
         for place, value in enumerate(node.inputs):
             view = node.op.views[place] if isinstance(node.op, Loop) and not node.op.needs_memory(place) else None
             read[value] = read.get(value, 0) + (view.size if view else float("inf"))
-            viewed = viewed or (
-                view is not None and _pointwise(value) is not None and not is_identity(view, value.type.size)
-            )
-    if not viewed:
+            if view and value.shape != (1,) and _pointwise(value) and not is_identity(view, value.type.size):
+                viewers.add(node)
+    if not viewers:
         return graph
     once: set[Term] = set()  # new values of which no element is read twice
 
@@ -59,7 +58,7 @@ def pull_views(graph: Graph) -> Graph:
     def rule(emit: GraphEmitter, node: Node, inputs: list[Term]) -> Sequence[Term] | None:
         if not isinstance(node.op, Loop):
             return None
-        results = rebuild(emit, node, inputs, node.op.views, 0)
+        results = rebuild(emit, node, inputs, node.op.views, 0) if node in viewers else emit.copy(node, inputs)
         if read.get(node.output, 0) <= node.output.type.size:
             once.add(results[0])
             once.update(v for v, old in zip(emit.nodes[-1].inputs, inputs) if v is not old)
