@@ -106,7 +106,8 @@ def run(framework, op, sample, jit=False):
         returned = function(*args, **kwargs)
         return list(returned) if isinstance(returned, tuple | list) else [returned]
 
-    results = [each for each in (anfold.jit(call) if jit else call)(*operands) if isinstance(each, framework.Tensor)]
+    returned = (anfold.jit(call) if jit else call)(*operands)
+    results = [each if framework.is_tensor(each) else framework.tensor(each) for each in returned if each is not None]
     arrays = [as_array(result) for result in results]
     views = [result.numel() > 0 and shares_elements(result, operands[0]) for result in results if operands]
     followed = [result for result in results if result.requires_grad]
