@@ -171,13 +171,14 @@ def page(verdicts):
         module = next((each for each in ("nn.functional", "linalg", "special") if name.startswith(each + ".")), "")
         rows[verdict.word, module].append(f"`{name.removeprefix(module + '.')}`")
     summary = (
-        f"PyTorch {torch.__version__.partition('+')[0]} tests its operators with a database of samples. Anfold ran up to "
-        f"{SAMPLES_PER_OPERATOR} float32 samples of each operator that it has, eagerly and under `jit`, and compared "
-        "results, dtypes, shapes, first gradients and aliasing with PyTorch's, to an absolute and relative tolerance "
+        f"PyTorch {torch.__version__.partition('+')[0]} tests its operators with a database of samples. "
+        f"Anfold ran up to {SAMPLES_PER_OPERATOR} float32 samples of each operator that it has, eagerly and under "
+        "`jit`, and compared results, dtypes, shapes, first gradients and aliasing with PyTorch's, "
+        "to an absolute and relative tolerance "
         f"of {TOLERANCE[torch.float32]}. **{counts['right'] + counts['eager only']} operators are right on every "
         f"sample, {counts['right']} of them under `jit` too, and {counts['wrong']} give a wrong answer.** A name with "
-        "a suffix, such as `max.binary`, is one way to call an operator and counts as one. Random operators, attention, "
-        "and operators only for integers have tests of their own and are not listed."
+        "a suffix, such as `max.binary`, is one way to call an operator and counts as one. Random operators, "
+        "attention, and operators only for integers have tests of their own and are not listed."
     )
     sections = {
         "right": "Right on every sample, eagerly and under jit",
