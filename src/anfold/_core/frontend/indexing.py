@@ -163,9 +163,8 @@ def _scatterers(
     def writing(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return scatter_into(input, plan(input, *args, **kwargs), name + "_")
 
-    for function in (copying, writing):
-        functools.update_wrapper(function, plan)
-    return public(copying, name), public(writing, name + "_")
+    both: Any = [functools.wraps(plan)(function) for function in (copying, writing)]
+    return public(both[0], name), public(both[1], name + "_")
 
 
 def scatter_into(x: Tensor, scattering: Scattering, op: str) -> Tensor:
