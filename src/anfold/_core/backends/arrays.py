@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from anfold._core.backends.cuda.driver import gpu
+from anfold._core.backends.cuda.memory import GpuBuffer
 from anfold._core.backends.memory import Buffer, ForeignBuffer, allocate
 from anfold._core.ir.dtypes import BY_NUMPY, DType
 from anfold._core.ir.layout import Layout
@@ -17,24 +19,30 @@ from anfold._core.ir.types import TensorType
 
 
 class Form:
-    """A dtype, a shape and strides. Equal forms are one object, which keys caches cheaply. See `form_of`."""
+    """A dtype, a shape, strides and a device. Equal forms are one object, which keys caches cheaply. See `form_of`."""
 
-    __slots__ = ("__weakref__", "dense", "layout", "nbytes", "type")
+    __slots__ = ("__weakref__", "dense", "layout", "nbytes", "on_gpu", "type")
 
-    def __init__(self, dtype: DType, layout: Layout) -> None:
+    def __init__(self, dtype: DType, layout: Layout, on_gpu: bool) -> None:
         self.type = TensorType(dtype, layout.shape)
         self.layout = layout
         self.nbytes = layout.size * dtype.itemsize
         self.dense = layout.is_dense()
+        self.on_gpu = on_gpu
+
+    def byte_span(self) -> tuple[int, int]:
+        """Where the elements begin and end, counted from the first."""
+        low, high = self.layout.span() if self.nbytes else (0, 0)
+        return low * self.type.dtype.itemsize, high * self.type.dtype.itemsize
 
 
-_forms: weakref.WeakValueDictionary[tuple[DType, Layout], Form] = weakref.WeakValueDictionary()
+_forms: weakref.WeakValueDictionary[tuple[DType, Layout, bool], Form] = weakref.WeakValueDictionary()
 
 
-def form_of(dtype: DType, layout: Layout) -> Form:
+def form_of(dtype: DType, layout: Layout, on_gpu: bool = False) -> Form:
     """The form of `layout`, whose offset is dropped, as are the strides that never move."""
     strides = tuple([stride if extent > 1 else 0 for extent, stride in zip(layout.shape, layout.strides)])
-    key = (dtype, Layout(layout.shape, strides))
+    key = (dtype, Layout(layout.shape, strides), on_gpu)
     return _forms.get(key) or _forms.setdefault(key, Form(*key))
 
 
@@ -56,7 +64,20 @@ class Array:
 
 def empty(form: Form) -> Array:
     """A new array of a dense form, for the caller to fill."""
-    return Array(allocate(form.nbytes), 0, form)
+    return Array(GpuBuffer(form.nbytes) if form.on_gpu else allocate(form.nbytes), 0, form)
+
+
+def moved(array: Array, on_gpu: bool) -> Array:
+    """The same elements at the same strides on a device. Moving to the CPU raises any check that has failed."""
+    form = array.form
+    if form.on_gpu == on_gpu:
+        return array
+    (low, high), device = form.byte_span(), gpu()
+    buffer = GpuBuffer(high - low) if on_gpu else allocate(high - low)
+    device.copy(buffer.address, array.address + low, high - low, on_gpu, not on_gpu)
+    if not on_gpu:
+        device.synchronize()
+    return Array(buffer, -low, form_of(form.type.dtype, form.layout, on_gpu))
 
 
 def copy_from_numpy(source: NDArray[Any]) -> Array:
@@ -97,6 +118,7 @@ class _PinningExport(_Export):
 
 def as_numpy(array: Array, pin: bool = False) -> NDArray[Any]:
     """A NumPy view of the elements. With `pin`, the buffer stays pinned for as long as the view lives."""
+    assert not array.form.on_gpu
     return np.asarray((_PinningExport if pin else _Export)(array)).view(array.type.dtype.numpy)
 
 
@@ -116,8 +138,8 @@ class Holder:
     def claim(self) -> None:
         """Become the sole owner without moving: whoever else holds the unpinned array gets a copy."""
         old = self.value
-        theirs, mine = old.buffer, allocate(old.buffer.nbytes)
-        ctypes.memmove(mine.address, theirs.address, theirs.nbytes)
+        theirs, mine = old.buffer, (GpuBuffer if old.form.on_gpu else allocate)(old.buffer.nbytes)
+        (gpu().copy if old.form.on_gpu else ctypes.memmove)(mine.address, theirs.address, theirs.nbytes)
         mine.block, mine.address, theirs.block, theirs.address = theirs.block, theirs.address, mine.block, mine.address
         self.value = Array(mine, old.offset, old.form)
 

@@ -1,5 +1,6 @@
 """The passes, in order."""
 
+import functools
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -7,20 +8,23 @@ from typing import TypeVar
 
 from anfold._core.backends.arrays import Form
 from anfold._core.backends.cpu.target import host
+from anfold._core.compiler.cuda_program import CudaProgram
 from anfold._core.compiler.program import Program
 from anfold._core.ir.extents import known
 from anfold._core.ir.graph import Graph, build_graph, inline
 from anfold._core.ir.layout import Layout
-from anfold._core.ir.op import Op
 from anfold._core.ir.printer import format_graph
 from anfold._core.ir.verifier import verify_graph
-from anfold._core.loops.launches import Plan, Result
+from anfold._core.loops.launches import Band, Plan, Result
 from anfold._core.loops.printer import format_plan
 from anfold._core.loops.verifier import verify_plan
+from anfold._core.ops.control import Host
+from anfold._core.ops.routines import values_on_gpu
 from anfold._core.passes.bands import form_bands
+from anfold._core.passes.call_libraries import RoutinePlacer, call_libraries
 from anfold._core.passes.cluster import Refusal, cluster
 from anfold._core.passes.collectives import bucket_gradients, order_collectives, overlap_gradients
-from anfold._core.passes.donate import donate
+from anfold._core.passes.donate import donate, donate_unstoppable
 from anfold._core.passes.expand import expand
 from anfold._core.passes.lay_out import lay_out
 from anfold._core.passes.lower import Target, lower
@@ -34,49 +38,46 @@ from anfold._core.passes.split_batch_norm import split_batch_norm
 from anfold._core.support.collector import collector_paused
 from anfold._core.support.errors import error
 from anfold._core.support.observers import observers
-from anfold._core.support.settings import settings
+from anfold._core.support.settings import GpuFlags, settings
 
 PASSES = (
-    "input", "simplify", "merge_products", "split_batch_norm", "bucket_gradients", "expand", "overlap_gradients",
-    "order_collectives", "lay_out", "pull_views", "fuse", "scatter_in_place", "lower", "update_in_place", "bands",
-    "plan_memory",
+    "input", "simplify", "merge_products", "split_batch_norm", "bucket_gradients", "call_libraries", "expand",
+    "overlap_gradients", "order_collectives", "lay_out", "pull_views", "fuse", "scatter_in_place", "lower",
+    "update_in_place", "bands", "plan_memory",
 )  # fmt: skip
-REQUIRED = frozenset({"input", "expand", "order_collectives", "lay_out", "lower"})
+REQUIRED = frozenset({"input", "call_libraries", "expand", "order_collectives", "lay_out", "lower"})
 
 Ir = TypeVar("Ir", Graph, Plan)
 
 
 @collector_paused()
-def compile_graph(graph: Graph, forms: Sequence[Form], donated: Mapping[int, int] | None = None) -> Program:
+def compile_graph(
+    graph: Graph, forms: Sequence[Form], donated: Mapping[int, int] | None = None, repeated: bool = False
+) -> Program:
     """The program that computes `graph` from arrays of these forms.
 
     `donated` maps inputs to outputs of the same type, by position. Each such output is written into its input's
     elements, after every check has passed, and is returned as that very array. The caller must make sure that no
     two elements of a donated array share a place, and that no other input and no other holder can read them.
     Any other output may be a view of an input that is not donated, or share a buffer with another output.
+
+    The program runs on the GPU if any value is there. One that is `repeated` is worth specialising and recording.
     """
     refusals: list[Refusal] = []
     start, donated = time.perf_counter_ns(), donated or {}
-    program = Program(make_plan(graph, [form.layout for form in forms], donated, refusals), donated, refusals)
+    layouts, on_gpu = [form.layout for form in forms], values_on_gpu(graph, [form.on_gpu for form in forms])
+    if on_gpu:
+        planner = functools.partial(make_gpu_plan, graph, layouts, donated)
+        program: Program = CudaProgram(planner, forms, donated, [v in on_gpu for v in graph.outputs], repeated)
+    else:
+        program = Program(make_plan(graph, layouts, donated, refusals), donated, refusals)
     for observer in observers:
         observer.compiled(start, time.perf_counter_ns())
     return program
 
 
 def make_plan(graph: Graph, layouts: Sequence[Layout], donated: Mapping[int, int], refusals: list[Refusal]) -> Plan:
-    if settings.disabled_passes or settings.print_after:
-        _check_names()
-    _after("input", graph)
-    for rewrite in (simplify, merge_products, split_batch_norm, bucket_gradients, expand, overlap_gradients):
-        if _on(rewrite.__name__):
-            graph = _after(rewrite.__name__, rewrite(graph))
-    graph = _after("order_collectives", order_collectives(graph))
-    graph = _after("lay_out", lay_out(graph, layouts, donated))
-    if _on("pull_views"):
-        graph = _after("pull_views", pull_views(graph))
-    graph = _after("fuse", outline(graph, cluster(graph, refusals, _on("fuse"))))
-    graph = _after("scatter_in_place", protect(graph, donated, _on("scatter_in_place")))
-    plan = _after("lower", lower(graph, Target(host.panel_columns, _plan_branch)))
+    plan = _lowered(graph, layouts, donated, refusals, None)
     plan.threads = settings.threads
     homes = {output: Result(plan.inputs[place], layouts[place]) for place, output in donated.items()}
     _after("update_in_place", donate(plan, homes, _on("update_in_place")))
@@ -84,14 +85,47 @@ def make_plan(graph: Graph, layouts: Sequence[Layout], donated: Mapping[int, int
     return _after("plan_memory", plan_memory(plan, _on("plan_memory")))
 
 
-def _plan_branch(branch: Graph) -> Plan:
+def make_gpu_plan(
+    graph: Graph, layouts: Sequence[Layout], donated: Mapping[int, int], gpu: GpuFlags, refusals: list[Refusal]
+) -> Plan:
+    plan = _lowered(graph, layouts, donated, refusals, gpu)
+    homes = {output: Result(plan.inputs[place], layouts[place]) for place, output in donated.items()}
+    _after("update_in_place", donate_unstoppable(plan, homes, _on("update_in_place")))
+    plan.bands = [Band([launch]) for launch in plan.launches]
+    return _after("plan_memory", plan_memory(plan, _on("plan_memory")))
+
+
+def _lowered(
+    graph: Graph, layouts: Sequence[Layout], donated: Mapping[int, int], refusals: list[Refusal], gpu: GpuFlags | None
+) -> Plan:
+    if settings.disabled_passes or settings.print_after:
+        _check_names()
+    _after("input", graph)
+    for rewrite in (simplify, merge_products, split_batch_norm, bucket_gradients):
+        if _on(rewrite.__name__):
+            graph = _after(rewrite.__name__, rewrite(graph))
+    if gpu:
+        graph = _after("call_libraries", call_libraries(graph, gpu))
+    for rewrite in (expand, overlap_gradients, order_collectives):
+        if _on(rewrite.__name__):
+            graph = _after(rewrite.__name__, rewrite(graph))
+    graph = _after("lay_out", lay_out(graph, layouts, donated, RoutinePlacer() if gpu else None))
+    if _on("pull_views"):
+        graph = _after("pull_views", pull_views(graph))
+    graph = _after("fuse", outline(graph, cluster(graph, refusals, _on("fuse"))))
+    graph = _after("scatter_in_place", protect(graph, donated, _on("scatter_in_place")))
+    return _after("lower", lower(graph, Target(host.panel_columns, functools.partial(_plan_branch, gpu))))
+
+
+def _plan_branch(gpu: GpuFlags | None, branch: Graph) -> Plan:
     """A side of a conditional, which writes its outputs into row-major memory that follows its inputs."""
     types, count = tuple(value.type for value in branch.inputs + branch.outputs), len(branch.inputs)
     graph = build_graph(lambda emit, *inputs: inline(branch, emit, inputs[:count]), types)
     layouts = [Layout.dense(known(type.shape)) for type in types]
-    plan = make_plan(graph, layouts, {count + output: output for output in range(len(branch.outputs))}, [])
+    donated = {count + output: output for output in range(len(branch.outputs))}
+    plan = make_gpu_plan(graph, layouts, donated, gpu, []) if gpu else make_plan(graph, layouts, donated, [])
     for launch in plan.launches:
-        if isinstance(launch.kernel, Op):
+        if isinstance(launch.kernel, Host):
             raise error(NotImplementedError, "cond", f"{launch.kernel.name} cannot run inside a compiled branch")
     return plan
 

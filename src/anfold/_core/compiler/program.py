@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from anfold._core.backends.arrays import Array, Form, form_of
 from anfold._core.backends.cpu.arguments import ARENA, FAILED_CHECK, FAILED_VALUE, FIRST_BUFFER
+from anfold._core.backends.cpu.machine_code import generate
 from anfold._core.backends.cpu.tables import Table
 from anfold._core.backends.memory import GuardedBuffer, allocate
 from anfold._core.ir.op import Op
@@ -78,6 +79,9 @@ class Program:
                 given = inputs[slot]
                 results.append(Array(given.buffer, given.offset + offset, form) if form else given)
         return results
+
+    def source_of(self, launch: Launch) -> str:
+        return "" if isinstance(launch.kernel, Op) else str(generate(launch.kernel))
 
     def _observed_steps(self) -> Iterator[Table | Launch]:
         """The steps band by band, each timed while the caller runs it."""

@@ -4,9 +4,7 @@ import collections
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from anfold._core.backends.cpu.machine_code import generate
 from anfold._core.compiler.program import Program
-from anfold._core.ir.op import Op
 from anfold._core.loops.kernels import Multiply, Nest, Pack
 from anfold._core.loops.launches import Launch, Plan
 from anfold._core.ops.control import Host
@@ -23,11 +21,12 @@ class KernelReport:
     lines: tuple[str, ...]  # of the user's program, as file:line
     bytes: int  # read and written, not counting what stays in a thread's own scratch memory
     _launches: Sequence[Launch] = field(repr=False)
+    _program: Program = field(repr=False)
 
     @property
     def source(self) -> str:
         """The generated code."""
-        return "\n".join(str(generate(each.kernel)) for each in self._launches if not isinstance(each.kernel, Op))
+        return "\n".join(map(self._program.source_of, self._launches))
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ def report_on(program: Program, retraces: Iterable[str]) -> Report:
     plan = program.plan
     refusals = [f"{a} into {b}{f' at {line}' if line else ''}: {reason}" for a, b, line, reason in program.refusals]
     return Report(
-        [_describe(launches) for launches in group_launches(plan)],
+        [_describe(program, launches) for launches in group_launches(plan)],
         sum(launch.origin.name == PROTECTIVE_COPY for launch in plan.launches),
         sum(isinstance(launch.kernel, Host) and launch.kernel.communicates for launch in plan.launches),
         plan.arena_bytes,
@@ -97,7 +96,7 @@ def kernel_name(launches: Sequence[Launch]) -> str:
     return "_".join(launch.origin.name for launch in launches if not isinstance(launch.kernel, Pack))
 
 
-def _describe(launches: Sequence[Launch]) -> KernelReport:
+def _describe(program: Program, launches: Sequence[Launch]) -> KernelReport:
     moved = {
         (operand.storage, operand.writes): operand.storage.dtype.itemsize
         * min(operand.storage.size, reach(operand.layout) if operand.pitch is None else operand.layout.size)
@@ -111,4 +110,5 @@ def _describe(launches: Sequence[Launch]) -> KernelReport:
         tuple({str(line): None for launch in launches for line in launch.origin.lines}),
         sum(moved.values()),
         launches,
+        program,
     )

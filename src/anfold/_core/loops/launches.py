@@ -49,7 +49,7 @@ class Origin(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Launch:
-    """A kernel, or an op for the host, over the points of `shape`.
+    """A kernel, or an op for the host or a library, over the points of `shape`.
 
     The first `parallel` axes, which every operand's layout begins with, make up independent rows. If `splits_columns`,
     the steps along the last axis are independent too.
@@ -82,7 +82,8 @@ class Launch:
 
     @property
     def may_fail(self) -> bool:
-        return bool(self.checks) or isinstance(self.kernel, Op) or any(plan.may_fail for plan in self.branches)
+        on_host = isinstance(self.kernel, Op) and self.kernel.has_effect
+        return bool(self.checks) or on_host or any(plan.may_fail for plan in self.branches)
 
 
 @dataclass(eq=False, slots=True)

@@ -1,7 +1,7 @@
 """Turns movement into strides, and gives every computed value its order in memory."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from anfold._core.ir.dtypes import identity_of, widened
 from anfold._core.ir.extents import known
@@ -21,9 +21,12 @@ from anfold._core.support.errors import error
 from anfold._core.support.settings import MAX_ELEMENTS
 
 Pieces = list[tuple[View, Ints]]  # the parts of a concatenation, each with the index at which it starts
+Special = Callable[[Placer, Node, list[View]], list[View] | None]  # places the nodes that a backend has its own way for
 
 
-def lay_out(graph: Graph, layouts: Sequence[Layout], donated: Mapping[int, int]) -> Graph:
+def lay_out(
+    graph: Graph, layouts: Sequence[Layout], donated: Mapping[int, int], special: Special | None = None
+) -> Graph:
     """Rewrite a graph of primitives, whose inputs lie at `layouts`, as physical ops on flat values.
 
     t = permute(x, (1, 0)); y = exp(t)   ->   e = loop(exp, x, in the order in which x lies)
@@ -31,7 +34,7 @@ def lay_out(graph: Graph, layouts: Sequence[Layout], donated: Mapping[int, int])
 
     No element moves for a transpose, slice, broadcast or window, and a result lies as its largest operand does.
     """
-    state = _Layouts(graph, layouts)
+    state = _Layouts(graph, layouts, special)
     for node in graph.nodes:
         state.placer.source = node.source
         state.visit(node)
@@ -39,8 +42,8 @@ def lay_out(graph: Graph, layouts: Sequence[Layout], donated: Mapping[int, int])
 
 
 class _Layouts:
-    def __init__(self, graph: Graph, layouts: Sequence[Layout]) -> None:
-        self.placer = Placer()
+    def __init__(self, graph: Graph, layouts: Sequence[Layout], special: Special | None) -> None:
+        self.placer, self.special = Placer(), special
         self.views: dict[Value, View] = {}
         self.pieces: dict[Value, Pieces] = {}
         self.moved: dict[Value, View] = {}  # values that now lie inside a padded one, which later readers use instead
@@ -68,6 +71,9 @@ class _Layouts:
             self.concatenate(node, op, shape)
             return
         operands = [self.view(value) for value in node.inputs] if not isinstance(op, Concat) else []
+        if self.special and (placed := self.special(placer, node, operands)):
+            self.views.update(zip(node.outputs, placed))
+            return
         if not isinstance(op, _HANDLED):
             self.views.update(zip(node.outputs, self.whole(node, operands)))
             return

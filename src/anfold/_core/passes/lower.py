@@ -11,6 +11,7 @@ from anfold._core.loops.launches import Launch, Operand, Origin, Plan, Result, S
 from anfold._core.ops.control import Cond, Host
 from anfold._core.ops.physical import Assemble, Fused, Product, Strided, Whole
 from anfold._core.ops.reductions import Argsort
+from anfold._core.ops.routines import Routine
 from anfold._core.passes.nests import Home, lower_nest
 from anfold._core.passes.placement import packed
 
@@ -131,7 +132,7 @@ class _Lowering:
             self.homes[node.output] = self.home(node.inputs[0])
         operands = [Operand(self.storage(value), view) for value, view in zip(node.inputs, op.views)]
         operands += [_written(self.storage(value), type.shape) for value, type in zip(node.outputs, op.results)]  # type: ignore[arg-type]
-        if isinstance(inner, Host):
+        if isinstance(inner, Host | Routine):
             self.launches.append(Launch(inner, (), operands, origin, 0))
         elif isinstance(inner, Cond):
             plans = (self.target.plan_branch(inner.if_true), self.target.plan_branch(inner.if_false))

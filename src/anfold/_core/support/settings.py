@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 MAX_THREADS = 256
 MAX_RANK = 64  # NumPy's limit too, so every tensor can be exchanged
@@ -38,6 +39,20 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "anfold"
 
 
+class GpuFlags(NamedTuple):
+    """What the user allows or demands of a GPU. Results on a CPU are always deterministic and in full precision."""
+
+    deterministic: bool = False
+    product_precision: str = "highest"
+    convolution_tf32: bool = False
+    cudnn: bool = True
+    cudnn_deterministic: bool = False
+
+    @property
+    def product_tf32(self) -> bool:
+        return self.product_precision != "highest"
+
+
 @dataclass(slots=True)
 class Settings:
     threads: int = field(default_factory=_default_threads)
@@ -47,6 +62,7 @@ class Settings:
     guard_bytes: bool = field(default_factory=lambda: _flag("ANFOLD_GUARD_BYTES", False))
     backward_cache: bool = field(default_factory=lambda: _flag("ANFOLD_BACKWARD_CACHE", True))
     check_traces: bool = field(default_factory=lambda: _flag("ANFOLD_CHECK_TRACES", False))
+    gpu: GpuFlags = field(default_factory=GpuFlags)
 
 
 settings = Settings()

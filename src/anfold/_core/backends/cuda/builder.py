@@ -1,0 +1,96 @@
+"""Builds the CUDA C++ of one kernel together with the arguments of one launch of it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from anfold._core.ir.dtypes import DType
+from anfold._core.loops.launches import Operand
+
+WARP = 32
+BLOCK = 256  # threads; enough to hide latency, and few enough to leave each 255 registers
+TILE = 16  # the side of a block's square of a generated product
+VECTOR_BYTES = 16  # the widest access, and the alignment of the first element of every buffer that a kernel is given
+
+STATUS, ARENA, FIRST_BUFFER = range(3)  # a call's bases start with these, and go on with its inputs and outputs
+
+
+class Place(NamedTuple):
+    """An address, as one of a call's bases and a distance in bytes."""
+
+    base: int
+    offset: int = 0
+
+
+def place_of(operand: Operand) -> Place:
+    storage = operand.storage
+    assert storage is not None
+    offset = operand.layout.offset * storage.dtype.itemsize
+    return Place(ARENA, storage.offset + offset) if storage.slot is None else Place(FIRST_BUFFER + storage.slot, offset)
+
+
+class Kernel(NamedTuple):
+    """`text` is the parameter list and the body. Launches that share it share their code."""
+
+    text: str
+    blocks: int
+    places: tuple[Place, ...]
+    numbers: tuple[int, ...]
+
+
+class Builder:
+    """With `bake`, sizes are written into the code. Without, one kernel serves them all."""
+
+    def __init__(self, bake: bool = False) -> None:
+        self._bake = bake
+        self._lines: list[str] = []
+        self._depth = 1
+        self._places: list[Place] = []
+        self._numbers: list[int] = []
+
+    def line(self, text: str) -> None:
+        self._lines.append("    " * self._depth + text)
+
+    def define(self, type: str, name: str, value: str) -> str:
+        self.line(f"{type} const {name} = {value};")
+        return name
+
+    @contextlib.contextmanager
+    def block(self, head: str) -> Iterator[None]:
+        self.line(f"{head} {{")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line("}")
+
+    def pointer(self, type: str, place: Place) -> str:
+        self._places.append(place)
+        return f"({type}*)given.places[{len(self._places) - 1}]"
+
+    def number(self, value: int) -> str:
+        """An i64 that comes with the launch."""
+        self._numbers.append(value)
+        return f"given.numbers[{len(self._numbers) - 1}]"
+
+    def size(self, value: int) -> str:
+        return f"i64({value})" if self._bake else self.number(value)
+
+    def finish(self, blocks: int) -> Kernel:
+        numbers = tuple(self._numbers or [0])  # C++ has no empty arrays
+        head = f"(const Arguments<{len(self._places)}, {len(numbers)}> given) {{"
+        return Kernel("\n".join([head, *self._lines, "}"]), blocks, tuple(self._places), numbers)
+
+
+_MEMORY_TYPES = {
+    "bool": "b8", "uint8": "u8", "int8": "i8", "int16": "i16", "int32": "i32", "int64": "i64",
+    "float16": "f16", "bfloat16": "bf16", "float32": "float", "float64": "double",
+}  # fmt: skip
+_REGISTER_TYPES = {**_MEMORY_TYPES, "bool": "bool", "float16": "float", "bfloat16": "float"}
+
+
+def memory_type(dtype: DType) -> str:
+    return _MEMORY_TYPES[dtype.name]
+
+
+def register_type(dtype: DType) -> str:
+    return _REGISTER_TYPES[dtype.name]

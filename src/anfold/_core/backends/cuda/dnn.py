@@ -1,0 +1,84 @@
+"""Convolution and attention by cuDNN."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from anfold._core.backends.cuda.blas import LibraryCall
+from anfold._core.backends.cuda.driver import INSTALL, UnavailableError, gpu, package
+from anfold._core.ir.dtypes import DType, float32
+from anfold._core.ir.layout import Layout
+from anfold._core.support.errors import error
+
+_TYPES = {"float16": "HALF", "bfloat16": "BFLOAT16", "float32": "FLOAT"}
+
+
+class Described(NamedTuple):
+    dtype: DType
+    layout: Layout
+
+
+class Request(NamedTuple):
+    """One node of a cuDNN graph: the method that adds it, and its tensors in that method's order."""
+
+    method: str
+    operands: tuple[Described, ...]
+    results: tuple[Described, ...]
+    options: tuple[tuple[str, Any], ...]
+
+
+@functools.cache
+def library() -> tuple[Any, Any]:
+    api, stream = package("cudnn"), int(gpu().stream)
+    try:
+        handle = api.create_handle()
+    except RuntimeError as failure:
+        raise error(UnavailableError, "cuda", f"cannot load cuDNN ({failure}). {INSTALL}") from None
+    api.set_stream(handle, stream)
+    return api, handle
+
+
+def describe(api: Any, handle: Any, request: Request) -> tuple[Any, list[Any]]:
+    """The validated graph of a request, and its tensors."""
+
+    def type_of(dtype: DType) -> Any:
+        return getattr(api.data_type, _TYPES[dtype.name])
+
+    wide, element = type_of(float32), type_of(request.operands[0].dtype)
+    graph = api.pygraph(io_data_type=element, intermediate_data_type=wide, compute_data_type=wide, handle=handle)
+    operands = [
+        graph.tensor(dim=list(layout.shape), stride=list(layout.strides), data_type=type_of(dtype))
+        for dtype, layout in request.operands
+    ]
+    options = {name: list(value) if isinstance(value, tuple) else value for name, value in request.options}
+    made = getattr(graph, request.method)(*operands, **options)
+    results = list(made) if len(request.results) > 1 else [made]
+    for tensor, (dtype, layout) in zip(results, request.results):
+        tensor.set_output(True).set_dim(list(layout.shape)).set_stride(list(layout.strides))
+        tensor.set_data_type(type_of(dtype))
+    graph.validate()
+    return graph, operands + results
+
+
+@functools.lru_cache(maxsize=1024)
+def plan(request: Request, tf32: bool, deterministic: bool) -> LibraryCall | None:
+    """None if the library has no engine for the request."""
+    api, handle = library()
+    notes = api.numerical_note
+    barred = [notes.DOWN_CONVERT_INPUTS, notes.REDUCED_PRECISION_REDUCTION]
+    barred += [notes.TENSOR_CORE] if request.operands[0].dtype is float32 and not tf32 else []
+    barred += [notes.NONDETERMINISTIC] if deterministic else []
+    try:
+        graph, tensors = describe(api, handle, request)
+        graph.build_operation_graph()
+        graph.create_execution_plans([api.heur_mode.A, api.heur_mode.FALLBACK])
+        graph.deselect_numeric_notes(barred)
+        graph.check_support()
+        graph.build_plans()
+    except api.cudnnGraphNotSupportedError:
+        return None
+
+    def run(places: Sequence[int], workspace: int) -> None:
+        graph.execute(dict(zip(tensors, places)), workspace, handle=handle)
+
+    return LibraryCall(run, graph.get_workspace_size())

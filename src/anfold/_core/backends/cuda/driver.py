@@ -1,0 +1,146 @@
+"""The GPU: its context, the one stream that all work is queued on, and the failures that kernels have recorded."""
+
+import array
+import functools
+import importlib
+import threading
+from typing import Any
+
+from anfold._core.loops.scalars import Check
+from anfold._core.support.errors import Source, error
+
+INSTALL = "Install NVIDIA's packages with: pip install 'anfold[cuda]'"
+LEAST_DRIVER = 13_000  # code from NVRTC 13 loads on any driver for CUDA 13
+LEAST_ARCHITECTURE = 75  # the oldest that NVRTC 13 compiles for
+OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
+FAILED_CHECK, FAILED_VALUE, CALL_FAILED, STATUS_WORDS = range(4)  # the prelude's Status
+
+lock = threading.RLock()  # held while queueing work that shares scratch memory or kernel arguments
+
+
+class UnavailableError(RuntimeError):
+    """There is no GPU to use, or something that it needs is not installed."""
+
+
+class OutOfMemoryError(RuntimeError):
+    """The GPU's memory is full."""
+
+
+def package(name: str) -> Any:
+    """One of NVIDIA's modules. They are optional and slow to load, so nothing imports them earlier."""
+    try:
+        return importlib.import_module(name)
+    except (ImportError, OSError) as failure:
+        raise error(UnavailableError, "cuda", f"cannot load {name} ({failure}). {INSTALL}") from None
+
+
+def checked(module: Any, function: str, *arguments: Any) -> Any:
+    """Call the driver or NVRTC, whose bindings return a status followed by any result."""
+    status, *results = getattr(module, function)(*arguments)
+    if status:
+        full = function.startswith("cu") and status == OUT_OF_MEMORY
+        raise error(OutOfMemoryError if full else RuntimeError, "cuda", f"{function} failed with {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+@functools.cache
+def started() -> Any:
+    """The driver's bindings, once it has found a GPU."""
+    api = package("cuda.bindings.driver")
+    try:
+        checked(api, "cuInit", 0)
+        version = checked(api, "cuDriverGetVersion")
+    except RuntimeError as failure:
+        message = f"no NVIDIA GPU can be used ({str(failure).splitlines()[0]}). Install NVIDIA's driver, 580 or later"
+        raise error(UnavailableError, "cuda", message) from None
+    if version < LEAST_DRIVER:
+        found = f"{version // 1000}.{version % 1000 // 10}"
+        raise error(UnavailableError, "cuda", f"the driver supports CUDA {found}. Install driver 580 or later")
+    return api
+
+
+def is_available() -> bool:
+    try:
+        started()
+    except UnavailableError:
+        return False
+    return True
+
+
+class Gpu:
+    """The first visible GPU, in the context that other libraries use too."""
+
+    def __init__(self) -> None:
+        self.api = api = started()
+        self.device = self.call("cuDeviceGet", 0)
+        attribute = "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_"
+        major, minor = (
+            self.call("cuDeviceGetAttribute", getattr(api.CUdevice_attribute, attribute + part), self.device)
+            for part in ("MAJOR", "MINOR")
+        )
+        self.architecture: int = major * 10 + minor
+        if self.architecture < LEAST_ARCHITECTURE:
+            raise error(UnavailableError, "cuda", f"needs compute capability 7.5 or later, got {major}.{minor}")
+        self.context = self.call("cuDevicePrimaryCtxRetain", self.device)
+        self.call("cuCtxSetCurrent", self.context)
+        self.stream = self.call("cuStreamCreate", api.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self.status = int(self.call("cuMemAlloc", 8 * STATUS_WORDS))
+        self.clear(self.status, 8 * STATUS_WORDS)
+        self.may_have_failed = False
+        self.retired: list[object] = []  # owners of other libraries' memory, which queued work may still read
+        self._checks: dict[tuple[Check, Source | None], int] = {}
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        return checked(self.api, function, *arguments)
+
+    def number_of(self, check: tuple[Check, Source | None]) -> int:
+        """What a kernel reports when `check` fails."""
+        return self._checks.setdefault(check, len(self._checks) + 1)
+
+    def clear(self, address: int, nbytes: int) -> None:
+        self.call("cuMemsetD8Async", address, 0, nbytes, self.stream)
+
+    def copy(self, target: int, source: int, nbytes: int, to_gpu: bool = True, from_gpu: bool = True) -> None:
+        """Queue a copy. A source on the host may change once this returns, and a target there is filled by then."""
+        if nbytes:
+            function = f"cuMemcpy{'D' if from_gpu else 'H'}to{'D' if to_gpu else 'H'}Async"
+            with lock:  # or another thread's recording might capture it
+                self.call(function, target, source, nbytes, self.stream)
+                if not to_gpu:
+                    self.wait()
+
+    def wait(self) -> None:
+        with lock:
+            count = len(self.retired)
+            self.call("cuStreamSynchronize", self.stream)
+            del self.retired[:count]
+
+    def synchronize(self) -> None:
+        """Wait for all queued work, and raise the first check that failed since the last time."""
+        with lock:
+            if not self.may_have_failed:
+                self.wait()
+                return
+            status = array.array("q", [0] * STATUS_WORDS)
+            self.copy(status.buffer_info()[0], self.status, 8 * STATUS_WORDS, to_gpu=False)
+            self.may_have_failed = False
+            if status[FAILED_CHECK]:
+                self.clear(self.status, 8 * STATUS_WORDS)
+                check, source = list(self._checks)[status[FAILED_CHECK] - 1]
+                message = check.message.format(status[FAILED_VALUE]) + " (found on the GPU, in work queued earlier)"
+                raise error(check.kind, check.op, message, source)
+
+
+_only = functools.cache(Gpu)
+
+
+def gpu() -> Gpu:
+    """The GPU, with its context current on this thread."""
+    with lock:
+        found = _only()
+    found.call("cuCtxSetCurrent", found.context)
+    return found
+
+
+def is_initialized() -> bool:
+    return _only.cache_info().currsize > 0

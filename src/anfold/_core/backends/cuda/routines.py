@@ -1,0 +1,31 @@
+"""Launches of the prelude's own kernels: sorting, and the products that cuBLASLt does not take."""
+
+from anfold._core.backends.cuda.builder import BLOCK, TILE, Builder, Kernel, memory_type, place_of, register_type
+from anfold._core.ir.dtypes import DType
+from anfold._core.loops.kernels import Sort
+from anfold._core.loops.launches import Launch
+
+
+def generate_sort(launch: Launch, sort: Sort) -> list[Kernel]:
+    """A launch for each round of merging. Each changes sides, and the last must end in the result."""
+    (rows, length), type = launch.shape, memory_type(sort.dtype)
+    keys, *sides = map(place_of, launch.operands)
+    rounds, kernels = max((length - 1).bit_length(), 1), []
+    for number in range(rounds):
+        out, side = Builder(), (rounds - 1 - number) % 2
+        arguments = [out.pointer(type, keys), out.pointer("i64", sides[1 - side]), out.pointer("i64", sides[side])]
+        arguments += map(out.number, (rows * length, length, 1 << number))
+        out.line(f"merge_runs<{type}, {int(sort.descending)}>({', '.join(arguments)});")
+        kernels.append(out.finish(-(-rows * length // BLOCK)))
+    return kernels
+
+
+def generate_product(launch: Launch, dtype: DType) -> Kernel:
+    out, type, (left, right, _) = Builder(), memory_type(dtype), (operand.layout for operand in launch.operands)
+    (batch, rows, depth), columns = left.shape, right.shape[-1]
+    pointers = ", ".join(out.pointer(type, place_of(operand)) for operand in launch.operands)
+    sizes = ", ".join(map(out.number, (rows, depth, columns, *left.strides, *right.strides)))
+    out.line(
+        f"multiply<{type}, {register_type(dtype) if dtype.is_floating_point else 'u64'}>({pointers}, {{{sizes}}});"
+    )
+    return out.finish(batch * -(-rows // TILE) * -(-columns // TILE))

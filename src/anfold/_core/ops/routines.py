@@ -1,0 +1,58 @@
+"""Ops for a GPU: moving a tensor between devices, and the work that NVIDIA's libraries do whole."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
+from anfold._core.ir.extents import Shape
+from anfold._core.ir.graph import Graph, Value
+from anfold._core.ir.op import Op
+from anfold._core.ir.types import Types
+from anfold._core.ops.composite import Composite
+from anfold._core.ops.physical import Physical
+
+
+class Transfer(Composite):
+    """The same value, on the GPU or on the CPU. A program moves only its inputs and outputs, so this expands away."""
+
+    on_gpu: bool
+    linear = True
+
+    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
+        return inputs
+
+    def backward(self, use: Use) -> Gradients:
+        return [use.emit(Transfer(not self.on_gpu), use.dout)]
+
+
+class Routine(Physical):
+    """One launch that is no loop nest, with row-major results of these types."""
+
+    results: Types
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return self.results
+
+
+class MatrixProduct(Routine):
+    """[batch, rows, depth] times [batch, depth, columns]."""
+
+
+class Planned(Routine):
+    """A library's `call`, on operands that are row-major and aligned."""
+
+    call: Any
+    name = "cudnn"
+
+
+def results_on_gpu(op: Op, any_operand: bool) -> bool:
+    """Where an op's results are, given whether any of its operands is on the GPU."""
+    return op.on_gpu if isinstance(op, Transfer) else any_operand
+
+
+def values_on_gpu(graph: Graph, inputs: Iterable[bool]) -> set[Value]:
+    found = {value for value, on_gpu in zip(graph.inputs, inputs) if on_gpu}
+    for node in graph.nodes:
+        if results_on_gpu(node.op, not found.isdisjoint(node.inputs)):
+            found.update(node.outputs)
+    return found

@@ -1,0 +1,36 @@
+"""These tests run on a GPU if there is one, and on the stand-in otherwise."""
+
+import importlib
+import importlib.util
+import platform
+import shutil
+
+import pytest
+
+from anfold._core.backends.cuda import driver
+from anfold._core.support.settings import settings
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The stand-in, or None on a real GPU."""
+    monkeypatch.setattr(settings, "gpu", settings.gpu)
+    if driver.is_available():
+        yield None
+        return
+    if not shutil.which("g++") or platform.machine() != "x86_64" or not importlib.util.find_spec("cuda.bindings"):
+        pytest.skip("needs a GPU, or else g++ on x86-64 and NVRTC")
+    fake = importlib.import_module("stand_in").install(monkeypatch)
+    yield fake
+    driver.started.cache_clear()
+    fake.driver.check_margins()
+
+
+@pytest.fixture
+def stand_in(gpu):
+    if gpu is None:
+        pytest.skip("looks inside the stand-in")
+    gpu.driver.calls.clear()
+    gpu.blas.computed.clear()
+    gpu.dnn.computed.clear()
+    return gpu

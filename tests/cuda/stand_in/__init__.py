@@ -1,0 +1,34 @@
+"""A GPU made of the CPU, for testing everything above NVIDIA's own libraries where there is no real one."""
+
+import functools
+import importlib
+import sys
+from types import SimpleNamespace
+
+from anfold._core.backends.cuda import machine_code
+from stand_in import libraries
+from stand_in.driver import Driver
+
+
+@functools.cache
+def parts():
+    """There is one for the whole process, since Anfold keeps its memory, kernels and programs."""
+    importlib.import_module("cuda.bindings.nvrtc")  # it reads types from the real driver module
+    driver = Driver()
+    return SimpleNamespace(driver=driver, blas=libraries.Blas(driver), dnn=libraries.Dnn(driver))
+
+
+def install(patch):
+    """NVRTC still compiles every kernel. What is then cached and loaded is the source instead of its output."""
+    fake, compile_unit = parts(), machine_code.compile_unit
+    modules = {
+        "cuda.bindings.driver": fake.driver,
+        "nvmath": SimpleNamespace(CudaDataType=libraries.CudaDataType),
+        "nvmath.bindings.cublas": libraries.cublas,
+        "nvmath.bindings.cublasLt": fake.blas,
+        "cudnn": fake.dnn,
+    }
+    for name, module in modules.items():
+        patch.setitem(sys.modules, name, module)
+    patch.setattr(machine_code, "compile_unit", lambda source, target: compile_unit(source, target) and source.encode())
+    return fake

@@ -1,0 +1,180 @@
+"""Stands in for the CUDA driver: runs generated source on the CPU, and refuses what the driver's manual forbids."""
+
+import bisect
+import collections
+import ctypes
+import re
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+from cuda.bindings import driver as real
+
+HERE = Path(__file__).parent
+STREAM, CONTEXT, MARGIN, POISON = 0x57, 0xC0, 256, 0x7B
+FAULTS = [None, "a misaligned access", "threads of a block that do not all reach a barrier"]
+
+
+class Driver:
+    """Has the functions of `cuda.bindings.driver` that Anfold calls. Work runs at once unless it is being captured."""
+
+    def __init__(self):
+        self.capacity = 1 << 30
+        self.calls = collections.Counter()
+        self._blocks, self._starts = {}, []
+        self._captured = None
+        self._current = threading.local()
+        self._folder = tempfile.TemporaryDirectory(prefix="anfold-stand-in-")
+        self._threads = self._build((HERE / "threads.cpp").read_text(), ["-O1", f"-I{HERE}"], ctypes.RTLD_GLOBAL)
+
+    def __getattr__(self, name):
+        if not name.startswith("cu"):
+            return getattr(real, name)
+        assert hasattr(real, name)
+
+        def call(*arguments):
+            self.calls[name] += 1
+            anywhere = name.startswith(("cuInit", "cuDriver", "cuDevice", "cuCtxSetCurrent", "cuGraphExecDestroy"))
+            assert anywhere or getattr(self._current, "context", None) == CONTEXT, f"{name} without a context"
+            try:
+                result = getattr(self, "_" + name)(*arguments)
+            except MemoryError:
+                return real.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None
+            return real.CUresult.CUDA_SUCCESS, *(
+                () if result is None else result if type(result) is tuple else [result]
+            )
+
+        return call
+
+    def _build(self, source, flags, mode=ctypes.RTLD_LOCAL):
+        self.calls["g++"] += 1
+        path = f"{self._folder.name}/{self.calls['g++']}.so"
+        command = ["g++", "-std=c++17", "-w", "-fPIC", "-shared", "-ffp-contract=off", "-fno-strict-aliasing"]
+        subprocess.run([*command, "-xc++", "-", *flags, "-o", path], input=source, text=True, check=True)
+        return ctypes.CDLL(path, mode)
+
+    def queue(self, stream, work):
+        assert stream == STREAM
+        work() if self._captured is None else self._captured.append(work)
+
+    def holds(self, address, nbytes=0):
+        """Whether this is GPU memory, all in one block."""
+        start = self._starts[bisect.bisect_right(self._starts, address) - 1] if self._starts else address + 1
+        return start <= address and address + nbytes <= start + self._blocks[start][1]
+
+    def check_margins(self, starts=None):
+        for start in starts or list(self._blocks):
+            size = self._blocks[start][1]
+            margins = ctypes.string_at(start - MARGIN, MARGIN) + ctypes.string_at(start + size, MARGIN)
+            assert set(margins) == {POISON}, "something wrote outside a block"
+
+    def _cuInit(self, flags):
+        assert flags == 0
+
+    def _cuDriverGetVersion(self):
+        return 13_000
+
+    def _cuDeviceGet(self, ordinal):
+        return ordinal
+
+    def _cuDeviceGetName(self, length, device):
+        return b"Stand-in".ljust(length, b"\0")
+
+    def _cuDeviceGetAttribute(self, attribute, device):
+        return {"MAJOR": 9, "MINOR": 0}[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_")]
+
+    def _cuDevicePrimaryCtxRetain(self, device):
+        return CONTEXT
+
+    def _cuCtxSetCurrent(self, context):
+        self._current.context = context
+
+    def _cuStreamCreate(self, flags):
+        return STREAM
+
+    def _cuStreamSynchronize(self, stream):
+        assert self._captured is None
+
+    def _cuMemGetInfo(self):
+        return self.capacity - sum(size for _, size in self._blocks.values()), self.capacity
+
+    def _cuMemAlloc(self, size):
+        assert size > 0 and self._captured is None
+        if size > self._cuMemGetInfo()[0]:
+            raise MemoryError
+        block = np.full(size + 3 * MARGIN, POISON, np.uint8)
+        start = (block.ctypes.data // MARGIN + 2) * MARGIN
+        self._blocks[start] = block, size
+        bisect.insort(self._starts, start)
+        return start
+
+    def _cuMemFree(self, start):
+        assert self._captured is None
+        self.check_margins([start])
+        del self._blocks[start]
+        self._starts.remove(start)
+
+    def _cuMemsetD8Async(self, target, byte, nbytes, stream):
+        assert self.holds(target, nbytes)
+        self.queue(stream, lambda: ctypes.memset(target, byte, nbytes))
+
+    def _copy(self, sides, target, source, nbytes, stream):
+        assert (self.holds(source, nbytes), self.holds(target, nbytes)) == sides and self._captured is None
+        self.queue(stream, lambda: ctypes.memmove(target, source, nbytes))
+
+    def _cuMemcpyHtoDAsync(self, *arguments):
+        self._copy((False, True), *arguments)
+
+    def _cuMemcpyDtoHAsync(self, *arguments):
+        self._copy((True, False), *arguments)
+
+    def _cuMemcpyDtoDAsync(self, *arguments):
+        self._copy((True, True), *arguments)
+
+    def _cuModuleLoadData(self, image):
+        """The image is source here. See `install`."""
+        assert self._captured is None
+        flags = ["-include", str(HERE / "device.h"), "-fsanitize=alignment", "-fno-exceptions", "-nostdlib", "-pipe"]
+        return [self._build(image.decode(), [*flags, "-lm", "-lgcc"]), image.decode()]
+
+    def _cuModuleGetFunction(self, module, name):
+        library, source = module
+        text = source.partition(f"KERNEL {name.decode()}(")[2].partition("\nKERNEL")[0]
+        places, numbers = map(int, re.match(r"const Arguments<(\d+), (\d+)>", text).groups())
+        meets = any(word in text for word in ("across_team", "multiply<", "__syncthreads"))
+        return [getattr(library, name.decode()), places, places + numbers, meets]
+
+    def _cuLaunchKernel(self, function, blocks, *rest):
+        *sizes, shared, stream, parameters, extra = rest
+        (code, places, count, meets), threads = function, sizes[2]
+        assert 0 < blocks < 2**31 and sizes == [1, 1, threads, 1, 1] and count <= 512 and shared == extra == 0
+        words = ctypes.string_at(ctypes.c_int64.from_address(parameters).value, 8 * count)
+
+        def work():
+            assert all(map(self.holds, np.frombuffer(words, np.int64, places).tolist())), "not GPU memory"
+            fault = self._threads.launch(code, words, len(words), blocks, threads, meets)
+            assert not fault, FAULTS[fault]
+
+        self.queue(stream, work)
+
+    def _cuStreamBeginCapture(self, stream, mode):
+        assert self._captured is None
+        self._captured = []
+
+    def _cuStreamEndCapture(self, stream):
+        graph, self._captured = self._captured, None
+        return graph
+
+    def _cuGraphInstantiate(self, graph, flags):
+        return list(graph)
+
+    def _cuGraphLaunch(self, executable, stream):
+        for work in executable:
+            self.queue(stream, work)
+
+    def _cuGraphDestroy(self, graph):
+        graph[:] = [None]
+
+    _cuGraphExecDestroy = _cuGraphDestroy

@@ -1,0 +1,199 @@
+"""Stand-ins for cuBLASLt and cuDNN, which compute what their manuals say with NumPy and PyTorch."""
+
+import ctypes
+import enum
+import itertools
+import math
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import torch
+
+WORKSPACE_BYTES = 1000
+CudaDataType = enum.IntEnum("CudaDataType", dict(CUDA_R_32F=0, CUDA_R_64F=1, CUDA_R_16F=2, CUDA_R_16BF=14))
+ELEMENTS = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}
+NAMES = "TRANSA TRANSB BATCH_COUNT STRIDED_BATCH_OFFSET MAX_WORKSPACE_BYTES REDUCTION_SCHEME_MASK"
+ATTRIBUTES = {name: name for name in NAMES.split() + [f"MIN_ALIGNMENT_{matrix}_BYTES" for matrix in "ABCD"]}
+cublas = SimpleNamespace(
+    ComputeType=enum.IntEnum("ComputeType", dict(COMPUTE_32F=68, COMPUTE_64F=70, COMPUTE_32F_FAST_TF32=77)),
+    Operation=enum.IntEnum("Operation", dict(N=0, T=1)),
+)
+
+
+def view(driver, address, dtype, shape, strides):
+    size = np.dtype(dtype).itemsize
+    nbytes = (1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides))) * size
+    assert driver.holds(address, nbytes)
+    memory = (ctypes.c_uint8 * nbytes).from_address(address)
+    return np.ndarray(shape, dtype, memory, strides=[stride * size for stride in strides])
+
+
+def use_workspace(driver, address):
+    assert address % 256 == 0
+    view(driver, address, np.uint8, [WORKSPACE_BYTES], [1])[:] = 0xFF
+
+
+class Blas:
+    """`nvmath.bindings.cublasLt`"""
+
+    cuBLASLtError = type("cuBLASLtError", (Exception,), {"status": 15})
+    ReductionScheme = SimpleNamespace(COMPUTE_TYPE=2)
+    MatmulDescAttribute = MatrixLayoutAttribute = MatmulPreferenceAttribute = ATTRIBUTES
+    matmul_heuristic_result_dtype = np.dtype(
+        [("algo", "u8", 8), ("workspace_size", "u8"), ("state", "i4"), ("waves_count", "f4"), ("reserved", "i4", 4)]
+    )
+
+    def __init__(self, driver):
+        self.driver, self.refuses, self.computed = driver, False, []
+        self._descriptors, self._numbers = {}, itertools.count(1)
+        for kind in ("matmul_desc", "matrix_layout", "matmul_preference"):
+            setattr(self, f"{kind}_create", self._create)
+            setattr(self, f"{kind}_destroy", self._descriptors.pop)
+            setattr(self, f"{kind}_set_attribute", self._set)
+            setattr(self, f"get_{kind}_attribute_dtype", lambda attribute: np.int64)
+
+    def create(self):
+        return 1
+
+    def _create(self, *arguments):
+        self._descriptors[number := next(self._numbers)] = {"arguments": arguments}
+        return number
+
+    def _set(self, descriptor, attribute, address, size):
+        self._descriptors[descriptor][attribute] = int.from_bytes(ctypes.string_at(address, size), "little")
+
+    def matmul_algo_get_heuristic(self, handle, operation, a, b, c, d, preference, count, results, found):
+        if self.refuses:
+            raise self.cuBLASLtError
+        alignments = [self._descriptors[preference][f"MIN_ALIGNMENT_{matrix}_BYTES"] for matrix in "ABCD"]
+        (ctypes.c_uint64 * 9).from_address(results)[:] = [*alignments, 0, 0, 0, 0, WORKSPACE_BYTES]
+        ctypes.c_int32.from_address(found).value = 1
+
+    def _matrix(self, address, layout):
+        layout = self._descriptors[layout]
+        element, rows, columns, leading = layout["arguments"]
+        assert leading >= rows
+        shape, strides = (layout["BATCH_COUNT"], rows, columns), (layout["STRIDED_BATCH_OFFSET"], 1, leading)
+        return view(self.driver, address, ELEMENTS[element], shape, strides)
+
+    def matmul(self, handle, operation, alpha, a, a_is, b, b_is, beta, c, c_is, d, d_is, algorithm, room, size, stream):
+        operation, alignments = self._descriptors[operation], (ctypes.c_uint64 * 4).from_address(algorithm)
+        compute, scale = operation["arguments"]
+        factors = [np.frombuffer(ctypes.string_at(each, 8 if scale else 4), ELEMENTS[scale]) for each in (alpha, beta)]
+        assert factors == [1, 0] and size >= WORKSPACE_BYTES
+        assert not any(address % alignment for address, alignment in zip((a, b, c, d), alignments))
+        self.computed.append(compute.name)
+
+        def work():
+            left, right, out = self._matrix(a, a_is), self._matrix(b, b_is), self._matrix(d, d_is)
+            left, right = (x.mT if operation[f"TRANS{name}"] else x for x, name in zip((left, right), "AB"))
+            use_workspace(self.driver, room)
+            assert out.shape == (*left.shape[:2], right.shape[2])
+            with np.errstate(all="ignore"):
+                out[...] = (left.astype(np.float64) @ right.astype(np.float64)).astype(ELEMENTS[scale])
+
+        self.driver.queue(stream, work)
+
+
+class Tensor:
+    def __init__(self, dim=None, stride=None, data_type=None):
+        self.dim, self.stride, self.data_type = dim, stride, data_type
+
+    def __getattr__(self, setter):
+        return lambda value: setattr(self, setter.removeprefix("set_"), value) or self
+
+
+def convolve(x, weight, pre_padding, post_padding, stride, dilation):
+    padded = torch.nn.functional.pad(x, [n for pair in zip(pre_padding[::-1], post_padding[::-1]) for n in pair])
+    function = torch.conv2d if x.ndim == 4 else torch.conv3d
+    return function(padded, weight, None, stride, 0, dilation, x.shape[1] // weight.shape[1])
+
+
+def scores_of(query, key, attn_scale, use_causal_mask):
+    scores = query @ key.mT * attn_scale
+    return scores.masked_fill(torch.ones_like(scores).triu(1) > 0, -math.inf) if use_causal_mask else scores
+
+
+def compute(method, operands, like, options):
+    if method == "sdpa":
+        assert options.pop("generate_stats")
+        scores = scores_of(*operands[:2], **options)
+        return scores.softmax(-1) @ operands[2], scores.logsumexp(-1, keepdim=True)
+    if method == "sdpa_backward":
+        query, key, value, out, dout, stats = operands
+        scale = options["attn_scale"]
+        weights = (scores_of(query, key, scale, options["use_causal_mask"]) - stats).exp()
+        dscores = weights * (dout @ value.mT - (dout * out).sum(-1, keepdim=True)) * scale
+        return dscores @ key, dscores.mT @ query, weights.mT @ dout
+    if method == "conv_fprop":
+        return [convolve(*operands, **options)]
+    unknown = torch.zeros(like.dim, dtype=torch.float64, requires_grad=True)
+    x, weight, dout = (unknown, *operands[::-1]) if method == "conv_dgrad" else (operands[0], unknown, operands[1])
+    return torch.autograd.grad(convolve(x, weight, **options), unknown, dout)
+
+
+class Graph:
+    """`cudnn.pygraph`, of one node."""
+
+    tensor = Tensor
+
+    def __init__(self, library, io_data_type, intermediate_data_type, compute_data_type, handle):
+        self.library, self.stages = library, []
+
+    def __getattr__(self, method):
+        def add(*operands, **options):
+            self.node = method, operands, options
+            self.results = [Tensor() for _ in range({"sdpa": 2, "sdpa_backward": 3}.get(method, 1))]
+            return self.results if self.results[1:] else self.results[0]
+
+        return add if method.startswith(("conv_", "sdpa")) else lambda *arguments: self.stages.append(method)
+
+    def deselect_numeric_notes(self, notes):
+        assert self.stages == ["validate", "build_operation_graph", "create_execution_plans"]
+        self.barred = {note.name for note in notes}
+
+    def check_support(self):
+        if self.library.refuses:
+            raise self.library.cudnnGraphNotSupportedError
+
+    def get_workspace_size(self):
+        assert self.stages[-1] == "build_plans"
+        return WORKSPACE_BYTES
+
+    def execute(self, addresses, workspace, handle):
+        (method, operands, options), driver = self.node, self.library.driver
+        assert not any(address % 16 for address in addresses.values())
+        self.library.computed.append((method, self.barred))
+
+        def work():
+            arrays = {x: view(driver, address, x.data_type, x.dim, x.stride) for x, address in addresses.items()}
+            given = [torch.from_numpy(arrays[x].astype(np.float64)) for x in operands]
+            use_workspace(driver, workspace)
+            for x, result in zip(self.results, compute(method, given, self.results[0], dict(options))):
+                assert x.output is True and list(result.shape) == x.dim
+                arrays[x][...] = result.float().numpy()
+
+        driver.queue(handle.stream, work)
+
+
+class Dnn:
+    """`cudnn`"""
+
+    cudnnGraphNotSupportedError = type("cudnnGraphNotSupportedError", (Exception,), {})
+    data_type = SimpleNamespace(HALF=np.float16, BFLOAT16=ml_dtypes.bfloat16, FLOAT=np.float32)
+    heur_mode = enum.Enum("heur_mode", "A FALLBACK")
+    numerical_note = enum.Enum("note", "TENSOR_CORE DOWN_CONVERT_INPUTS REDUCED_PRECISION_REDUCTION NONDETERMINISTIC")
+    create_handle = SimpleNamespace
+
+    def __init__(self, driver):
+        self.driver, self.refuses, self.computed = driver, False, []
+
+    def backend_version(self):
+        return 90_000
+
+    def set_stream(self, handle, stream):
+        handle.stream = stream
+
+    def pygraph(self, **options):
+        return Graph(self, **options)

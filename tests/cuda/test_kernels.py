@@ -1,0 +1,168 @@
+"""Graphs give on the GPU what they give on the CPU, or in NumPy. Many share a program, since compiling is slow."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+from core.ops.samples import SAMPLES, type_of
+
+from anfold._core.backends.arrays import as_numpy, copy_from_numpy, moved
+from anfold._core.backends.cuda import blas, machine_code
+from anfold._core.backends.reference import interpret
+from anfold._core.compiler.pipeline import compile_graph
+from anfold._core.ir import dtypes
+from anfold._core.ir.dtypes import ALL, FLOATS, INTEGERS, bfloat16, float16, float32, float64
+from anfold._core.ir.emitter import named
+from anfold._core.ir.graph import build_graph
+from anfold._core.ops.control import Host
+from anfold._core.passes.expand import expand
+from anfold._core.support.settings import GpuFlags, settings
+
+pytestmark = pytest.mark.usefixtures("gpu")
+TOLERANCE = {float16: 2e-3, bfloat16: 1.6e-2, float32: 2e-5, float64: 1e-12}
+
+
+def normal(*shape, dtype=float32):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype.numpy)
+
+
+def on_cpu(graph, arrays):
+    inputs, graph = [copy_from_numpy(array) for array in arrays], expand(graph)
+    return map(as_numpy, compile_graph(graph, [array.form for array in inputs])(inputs))
+
+
+def agree(cases, repeated=False, oracle=interpret):
+    """Each case is a name, a function of an emitter and terms, and arrays. Gives the GPU's program."""
+    arrays, names = [array for _, _, operands in cases for array in operands], []
+
+    def everything(emit, *terms):
+        rest = iter(terms)
+        for name, function, operands in cases:
+            for result in function(emit, *itertools.islice(rest, len(operands))):
+                names.append(name)
+                yield emit(named("transfer", True), result)
+
+    graph = build_graph(everything, tuple(map(type_of, arrays)))
+    inputs = [moved(copy_from_numpy(array), True) for array in arrays]
+    program = compile_graph(graph, [array.form for array in inputs], None, repeated)
+    for name, got, wanted in zip(names, program(inputs), oracle(graph, arrays), strict=True):
+        assert got.form.on_gpu and got.type == type_of(wanted)
+        found, dtype = as_numpy(moved(got, False)), got.type.dtype
+        if dtype.is_floating_point:
+            found, wanted, bound = found.astype(np.float64), wanted.astype(np.float64), TOLERANCE[dtype]
+            np.testing.assert_allclose(found, wanted, rtol=bound, atol=bound, err_msg=name)
+            assert (np.signbit(found) == np.signbit(wanted))[(wanted == 0) & (found == 0)].all(), name
+        else:
+            np.testing.assert_array_equal(found, wanted, err_msg=name)
+    return program
+
+
+def case(op, *arrays, sizes=()):
+    return f"{op} of {[str(type_of(array)) for array in arrays]}", lambda emit, *x: emit.apply(op, x, sizes), arrays
+
+
+@pytest.mark.parametrize("dtype", sorted(ALL, key=str), ids=str)
+def test_every_op(dtype):
+    chosen = [sample for sample in SAMPLES if dtype in sample.dtypes and not isinstance(sample.op, Host)]
+    agree([case(sample.op, *sample.arrays(dtype), sizes=sample.sizes) for sample in chosen])
+
+
+@pytest.mark.parametrize("dtype", [float32, bfloat16, float16, dtypes.int64, dtypes.int8, dtypes.uint8], ids=str)
+def test_extreme_values(dtype):
+    low, high = dtypes.extremes(dtype)
+    numbers = [low, high, 0, 1, -1, 7, 64, 100] + [-0.0, math.nan, 2.5, 6e-8] * dtype.is_floating_point
+    x = np.frombuffer(b"".join(dtypes.encode(number, dtype) for number in numbers), dtype.numpy)
+    binary = "add sub mul fmod lt eq " + ("div pow copysign" if dtype in FLOATS else "quotient shift_left shift_right")
+    unary = "neg abs " + ("round exp sigmoid tanh" if dtype in FLOATS else "bitwise_not")
+
+    def together(emit, x):
+        pairs = [x.unsqueeze(1).call(name, x) for name in binary.split()]
+        return [*pairs, x.call("maximum", 1), x.lift(1).call("minimum", x), *map(x.call, unary.split())]
+
+    casts = ("casts", lambda emit, x: [x.cast(target) for target in sorted(ALL, key=str)], [x])
+    orders = [case(named("argsort", down), np.tile(x, 3)) for down in (False, True)]
+    agree([("arithmetic", together, [x]), casts, *orders, case(named("amax", (0,), False), x)], oracle=on_cpu)
+
+
+@pytest.mark.parametrize("repeated", [False, True], ids=["any size", "baked"])
+def test_every_way_to_share_a_reduction(repeated):
+    rows = [(300, 12), (11, 20), (11, 67), (3, 512), (3, 1031), (1, 40_000), (1, 300_007)]
+    columns = [(5, 37), (70, 37), (18, 4100), (3, 50, 16), (2000, 3)]
+    program = agree(
+        [
+            *[case(named("sum", (1,), False), np.abs(normal(*shape))) for shape in rows],
+            *[case(named("sum", (len(shape) - 2,), False), np.abs(normal(*shape))) for shape in columns],
+            *[
+                case(named("softmax", axis), normal(40, 264, dtype=kind))
+                for axis in (0, 1)
+                for kind in (float32, bfloat16)
+            ],
+            case(named("moments", (0, 2)), normal(6, 5, 24) + 100),
+            case(named("arg_extreme", 1, False, True), normal(3, 700).round()),
+            case(named("amin", (1,), False), normal(3, 700) > -2.8),
+            case(named("cumsum", 0), normal(40, 4096)),
+            case(named("argsort", True), normal(2, 777).round(1)),
+        ],
+        repeated,
+    )
+    source = "".join(map(program.source_of, program.plan.launches))
+    for form in ("<32, 1>", "<256, 1>", "<8, 32>", "<32, 8>", "WIDTH = 8", "WIDTH = 4", "double t"):
+        assert form in source
+
+
+def test_vector_accesses_only_where_aligned():
+    def slices(emit, x):
+        return [x.slice(1, start, 8, step).exp() for start in (0, 1, 4, 8) for step in (1, 2)] + [
+            emit(named("flip", (1,)), x).exp()
+        ]
+
+    kinds = (float64, float32, float16)
+    agree([(f"{dtype} {width}", slices, [normal(3, width, dtype=dtype)]) for dtype in kinds for width in (24, 26)])
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_scatter_add_is_atomic_unless_deterministic(deterministic):
+    settings.gpu = GpuFlags(deterministic=deterministic)
+    index, op = np.random.default_rng(0).integers(0, 5, 90), named("scatter", 0, False, "add")
+    shapes = [(dtype, width) for dtype in (float32, float64, dtypes.int64, dtypes.int32) for width in (16, 7)]
+    cases = [case(op, normal(5, width, dtype=dtype), normal(90, width, dtype=dtype), index) for dtype, width in shapes]
+    program = agree(cases)
+    assert sum("add_atomically" in program.source_of(each) for each in program.plan.launches) == 8 * (not deterministic)
+
+
+def products(dtypes):
+    def multiply(emit, a, b):
+        stacked, turned = a.unsqueeze(0).broadcast((2, 20, 35)), b.transpose()
+        return [
+            a @ turned,
+            a.transpose() @ a.slice(1, 3, 17),
+            a.slice(1, 0, 17, 2) @ emit(named("flip", (0,)), turned.slice(0, 2, 17)),
+            stacked @ b.reshape((2, 9, 35)).transpose(),
+            a.slice(0, 1, 1) @ turned,
+            a.slice(1, 1, 1) @ turned.slice(0, 2, 1),
+            a @ emit.full(turned.type, 2),
+        ]
+
+    return [
+        (dtype.name, multiply, [(normal(rows, 35) * 2).astype(dtype.numpy) for rows in (20, 18)]) for dtype in dtypes
+    ]
+
+
+def test_products_at_any_strides():
+    agree(products(sorted(FLOATS | INTEGERS - {dtypes.int16}, key=str)))
+
+
+def test_products_that_the_library_refuses(stand_in, monkeypatch):
+    monkeypatch.setattr(stand_in.blas, "refuses", True)
+    monkeypatch.setattr("anfold._core.backends.cuda.steps.plan_product", blas.plan_product.__wrapped__)
+    agree(products(sorted(FLOATS, key=str)))
+    assert not stand_in.blas.computed
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 100, 120])
+def test_other_architectures_compile(architecture):
+    scatter = case(named("scatter", 0, False, "add"), normal(5, 16), normal(3, 16), np.arange(3))
+    program = agree([scatter, *[case(named("softmax", 1), normal(2, 40, dtype=half)) for half in (float16, bfloat16)]])
+    texts = [source[source.index("(") :] for source in map(program.source_of, program.plan.launches)]
+    assert machine_code.compile_unit(machine_code.unit_of(texts), architecture)
