@@ -5,6 +5,7 @@ from math import inf as inf
 from math import nan as nan
 from math import pi as pi
 
+from anfold import amp as amp
 from anfold import autograd as autograd
 from anfold import backends as backends
 from anfold import cuda as cuda
@@ -20,6 +21,11 @@ from anfold import utils as utils
 from anfold._core.frontend.api import *  # noqa: F403
 from anfold._core.tracing.api import *  # noqa: F403
 from anfold._core.tracing.explaining import explain as explain
+from anfold.amp import GradScaler as GradScaler
+from anfold.amp import autocast as autocast
+from anfold.amp._autocast import get_autocast_dtype as get_autocast_dtype
+from anfold.amp._autocast import is_autocast_enabled as is_autocast_enabled
+from anfold.cuda import OutOfMemoryError as OutOfMemoryError
 from anfold.serialization import *  # noqa: F403
 
 newaxis = None

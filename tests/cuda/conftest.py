@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import platform
 import shutil
 
 import pytest
@@ -18,8 +17,8 @@ def gpu(monkeypatch):
     if driver.is_available():
         yield None
         return
-    if not shutil.which("g++") or platform.machine() != "x86_64" or not importlib.util.find_spec("cuda.bindings"):
-        pytest.skip("needs a GPU, or else g++ on x86-64 and NVRTC")
+    if not shutil.which("g++") or not importlib.util.find_spec("cuda.bindings"):
+        pytest.skip("needs a GPU, or else g++ and NVRTC")
     fake = importlib.import_module("stand_in").install(monkeypatch)
     yield fake
     driver.started.cache_clear()

@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from anfold._core.backends.arrays import Array, as_numpy, copy_from_numpy
+from anfold._core.backends.arrays import Array, copy_from_numpy, on_host
 from anfold._core.differentiation.mode import grad_mode
 from anfold._core.frontend.backward import grad
 from anfold._core.frontend.tensor import Tensor
@@ -94,11 +94,12 @@ def _floats(result: object) -> list[Tensor]:
 
 
 def _elements(tensor: Tensor) -> Matrix:
-    return as_numpy(cast("Array", tensor._read())).astype(np.float64).flatten()
+    return on_host(cast("Array", tensor._read())).astype(np.float64).flatten()
 
 
 def _like(tensor: Tensor, elements: Matrix) -> Tensor:
-    return Tensor._wrap(copy_from_numpy(np.reshape(elements, tensor._shape).astype(tensor._dtype.numpy)))
+    array = copy_from_numpy(np.reshape(elements, tensor._shape).astype(tensor._dtype.numpy))
+    return Tensor._wrap(array)._placed(tensor._on_gpu)
 
 
 def _jacobian(y: Tensor, x: Tensor) -> Matrix:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from anfold._core.differentiation.mode import Payload, grad_mode, mode
 from anfold._core.differentiation.tape import Edge, TapeNode, Tracked, edge_of, freed_error, frozen
-from anfold._core.frontend.backward import zeros
+from anfold._core.frontend.backward import tensor_of, zeros
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.extents import broadcast_shapes
 from anfold._core.ir.types import TensorType
@@ -96,7 +96,7 @@ class Function:
 class _Application(TapeNode):
     """Its results are those outputs of `forward` that are tensors."""
 
-    __slots__ = ("_are_tensors", "_ctx", "_function", "_input_types", "_saved")
+    __slots__ = ("_are_tensors", "_ctx", "_function", "_input_types", "_on_gpu", "_saved")
 
     def __init__(
         self,
@@ -125,7 +125,7 @@ class _Application(TapeNode):
             for x in ctx._saved
         ]
         ctx._saved = ctx._dirty = ctx._constant = ()
-        results = []
+        self._on_gpu, results = [tensor._on_gpu for tensor in tensors], []
         for index, tensor in enumerate(tensors):
             result = Tensor._wrap(tensor._read(), None if id(tensor) in constant else edge_of(self, index))
             result._layout = tensor._layout
@@ -149,8 +149,8 @@ class _Application(TapeNode):
             raise error(NotImplementedError, self.name(), "a Function must define backward to be differentiated")
         ctx = self._ctx
         incoming = (
-            Tensor._wrap(dout.value, dout.edge) if dout else zeros(type) if ctx._materialize else None
-            for dout, type in zip(douts, self.types)
+            tensor_of(dout.placed(on_gpu)) if dout else zeros(type, on_gpu) if ctx._materialize else None
+            for dout, type, on_gpu in zip(douts, self.types, self._on_gpu)
         )
         ctx._saved = tuple(
             each and Tensor._wrap(each[0], edge_of(self, each[1]) if isinstance(each[1], int) else each[1])

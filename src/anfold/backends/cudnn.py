@@ -1,16 +1,44 @@
 """The flags of cuDNN. As in PyTorch, they have no bearing on tensors on the CPU."""
 
+import sys
+from types import ModuleType
+from typing import Any
+
+from anfold._core.backends.cuda import dnn
+from anfold._core.backends.cuda.driver import UnavailableError
+from anfold._core.support.settings import settings
+
 __all__ = ["allow_tf32", "benchmark", "deterministic", "enabled", "is_available", "version"]
 
-enabled = True
-benchmark = False
-deterministic = False
-allow_tf32 = False
-
-
-def is_available() -> bool:
-    return False
+enabled: bool
+deterministic: bool
+allow_tf32: bool
+benchmark = False  # a hint about speed; engines are always chosen by cuDNN's heuristics
 
 
 def version() -> int | None:
-    return None
+    try:
+        return int(dnn.library()[0].backend_version())
+    except UnavailableError:
+        return None
+
+
+def is_available() -> bool:
+    return version() is not None
+
+
+def _flag(name: str) -> property:
+    def change(_: object, value: bool) -> None:
+        changes: dict[str, Any] = {name: bool(value)}
+        settings.gpu = settings.gpu._replace(**changes)
+
+    return property(lambda _: getattr(settings.gpu, name), change)
+
+
+class _Module(ModuleType):
+    enabled = _flag("cudnn")
+    deterministic = _flag("cudnn_deterministic")
+    allow_tf32 = _flag("convolution_tf32")
+
+
+sys.modules[__name__].__class__ = _Module

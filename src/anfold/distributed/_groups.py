@@ -9,7 +9,7 @@ from typing import Any, Self, TypeAlias
 from anfold._core.backends.mpi import Alone, MpiCommunicator
 from anfold._core.backends.mpi_job import join_job
 from anfold._core.frontend.arguments import integers, public, refuse
-from anfold._core.frontend.generators import default_generator
+from anfold._core.frontend.generators import default_generator, gpu_generator
 from anfold._core.support.errors import error
 from anfold._core.tracing.protocols import note_module, refuse_in_trace
 
@@ -136,7 +136,8 @@ def init_process_group(
         if given not in (-1, real):
             raise refuse(f"{name} is {given}, but the launcher made it {real}. Start the job with mpiexec", ValueError)
     _state["world"] = ProcessGroup(communicator)
-    default_generator._take_stream(communicator.rank)
+    for generator in (default_generator, gpu_generator):
+        generator._take_stream(communicator.rank)
 
 
 @public

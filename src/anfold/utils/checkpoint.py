@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 from anfold._core.differentiation.engine import backpropagate, frontier
-from anfold._core.differentiation.mode import Payload, grad_mode, mode
+from anfold._core.differentiation.mode import Payload, autocast_mode, grad_mode, mode
 from anfold._core.differentiation.tape import TapeNode, Tracked, freed_error, frozen, now
-from anfold._core.frontend.generators import default_generator
+from anfold._core.frontend.generators import default_states
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.support.errors import error
 from anfold._core.tracing.trees import flatten, unflatten
@@ -27,7 +27,7 @@ def checkpoint(
     """`function(*args, **kwargs)`, keeping only the arguments for backward.
 
     Either value of `use_reentrant` gives what PyTorch gives for False. The second run draws the same random numbers
-    from the default generator, unless `preserve_rng_state` is off.
+    from the default generators, unless `preserve_rng_state` is off.
     """
     for name in ("context_fn", "determinism_check", "debug", "early_stop"):
         if name in kwargs:
@@ -82,7 +82,8 @@ class _Replay:
         leaves: list[Any] = []
         self._function, self._structure = function, flatten(arguments, leaves)
         self._leaves = [_handle(x, frozen(x._read()), x._history()) if isinstance(x, Tensor) else x for x in leaves]
-        self._random_state = default_generator._state._read() if preserve_rng_state else None
+        self._random_states = [state._read() for state in default_states()] if preserve_rng_state else []
+        self._autocast = mode.autocast
         self.floor = now()
 
     def made_among(self, leaves: Sequence[Any]) -> list[int]:
@@ -98,23 +99,18 @@ class _Replay:
         arguments = (_handle(x, late(x._read()), x._edge) if isinstance(x, Tensor) else x for x in self._leaves)
         args, kwargs = unflatten(self._structure, arguments)
         leaves: list[Any] = []
-        with grad_mode(True), _random_state(self._random_state and late(self._random_state)):
+        with grad_mode(True), autocast_mode(self._autocast), _random_states(list(map(late, self._random_states))):
             flatten(self._function(*args, **kwargs), leaves)
         return [leaves[place] for place in self.made_among(leaves)]
 
 
 @contextlib.contextmanager
-def _random_state(value: Payload | None) -> Iterator[None]:
-    state = default_generator._state
-    if value is None:
+def _random_states(values: Sequence[Payload]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for state, value in zip(default_states(), values):
+            stack.callback(state._assign, Tensor._wrap(state._read()), "checkpoint")
+            state._assign(Tensor._wrap(value), "checkpoint")
         yield
-        return
-    before = state._read()
-    state._assign(Tensor._wrap(value), "checkpoint")
-    try:
-        yield
-    finally:
-        state._assign(Tensor._wrap(before), "checkpoint")
 
 
 class _Checkpoint(TapeNode):

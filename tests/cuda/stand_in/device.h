@@ -31,3 +31,6 @@ inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float float_of_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short half_of_float(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
+
+template <typename T> void call(void (*kernel)(T), const void* words) { T given; memcpy(&given, words, sizeof given); kernel(given); }
+#define ENTRY(kernel) extern "C" void enter_##kernel(const void* words) { call(kernel, words); }

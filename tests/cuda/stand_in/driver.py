@@ -49,8 +49,7 @@ class Driver:
         return call
 
     def _build(self, source, flags, mode=ctypes.RTLD_LOCAL):
-        self.calls["g++"] += 1
-        path = f"{self._folder.name}/{self.calls['g++']}.so"
+        path = tempfile.mkdtemp(dir=self._folder.name) + "/kernels.so"
         command = ["g++", "-std=c++17", "-w", "-fPIC", "-shared", "-ffp-contract=off", "-fno-strict-aliasing"]
         subprocess.run([*command, "-xc++", "-", *flags, "-o", path], input=source, text=True, check=True)
         return ctypes.CDLL(path, mode)
@@ -137,14 +136,16 @@ class Driver:
         """The image is source here. See `install`."""
         assert self._captured is None
         flags = ["-include", str(HERE / "device.h"), "-fsanitize=alignment", "-fno-exceptions", "-nostdlib", "-pipe"]
-        return [self._build(image.decode(), [*flags, "-lm", "-lgcc"]), image.decode()]
+        source = image.decode()
+        entries = "".join(f"ENTRY({name})" for name in re.findall(r"KERNEL (kernel\d+)", source))
+        return [self._build(source + entries, [*flags, "-lm", "-lgcc"]), source]
 
     def _cuModuleGetFunction(self, module, name):
         library, source = module
         text = source.partition(f"KERNEL {name.decode()}(")[2].partition("\nKERNEL")[0]
         places, numbers = map(int, re.match(r"const Arguments<(\d+), (\d+)>", text).groups())
         meets = any(word in text for word in ("across_team", "multiply<", "__syncthreads"))
-        return [getattr(library, name.decode()), places, places + numbers, meets]
+        return [getattr(library, "enter_" + name.decode()), places, places + numbers, meets]
 
     def _cuLaunchKernel(self, function, blocks, *rest):
         *sizes, shared, stream, parameters, extra = rest
@@ -154,7 +155,7 @@ class Driver:
 
         def work():
             assert all(map(self.holds, np.frombuffer(words, np.int64, places).tolist())), "not GPU memory"
-            fault = self._threads.launch(code, words, len(words), blocks, threads, meets)
+            fault = self._threads.launch(code, words, blocks, threads, meets)
             assert not fault, FAULTS[fault]
 
         self.queue(stream, work)

@@ -8,15 +8,12 @@
 enum Fault { NONE, MISALIGNED, DIVERGED };
 constexpr int MOST_THREADS = 1024, STACK_BYTES = 64 << 10;
 
-// Stands for the shorter struct of any kernel.
-struct Arguments { long words[512]; };
-
 Index threadIdx, blockIdx;
 static ucontext_t scheduler, fibers[MOST_THREADS];
 static char stacks[MOST_THREADS][STACK_BYTES];
 static long long offered[MOST_THREADS];
-static void (*kernel)(Arguments);
-static Arguments arguments;
+static void (*kernel)(const void*);
+static const void* arguments;
 static int finished, fault;
 static bool in_fiber;
 
@@ -48,9 +45,8 @@ static void run_block(int threads) {
     if (finished != threads) fault = DIVERGED;
 }
 
-extern "C" int launch(void (*function)(Arguments), const char* words, int bytes, int blocks, int threads, bool meets) {
-    kernel = function, in_fiber = meets, fault = NONE;
-    memcpy(&arguments, words, bytes);
+extern "C" int launch(void (*function)(const void*), const void* words, int blocks, int threads, bool meets) {
+    kernel = function, arguments = words, in_fiber = meets, fault = NONE;
     for (blockIdx.x = blocks; blockIdx.x--;) {
         if (meets) run_block(threads);
         else for (threadIdx.x = threads; threadIdx.x--;) run_thread();

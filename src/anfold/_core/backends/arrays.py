@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anfold._core.backends.cuda.driver import gpu
-from anfold._core.backends.cuda.memory import GpuBuffer
+from anfold._core.backends.cuda.memory import ForeignGpuBuffer, GpuBuffer
 from anfold._core.backends.memory import Buffer, ForeignBuffer, allocate
 from anfold._core.ir.dtypes import BY_NUMPY, DType
 from anfold._core.ir.layout import Layout
@@ -86,10 +86,11 @@ def copy_from_numpy(source: NDArray[Any]) -> Array:
     return array
 
 
-def share_numpy(source: NDArray[Any]) -> Array:
+def share_numpy(source: NDArray[Any], on_gpu: bool = False) -> Array:
     """An array on the memory of `source`, whose strides are whole elements."""
     layout = Layout(source.shape, tuple(stride // source.itemsize for stride in source.strides))
-    return Array(ForeignBuffer(source, source.ctypes.data, source.nbytes), 0, form_of(BY_NUMPY[source.dtype], layout))
+    buffer = (ForeignGpuBuffer if on_gpu else ForeignBuffer)(source, source.ctypes.data, source.nbytes)
+    return Array(buffer, 0, form_of(BY_NUMPY[source.dtype], layout, on_gpu))
 
 
 class _Export:
@@ -120,6 +121,11 @@ def as_numpy(array: Array, pin: bool = False) -> NDArray[Any]:
     """A NumPy view of the elements. With `pin`, the buffer stays pinned for as long as the view lives."""
     assert not array.form.on_gpu
     return np.asarray((_PinningExport if pin else _Export)(array)).view(array.type.dtype.numpy)
+
+
+def on_host(array: Array) -> NDArray[Any]:
+    """The elements of an array on either device, to be read."""
+    return as_numpy(moved(array, False))
 
 
 class Holder:

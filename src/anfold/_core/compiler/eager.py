@@ -8,6 +8,7 @@ from anfold._core.compiler.program import Program
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import build_graph
 from anfold._core.ir.op import Op
+from anfold._core.ops.routines import check_one_device
 from anfold._core.support.lru import LruCache
 
 _programs: LruCache[Program] = LruCache(8192)  # several times the distinct ops and shapes of a large model
@@ -18,6 +19,8 @@ def run(op: Op, inputs: Sequence[Array], sizes: Shape = (), overwrite: Sequence[
     key = (op, sizes, overwrite, *[array.form for array in inputs])
     program = _programs.get(key)
     if program is None:
+        if any(array.form.on_gpu for array in inputs):
+            check_one_device(op, [(array.type, array.form.on_gpu) for array in inputs])
         graph = build_graph(lambda emit, *terms: emit.apply(op, terms, sizes), tuple(array.type for array in inputs))
         donated = {place: result for result, place in enumerate(overwrite)}
         program = _programs.put(key, compile_graph(graph, [array.form for array in inputs], donated))

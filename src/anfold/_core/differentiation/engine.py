@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from anfold._core.backends.arrays import as_numpy
+from anfold._core.backends.arrays import on_host
 from anfold._core.differentiation.mode import grad_mode, mode
 from anfold._core.differentiation.tape import Edge, TapeNode, Tracked, eager
 from anfold._core.ops.arithmetic import Add
@@ -108,7 +108,7 @@ def _refuse_nan(node: TapeNode, gradient: Tracked) -> None:
     if gradient.type.size:
         plain = Tracked(gradient.value)
         any_nan: Any = plain.ne(plain).cast(gradient.dtype).sum(range(gradient.rank))
-        if as_numpy(any_nan.value):
+        if on_host(any_nan.value):
             where = "Its forward ran" if node.source else "Run its forward under detect_anomaly too, to see its line"
             message = f"the gradient of `{node.name()}` returned nan values. {where}"
             raise error(RuntimeError, "backward", message, node.source)

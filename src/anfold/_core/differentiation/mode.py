@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 from anfold._core.backends.arrays import Array
+from anfold._core.ir.dtypes import DType
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import Value
 from anfold._core.ir.op import Op
@@ -20,6 +21,8 @@ Payload: TypeAlias = Array | Value  # a tensor's value: real, or a node's result
 
 class Recorder(Protocol):
     """A trace, as differentiation sees it."""
+
+    def is_on_gpu(self, value: Value) -> bool: ...
 
     def apply(
         self, op: Op, values: Sequence[Payload], sizes: Shape, edges: Sequence[Edge | None] | None
@@ -34,13 +37,37 @@ class Recorder(Protocol):
         """Run the backward of `node`."""
 
 
+class Autocast(NamedTuple):
+    """The dtype of products on each device where autocast is on."""
+
+    cpu: DType | None = None
+    cuda: DType | None = None
+
+
 class Mode(threading.local):
     grad: bool = True
+    autocast: Autocast | None = None
+    outer_autocasts: tuple[Autocast | None, ...] = ()  # what each `with autocast` that is still open goes back to
     trace: Recorder | None = None
     detect_anomaly: bool = False
 
 
 mode = Mode()
+
+
+def is_on_gpu(value: Payload) -> bool:
+    if isinstance(value, Array):
+        return value.form.on_gpu
+    return mode.trace is not None and mode.trace.is_on_gpu(value)
+
+
+@contextlib.contextmanager
+def autocast_mode(state: Autocast | None) -> Iterator[None]:
+    before, mode.autocast = mode.autocast, state
+    try:
+        yield
+    finally:
+        mode.autocast = before
 
 
 @contextlib.contextmanager

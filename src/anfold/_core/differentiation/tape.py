@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, cast
 from anfold._core.backends.arrays import Array, form_of
 from anfold._core.compiler.eager import copy_as, run
 from anfold._core.differentiation.backward_cache import Key, Plan, plan_for
-from anfold._core.differentiation.mode import Payload, mode
+from anfold._core.differentiation.mode import Payload, is_on_gpu, mode
 from anfold._core.ir.emitter import Emitter, Term, Use, Zero
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import inline
@@ -17,7 +17,8 @@ from anfold._core.ir.layout import Layout
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import Types
 from anfold._core.ops.arithmetic import present
-from anfold._core.support.errors import Source, error, user_line
+from anfold._core.ops.routines import Transfer
+from anfold._core.support.errors import MixedDevicesError, Source, error, user_line
 from anfold._core.support.settings import settings
 
 Edge: TypeAlias = "tuple[TapeNode, int]"  # where a value's gradient goes: the node that made it, and which result it is
@@ -152,7 +153,7 @@ def frozen(value: Payload) -> Payload:
     """`value`, or a copy if another library can write to it."""
     if type(value) is Array and value.buffer.pins:
         layout = value.form.layout
-        return copy_as(value, form_of(value.type.dtype, Layout.dense(layout.shape, layout.order())))
+        return copy_as(value, form_of(value.type.dtype, Layout.dense(layout.shape, layout.order()), value.form.on_gpu))
     return value
 
 
@@ -198,13 +199,19 @@ class Tracked(Term):
         self.value = value
         self.edge = edge
 
+    def placed(self, on_gpu: bool) -> Tracked:
+        return self if is_on_gpu(self.value) == on_gpu else eager.emit(Transfer(on_gpu), [self])[0]
+
 
 class EagerEmitter(Emitter):
     """Applies each op at once, as the user's own code would: on the tape, and in the trace if there is one."""
 
     def emit(self, op: Op, inputs: Sequence[Term], sizes: Shape = ()) -> Sequence[Tracked]:
         tracked = cast("Sequence[Tracked]", inputs)
-        results, entry = apply(op, [term.value for term in tracked], sizes, [term.edge for term in tracked])
+        try:
+            results, entry = apply(op, [term.value for term in tracked], sizes, [term.edge for term in tracked])
+        except MixedDevicesError:  # what a rule makes from nothing, such as zeros, starts on the CPU
+            return self.emit(op, [term.placed(True) for term in tracked], sizes)
         return [Tracked(result, edge_of(entry, index)) for index, result in enumerate(results)]
 
 

@@ -10,11 +10,13 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
+from anfold._core.differentiation.mode import mode
+from anfold._core.frontend.autocasting import call_autocast
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir import dtypes, extents
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.layout import Ints
-from anfold._core.support.errors import error
+from anfold._core.support.errors import MixedDevicesError, error
 from anfold._core.support.settings import MAX_ELEMENTS, MAX_RANK
 
 Dims: TypeAlias = int | Sequence[int]
@@ -28,12 +30,21 @@ class BadValueError(ValueError, RuntimeError):
 PYTHON_DTYPES = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64}
 SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
 # Other kinds come from checks inside kernels, which name the user's op themselves, as they must under jit.
-RENAMED_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, NotImplementedError, OverflowError, BadValueError)
+RENAMED_ERRORS = (
+    RuntimeError,
+    TypeError,
+    ValueError,
+    IndexError,
+    NotImplementedError,
+    OverflowError,
+    BadValueError,
+    MixedDevicesError,
+)
 ERROR_FRAME = re.compile(r"^[\w.]+: |^[\w.<>]+\(\) |\n  at .*$")  # an earlier name, ours or Python's, and line
 
 
 def public(function: F, name: str = "") -> F:
-    """Give a function what all of PyTorch's have: `out=`, NumPy's keywords, and errors that begin with its name.
+    """Give a function what all of PyTorch's have: `out=`, NumPy's keywords, autocast, and errors with its name.
 
     The outermost name wins, so public functions can be built from each other and from `refuse`.
     """
@@ -43,6 +54,8 @@ def public(function: F, name: str = "") -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if mode.autocast is not None:
+            return call_autocast(mode.autocast, name, call, args, kwargs)
         try:
             if kwargs and not special.isdisjoint(kwargs):
                 return _call_with_keywords(function, name, variadic, args, kwargs)

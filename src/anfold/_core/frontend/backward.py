@@ -48,7 +48,7 @@ def backward(
     with grad_mode(create_graph):
         for owner, edge in owners:
             if owner is not None and owner._edge is not None and edge in found and owner._type == found[edge].type:
-                _accumulate(owner, tensor_of(found.pop(edge)), create_graph)
+                _accumulate(owner, tensor_of(found.pop(edge).placed(owner._on_gpu)), create_graph)
     for observer in list(backward_observers) if reached else ():
         observer._after_backward(reached)
 
@@ -71,14 +71,15 @@ def grad(
     if materialize_grads and allow_unused is False:
         raise error(ValueError, "autograd.grad", "materialize_grads=True needs allow_unused to be True or None")
     roots = _roots("autograd.grad", outputs, grad_outputs, create_graph)
-    edges = _edges("autograd.grad", "inputs", _tensors("autograd.grad", "inputs", inputs))
+    chosen = _tensors("autograd.grad", "inputs", inputs)
+    edges = _edges("autograd.grad", "inputs", chosen)
     found = backpropagate(roots, set(edges), create_graph if retain_graph is None else retain_graph, create_graph)
     gradients: list[Tensor | None] = []
     for place, edge in enumerate(edges):
         if edge in found:
-            gradients.append(tensor_of(found[edge]))
+            gradients.append(tensor_of(found[edge].placed(chosen[place]._on_gpu)))
         elif materialize_grads:
-            gradients.append(filler := zeros(edge[0].types[edge[1]]))
+            gradients.append(filler := zeros(edge[0].types[edge[1]], chosen[place]._on_gpu))
             if create_graph:
                 filler._become_leaf()
         elif allow_unused:
@@ -96,8 +97,12 @@ def tensor_of(term: Tracked) -> Tensor:
     return Tensor._wrap(term.value, term.edge)
 
 
-def zeros(type: TensorType) -> Tensor:
-    return tensor_of(cast("Tracked", eager.full(type, 0)))
+def _full(type: TensorType, number: int, on_gpu: bool) -> Tracked:
+    return cast("Tracked", cast("Tracked", eager.constant(number, type.dtype)).placed(on_gpu).broadcast(type.shape))
+
+
+def zeros(type: TensorType, on_gpu: bool = False) -> Tensor:
+    return tensor_of(_full(type, 0, on_gpu))
 
 
 def get_grad(tensor: Tensor) -> Tensor | None:
@@ -161,7 +166,7 @@ def _seed(op: str, output: Tensor, seed: object) -> Tracked:
         if output._type.size != 1:
             message = f"grad can be implicitly created only for scalar outputs, got shape {list(output._shape)}"
             raise error(RuntimeError, op, f"{message}. Reduce the output, or pass its gradient")
-        return cast("Tracked", eager.full(output._type, 1))
+        return _full(output._type, 1, output._on_gpu)
     if not isinstance(seed, Tensor):
         raise error(TypeError, op, f"a gradient must be a tensor or None, got {type(seed).__name__}")
     if seed._shape != output._shape:

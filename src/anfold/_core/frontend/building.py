@@ -63,13 +63,19 @@ def filled(x: Tensor, shape: Ints) -> Tensor:
     return apply(Fill() if mode.trace is None else Broadcast(), x, sizes=shape)
 
 
-def repeated(number: Number, dtype: DType, shape: Ints) -> Tensor:
-    return filled(constant(number, dtype), check_limits(shape))
+def repeated(number: Number, dtype: DType, shape: Ints, other: Tensor | None) -> Tensor:
+    """On the device of `other`, or else on the CPU."""
+    return filled(beside(constant(number, dtype), other), check_limits(shape))
 
 
-def iota(extent: int, axes_after: int = 0) -> Tensor:
+def iota(extent: int, other: Tensor | None, axes_after: int = 0) -> Tensor:
     """0, 1, 2, ... as int64, shaped to broadcast along the axis that has `axes_after` more behind it."""
-    return reshaped(apply(Iota(), sizes=check_limits((extent,))), (extent,) + (1,) * axes_after)
+    return reshaped(beside(apply(Iota(), sizes=check_limits((extent,))), other), (extent,) + (1,) * axes_after)
+
+
+def beside(x: Tensor, other: Tensor | None) -> Tensor:
+    """`x` on the GPU if `other` is there."""
+    return x._placed(True) if other is not None and other._on_gpu else x
 
 
 def require(x: Tensor, condition: Tensor, caller: str, message: str) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
-from anfold._core.backends.arrays import Array, Holder
+from anfold._core.backends.arrays import Array, Holder, moved
 from anfold._core.compiler.eager import copy_into
 from anfold._core.differentiation.mode import Payload, Recorder, mode
 from anfold._core.differentiation.tape import Tracked, eager, frozen
@@ -58,7 +58,7 @@ def escaped_error() -> RuntimeError:
 
 
 class Cell(Holder):
-    """The storage that a tensor shares with its views. `version` counts the writes."""
+    """The storage that a tensor shares with its views. It stays on one device. `version` counts the writes."""
 
     __slots__ = ("version",)
     value: Payload
@@ -85,7 +85,7 @@ class Cell(Holder):
         if old.buffer.pins:
             copy_into(old, cast("Array", frozen(value)))
         else:
-            self.value = frozen(value)
+            self.value = moved(cast("Array", frozen(value)), old.form.on_gpu)
         self.version += 1
 
 

@@ -11,8 +11,8 @@ from anfold._core.frontend.devices import (
     DeviceLike,
     MemoryFormat,
     arranged,
-    check_device,
     contiguous_format,
+    is_gpu,
     preserve_format,
 )
 from anfold._core.frontend.properties import is_contiguous
@@ -45,12 +45,12 @@ def to(
 ) -> Tensor:
     """`to(dtype)`, `to(device, dtype=None)` or `to(other)`. The tensor itself, if nothing would change.
 
-    Every transfer has finished when this returns, which `non_blocking` allows but does not demand.
+    The source of a transfer may change as soon as this returns, which `non_blocking` allows but does not demand.
     """
     if args:
         first, *rest = args
         if isinstance(first, Tensor):
-            dtype = first._dtype
+            device, dtype = first.device, first._dtype
         elif type(first) is DType or (isinstance(first, type) and first in PYTHON_DTYPES):
             dtype = dtype_of(first)
         else:
@@ -58,8 +58,9 @@ def to(
         if len(rest) > 2 or not all(isinstance(flag, bool) for flag in rest):
             raise refuse(f"expected only non_blocking and copy after the device and dtype, got {rest}", TypeError)
         copy = rest[1] if len(rest) == 2 else copy
-    check_device(device)
     dtype = dtype_of(dtype, input._dtype)
+    if device is not None and (there := input._placed(is_gpu(device))) is not input:
+        input, copy = arranged(there, None, input), False
     if dtype is not input._dtype:
         return arranged(apply(Cast(dtype), input), memory_format, input)
     if copy:
@@ -69,12 +70,12 @@ def to(
 
 @public
 def type_as(input: Tensor, other: Tensor) -> Tensor:
-    return to(input, dtype=other._dtype)
+    return to(input, other.device, other._dtype)
 
 
 @public
 def cpu(input: Tensor, memory_format: MemoryFormat | None = None) -> Tensor:
-    return to(input, memory_format=memory_format)
+    return to(input, "cpu", memory_format=memory_format)
 
 
 @public

@@ -50,6 +50,11 @@ def rebuild(cls: type[T], dtype: DType, shape: Ints, elements: bytes, requires_g
     return cls._wrap(copy_from_numpy(np.frombuffer(elements, dtype.numpy).reshape(shape))).requires_grad_(requires_grad)
 
 
+def rebuild_on_gpu(cls: type[T], dtype: DType, shape: Ints, elements: bytes, requires_grad: bool) -> T:
+    """As `rebuild`, and as lasting."""
+    return cls._alias(rebuild(cls, dtype, shape, elements, False)._placed(True)).requires_grad_(requires_grad)
+
+
 def reduce(x: Tensor) -> tuple[Any, ...]:
     arguments = type(x), x._dtype, x._shape, values_of(x, "pickle").tobytes(), x.requires_grad
-    return rebuild, arguments, _user_attributes(x) or None
+    return rebuild_on_gpu if x._on_gpu else rebuild, arguments, _user_attributes(x) or None

@@ -15,7 +15,7 @@ from anfold._core.frontend import devices
 from anfold._core.frontend.arguments import Dims, dtype_of, integer, public, refuse, shape_of
 from anfold._core.frontend.building import filled, fresh, iota
 from anfold._core.frontend.conversion import to
-from anfold._core.frontend.devices import DeviceLike, MemoryFormat, arranged, check_device
+from anfold._core.frontend.devices import GPU, DeviceLike, MemoryFormat, arranged, is_gpu
 from anfold._core.frontend.exchange import can_share, dtype_of_array, from_numpy, number_of
 from anfold._core.frontend.host_scalars import HostScalar
 from anfold._core.frontend.promotion import Operand, convert, defaults, element, number_dtype, promote_types
@@ -56,17 +56,24 @@ def created(
 ) -> Tensor:
     """The tensor that `make` gives for the chosen dtype, once the options are found good."""
     dtype = dtype_of(dtype, default)
-    check_device(device)
+    on_gpu = is_gpu(device)
     if layout is not None and layout is not devices.strided:
         raise refuse(f"layout must be anfold.strided, got {layout!r}", TypeError)
     if pin_memory:
-        raise refuse("pin_memory=True needs an accelerator, and there is none")
+        raise refuse("pin_memory=True is not supported")
     if requires_grad and not dtype.is_floating_point:
         raise refuse(f"only tensors of a floating-point dtype can require gradients, got {dtype.name}")
     result = make(dtype)
+    if device is not None:
+        result = result._placed(on_gpu)
     if requires_grad:
         result._become_leaf()
     return result
+
+
+def like(input: Tensor, options: Options) -> Options:
+    """The options, with the device of `input` unless they name one."""
+    return options | {"device": GPU} if options.get("device") is None and input._on_gpu else options
 
 
 def _members(data: Any) -> list[Any]:
@@ -157,7 +164,8 @@ def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike | None =
 
 def _full(shape: Ints, value: Operand, default: DType, options: Options) -> Tensor:
     number = Tensor._alias(value) if isinstance(value, Tensor) else value
-    return created(lambda dtype: filled(element(number, dtype), shape), default, **options)
+    on_gpu = is_gpu(options.get("device"))
+    return created(lambda dtype: filled(element(number, dtype)._placed(on_gpu), shape), default, **options)
 
 
 @public
@@ -188,7 +196,7 @@ def empty(*size: Dims, memory_format: MemoryFormat | None = None, **options: Unp
 def full_like(
     input: Tensor, fill_value: Operand, *, memory_format: MemoryFormat | None = None, **options: Unpack[Options]
 ) -> Tensor:
-    return arranged(_full(input._shape, fill_value, input._dtype, options), memory_format, input)
+    return arranged(_full(input._shape, fill_value, input._dtype, like(input, options)), memory_format, input)
 
 
 @public
@@ -206,17 +214,17 @@ empty_like = public(zeros_like, "empty_like")
 
 @public
 def new_full(input: Tensor, size: Sequence[int], fill_value: Operand, **options: Unpack[Options]) -> Tensor:
-    return _full(shape_of(size), fill_value, input._dtype, options)
+    return _full(shape_of(size), fill_value, input._dtype, like(input, options))
 
 
 @public
 def new_zeros(input: Tensor, *size: Dims, **options: Unpack[Options]) -> Tensor:
-    return _full(shape_of(size), 0, input._dtype, options)
+    return _full(shape_of(size), 0, input._dtype, like(input, options))
 
 
 @public
 def new_ones(input: Tensor, *size: Dims, **options: Unpack[Options]) -> Tensor:
-    return _full(shape_of(size), 1, input._dtype, options)
+    return _full(shape_of(size), 1, input._dtype, like(input, options))
 
 
 new_empty = public(new_zeros, "new_empty")
@@ -225,7 +233,7 @@ new_empty = public(new_zeros, "new_empty")
 @public
 def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
     options["dtype"] = options.get("dtype") or input._dtype
-    return tensor(data, **options)
+    return tensor(data, **like(input, options))
 
 
 @public
@@ -250,7 +258,7 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Opt
 
     def make(dtype: DType) -> Tensor:
         count = -((start - end) // step) if whole else math.ceil((end - start) / step)
-        steps = iota(count) if whole else convert(iota(count), dtypes.float64)
+        steps = iota(count, None) if whole else convert(iota(count, None), dtypes.float64)
         steps = steps if step == 1 else steps * step
         return convert(steps + start if start else steps, dtype)
 
@@ -261,7 +269,10 @@ def _evenly_spaced(start: Operand, end: Operand, steps: int) -> Tensor:
     if integer(steps, "steps") < 0:
         raise refuse(f"the number of steps cannot be negative, got {steps}")
     first, last = (Tensor._alias(element(value, dtypes.float64)) for value in (start, end))
-    places, step = convert(iota(steps), dtypes.float64), (last - first) / max(steps - 1, 1)
+    places, step = (
+        convert(iota(steps, first if first._on_gpu else last), dtypes.float64),
+        (last - first) / max(steps - 1, 1),
+    )
     return (first + step * places).where(places < max(steps // 2, 1), last - step * (steps - 1 - places))
 
 
@@ -278,17 +289,16 @@ def logspace(start: Operand, end: Operand, steps: int, base: float = 10.0, **opt
 @public
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     rows, columns = shape_of((n, n if m is None else m))
-    return created(lambda dtype: convert(iota(rows, 1) == iota(columns), dtype), defaults.dtype, **options)
+    return created(lambda dtype: convert(iota(rows, None, 1) == iota(columns, None), dtype), defaults.dtype, **options)
 
 
 def _from_sizes_or_data(dtype: DType, *args: Any, device: DeviceLike | None = None) -> Tensor:
     """What the constructors `Tensor(...)` and `LongTensor(...)` make."""
-    check_device(device)
     if len(args) == 1 and isinstance(args[0], Tensor):
-        return to(args[0], dtype).view(args[0]._shape)
+        return to(args[0], device, dtype).view(args[0]._shape)
     if len(args) == 1 and hasattr(args[0], "__len__") and not isinstance(args[0], Size):
-        return as_tensor(args[0], dtype)
-    return zeros(*args or (0,), dtype=dtype)
+        return as_tensor(args[0], dtype, device)
+    return zeros(*args or (0,), dtype=dtype, device=device)
 
 
 from_sizes_or_data = public(_from_sizes_or_data, "Tensor")

@@ -7,6 +7,7 @@ import enum
 import re
 from typing import TypeAlias
 
+from anfold._core.backends.cuda.driver import started
 from anfold._core.frontend.arguments import integer, refuse
 from anfold._core.frontend.promotion import arranged_like
 from anfold._core.frontend.tensor import Tensor
@@ -47,12 +48,21 @@ class device:
         return f"device(type={self.type!r}" + (")" if self.index is None else f", index={self.index})")
 
 
-CPU = device("cpu")
+CPU, GPU = device("cpu"), device("cuda", 0)
 
 
-def check_device(wanted: DeviceLike | None) -> None:
-    if wanted is not None and wanted is not CPU and device(wanted).type != "cpu":
-        raise refuse(f"the device '{device(wanted)}' is not available: tensors can only be on 'cpu'")
+def is_gpu(wanted: DeviceLike | None, default: bool = False) -> bool:
+    """Whether a device, which must be usable, is the GPU."""
+    if wanted is None:
+        return default
+    if wanted is CPU or (chosen := device(wanted)).type == "cpu":
+        return False
+    if chosen.type != "cuda":
+        raise refuse(f"the device '{chosen}' is not available: tensors can only be on 'cpu' or 'cuda'")
+    started()
+    if chosen.index:
+        raise refuse(f"the device '{chosen}' is not available: a process uses one GPU. Set CUDA_VISIBLE_DEVICES")
+    return True
 
 
 class Named(enum.Enum):

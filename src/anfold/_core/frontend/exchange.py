@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anfold._core.backends.arrays import Array, as_numpy, copy_from_numpy, form_of, share_numpy
+from anfold._core.backends.arrays import Array, as_numpy, copy_from_numpy, form_of, on_host, share_numpy
+from anfold._core.backends.cuda.driver import gpu
 from anfold._core.compiler.eager import copy_as
 from anfold._core.differentiation.mode import mode
 from anfold._core.frontend.arguments import public, refuse
 from anfold._core.frontend.cells import Cell, steps_between
-from anfold._core.frontend.devices import DeviceLike, check_device
+from anfold._core.frontend.devices import DeviceLike, is_gpu
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir import dtypes
 from anfold._core.ir.dtypes import DType
@@ -23,9 +24,10 @@ from anfold._core.support.errors import error
 
 __all__ = ["from_dlpack", "from_numpy", "to_dlpack"]
 
-DLPACK_CPU = (1, 0)
+DLPACK_CPU, DLPACK_CUDA = 1, 2
 DLPACK_UNSIGNED, DLPACK_BFLOAT = 1, 4
-DLPACK_TYPE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}  # of the type code, in the struct of each capsule
+DLPACK_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}  # in the struct of each capsule
+DLPACK_DEVICE_OFFSET, DLPACK_TYPE_OFFSET = 8, 20  # in that tensor
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -48,7 +50,7 @@ def values_of(x: Tensor, op: str) -> NDArray[Any]:
     check_not_traced(op)
     array = x._read()
     assert isinstance(array, Array)
-    return as_numpy(array)
+    return on_host(array)
 
 
 def number_of(x: Tensor, op: str, kind: type[Exception] = RuntimeError) -> Any:
@@ -82,7 +84,7 @@ def _settled(x: Tensor, op: str) -> Array:
     if not cell.value.buffer.pins:
         dtype, shape = cell.value.type.dtype, cell.value.form.layout.shape
         layout = x._layout if x._view is None else steps_between(None, x._view)[0].source
-        form = form_of(dtype, Layout.dense(shape, layout.order() if layout else None))
+        form = form_of(dtype, Layout.dense(shape, layout.order() if layout else None), x._on_gpu)
         if cell.value.form is not form or not cell.is_sole_owner():
             cell.value = copy_as(cell.value, form)
             cell.version += 1
@@ -94,12 +96,17 @@ def _settled(x: Tensor, op: str) -> Array:
 def _shared(x: Tensor, op: str, kind: type[Exception] = RuntimeError) -> NDArray[Any]:
     if x._history() is not None and mode.grad and mode.trace is None:
         raise error(kind, op, f"can't call {op}() on a tensor that requires grad. Use tensor.detach().{op}() instead")
-    return as_numpy(_settled(x, op), pin=True)
+    array = _settled(x, op)
+    if array.form.on_gpu:  # NumPy only describes the memory for a capsule, and never reads it
+        array = Array(array.buffer, array.offset, form_of(array.type.dtype, array.form.layout))
+    return as_numpy(array, pin=True)
 
 
 def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
     """A NumPy array on the same memory. bfloat16 becomes the type of that name in `ml_dtypes`."""
-    return _shared(Tensor._alias(input) if force else input, "numpy")
+    if input._on_gpu and not force:
+        raise error(TypeError, "numpy", "can't convert a tensor on cuda:0 to NumPy. Use Tensor.cpu() first")
+    return _shared(Tensor._alias(input)._placed(False) if force else input, "numpy")
 
 
 def data_ptr(input: Tensor) -> int:
@@ -120,7 +127,7 @@ def can_share(array: NDArray[Any]) -> bool:
     return whole and array.dtype.isnative and array.flags.aligned
 
 
-def _on_memory_of(array: NDArray[Any], writable: bool) -> Tensor:
+def _on_memory_of(array: NDArray[Any], writable: bool, on_gpu: bool = False) -> Tensor:
     dtype_of_array(array)
     if not can_share(array):
         raise refuse(
@@ -128,9 +135,11 @@ def _on_memory_of(array: NDArray[Any], writable: bool) -> Tensor:
             "Copy it with anfold.tensor",
             ValueError,
         )
-    if not writable or not array.size:
-        return Tensor._wrap(copy_from_numpy(array))
-    tensor, value = object.__new__(Tensor), share_numpy(array)
+    if not array.size or not (writable or on_gpu):
+        return Tensor._wrap(copy_from_numpy(array))._placed(on_gpu)
+    tensor, value = object.__new__(Tensor), share_numpy(array, on_gpu)
+    if not writable:
+        return Tensor._wrap(value)  # which copies
     tensor._cell, tensor._type, tensor._edge = Cell(value), value.type, None
     layout = Layout(array.shape, tuple(stride // array.itemsize for stride in array.strides))
     tensor._layout = None if layout.is_row_major() else layout
@@ -145,12 +154,25 @@ def from_numpy(ndarray: NDArray[Any]) -> Tensor:
     return _on_memory_of(np.asarray(ndarray), ndarray.flags.writeable)
 
 
+def _description(capsule: object) -> int:
+    name = _capsule_name(capsule)
+    if name not in DLPACK_TENSOR_OFFSETS:
+        raise refuse("expected a DLPack capsule that has not been used yet")
+    return int(_capsule_pointer(capsule, name) + DLPACK_TENSOR_OFFSETS[name])
+
+
+def _relabel(capsule: object, old: int, new: int) -> bool:
+    """Change the kind of a capsule's first device, since NumPy's DLPack support knows only the CPU."""
+    kind_and_index = (ctypes.c_int32 * 2).from_address(_description(capsule) + DLPACK_DEVICE_OFFSET)
+    found = list(kind_and_index) == [old, 0]
+    if found:
+        kind_and_index[0] = new
+    return found
+
+
 def _retype(capsule: object, old: int, new: int) -> bool:
     """Change the type code of a capsule of 16-bit elements, since NumPy's DLPack support does not know bfloat16."""
-    name = _capsule_name(capsule)
-    if name not in DLPACK_TYPE_OFFSETS:
-        raise refuse("expected a DLPack capsule that has not been used yet")
-    code_and_bits = (ctypes.c_uint8 * 2).from_address(_capsule_pointer(capsule, name) + DLPACK_TYPE_OFFSETS[name])
+    code_and_bits = (ctypes.c_uint8 * 2).from_address(_description(capsule) + DLPACK_TYPE_OFFSET)
     found = list(code_and_bits) == [old, 16]
     if found:
         code_and_bits[0] = new
@@ -159,6 +181,22 @@ def _retype(capsule: object, old: int, new: int) -> bool:
 
 def to_dlpack(input: Tensor, **options: Any) -> object:
     """A DLPack capsule on the same memory. The options are those of the array API's `__dlpack__`."""
+    return _gpu_capsule(input, **options) if input._on_gpu else _capsule(input, **options)
+
+
+def _gpu_capsule(
+    x: Tensor, *, stream: object = None, max_version: object = None, dl_device: Any = None, copy: bool | None = None
+) -> object:
+    """All queued work has ended by the time this returns, so it is ordered before that of any `stream`."""
+    if dl_device is not None and tuple(dl_device) != (DLPACK_CUDA, 0):
+        raise error(BufferError, "__dlpack__", f"cannot export from cuda:0 to the device {dl_device}. Use Tensor.to")
+    capsule = _capsule(x.clone() if copy else x, max_version=max_version)
+    _relabel(capsule, DLPACK_CPU, DLPACK_CUDA)
+    gpu().synchronize()
+    return capsule
+
+
+def _capsule(input: Tensor, **options: Any) -> object:
     array = _shared(input, "__dlpack__", BufferError)
     if input._dtype is not dtypes.bfloat16:
         return array.__dlpack__(**options)
@@ -180,19 +218,25 @@ class _Offer:
 @public
 def from_dlpack(ext_tensor: Any, *, device: DeviceLike | None = None, copy: bool | None = None) -> Tensor:
     """A tensor on the memory of another library's array, or of a DLPack capsule."""
-    check_device(device)
+    is_gpu(device)
     capsule = ext_tensor
     if hasattr(ext_tensor, "__dlpack__"):
+        is_cuda = hasattr(ext_tensor, "__dlpack_device__") and ext_tensor.__dlpack_device__()[0] == DLPACK_CUDA
+        order = {"stream": int(gpu().stream)} if is_cuda else {}
         try:
-            capsule = ext_tensor.__dlpack__(max_version=(1, 0))
+            capsule = ext_tensor.__dlpack__(max_version=(1, 0), **order)
         except TypeError:  # a producer from before DLPack 1.0
-            capsule = ext_tensor.__dlpack__()
+            capsule = ext_tensor.__dlpack__(**order)
     if type(capsule).__name__ != "PyCapsule":
         raise refuse(f"expected an object with __dlpack__ or a capsule, got {type(ext_tensor).__name__}", TypeError)
+    on_gpu = _relabel(capsule, DLPACK_CUDA, DLPACK_CPU)
     is_bfloat = _retype(capsule, DLPACK_BFLOAT, DLPACK_UNSIGNED)
     has_flags = _capsule_name(capsule) != b"dltensor"
     array = np.from_dlpack(_Offer(capsule))
     writable = array.flags.writeable or not has_flags
     if copy is False and not writable:
         raise refuse("copy=False cannot be met, since the memory is read-only", ValueError)
-    return _on_memory_of(array.view(dtypes.bfloat16.numpy) if is_bfloat else array, writable and not copy)
+    if copy is False and is_gpu(device, on_gpu) != on_gpu:
+        raise refuse(f"copy=False cannot be met, since the memory is not on {device}", ValueError)
+    array = array.view(dtypes.bfloat16.numpy) if is_bfloat else array
+    return _on_memory_of(array, writable and not copy, on_gpu)._placed(is_gpu(device, on_gpu))

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import secrets
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
-from anfold._core.backends.arrays import copy_from_numpy
+from anfold._core.backends.arrays import Array, copy_from_numpy, moved
+from anfold._core.backends.cuda.driver import is_initialized
 from anfold._core.differentiation.mode import mode
 from anfold._core.frontend.arguments import integer, public, refuse
-from anfold._core.frontend.devices import CPU, DeviceLike, check_device
+from anfold._core.frontend.devices import CPU, GPU, DeviceLike, is_gpu
 from anfold._core.frontend.exchange import values_of
 from anfold._core.frontend.tensor import Tensor, apply_all
 from anfold._core.ir import dtypes
@@ -21,6 +22,7 @@ from anfold._core.support.errors import error
 
 __all__ = ["Generator", "default_generator", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
 
+GPU_STREAM = 1 << 31  # one seed must not give the two devices the same numbers
 STATE_WORD = np.dtype("<i8")
 STATE_BYTES = 3 * STATE_WORD.itemsize  # key, counter and seed
 
@@ -43,12 +45,11 @@ def _key_and_counter(state: bytes) -> Tensor:
 class Generator:
     """A stream of counter-based random numbers."""
 
-    device = CPU
     _stream = 0
 
     def __init__(self, device: DeviceLike = "cpu") -> None:
         _check_eager("Generator")
-        public(check_device, "Generator")(device)
+        self.device = GPU if public(is_gpu, "Generator")(device) else CPU
         self._seed = 0
         self._state = _key_and_counter(_first_state(0))
 
@@ -60,7 +61,15 @@ class Generator:
 
     def _switched(self, state: bytes) -> bytes:
         """To or from this stream's key. A seed or a saved state belongs to no stream, so any rank can take it."""
-        return (int.from_bytes(state[:4], "little") ^ self._stream).to_bytes(4, "little") + state[4:]
+        stream = self._stream ^ (GPU_STREAM if self.device is GPU else 0)
+        return (int.from_bytes(state[:4], "little") ^ stream).to_bytes(4, "little") + state[4:]
+
+    def _current(self) -> Tensor:
+        """The state to draw from. It moves to a GPU only now, so that seeding needs none."""
+        cell = self._state._cell
+        if self.device is GPU:
+            cell.value = moved(cast("Array", cell.value), True)
+        return self._state
 
     def _take_stream(self, stream: int) -> None:
         """From now on, draw other numbers than generators with the same seed and another `stream`."""
@@ -96,34 +105,41 @@ class Generator:
         return self._restore(values_of(new_state, "set_state").tobytes(), "set_state")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Generator, (), self._state_bytes()
+        return Generator, (str(self.device),), self._state_bytes()
 
     def __setstate__(self, state: bytes) -> None:
         self._restore(state, "Generator")
 
 
-default_generator = Generator()
-default_generator.seed()
+default_generator, gpu_generator = Generator(), Generator()
+gpu_generator.device = GPU
+gpu_generator.manual_seed(default_generator.seed())
 
 
-def draw(op: Draw, shape: Ints, generator: Generator | None = None) -> Tensor:
-    """The next numbers of a generator."""
+def default_states() -> list[Tensor]:
+    """The states of the default generators of the devices in use."""
+    return [default_generator._current(), *([gpu_generator._current()] if is_initialized() else [])]
+
+
+def draw(op: Draw, shape: Ints, generator: Generator | None, on_gpu: bool) -> Tensor:
+    """The next numbers of a generator, by default that of the device which they are for."""
     if generator is None:
-        generator = default_generator
+        generator = gpu_generator if on_gpu else default_generator
     elif not isinstance(generator, Generator):
         raise refuse(f"generator must be an anfold.Generator, got {type(generator).__name__}", TypeError)
-    numbers, state = apply_all(op, generator._state, sizes=shape)
+    numbers, state = apply_all(op, generator._current(), sizes=shape)
     generator._state._assign(state, op.name)
-    return numbers
+    return numbers._placed(on_gpu)
 
 
 def manual_seed(seed: int) -> Generator:
-    """Seed the default generator."""
+    """Seed the default generator of each device."""
+    gpu_generator.manual_seed(int(seed))
     return default_generator.manual_seed(int(seed))
 
 
 def seed() -> int:
-    return default_generator.seed()
+    return gpu_generator.manual_seed(default_generator.seed()).initial_seed()
 
 
 def initial_seed() -> int:

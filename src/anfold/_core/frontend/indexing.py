@@ -19,7 +19,7 @@ from anfold._core.frontend.arguments import (
     shape_of,
     with_extent,
 )
-from anfold._core.frontend.building import at_least_1d, flattened, fresh, repeated, reshaped, sliced, stretched
+from anfold._core.frontend.building import at_least_1d, beside, flattened, fresh, repeated, reshaped, sliced, stretched
 from anfold._core.frontend.promotion import Operand, constant, convert, element, evaluate
 from anfold._core.frontend.selection import check_mask, coordinates
 from anfold._core.frontend.tensor import Tensor, apply, apply_in_place
@@ -131,7 +131,7 @@ class Scattering(NamedTuple):
         return with_extent(self.updates._shape, self.axis, x._shape[self.axis])
 
     def _put(self, combine: str, into: Tensor, number: float) -> Tensor:
-        updates = stretched(constant(number, into._dtype), self.updates._shape)
+        updates = stretched(beside(constant(number, into._dtype), into), self.updates._shape)
         return apply(self.op(combine), into, updates, self.places)
 
     def applied_to(self, x: Tensor) -> Tensor:
@@ -147,7 +147,7 @@ class Scattering(NamedTuple):
         result = apply(self.op(), x, self.updates, self.places)
         if self.reduce != "mean":
             return result
-        counts = self._put("add", repeated(self.include_self, int64, x._shape), 1).clamp_min(1)
+        counts = self._put("add", repeated(self.include_self, int64, x._shape, x), 1).clamp_min(1)
         return result / counts if x._dtype.is_floating_point else convert(result // counts, x._dtype)
 
 
@@ -179,7 +179,7 @@ def _elements(x: Tensor, dim: int, index: Tensor, source: Operand, op: str) -> S
     places = reshaped(index, (0,) * len(table._shape)) if 0 in index._shape else at_least_1d(index)
     _check_covers(table, places, axis, "input")
     if not isinstance(source, Tensor):
-        updates = stretched(element(source, x._dtype), places._shape)
+        updates = stretched(beside(element(source, x._dtype), x), places._shape)
     elif 0 in index._shape:
         updates = reshaped(sliced(flattened(source), 0, 0, 0), places._shape)
     else:
@@ -256,8 +256,10 @@ index_reduce, index_reduce_ = _scatterers(_plan_index_reduce)
 @public
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     axis, places, _ = _slice_places(input, dim, index, "index_fill", wrap=True)
-    unmarked = repeated(False, bool_, (input._shape or (1,))[axis : axis + 1])
-    marked = apply(Scatter(0, False, ""), unmarked, stretched(constant(True, bool_), places._shape), places)
+    unmarked = repeated(False, bool_, (input._shape or (1,))[axis : axis + 1], input)
+    marked = apply(
+        Scatter(0, False, ""), unmarked, stretched(beside(constant(True, bool_), input), places._shape), places
+    )
     return input.masked_fill(
         reshaped(marked, input._shape[axis : axis + 1] + (1,) * len(input._shape[axis + 1 :])), value
     )
@@ -272,7 +274,7 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     taken = flattened(stretched(mask, shape)).cumsum(0)
     enough = Require(OutOfRangeError, "masked_scatter", "the mask has more true elements than the source's {0}")
     taken = apply(enough, taken, taken <= source._type.size, sizes=(source._type.size,))
-    supply = apply(Concat(0), repeated(0, source._dtype, (1,)), flattened(source))
+    supply = apply(Concat(0), repeated(0, source._dtype, (1,), source), flattened(source))
     return reshaped(apply(Gather(0, False), supply, taken), shape).where(mask, input)
 
 

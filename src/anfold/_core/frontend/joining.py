@@ -103,7 +103,7 @@ def block_diag(*tensors: Tensor) -> Tensor:
     for block in blocks:
         check_rank(block, 0, 2)
         height, after = block._shape[0], start + block._shape[1]
-        left, right = (repeated(0, block._dtype, (height, gap)) for gap in (start, width - after))
+        left, right = (repeated(0, block._dtype, (height, gap), block) for gap in (start, width - after))
         rows.append(cat([left, block, right], 1))
         start = after
     return cat(rows)

@@ -31,10 +31,23 @@ class Methods(Functions, GradientMethods):
         tensor.__class__ = cls
         return tensor  # type: ignore[no-any-return]
 
-    device = devices.CPU
     layout = devices.strided
-    is_cpu = True
-    is_cuda = is_sparse = is_meta = False
+    is_sparse = is_meta = False
+
+    @property
+    def device(self: Tensor) -> devices.device:
+        return devices.GPU if self._on_gpu else devices.CPU
+
+    @property
+    def is_cuda(self: Tensor) -> bool:
+        return self._on_gpu
+
+    @property
+    def is_cpu(self: Tensor) -> bool:
+        return not self._on_gpu
+
+    def get_device(self: Tensor) -> int:
+        return 0 if self._on_gpu else -1
 
     @property
     def shape(self: Tensor) -> Size:
@@ -71,8 +84,8 @@ class Methods(Functions, GradientMethods):
         return self
 
     def new(self: Tensor, *args: Any, device: devices.DeviceLike | None = None) -> Tensor:
-        """Like the constructor, with this tensor's dtype."""
-        return from_sizes_or_data(self._dtype, *args, device=device)
+        """Like the constructor, with this tensor's dtype and device."""
+        return from_sizes_or_data(self._dtype, *args, device=self.device if device is None else device)
 
     __add__ = direct(arithmetic.ADD, arithmetic.add)
     __radd__ = reflected(arithmetic.add)
@@ -158,8 +171,8 @@ class Methods(Functions, GradientMethods):
     __array_priority__ = 1000  # so that NumPy leaves `array * tensor` to the tensor
     __dlpack__ = exchange.to_dlpack
 
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return exchange.DLPACK_CPU
+    def __dlpack_device__(self: Tensor) -> tuple[int, int]:
+        return exchange.DLPACK_CUDA if self._on_gpu else exchange.DLPACK_CPU, 0
 
     def __array__(self: Tensor, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(exchange.numpy(self), dtype, copy=copy)

@@ -21,7 +21,7 @@ P = ParamSpec("P")
 
 def overwrite(target: Tensor, source: Tensor, op: str) -> Tensor:
     """Write `source`, which has the dtype of `target`, into all of it."""
-    shape = target._shape
+    shape, source = target._shape, source._placed(target._on_gpu)
     if source._shape != shape and joint_shape(source._shape, shape) != shape:
         raise refuse(f"cannot broadcast {list(source._shape)} to the written tensor's {list(shape)}")
     if mode.grad and target._history() is not None:  # the old elements get a gradient of zero, not none

@@ -109,7 +109,7 @@ def _owners(counts: Tensor, total: int | None) -> Tensor:
         )
         total = item(found)
     require(found, found == total, "repeat_interleave", "the repeats sum to {value}, not to output_size")
-    owners = search_sorted(counts.cumsum(0), iota(*shape_of(total)), right=True)
+    owners = search_sorted(counts.cumsum(0), iota(shape_of(total)[0], counts), right=True)
     return apply(CheckIndex("repeat_interleave", False), owners.clamp_max(counts._shape[0] - 1), sizes=counts._shape)
 
 
@@ -138,7 +138,7 @@ def _above_diagonal(x: Tensor, offset: int) -> tuple[Tensor, int]:
     """How far each element of the last two axes lies above the main diagonal, and the offset to compare that with."""
     check_rank(x, 2)
     rows, columns = x._shape[-2:]
-    return iota(columns) - iota(rows, 1), min(max(integer(offset, "diagonal"), -rows), columns)
+    return iota(columns, x) - iota(rows, x, 1), min(max(integer(offset, "diagonal"), -rows), columns)
 
 
 @public
@@ -159,7 +159,7 @@ def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -
     axes, side = axes_of((dim1, dim2), len(input._shape) + 1), input._shape[-1] + abs(integer(offset, "offset"))
     batch = iter(input._shape)
     result = repeated(
-        0, input._dtype, tuple([side if axis in axes else next(batch) for axis in range(len(input._shape) + 1)])
+        0, input._dtype, tuple([side if axis in axes else next(batch) for axis in range(len(input._shape) + 1)]), input
     )
     diagonal(result, offset, *axes).copy_(input)
     return result
@@ -188,14 +188,14 @@ def fill_diagonal_(input: Tensor, fill_value: Operand, wrap: bool = False) -> Te
     check_rank(input, 2)
     if len(input._shape) > 2 and len(set(input._shape)) > 1:
         raise refuse(f"all dimensions must be of equal size, got {list(input._shape)}")
-    rows, *others = (iota(extent, len(input._shape) - 1 - axis) for axis, extent in enumerate(input._shape))
+    rows, *others = (iota(extent, input, len(input._shape) - 1 - axis) for axis, extent in enumerate(input._shape))
     rows = rows % (input._shape[1] + 1) if wrap else rows
     return input.masked_fill_(functools.reduce(operator.and_, [rows == other for other in others]), fill_value)
 
 
 def _triangle_indices(name: str, cut: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
     def indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
-        inside = cut(repeated(True, bool_, shape_of((row, col))), offset)
+        inside = cut(repeated(True, bool_, shape_of((row, col)), None), offset)
         reach = offset if cut is tril else col - row - offset  # an upper triangle is a lower one, turned
         count = sum(min(max(place + reach + 1, 0), col) for place in range(row))
         places = true_places_of_count(inside, count)

@@ -93,7 +93,7 @@ def _quantifier(name: str, op: type[Amax | Amin], vacuous: bool) -> Callable[...
     def quantify(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
         axes = () if dim in ((), []) else reduced_axes(dim, len(input._shape))
         if 0 in input._shape:
-            result = repeated(vacuous, bool_, reduced_shape(input._shape, axes, keepdim))
+            result = repeated(vacuous, bool_, reduced_shape(input._shape, axes, keepdim), input)
         else:
             result = reduced(op, truth(input), axes, keepdim)
         return convert(result, uint8) if input._dtype is uint8 else result
@@ -203,7 +203,7 @@ def _running_extreme(x: Tensor, keys: Tensor, dim: int) -> ValuesAndIndices:
     """The elements of `x` at the latest places where `keys` was greatest so far."""
     axis, keys = axis_of(dim, len(x._shape)), at_least_1d(keys)
     leads = (keys == apply(RunningMax(axis), keys)) | isnan(keys)
-    places = apply(RunningMax(axis), where(leads, iota(keys._shape[axis], len(keys._shape) - 1 - axis), 0))
+    places = apply(RunningMax(axis), where(leads, iota(keys._shape[axis], keys, len(keys._shape) - 1 - axis), 0))
     values = apply(Gather(axis, True), at_least_1d(x), places)
     return ValuesAndIndices(reshaped(values, x._shape), reshaped(places, x._shape))
 

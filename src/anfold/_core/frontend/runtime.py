@@ -2,27 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 from anfold._core.frontend.arguments import check_choice, integer, public, refuse
-from anfold._core.frontend.devices import CPU, DeviceLike, check_device, device
+from anfold._core.frontend.devices import CPU, DeviceLike, device, is_gpu
 from anfold._core.support.settings import MAX_THREADS, settings
 
 __all__ = [
     "are_deterministic_algorithms_enabled", "get_default_device", "get_float32_matmul_precision", "get_num_threads",
     "set_default_device", "set_float32_matmul_precision", "set_num_threads", "use_deterministic_algorithms",
 ]  # fmt: skip
-
-
-@dataclasses.dataclass(slots=True)
-class Permissions:
-    """What the user allows or demands. Results on a CPU are always deterministic and in full precision."""
-
-    deterministic: bool = False
-    matmul_precision: str = "highest"
-
-
-permissions = Permissions()
 
 
 @public
@@ -39,25 +26,25 @@ def get_num_threads() -> int:
 
 @public
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
-    """Demand the same results on every run. Every CPU kernel gives them, so there is never anything to warn of."""
+    """Demand the same results on every run. Every op can give them, so there is never anything to warn of."""
     if not isinstance(mode, bool) or not isinstance(warn_only, bool):
         raise refuse(f"expected True or False, got {mode!r} and warn_only={warn_only!r}", TypeError)
-    permissions.deterministic = mode
+    settings.gpu = settings.gpu._replace(deterministic=mode)
 
 
 def are_deterministic_algorithms_enabled() -> bool:
-    return permissions.deterministic
+    return settings.gpu.deterministic
 
 
 @public
 def set_float32_matmul_precision(precision: str) -> None:
-    """Allow less precise float32 products. CPU kernels make no use of that."""
+    """Below "highest", a GPU may round the operands of float32 products to TF32. A CPU never does."""
     check_choice(precision, "precision", ("highest", "high", "medium"))
-    permissions.matmul_precision = precision
+    settings.gpu = settings.gpu._replace(product_precision=precision)
 
 
 def get_float32_matmul_precision() -> str:
-    return permissions.matmul_precision
+    return settings.gpu.product_precision
 
 
 def get_default_device() -> device:
@@ -66,4 +53,5 @@ def get_default_device() -> device:
 
 @public
 def set_default_device(device: DeviceLike | None) -> None:
-    check_device(device)
+    if is_gpu(device):
+        raise refuse("only 'cpu' can be the default. Pass device= or use .to", NotImplementedError)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Unpack
+from typing import Any, TypeAlias, Unpack
 
 from anfold._core.frontend.arguments import (
     Dims,
@@ -17,15 +17,15 @@ from anfold._core.frontend.arguments import (
     shape_of,
 )
 from anfold._core.frontend.building import fresh, require, sliced, stretched
-from anfold._core.frontend.creation import Options, created
-from anfold._core.frontend.devices import MemoryFormat, arranged
+from anfold._core.frontend.creation import Options, created, like
+from anfold._core.frontend.devices import MemoryFormat, arranged, is_gpu
 from anfold._core.frontend.generators import Generator, draw
 from anfold._core.frontend.promotion import Operand, convert, defaults, result_dtype
 from anfold._core.frontend.sorting import search_sorted
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir.dtypes import DType, Kind, extremes, float32, float64, int64, widened
 from anfold._core.ir.layout import Ints
-from anfold._core.ops.random import PRECISION, Normal, RandomBits, Uniform
+from anfold._core.ops.random import PRECISION, Draw, Normal, RandomBits, Uniform
 from anfold._core.ops.reductions import Argsort
 
 __all__ = [
@@ -35,17 +35,27 @@ __all__ = [
 
 LOW_63_BITS = 2**63 - 1
 
+Source: TypeAlias = Callable[[Draw, Ints], Tensor]
 
-def _floats(kind: type[Uniform | Normal], shape: Ints, generator: Generator | None) -> Callable[[DType], Tensor]:
+
+def _source(generator: Generator | None, on_gpu: bool) -> Source:
+    return lambda op, shape: draw(op, shape, generator, on_gpu)
+
+
+def _source_for(generator: Generator | None, options: Options) -> Source:
+    return _source(generator, is_gpu(options.get("device")))
+
+
+def _floats(kind: type[Uniform | Normal], shape: Ints, source: Source) -> Callable[[DType], Tensor]:
     def make(dtype: DType) -> Tensor:
         if not dtype.is_floating_point:
             raise refuse(f"expected a floating-point dtype, got {dtype.name}", NotImplementedError)
-        return draw(kind(dtype), shape, generator)
+        return source(kind(dtype), shape)
 
     return make
 
 
-def _integers(low: int, high: int, shape: Ints, generator: Generator | None) -> Callable[[DType], Tensor]:
+def _integers(low: int, high: int, shape: Ints, source: Source) -> Callable[[DType], Tensor]:
     low, high = integer(low, "low"), integer(high, "high")
 
     def make(dtype: DType) -> Tensor:
@@ -54,7 +64,7 @@ def _integers(low: int, high: int, shape: Ints, generator: Generator | None) -> 
             raise refuse(f"expected low < high, both within the range of {dtype.name}, got {low} and {high}")
         span = high - low
         # Taking a remainder favours small numbers by span / 2**63, so a wide span is scaled from the top bits instead.
-        bits = draw(RandomBits(int64), shape, generator)
+        bits = source(RandomBits(int64), shape)
         offsets = (bits & LOW_63_BITS).fmod(span) if span < 2**31 else _high_product(bits, span)
         return convert(offsets + low if low else offsets, dtype)
 
@@ -82,12 +92,12 @@ def _whole_numbers(dtype: DType) -> tuple[int, int]:
 
 @public
 def rand(*size: Dims, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
-    return created(_floats(Uniform, shape_of(size), generator), defaults.dtype, **options)
+    return created(_floats(Uniform, shape_of(size), _source_for(generator, options)), defaults.dtype, **options)
 
 
 @public
 def randn(*size: Dims, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
-    return created(_floats(Normal, shape_of(size), generator), defaults.dtype, **options)
+    return created(_floats(Normal, shape_of(size), _source_for(generator, options)), defaults.dtype, **options)
 
 
 @public
@@ -101,12 +111,12 @@ def randint(
         low, high = 0, low
     if not isinstance(size, tuple | list):
         raise refuse(f"size must be a tuple of ints, got {type(size).__name__}", TypeError)
-    return created(_integers(low, high, shape_of(size), generator), int64, **options)
+    return created(_integers(low, high, shape_of(size), _source_for(generator, options)), int64, **options)
 
 
 def _like(x: Tensor, make: Callable[[DType], Tensor], format: MemoryFormat | None, options: Options) -> Tensor:
     arranged(Tensor._alias(x), format, x)  # a format that does not fit must fail before the draw
-    return arranged(created(make, x._dtype, **options), format, x)
+    return arranged(created(make, x._dtype, **like(x, options)), format, x)
 
 
 @public
@@ -117,7 +127,8 @@ def rand_like(
     memory_format: MemoryFormat | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
-    return _like(input, _floats(Uniform, input._shape, generator), memory_format, options)
+    source = _source_for(generator, like(input, options))
+    return _like(input, _floats(Uniform, input._shape, source), memory_format, options)
 
 
 @public
@@ -128,7 +139,8 @@ def randn_like(
     memory_format: MemoryFormat | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
-    return _like(input, _floats(Normal, input._shape, generator), memory_format, options)
+    source = _source_for(generator, like(input, options))
+    return _like(input, _floats(Normal, input._shape, source), memory_format, options)
 
 
 @public
@@ -141,7 +153,8 @@ def randint_like(
     memory_format: MemoryFormat | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
-    make = _integers(*((0, low) if high is None else (low, high)), input._shape, generator)
+    source = _source_for(generator, like(input, options))
+    make = _integers(*((0, low) if high is None else (low, high)), input._shape, source)
     return _like(input, make, memory_format, options)
 
 
@@ -152,18 +165,18 @@ def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Op
     def make(dtype: DType) -> Tensor:
         if shape[0] - 1 > _whole_numbers(dtype)[1]:
             raise refuse(f"{dtype.name} cannot hold every number below {n}")
-        return convert(apply(Argsort(False), draw(RandomBits(int64), shape, generator)), dtype)
+        return convert(apply(Argsort(False), _source_for(generator, options)(RandomBits(int64), shape)), dtype)
 
     return created(make, int64, **options)
 
 
-def _gaussian(mean: Operand, std: Operand, shape: Ints, dtype: DType, generator: Generator | None) -> Tensor:
+def _gaussian(mean: Operand, std: Operand, shape: Ints, dtype: DType, source: Source) -> Tensor:
     if isinstance(std, Tensor):
         std = require(std, std >= 0, "normal", "expects all elements of std >= 0")
     elif isinstance(std, int | float) and not std >= 0:
         raise refuse(f"expects std >= 0, got {std}")
     result_dtype((mean, std))
-    return convert(_floats(Normal, shape, generator)(widened(dtype)) * std + mean, dtype)
+    return convert(_floats(Normal, shape, source)(widened(dtype)) * std + mean, dtype)
 
 
 @public
@@ -180,24 +193,27 @@ def normal(
     shapes = [each._shape for each in (mean, std) if isinstance(each, Tensor)]
     if bool(shapes) == (size is not None):
         raise refuse("expected either a tensor for mean or std, or two numbers and a size", TypeError)
+    for each in (mean, std):
+        options = like(each, options) if isinstance(each, Tensor) else options
     shape = joint_shape(*shapes) if shapes else shape_of(size)
     default = result_dtype((mean, std), floats=not shapes)
-    return created(lambda dtype: _gaussian(mean, std, shape, dtype, generator), default, **options)
+    source = _source_for(generator, options)
+    return created(lambda dtype: _gaussian(mean, std, shape, dtype, source), default, **options)
 
 
-def _trials(p: Operand, shape: Ints, generator: Generator | None) -> Tensor:
+def _trials(p: Operand, shape: Ints, source: Source) -> Tensor:
     if isinstance(p, Tensor):
         check_floating(p)
         p = stretched(Tensor._alias(p), shape)
         p = require(p, (p >= 0) & (p <= 1), "bernoulli", "expects every probability to be between 0 and 1")
     elif isinstance(p, int | float) and not 0 <= p <= 1:
         raise refuse(f"expects p to be between 0 and 1, got {p}")
-    return draw(Uniform(float64 if result_dtype([p]) is float64 else float32), shape, generator) < p
+    return source(Uniform(float64 if result_dtype([p]) is float64 else float32), shape) < p
 
 
 @public
 def bernoulli(input: Tensor, p: float | None = None, *, generator: Generator | None = None) -> Tensor:
-    return convert(_trials(input if p is None else p, input._shape, generator), input._dtype)
+    return convert(_trials(input if p is None else p, input._shape, _source(generator, input._on_gpu)), input._dtype)
 
 
 @public
@@ -214,20 +230,21 @@ def multinomial(
     valid = (weights >= 0) & (weights < math.inf) & (weights.sum(-1, keepdim=True) > 0)
     message = "weights must be finite and not negative, with a positive sum in each row"
     weights = require(weights, valid, "multinomial", message)
+    source = _source(generator, input._on_gpu)
     if replacement and count > 1:
         edges = weights.cumsum(-1)
-        points = (1 - draw(Uniform(float64), (*input._shape[:-1], count), generator)) * edges[..., -1:]
+        points = (1 - source(Uniform(float64), (*input._shape[:-1], count))) * edges[..., -1:]
         return search_sorted(edges, points, right=False)
     # Each category waits an exponential time at the rate of its weight, and the first to arrive are drawn.
-    speeds = weights / _exponential(input._shape, generator)
+    speeds = weights / _exponential(input._shape, source)
     if count == 1:
         return speeds.argmax(-1, keepdim=True)
     return fresh(sliced(apply(Argsort(True), speeds), len(input._shape) - 1, 0, count))
 
 
-def _exponential(shape: Ints, generator: Generator | None) -> Tensor:
+def _exponential(shape: Ints, source: Source) -> Tensor:
     """Positive numbers with rate one, as float64."""
-    return -draw(Uniform(float64), shape, generator).clamp_min(2.0**-54).log()
+    return -source(Uniform(float64), shape).clamp_min(2.0**-54).log()
 
 
 def _redrawn(x: Tensor, make: Callable[[DType], Tensor]) -> Tensor:
@@ -247,7 +264,8 @@ def uniform_(
         raise refuse(f"expected finite bounds with from <= to, got {low} and {high}")
 
     def make(dtype: DType) -> Tensor:
-        numbers = convert(_floats(Uniform, input._shape, generator)(widened(dtype)) * (high - low) + low, dtype)
+        fractions = _floats(Uniform, input._shape, _source(generator, input._on_gpu))(widened(dtype))
+        numbers = convert(fractions * (high - low) + low, dtype)
         return numbers.where(numbers != high, low)  # rounding may reach the open end
 
     return _redrawn(input, make)
@@ -255,17 +273,18 @@ def uniform_(
 
 @public
 def normal_(input: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None) -> Tensor:
-    return _redrawn(input, lambda dtype: _gaussian(mean, std, input._shape, dtype, generator))
+    return _redrawn(input, lambda dtype: _gaussian(mean, std, input._shape, dtype, _source(generator, input._on_gpu)))
 
 
 @public
 def log_normal_(input: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Generator | None = None) -> Tensor:
-    return _redrawn(input, lambda dtype: _gaussian(mean, std, input._shape, widened(dtype), generator).exp())
+    source = _source(generator, input._on_gpu)
+    return _redrawn(input, lambda dtype: _gaussian(mean, std, input._shape, widened(dtype), source).exp())
 
 
 @public
 def bernoulli_(input: Tensor, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
-    return _redrawn(input, lambda dtype: _trials(p, input._shape, generator))
+    return _redrawn(input, lambda dtype: _trials(p, input._shape, _source(generator, input._on_gpu)))
 
 
 @public
@@ -273,7 +292,7 @@ def exponential_(input: Tensor, lambd: float = 1.0, *, generator: Generator | No
     check_floating(input)
     if not lambd > 0:
         raise refuse(f"expects lambd > 0, got {lambd}")
-    return _redrawn(input, lambda dtype: _exponential(input._shape, generator) / lambd)
+    return _redrawn(input, lambda dtype: _exponential(input._shape, _source(generator, input._on_gpu)) / lambd)
 
 
 @public
@@ -283,4 +302,4 @@ def random_(
     """`random_()`, `random_(to)` or `random_(from, to)`: fill with whole numbers."""
     if to is None:
         low, to = 0, _whole_numbers(input._dtype)[1] + 1 if low is None else low
-    return _redrawn(input, _integers(low or 0, to, input._shape, generator))
+    return _redrawn(input, _integers(low or 0, to, input._shape, _source(generator, input._on_gpu)))

@@ -41,7 +41,7 @@ def true_places(mask: Tensor, op: str) -> Tensor:
 def true_places_of_count(mask: Tensor, count: int) -> Tensor:
     flat = flattened(mask)
     slots = where(flat, flat.cumsum(0), 0)  # slot zero takes all the others
-    places = apply(Scatter(0, False, ""), repeated(0, int64, (count + 1,)), iota(flat._shape[0]), slots)
+    places = apply(Scatter(0, False, ""), repeated(0, int64, (count + 1,), flat), iota(flat._shape[0], flat), slots)
     return sliced(places, 0, 1, count)
 
 
@@ -60,7 +60,11 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, 
     places = true_places(truth(input), "nonzero")
     if as_tuple:
         return tuple(coordinates(places, input._shape or (1,)))
-    return stack(coordinates(places, input._shape), 1) if input._shape else repeated(0, int64, (places._shape[0], 0))
+    return (
+        stack(coordinates(places, input._shape), 1)
+        if input._shape
+        else repeated(0, int64, (places._shape[0], 0), input)
+    )
 
 
 @public
@@ -87,19 +91,19 @@ def _distinct(input: Tensor, dim: int | None, adjacent_only: bool, return_invers
     axis = 0 if dim is None else axis_of(dim, len(input._shape))
     x = Tensor._alias(flattened(input) if dim is None else at_least_1d(input))
     count = x._shape[axis]
-    rows, order = reshaped(moved(x, axis, 0), (count, x._type.size // max(count, 1))), iota(count)
+    rows, order = reshaped(moved(x, axis, 0), (count, x._type.size // max(count, 1))), iota(count, x)
     if not adjacent_only:
         for column in reversed(rows.unbind(1)):
             order = order[column[order].argsort()]
     ordered = rows[order]
-    starts = (ordered != ordered.roll(1, 0)).any(1) | (iota(count) == 0)
+    starts = (ordered != ordered.roll(1, 0)).any(1) | (iota(count, x) == 0)
     firsts = true_places(starts, "unique")
     results = [apply(Gather(axis, False), x, order[firsts])]
     if return_inverse:
         inverse = apply(Scatter(0, False, ""), order, starts.cumsum(0) - 1, order)
         results.append(reshaped(inverse, input._shape) if dim is None else inverse)
     if return_counts:
-        results.append(cat([firsts, repeated(count, int64, (1,))]).diff())
+        results.append(cat([firsts, repeated(count, int64, (1,), x)]).diff())
     return tuple(results) if len(results) > 1 else results[0]
 
 
@@ -130,13 +134,13 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     if integer(minlength, "minlength") < 0:
         raise refuse(f"minlength cannot be negative, got {minlength}")
     if weights is None:
-        weights = repeated(1, int64, input._shape)
+        weights = repeated(1, int64, input._shape, input)
     elif weights._shape != input._shape:
         raise refuse(f"expected weights of {list(input._shape)}, got {list(weights._shape)}")
     elif weights._dtype is not float32:
         weights = convert(weights, float64)
     bins = max(minlength, item(input.max()) + 1 if input._shape[0] else 0)
-    return apply(Scatter(0, False, "add"), repeated(0, weights._dtype, (bins,)), weights, convert(input, int64))
+    return apply(Scatter(0, False, "add"), repeated(0, weights._dtype, (bins,), input), weights, convert(input, int64))
 
 
 @public
@@ -154,5 +158,5 @@ def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
     inside = (x >= low) & (x <= high)
     places = convert(where(inside, (x - low) * bins / (high - low), 0), int64).clamp(0, bins - 1)
     return convert(
-        apply(Scatter(0, False, "add"), repeated(0, int64, (bins,)), convert(inside, int64), places), x._dtype
+        apply(Scatter(0, False, "add"), repeated(0, int64, (bins,), x), convert(inside, int64), places), x._dtype
     )

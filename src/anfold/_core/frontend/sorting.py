@@ -8,6 +8,7 @@ from typing import Any
 from anfold._core.frontend.arguments import axis_of, check_choice, check_floating, check_rank, integer, public, refuse
 from anfold._core.frontend.building import (
     at_least_1d,
+    beside,
     flattened,
     fresh,
     iota,
@@ -84,7 +85,7 @@ def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Val
     def rank(x: Tensor, axis: int) -> Tensor:
         if not 1 <= integer(k, "k") <= x._shape[axis]:
             raise refuse(f"k={k} is out of range for an axis of size {x._shape[axis]}")
-        return repeated(k - 1, int64, reduced_shape(x._shape, (axis,), True))
+        return repeated(k - 1, int64, reduced_shape(x._shape, (axis,), True), x)
 
     return _ranked(input, dim, keepdim, rank)
 
@@ -122,7 +123,7 @@ def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> ValuesAndIndice
 
     def rank(x: Tensor, axis: int) -> Tensor:
         ordered = sort(Tensor._alias(x), axis).values
-        places = iota(x._shape[axis], len(x._shape) - 1 - axis)
+        places = iota(x._shape[axis], x, len(x._shape) - 1 - axis)
         run_starts = apply(RunningMax(axis), where(ordered != ordered.roll(1, axis), places, 0))
         return (places - run_starts).argmax(axis, keepdim=True)
 
@@ -134,7 +135,7 @@ def _quantile(
 ) -> Tensor:
     check_floating(input)
     check_choice(interpolation, "interpolation", ("linear", "lower", "higher", "midpoint", "nearest"))
-    fractions = convert(q, input._dtype)
+    fractions = beside(convert(q, input._dtype), input)
     check_rank(fractions, 0, 1)
     valid = (fractions >= 0) & (fractions <= 1)
     fractions = require(fractions, valid, "quantile", "q must be between 0 and 1")
@@ -177,7 +178,7 @@ def nanquantile(
 def search_sorted(edges: Tensor, values: Tensor, right: bool) -> Tensor:
     """How many edges are below each value, or with `right` not above it. Edges are a vector, or a row for each row."""
     length, last = edges._shape[-1], len(edges._shape) - 1
-    count = repeated(0, int64, values._shape)
+    count = repeated(0, int64, values._shape, values)
     for level in reversed(range(length.bit_length())):
         trial = (count + 2**level).clamp_max(length)
         edge = apply(Gather(last, last > 0), edges, trial - 1)
@@ -217,7 +218,7 @@ def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = Fal
     values, members = (Tensor._alias(convert(each, dtype)) for each in (elements, test_elements))
     members = flattened(members)
     if not members._shape[0]:
-        return repeated(invert, bool_, values._shape)
+        return repeated(invert, bool_, values._shape, values)
     descending = sort(members, descending=True).values  # NaN first, where the search takes it for a low edge
     keys = [-each if dtype.is_floating_point else ~each for each in (descending, values)]
     places = search_sorted(keys[0], keys[1], right=False).clamp_max(members._shape[0] - 1)

@@ -19,7 +19,7 @@ from anfold._core.frontend.arguments import (
     tensors_of,
     with_extent,
 )
-from anfold._core.frontend.building import at_least_1d, fresh, permuted, repeated, reshaped, stretched
+from anfold._core.frontend.building import at_least_1d, beside, fresh, permuted, repeated, reshaped, stretched
 from anfold._core.frontend.creation import tensor
 from anfold._core.frontend.exchange import item
 from anfold._core.frontend.indexing import checked
@@ -119,7 +119,7 @@ def _basic_view(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
                 sizes += bounds
         elif not (used := _axes_used(entry)):
             if entry is not None:
-                tensors[len(shape)] = repeated(entry, bool_, (1,)) if type(entry) is bool else at_least_1d(entry)
+                tensors[len(shape)] = repeated(entry, bool_, (1,), x) if type(entry) is bool else at_least_1d(entry)
             shape.append(1)
         else:
             if entry._dtype is bool_ and entry._shape != old[axis : axis + used]:
@@ -132,6 +132,8 @@ def _basic_view(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
     if axes:
         x = view(Slice(tuple(axes), tuple(dropped)), x, tuple(sizes))
     final = (*shape, *old[axis:])
+    if tensors and x._on_gpu:
+        tensors = {axis: index._placed(True) for axis, index in tensors.items()}
     return x if final == x._shape else viewed_as(x, check_limits(final)), tensors
 
 
@@ -197,7 +199,7 @@ def _fitted(value: Tensor, shape: Ints) -> Tensor:
 
 
 def _put(x: Tensor, tensors: dict[int, Tensor], value: Tensor, accumulate: bool, op: str) -> None:
-    (axis, first), *others = tensors.items()
+    value, ((axis, first), *others) = beside(value, x), tensors.items()
     if first._dtype is bool_ and not others and not accumulate:
         after = x._shape[axis + len(first._shape) :]
         if (

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from anfold._core.backends.arrays import Array
 from anfold._core.compiler.eager import copy_into, run
 from anfold._core.differentiation import tape
-from anfold._core.differentiation.mode import Payload, grad_mode, mode
+from anfold._core.differentiation.mode import Payload, grad_mode, is_on_gpu, mode
 from anfold._core.differentiation.tape import Edge, Leaf, Tracked, edge_of, frozen
 from anfold._core.frontend.cells import Cell, Step, current_trace, look_through, steps_between, write_through
 from anfold._core.ir.dtypes import DType
@@ -18,6 +18,7 @@ from anfold._core.ir.layout import Ints, Layout
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType
 from anfold._core.ops.movement import Movement
+from anfold._core.ops.routines import Transfer
 from anfold._core.support.errors import error
 
 if TYPE_CHECKING:
@@ -73,6 +74,17 @@ class Tensor(Methods):
     @property
     def _dtype(self) -> DType:
         return self._type.dtype
+
+    @property
+    def _on_gpu(self) -> bool:
+        value = self._cell.value
+        if mode.trace is not None:
+            self._note()
+        return value.form.on_gpu if type(value) is Array else is_on_gpu(value)
+
+    def _placed(self, on_gpu: bool) -> Tensor:
+        """This tensor if it is on that device, and else a copy there."""
+        return self if self._on_gpu == on_gpu else apply(Transfer(on_gpu), self)
 
     def _logical_layout(self) -> Layout:
         return self._layout or Layout.dense(self._shape)

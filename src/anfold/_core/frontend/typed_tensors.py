@@ -29,7 +29,7 @@ class TypedTensor(type):
         return from_sizes_or_data(cls.dtype, *args, device=device)
 
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, Tensor) and instance._dtype is cls.dtype
+        return isinstance(instance, Tensor) and instance._dtype is cls.dtype and not instance._on_gpu
 
 
 def _declare(name: str, dtype: DType) -> TypedTensor:
@@ -51,13 +51,14 @@ DoubleTensor = _declare("DoubleTensor", dtypes.float64)
 def _type(input: Tensor, dtype: DType | TypedTensor | str | None = None, non_blocking: bool = False) -> Any:
     """The name of the tensor's type; or the tensor converted to a dtype, one of these classes or such a name."""
     if dtype is None:
-        return f"anfold.{_by_dtype[input._dtype].__name__}"
+        return f"anfold.{'cuda.' * input._on_gpu}{_by_dtype[input._dtype].__name__}"
     if isinstance(dtype, str):
         named = [each for each in _by_dtype.values() if dtype in (f"anfold.{each.__name__}", f"torch.{each.__name__}")]
         if not named:
             raise refuse(f"expected a name such as 'anfold.FloatTensor', got {dtype!r}", ValueError)
         (dtype,) = named
-    return to(input, dtype=dtype.dtype if isinstance(dtype, TypedTensor) else dtype, non_blocking=non_blocking)
+    device, dtype = ("cpu", dtype.dtype) if isinstance(dtype, TypedTensor) else (None, dtype)
+    return to(input, device=device, dtype=dtype, non_blocking=non_blocking)
 
 
 type_method = public(_type, "type")

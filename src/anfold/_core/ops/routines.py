@@ -7,9 +7,10 @@ from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import Graph, Value
 from anfold._core.ir.op import Op
-from anfold._core.ir.types import Types
+from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.composite import Composite
 from anfold._core.ops.physical import Physical
+from anfold._core.support.errors import MixedDevicesError, error
 
 
 class Transfer(Composite):
@@ -48,6 +49,14 @@ class Planned(Routine):
 def results_on_gpu(op: Op, any_operand: bool) -> bool:
     """Where an op's results are, given whether any of its operands is on the GPU."""
     return op.on_gpu if isinstance(op, Transfer) else any_operand
+
+
+def check_one_device(op: Op, operands: Iterable[tuple[TensorType, bool]]) -> None:
+    """Of operands that are not all on the CPU, each with whether it is on the GPU, only 0-d ones may be on the CPU."""
+    for type, on_gpu in operands:
+        if type.shape and not on_gpu:
+            message = f"expected all tensors to be on the same device, but found cuda:0 and a {type} on cpu"
+            raise error(MixedDevicesError, op.name, f"{message}. Move it with .to('cuda')")
 
 
 def values_on_gpu(graph: Graph, inputs: Iterable[bool]) -> set[Value]:

@@ -28,6 +28,10 @@ class StaleTraceError(RuntimeError):
     """A program found that its trace assumed something wrong, and has put that right. `jit` makes the call again."""
 
 
+class MixedDevicesError(RuntimeError):
+    """An op got tensors of several devices."""
+
+
 def user_line() -> Source | None:
     """The innermost line on the stack that is outside this package."""
     frame: FrameType | None = sys._getframe(1)

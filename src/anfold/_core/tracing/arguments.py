@@ -14,6 +14,7 @@ from anfold._core.tracing.guards import fingerprint, shown, user_attributes
 from anfold._core.tracing.trace import Outer
 from anfold._core.tracing.trees import Structure, flatten
 
+CIRCUMSTANCES = ("the grad mode", "the default dtype", "the structure of the arguments", "autocast")  # begin a key
 HISTORIES = ("without requires_grad", "that is a leaf with requires_grad", "with a history")
 
 
@@ -27,14 +28,21 @@ class Arguments(NamedTuple):
 def take_apart(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     leaves: list[Any] = []
     structure = flatten((args, kwargs), leaves)
-    key: list[Any] = [mode.grad, defaults.dtype, structure]
+    key: list[Any] = [mode.grad, defaults.dtype, structure, mode.autocast]
     tensors = []
     for leaf in leaves:
         if isinstance(leaf, Tensor):
             tensors.append(leaf)
             attributes = [(name, fingerprint(getattr(leaf, name))) for name in user_attributes(leaf)]
             key.append(
-                (type(leaf), leaf._type, history_kind(leaf), leaf._layout and _strides(leaf._layout), *attributes)
+                (
+                    type(leaf),
+                    leaf._type,
+                    leaf._on_gpu,
+                    history_kind(leaf),
+                    leaf._layout and _strides(leaf._layout),
+                    *attributes,
+                )
             )
         elif isinstance(leaf, np.ndarray):
             key.append((leaf.dtype, leaf.shape, leaf.tobytes()))
@@ -56,15 +64,18 @@ def _strides(layout: Layout) -> tuple[int, ...] | None:
 def difference(old: tuple[Any, ...], new: Arguments) -> str:
     """In words, how `new` differs from the arguments that had the key `old`."""
     place = next((place for place, (before, after) in enumerate(zip(old, new.key)) if before != after), 2)
-    if place < 3:
-        return f"{('the grad mode', 'the default dtype', 'the structure of the arguments')[place]} changed"
-    leaf = new.leaves[place - 3]
+    if place < len(CIRCUMSTANCES):
+        return f"{CIRCUMSTANCES[place]} changed"
+    place -= len(CIRCUMSTANCES)
+    leaf = new.leaves[place]
     if not isinstance(leaf, Tensor):
         plain = isinstance(leaf, int | float | str | None)
-        return f"argument {place - 3} is now {shown(leaf) if plain else f'another {type(leaf).__name__}'}"
+        return f"argument {place} is now {shown(leaf) if plain else f'another {type(leaf).__name__}'}"
     strides = leaf._layout and _strides(leaf._layout)
     laid_out = f" and strides {list(strides)}" if strides else ""
-    return f"argument {place - 3} is now a {leaf._type} {HISTORIES[history_kind(leaf)]}{laid_out}"
+    return (
+        f"argument {place} is now a {leaf._type} {'on cuda:0 ' * leaf._on_gpu}{HISTORIES[history_kind(leaf)]}{laid_out}"
+    )
 
 
 def stand_in(tensor: Tensor, value: Value) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from anfold._core.backends.arrays import as_numpy
+from anfold._core.backends.arrays import on_host
 from anfold._core.ir.printer import format_graph
 from anfold._core.support.errors import Source, error
 from anfold._core.tracing.variant import Variant
@@ -24,6 +24,6 @@ def _facts(variant: Variant) -> Iterator[tuple[str | bytes, Source | None]]:
         is_node = " = " in line and not line.startswith(" " * 8)
         yield line.strip(), next(nodes).source if is_node else None
     for array in variant.constants[: len(variant.constants) - len(variant.tape.ports if variant.tape else ())]:
-        yield as_numpy(array).tobytes(), None
+        yield on_host(array).tobytes(), None
     for tree in (variant.effects.result, *[tree for _, tree in variant.effects.stores]):
         yield from ((f"the result {leaf!r}", None) for leaf in tree.constants if isinstance(leaf, int | float | str))

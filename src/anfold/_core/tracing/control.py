@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from anfold._core.backends.arrays import Array, as_numpy
+from anfold._core.backends.arrays import Array, on_host
 from anfold._core.differentiation.tape import Tracked, eager
 from anfold._core.frontend.backward import tensor_of
 from anfold._core.frontend.cells import Cell
@@ -34,7 +34,7 @@ def cond(
             raise error(RuntimeError, "cond", f"the condition must be one element of dtype bool, got {pred._type}")
         if trace := running_trace():
             return _traced(trace, pred, _Branch(trace, true_fn, operands), _Branch(trace, false_fn, operands))
-        pred = bool(as_numpy(cast("Array", pred._read())).item())
+        pred = bool(on_host(cast("Array", pred._read())).item())
     elif not isinstance(pred, bool):
         raise error(TypeError, "cond", f"the condition must be a tensor or a bool, got {type(pred).__name__}")
     return (true_fn if pred else false_fn)(*operands)

@@ -164,7 +164,7 @@ def _describe(tensors: list[Tensor]) -> list[tuple[Any, ...]]:
     edges = {tensor._history(): place for place, tensor in enumerate(tensors)}
     return [
         (
-            (type(x), type(x._cell.value), x._cell.value.type, x._view, x._layout, history_kind(x)),
+            (type(x), type(x._cell.value), x._cell.value.type, x._on_gpu, x._view, x._layout, history_kind(x)),
             (handles[id(x)], handles.get(id(x._base)), cells[x._cell], edges[x._edge]),
         )
         for x in tensors

@@ -4,10 +4,11 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from anfold._core.backends.arrays import Array
 from anfold._core.differentiation.mode import mode
+from anfold._core.differentiation.tape import Tracked
 from anfold._core.frontend.host_scalars import HostScalar
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.tracing.guards import Snapshot, same
@@ -48,6 +49,19 @@ def outside_trace(undo: Callable[[], object]) -> Iterator[None]:
             yield
     finally:
         trace.watcher.resume(paused)
+
+
+@contextlib.contextmanager
+def writes_kept_if(condition: Tensor) -> Iterator[None]:
+    """In a trace: what is written inside to tensors from outside the trace holds only if the 0-d `condition` does."""
+    trace = running_trace()
+    assert trace is not None
+    before = dict(trace.written)
+    yield
+    for cell, new in list(trace.written.items()):
+        if new is not before.get(cell):
+            old = before.get(cell) or trace.first_value(cell)
+            trace.write(cell, cast("Tracked", Tracked(condition._read()).select(Tracked(new), Tracked(old))).value)
 
 
 def refuse_in_trace(what: str, advice: str) -> None:

@@ -89,7 +89,7 @@ class _Rule:
         self.leaves: list[tuple[Term, Operand]] = []  # for other rules: each carrier, and what to send it
         trace = self.trace
         trace.siblings = siblings
-        self.given = [trace.emit.input(type) for type in types]
+        self.given = [trace.new_input(type, bool(trace.on_gpu)) for type in types]
         with trace.active(), grad_mode(True):
             cut = [trace.apply(StopGradient(), [dout], (), None)[0][0] for dout in self.given]
             self.gradients = backward([Tracked(dout, edge_of(self.stand_in, index)) for index, dout in enumerate(cut)])

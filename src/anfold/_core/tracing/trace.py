@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from anfold._core.backends.arrays import Array, as_numpy
 from anfold._core.differentiation.engine import frontier, leading_to
-from anfold._core.differentiation.mode import Payload, Recorder, mode
+from anfold._core.differentiation.mode import Payload, Recorder, is_on_gpu, mode
 from anfold._core.differentiation.tape import Edge, Entry, Hook, Leaf, TapeNode, Tracked, entry_for, now
 from anfold._core.frontend.cells import Cell, Step, escaped_error
 from anfold._core.frontend.host_scalars import HostScalar, Script
@@ -19,6 +19,7 @@ from anfold._core.ir.graph import GraphEmitter, Node, Value
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType
+from anfold._core.ops.routines import Transfer, check_one_device, results_on_gpu
 from anfold._core.ops.sources import Constant
 from anfold._core.support.errors import Source, error, user_line
 from anfold._core.support.settings import MAX_TRACED_OPS
@@ -74,6 +75,7 @@ class Trace:
         self.script: Script = Script() if parent is None else parent.script
         self.watcher: Watcher = Watcher() if parent is None else parent.watcher
         self.siblings: Container[object] = ()  # the emitters of other parts, whose values it may take as inputs
+        self.on_gpu: set[Value] = set() if parent is None else parent.on_gpu
         self._adopted: dict[int, Tensor] = {}
         self._shared: set[Value] = set()  # constants on memory that another library holds
         self._source: Source | None = None
@@ -113,13 +115,26 @@ class Trace:
         try:
             emit.source = self._source or user_line()
             operands = [self.own(value) for value in values]
+            if any_on_gpu := not self.on_gpu.isdisjoint(operands):
+                check_one_device(op, [(value.type, value in self.on_gpu) for value in operands])
             results = emit.add(op, operands, sizes, op.infer(tuple([value.type for value in operands]), sizes))
+            if results_on_gpu(op, any_on_gpu):
+                self.on_gpu.update(results)
             entry = None if edges is None else entry_for(op, sizes, operands, results, edges)
             if entry is not None:
                 self.entries[emit.nodes[-1]], entry.source = entry, emit.source
             return results, entry
         finally:
             self.watcher.resume(paused)
+
+    def is_on_gpu(self, value: Value) -> bool:
+        return value in self.on_gpu
+
+    def new_input(self, type: TensorType, on_gpu: bool) -> Value:
+        value = self.emit.input(type)
+        if on_gpu:
+            self.on_gpu.add(value)
+        return value
 
     def own(self, value: Payload | HostScalar) -> Value:
         if type(value) is Value and value.emit is self.emit:
@@ -133,13 +148,16 @@ class Trace:
             raise escaped_error()
         if value.buffer.pins:
             self._shared.add(self._input(value, value.type))
-        elif not value.type.shape:
+        elif not value.type.shape and not value.form.on_gpu:
             return self.apply(Constant(value.type.dtype, as_numpy(value).tobytes()), (), (), None)[0][0]
         return self._input(value, value.type)
 
     def _input(self, origin: Origin, type: TensorType) -> Value:
         if origin not in self.inputs:
-            self.inputs[origin] = self.emit.input(type)
+            held = origin.value if isinstance(origin, Cell) else origin
+            self.inputs[origin] = self.new_input(
+                type, held.form.on_gpu if isinstance(held, Array) else held in self.on_gpu
+            )
         return self.inputs[origin]
 
     def is_own(self, cell: Cell) -> bool:
@@ -151,9 +169,9 @@ class Trace:
     def read(self, cell: Cell) -> Value:
         if type(value := cell.value) is Value and value.emit is self.emit:
             return value
-        return self.written.get(cell) or self._first_value(cell)
+        return self.written.get(cell) or self.first_value(cell)
 
-    def _first_value(self, cell: Cell) -> Value:
+    def first_value(self, cell: Cell) -> Value:
         if self.parent is not None:
             return self.own(cell.value if self._is_siblings(cell) else self.parent.read(cell))
         if type(cell.value) is not Array:
@@ -161,12 +179,14 @@ class Trace:
         return self._input(cell, cell.value.type)
 
     def write(self, cell: Cell, value: Payload) -> None:
-        value = self.own(value)
+        value, on_gpu = self.own(value), is_on_gpu(cell.value)
+        if (value in self.on_gpu) != on_gpu:
+            (value,), _ = self.apply(Transfer(on_gpu), [value], (), None)
         if self.is_own(cell):
             if cell.value in self._shared:
                 raise refusal("writing to a tensor made by from_numpy inside the function", "Make it outside")
             cell.value = value
-        elif value is self._first_value(cell):
+        elif value is self.first_value(cell):
             self.written.pop(cell, None)
         else:
             self.written[cell] = value

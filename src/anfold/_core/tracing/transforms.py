@@ -39,10 +39,10 @@ def value_and_grad(fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool =
         # The gradient needs a history of its own only if something outside can ask for its gradient in turn.
         nested = mode.grad and bool(frontier(floor, [value._history()]))
         if value._history() is None:
-            found = [backward.zeros(x._type) for x in inputs]
+            found = [backward.zeros(x._type, x._on_gpu) for x in inputs]
         else:
             given = backward.grad(value, inputs, create_graph=nested, allow_unused=True)
-            found = [backward.zeros(x._type) if dx is None else dx for x, dx in zip(inputs, given)]
+            found = [backward.zeros(x._type, x._on_gpu) if dx is None else dx for x, dx in zip(inputs, given)]
         gradients = unflatten(structure, iter(found))
         return result if nested else _detached(result, floor), gradients[0] if isinstance(argnums, int) else (
             *gradients,

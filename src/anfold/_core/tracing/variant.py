@@ -111,7 +111,9 @@ class Variant:
     def _program_for(self, forms: list[Form]) -> Program:
         if self.program is None or forms != self._forms:
             key, donated = tuple(forms), {place: place for place in range(len(self.effects.written))}
-            program = self._programs.get(key) or self._programs.put(key, compile_graph(self.graph, forms, donated))
+            program = self._programs.get(key) or self._programs.put(
+                key, compile_graph(self.graph, forms, donated, repeated=True)
+            )
             self.program, self._forms = program, forms
         return self.program
 
@@ -158,6 +160,7 @@ def _make_writable(cells: list[Cell], count: int) -> list[tuple[Array, int]]:
             cell.claim()
             continue
         cell.value = copy_as(
-            array, form_of(array.type.dtype, Layout.dense(array.type.shape, array.form.layout.order()))
+            array,
+            form_of(array.type.dtype, Layout.dense(array.type.shape, array.form.layout.order()), array.form.on_gpu),
         )
     return pinned

@@ -3,6 +3,7 @@
 import warnings
 
 from anfold._core.frontend import api
+from anfold._core.frontend.autocasting import autocasting
 from anfold._core.frontend.building import reshaped
 from anfold._core.frontend.promotion import arranged_like, evaluate
 from anfold._core.frontend.tensor import Tensor, apply
@@ -83,6 +84,7 @@ def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
     return leaky_relu(input, negative_slope, True)
 
 
+@autocasting
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """A leaky ReLU with one slope, or one for each channel along axis one."""
     check_floats("prelu", input, weight)
@@ -124,6 +126,7 @@ def mish(input: Tensor, inplace: bool = False) -> Tensor:
     return _activate("mish", nonlinearities.mish, input, inplace=inplace)
 
 
+@autocasting
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     return _activate("softplus", nonlinearities.softplus, input, beta, threshold)
 
@@ -199,6 +202,7 @@ def _class_axis(op: str, input: Tensor, dim: int | None, stacklevel: int) -> int
     return 0 if input.ndim in (0, 1, 3) else 1
 
 
+@autocasting
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType | None = None) -> Tensor:
     return api.softmax(input, _class_axis("softmax", input, dim, _stacklevel), dtype=dtype)
 
@@ -208,6 +212,7 @@ def softmin(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: 
     return api.softmax(-input, _class_axis("softmin", input, dim, _stacklevel), dtype=dtype)
 
 
+@autocasting
 def log_softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType | None = None) -> Tensor:
     return api.log_softmax(input, _class_axis("log_softmax", input, dim, _stacklevel), dtype=dtype)
 

@@ -3,6 +3,7 @@
 import math
 
 from anfold._core.frontend import api
+from anfold._core.frontend.autocasting import autocasting
 from anfold._core.frontend.tensor import Tensor, apply_all
 from anfold._core.ir import dtypes
 from anfold._core.ir.extents import broadcast_shapes, known
@@ -40,6 +41,7 @@ def _check_mask(mask: Tensor, dtype: dtypes.DType, scores: Ints) -> None:
         raise error(RuntimeError, OP, f"an attn_mask of {list(mask.shape)} does not fit scores of {list(scores)}")
 
 
+@autocasting
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

@@ -1,6 +1,7 @@
 """Losses on classes and probabilities."""
 
 from anfold._core.frontend import api
+from anfold._core.frontend.autocasting import autocasting
 from anfold._core.frontend.building import reshaped
 from anfold._core.frontend.promotion import common_dtype, convert
 from anfold._core.frontend.tensor import Tensor, apply, apply_all
@@ -66,6 +67,7 @@ def _target_weights(op: str, weight: Tensor | None, scores: Tensor, target: Tens
     return apply(losses.PickTargets(op, ignored), weight.to(dtypes.widened(scores.dtype)).expand(scores.shape), target)
 
 
+@autocasting
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -85,6 +87,7 @@ def nll_loss(
     return _reduce_counted(each if weights is None else each * weights, weights, target, ignore_index, reduction, input)
 
 
+@autocasting
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -141,6 +144,7 @@ def _check_binary(op: str, input: Tensor, target: Tensor, **weights: Tensor | No
             )
 
 
+@autocasting
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -158,6 +162,7 @@ def binary_cross_entropy(
     return reduced(each if weight is None else (each * weight).to(input.dtype), reduction)
 
 
+@autocasting
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -175,6 +180,7 @@ def binary_cross_entropy_with_logits(
     return compare(op, losses.LogisticLoss(reduction), input, target, *factors)
 
 
+@autocasting
 def kl_div(
     input: Tensor,
     target: Tensor,

@@ -1,5 +1,6 @@
 """Convolutions and their transposes."""
 
+from anfold._core.frontend.autocasting import autocasting
 from anfold._core.frontend.building import reshaped
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir.extents import known
@@ -104,6 +105,7 @@ def transposed_space(sliding: Sliding, positions: Ints, window: Ints) -> Ints:
     )
 
 
+@autocasting
 def conv1d(
     input: Tensor,
     weight: Tensor,
@@ -116,6 +118,7 @@ def conv1d(
     return convolve(1, input, weight, bias, stride, padding, dilation, groups)
 
 
+@autocasting
 def conv2d(
     input: Tensor,
     weight: Tensor,
@@ -128,6 +131,7 @@ def conv2d(
     return convolve(2, input, weight, bias, stride, padding, dilation, groups)
 
 
+@autocasting
 def conv3d(
     input: Tensor,
     weight: Tensor,
@@ -140,6 +144,7 @@ def conv3d(
     return convolve(3, input, weight, bias, stride, padding, dilation, groups)
 
 
+@autocasting
 def conv_transpose1d(
     input: Tensor,
     weight: Tensor,
@@ -153,6 +158,7 @@ def conv_transpose1d(
     return convolve_transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
+@autocasting
 def conv_transpose2d(
     input: Tensor,
     weight: Tensor,
@@ -166,6 +172,7 @@ def conv_transpose2d(
     return convolve_transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
+@autocasting
 def conv_transpose3d(
     input: Tensor,
     weight: Tensor,

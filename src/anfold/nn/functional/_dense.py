@@ -2,6 +2,7 @@
 
 from anfold._core.differentiation.mode import grad_mode
 from anfold._core.frontend import api
+from anfold._core.frontend.autocasting import autocasting
 from anfold._core.frontend.building import reshaped
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir import dtypes
@@ -13,6 +14,7 @@ from anfold.nn.functional._checks import check_floats, check_tensors, composed, 
 __all__ = ["bilinear", "cosine_similarity", "embedding", "linear", "normalize", "one_hot", "pairwise_distance"]
 
 
+@autocasting
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`"""
     operands = (input, weight) if bias is None else (input, weight, bias)
@@ -26,6 +28,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return apply(Linear(), *operands)
 
 
+@autocasting
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input1 @ weight[k] @ input2 + bias[k]` for each k."""
     check_floats("bilinear", input1, input2, weight, bias)

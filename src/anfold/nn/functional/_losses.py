@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 
 from anfold._core.frontend import api
+from anfold._core.frontend.autocasting import autocasting
 from anfold._core.frontend.promotion import common_dtype, convert
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir.extents import broadcast_shapes
@@ -83,6 +84,7 @@ def _element_weights(op: str, weight: Tensor, input: Tensor) -> Tensor:
     return weight
 
 
+@autocasting
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -95,6 +97,7 @@ def mse_loss(
     return _weighted("mse_loss", losses.SquaredError, reduction, weight, input, target)
 
 
+@autocasting
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -107,6 +110,7 @@ def l1_loss(
     return _weighted("l1_loss", losses.AbsoluteError, reduction, weight, input, target)
 
 
+@autocasting
 def smooth_l1_loss(
     input: Tensor,
     target: Tensor,
@@ -124,6 +128,7 @@ def smooth_l1_loss(
     return compare(op, losses.Huber(reduction), input, target, beta, 1 / beta)
 
 
+@autocasting
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
@@ -176,6 +181,7 @@ def gaussian_nll_loss(
 # Margins
 
 
+@autocasting
 def soft_margin_loss(
     input: Tensor, target: Tensor, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
 ) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 
 from anfold._core.differentiation.mode import grad_mode
+from anfold._core.frontend.autocasting import autocasting
 from anfold._core.frontend.building import reshaped
 from anfold._core.frontend.promotion import arranged_like, constant
 from anfold._core.frontend.tensor import Tensor, apply, apply_all, apply_in_place
@@ -146,6 +147,7 @@ def instance_norm(
     return result
 
 
+@autocasting
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
@@ -174,6 +176,7 @@ def _check_trailing(op: str, input: Tensor, normalized_shape: Sizes, **operands:
     return shape
 
 
+@autocasting
 def layer_norm(
     input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
@@ -183,6 +186,7 @@ def layer_norm(
     return apply_all(op, input, *affine_operands(input, weight, bias, eps, shape))[0]
 
 
+@autocasting
 def rms_norm(input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
     """Divide by the root mean square over the last axes. `eps` defaults to the precision of the arithmetic."""
     shape = _check_trailing("rms_norm", input, normalized_shape, weight=weight)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from anfold._core.frontend import api
+from anfold._core.frontend.autocasting import autocasting
 from anfold._core.frontend.tensor import Tensor, apply, apply_all
 from anfold._core.ir import dtypes
 from anfold._core.ir.layout import Ints
@@ -191,6 +192,7 @@ def max_pool2d(
     return max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
+@autocasting
 def max_pool3d(
     input: Tensor,
     kernel_size: Sizes,
@@ -226,6 +228,7 @@ def avg_pool2d(
     return average_pool(2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
 
 
+@autocasting
 def avg_pool3d(
     input: Tensor,
     kernel_size: Sizes,
@@ -254,9 +257,11 @@ def adaptive_max_pool2d(input: Tensor, output_size: OutputSize, return_indices: 
     return adaptive_max_pool(2, input, output_size, return_indices)
 
 
+@autocasting
 def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
     return adaptive_average_pool(3, input, output_size)
 
 
+@autocasting
 def adaptive_max_pool3d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
     return adaptive_max_pool(3, input, output_size, return_indices)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from anfold._core.frontend.autocasting import autocasting
 from anfold._core.frontend.building import reshaped
 from anfold._core.frontend.promotion import constant, element
 from anfold._core.frontend.tensor import Tensor, apply
@@ -88,6 +89,7 @@ def _target_size(
     return sizes, [extent / new for extent, new in zip(space, sizes)]
 
 
+@autocasting
 def interpolate(
     input: Tensor,
     size: Sizes | None = None,

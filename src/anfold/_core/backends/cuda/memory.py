@@ -101,6 +101,8 @@ class ForeignGpuBuffer(ForeignBuffer):
     def __init__(self, owner: object, address: int, nbytes: int) -> None:
         super().__init__(owner, address, nbytes)
         self._retired = gpu().retired
+        if self._retired:  # or a loop that never reads a result would keep them all
+            gpu().wait()
 
     def __del__(self) -> None:
         self._retired.append(self.block)

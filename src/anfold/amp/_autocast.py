@@ -1,0 +1,99 @@
+"""Switching autocast on and off."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from anfold._core.backends.cuda.driver import is_available
+from anfold._core.differentiation.mode import Autocast, autocast_mode, mode
+from anfold._core.frontend.autocasting import cast_floats
+from anfold._core.ir.dtypes import HALVES, DType, bfloat16, float16
+from anfold._core.support.errors import error
+
+_DEFAULTS = Autocast(bfloat16, float16)
+
+
+def is_autocast_available(device_type: str) -> bool:
+    return device_type in Autocast._fields
+
+
+def _chosen(state: Autocast | None, device_type: str) -> DType | None:
+    if not isinstance(device_type, str):
+        raise error(ValueError, "autocast", f"expected device_type to be a string, got {type(device_type).__name__}")
+    if not is_autocast_available(device_type):
+        raise error(RuntimeError, "autocast", f"expected the device_type 'cpu' or 'cuda', got {device_type!r}")
+    return state[device_type == "cuda"] if state else None
+
+
+def is_autocast_enabled(device_type: str = "cuda") -> bool:
+    return _chosen(mode.autocast, device_type) is not None
+
+
+def get_autocast_dtype(device_type: str) -> DType:
+    dtype = _chosen(mode.autocast, device_type) or _chosen(_DEFAULTS, device_type)
+    assert dtype is not None
+    return dtype
+
+
+def _changed(device_type: str, dtype: DType | None) -> Autocast | None:
+    state = (mode.autocast or Autocast())._replace(**{device_type: dtype})
+    return state if any(state) else None
+
+
+class autocast(contextlib.ContextDecorator):
+    """Inside, products on one kind of device run in `dtype`, and functions that need the range run in float32.
+
+    `cache_enabled` is a hint: `jit` casts each weight once, and eager mode casts it at each use.
+    """
+
+    def __init__(
+        self, device_type: str, dtype: DType | None = None, enabled: bool = True, cache_enabled: bool | None = None
+    ) -> None:
+        default = get_autocast_dtype(device_type)
+        self.device, self.fast_dtype = device_type, default if dtype is None else dtype
+        if enabled and device_type == "cuda" and not is_available():
+            warnings.warn("autocast: CUDA is not available, so autocast is off for it", stacklevel=2)
+            enabled = False
+        if enabled and self.fast_dtype not in HALVES:
+            warnings.warn(f"autocast: is off, since it takes only bfloat16 and float16, got {dtype}", stacklevel=2)
+            enabled = False
+        self._enabled = enabled
+
+    def __enter__(self) -> "autocast":
+        mode.outer_autocasts += (mode.autocast,)
+        mode.autocast = _changed(self.device, self.fast_dtype if self._enabled else None)
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        mode.autocast, mode.outer_autocasts = mode.outer_autocasts[-1], mode.outer_autocasts[:-1]
+
+
+def custom_fwd(fwd: Callable[..., Any] | None = None, *, device_type: str, cast_inputs: DType | None = None) -> Any:
+    """For a `Function`'s forward. Under autocast, `cast_inputs` converts its floats and runs it with autocast off."""
+    if fwd is None:
+        return functools.partial(custom_fwd, device_type=device_type, cast_inputs=cast_inputs)
+
+    @functools.wraps(fwd)
+    def forward(ctx: Any, *args: Any) -> Any:
+        ctx._autocast = _chosen(mode.autocast, device_type)
+        if cast_inputs is not None and ctx._autocast is not None:
+            ctx._autocast, args = None, cast_floats(args, cast_inputs, device_type == "cuda")
+        with autocast_mode(_changed(device_type, ctx._autocast)):
+            return fwd(ctx, *args)
+
+    return forward
+
+
+def custom_bwd(bwd: Callable[..., Any] | None = None, *, device_type: str) -> Any:
+    """For a `Function`'s backward: runs it with autocast as its forward had it."""
+    if bwd is None:
+        return functools.partial(custom_bwd, device_type=device_type)
+
+    @functools.wraps(bwd)
+    def backward(ctx: Any, *args: Any) -> Any:
+        with autocast_mode(_changed(device_type, ctx._autocast)):
+            return bwd(ctx, *args)
+
+    return backward

@@ -1,0 +1,121 @@
+"""The GPU: whether there is one, its memory and its random numbers. A process uses the first that is visible."""
+
+from __future__ import annotations
+
+from anfold._core.backends.cuda import driver
+from anfold._core.backends.cuda.driver import OutOfMemoryError, is_available, is_initialized
+from anfold._core.backends.cuda.memory import pool
+from anfold._core.frontend.devices import DeviceLike, is_gpu
+from anfold._core.frontend.generators import gpu_generator
+from anfold._core.frontend.tensor import Tensor
+from anfold._core.support.errors import error
+from anfold.cuda import amp
+
+__all__ = [
+    "OutOfMemoryError", "amp", "current_device", "device_count", "empty_cache", "get_device_capability",
+    "get_device_name", "get_rng_state", "initial_seed", "is_available", "is_bf16_supported", "is_initialized",
+    "manual_seed", "manual_seed_all", "max_memory_allocated", "mem_get_info", "memory_allocated", "memory_reserved",
+    "reset_peak_memory_stats", "set_device", "set_rng_state", "synchronize",
+]  # fmt: skip
+
+_NAME_BYTES = 256
+_FIRST_WITH_BFLOAT16 = 80
+
+
+def _check(device: DeviceLike | None) -> None:
+    if not is_gpu(device, default=True):
+        raise error(ValueError, "cuda", f"expected a cuda device, got {device}")
+
+
+def _gpu(device: DeviceLike | None = None) -> driver.Gpu:
+    _check(device)
+    return driver.gpu()
+
+
+def device_count() -> int:
+    """How many GPUs this process can use, which is at most one."""
+    return int(is_available())
+
+
+def current_device() -> int:
+    _gpu()
+    return 0
+
+
+def set_device(device: DeviceLike) -> None:
+    _gpu(device)
+
+
+def get_device_name(device: DeviceLike | None = None) -> str:
+    gpu = _gpu(device)
+    return bytes(gpu.call("cuDeviceGetName", _NAME_BYTES, gpu.device)).partition(b"\0")[0].decode()
+
+
+def get_device_capability(device: DeviceLike | None = None) -> tuple[int, int]:
+    return divmod(_gpu(device).architecture, 10)
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return is_available() and (including_emulation or _gpu().architecture >= _FIRST_WITH_BFLOAT16)
+
+
+def synchronize(device: DeviceLike | None = None) -> None:
+    """Wait for all queued work. Raises the error of any check that failed in it, such as that of an index."""
+    _gpu(device).synchronize()
+
+
+def memory_allocated(device: DeviceLike | None = None) -> int:
+    """The bytes that tensors and tapes hold."""
+    _check(device)
+    return pool.live_bytes
+
+
+def max_memory_allocated(device: DeviceLike | None = None) -> int:
+    _check(device)
+    return pool.peak_bytes
+
+
+def reset_peak_memory_stats(device: DeviceLike | None = None) -> None:
+    _check(device)
+    pool.peak_bytes = pool.live_bytes
+
+
+def memory_reserved(device: DeviceLike | None = None) -> int:
+    """The bytes taken from the driver: for tensors, for the scratch memory of programs, and kept for reuse."""
+    _check(device)
+    return pool.held_bytes
+
+
+def mem_get_info(device: DeviceLike | None = None) -> tuple[int, int]:
+    """The free and the total bytes of the GPU."""
+    free, total = _gpu(device).call("cuMemGetInfo")
+    return free, total
+
+
+def empty_cache() -> None:
+    """Give unused memory back to the driver. Nothing happens if the GPU has not been used."""
+    if is_initialized():
+        pool.release()
+
+
+def manual_seed(seed: int) -> None:
+    """Seed the GPU's default generator. As in PyTorch, this needs no GPU."""
+    gpu_generator.manual_seed(int(seed))
+
+
+def manual_seed_all(seed: int) -> None:
+    manual_seed(seed)
+
+
+def initial_seed() -> int:
+    return gpu_generator.initial_seed()
+
+
+def get_rng_state(device: DeviceLike = "cuda") -> Tensor:
+    _check(device)
+    return gpu_generator.get_state()
+
+
+def set_rng_state(new_state: Tensor, device: DeviceLike = "cuda") -> None:
+    _check(device)
+    gpu_generator.set_state(new_state)

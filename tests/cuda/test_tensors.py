@@ -1,0 +1,273 @@
+"""Tensors on the GPU: where results land, moving them, faults, memory and sharing."""
+
+import copy
+import gc
+import io
+import pickle
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+import anfold
+import anfold.nn.functional as F
+from anfold._core.backends.cuda import dnn, driver
+from anfold.testing import assert_close
+from anfold.utils.checkpoint import checkpoint
+
+
+def numbers(*shape, device="cuda", dtype=anfold.float32):
+    return anfold.randn(shape, generator=anfold.Generator().manual_seed(sum(shape))).to(dtype).to(device)
+
+
+def test_importing_loads_nothing_of_nvidia():
+    code = "import sys, anfold; anfold.ones(2).sum(); assert not {'cuda', 'cudnn', 'nvmath'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(("missing", "advice"), [("package", r"anfold\[cuda\]"), ("driver", "NVIDIA's driver")])
+def test_what_is_missing_is_named(missing, advice, monkeypatch):
+    if driver.is_available():
+        pytest.skip("there is a GPU")
+    if missing == "package":
+        monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
+    else:
+        pytest.importorskip("cuda.bindings.driver")
+    assert not anfold.cuda.is_available() and anfold.cuda.device_count() == 0
+    for use in (lambda: anfold.ones(2, device="cuda"), anfold.ones(2).cuda, anfold.nn.Linear(1, 1).cuda):
+        with pytest.raises(RuntimeError, match=advice):
+            use()
+
+
+def test_moving(gpu):
+    host = anfold.arange(6.0).view(2, 3)
+    x = host.to("cuda")
+    assert (x.device, x.is_cuda, x.to("cuda:0") is x) == (anfold.device("cuda:0"), True, True)
+    assert x.T[1:].cpu().tolist() == [[1, 4], [2, 5]] and x.flip(1).tolist() == host.flip(1).tolist()
+    assert repr(x[0]) == "tensor([0., 1., 2.], device='cuda:0')" and x[:0].cpu().shape == (0, 3)
+    file = io.BytesIO()
+    anfold.save({"x": x}, file)
+    file.seek(0)
+    for twin in (pickle.loads(pickle.dumps(x)), copy.deepcopy(x), anfold.load(file)["x"], host.type_as(x)):
+        assert twin.is_cuda and twin.tolist() == host.tolist()
+    with pytest.raises(TypeError, match=r"Tensor\.cpu\(\)"):
+        x.numpy()
+    with pytest.raises(RuntimeError, match="CUDA_VISIBLE_DEVICES"):
+        host.to("cuda:1")
+
+
+def test_what_is_made_beside_a_gpu_tensor_is_on_the_gpu(gpu, jit):
+    @jit
+    def make(x):
+        made = [anfold.zeros_like(x), x.new_ones(2), x.new_tensor([1, 2]), anfold.rand_like(x), x.tril()]
+        return [*made, anfold.arange(3, device=x.device), x[[1, 0]], anfold.tensor(2.0) * x, F.dropout(x)]
+
+    assert all(tensor.is_cuda for tensor in make(numbers(2, 3)))
+    assert all(tensor.is_cpu for tensor in make(numbers(2, 3, device="cpu")))
+
+
+def test_mixed_devices_are_refused(gpu, jit):
+    x, host = numbers(2, 3), anfold.ones(2, 3)
+    for name, function in [("add", anfold.add), ("cat", lambda *both: anfold.cat(both)), ("linear", F.linear)]:
+        with pytest.raises(RuntimeError, match=f"{name}: expected all tensors to be on the same device"):
+            jit(function)(x, host)
+
+
+def test_writes_keep_the_device_of_their_target(gpu, jit):
+    @jit
+    def write(x, host):
+        x[0] = host[1]
+        x[1, 1:].fill_(7)
+        host[0].copy_(x[1])
+
+    x, host = anfold.zeros(2, 3, device="cuda"), anfold.arange(6.0).view(2, 3)
+    write(x, host)
+    assert x.is_cuda and x.tolist() == [[3, 4, 5], [0, 7, 7]]
+    assert host.is_cpu and host.tolist() == [[0, 7, 7], [3, 4, 5]]
+
+
+def test_gradients_land_on_the_device_of_their_tensor(gpu, jit):
+    host, scalar = anfold.ones(4, requires_grad=True), anfold.tensor(3.0, requires_grad=True)
+    x = anfold.ones(4, device="cuda", requires_grad=True)
+    jit(lambda: (host.cuda() * scalar).cpu().sum() + x.floor().sum())().backward()
+    assert (host.grad.is_cpu, scalar.grad.is_cpu, x.grad.is_cuda) == (True, True, True)
+    assert (host.grad.tolist(), scalar.grad.item(), x.grad.tolist()) == ([3] * 4, 4, [0] * 4)
+
+
+def test_a_moved_module_is_traced_again(gpu):
+    model = anfold.nn.Linear(3, 2)
+    run = anfold.jit(lambda: model(anfold.ones(4, 3, device=model.weight.device)))
+    wanted = run()
+    model.cuda()
+    assert_close(run(), wanted.cuda())
+
+
+def test_random_numbers(gpu):
+    def draws(wrap):
+        anfold.manual_seed(3)
+        draw = wrap(lambda: anfold.rand(400, device="cuda"))
+        return [draw().tolist() for _ in range(3)]
+
+    first, second, _ = eager = draws(lambda function: function)
+    assert eager == draws(anfold.jit) and first != second and 180 < sum(first) < 220
+    assert first != anfold.rand(400, generator=anfold.Generator().manual_seed(3)).tolist()
+    assert first == anfold.rand(400, device="cuda", generator=anfold.Generator("cuda").manual_seed(3)).tolist()
+
+
+def test_checkpoint_draws_the_same_again(gpu):
+    x = anfold.ones(64, device="cuda", requires_grad=True)
+
+    @anfold.jit
+    def step():
+        y = checkpoint(F.dropout, x)
+        return y.detach(), anfold.autograd.grad(y.sum(), x)[0]
+
+    assert_close(*step())
+
+
+def test_a_bad_index_is_raised_at_the_next_synchronisation(gpu):
+    x = numbers(4, 3)
+    x[anfold.tensor([1, 1 << 40], device="cuda")]
+    later = x + 1
+    with pytest.raises(IndexError, match=f"index {1 << 40} is out of range for size 4"):
+        anfold.cuda.synchronize()
+    assert_close(later.cpu(), x.cpu() + 1)
+
+
+def test_a_failed_step_changes_no_state(gpu):
+    table, product = anfold.zeros(4, 4, device="cuda"), anfold.zeros(4, 4, device="cuda")
+    count, ones = anfold.zeros((), dtype=anfold.int64, device="cuda"), anfold.ones(4, 4, device="cuda")
+
+    @anfold.jit
+    def step(index):
+        count.add_(1)
+        table.index_add_(0, index, ones[:2])
+        product.copy_(table @ ones)
+        return table.sum()
+
+    good, bad = (anfold.tensor(index, device="cuda") for index in ([0, 0], [1, 9]))
+    for done in range(3):
+        with pytest.raises(IndexError, match=r"(?s)index 9 .*test_tensors.py"):
+            step(bad).item()
+        assert (count.item(), table.sum().item(), product.sum().item()) == (done, 8 * done, 32 * done)
+        assert step(good).item() == 8 * done + 8
+
+
+def test_a_step_is_replayed_as_one_graph(stand_in):
+    total, calls = anfold.zeros(8, device="cuda"), stand_in.driver.calls
+    step = anfold.jit(lambda x: total.add_(x.softmax(0) * x.sum()) * 2)
+    batches = [anfold.full((8,), float(value), device="cuda") for value in range(1, 8)]
+    results = [step(batch) for batch in batches[:4]]
+    held = total.clone(), total.detach() + 0
+    calls.clear()
+    results += [step(batch) for batch in batches[4:]]
+    assert (calls["cuGraphLaunch"], calls["cuLaunchKernel"], calls["cuStreamSynchronize"]) == (3, 0, 0)
+    anfold.cuda.empty_cache()
+    results.append(step(anfold.full((9,), 8.0, device="cuda")[1:]))
+    assert [result[0].item() for result in results] == [n * (n + 1) for n in range(1, 9)]
+    assert [each[0].item() for each in held] == [10, 10]
+    assert "given.places" in anfold.explain(step).kernels[0].source
+
+
+def test_threads_share_the_gpu(gpu):
+    step, found = anfold.jit(lambda x: (x * 2).sum()), {}
+
+    def work(value):
+        found[value] = {step(anfold.full((8,), value, device="cuda")).item() for _ in range(10)}
+
+    threads = [threading.Thread(target=work, args=(value,)) for value in (1.0, 2.0, 3.0)]
+    for action in ("start", "join"):
+        for thread in threads:
+            getattr(thread, action)()
+    assert found == {1: {16}, 2: {32}, 3: {48}}
+
+
+def test_memory_is_counted_reused_and_given_back(stand_in, monkeypatch):
+    host = anfold.zeros(1 << 18)
+    gc.collect()
+    before = anfold.cuda.memory_allocated()
+    x = host.cuda()
+    assert anfold.cuda.memory_allocated() == anfold.memory_allocated("cuda") == before + (1 << 20)
+    del x
+    stand_in.driver.calls.clear()
+    host.cuda()
+    assert not stand_in.driver.calls["cuMemAlloc"] and anfold.cuda.max_memory_allocated() >= before + (1 << 20)
+    monkeypatch.setattr(stand_in.driver, "capacity", anfold.cuda.memory_reserved() + 4096)
+    host[1 << 16 :].cuda()
+    assert stand_in.driver.calls["cuMemFree"]
+    with pytest.raises(anfold.OutOfMemoryError, match="no room for 4,294,967,296 bytes"):
+        anfold.zeros(1 << 30, device="cuda")
+    assert host.cuda().shape == host.shape
+
+
+@pytest.mark.parametrize("dtype", [anfold.float32, anfold.bfloat16], ids=str)
+def test_dlpack_shares_memory(gpu, dtype):
+    x = anfold.zeros(2, 4, dtype=dtype, device="cuda")
+    assert x.__dlpack_device__() == (2, 0)
+    twin = anfold.from_dlpack(x[:, 1:])
+    twin.fill_(2)
+    assert twin.is_cuda and twin.dtype is dtype and x.tolist() == [[0, 2, 2, 2]] * 2
+    if gpu is None and torch.cuda.is_available():
+        assert anfold.from_dlpack(torch.from_dlpack(x) + 1).tolist() == [[1, 3, 3, 3]] * 2
+
+
+def gradients_of(function, *tensors):
+    tensors = [tensor.detach().requires_grad_() for tensor in tensors]
+    out = function(*tensors)
+    return [out.detach(), *anfold.autograd.grad(out, tensors, out.detach())]
+
+
+def convolutions(x, weight, bias):
+    y = F.conv2d(x[1:], weight, bias, (2, 1), (1, 0), (1, 2), 2)
+    return F.conv_transpose2d(y, weight, None, 2, 1, 1, 2)
+
+
+def attention(x):
+    query, key, value = (part.unflatten(2, (2, 24)).transpose(1, 2) for part in x.chunk(3, 2))
+    return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+
+
+CASES = {
+    "convolution": (convolutions, [(3, 6, 7, 7), (4, 3, 3, 2), (4,)], anfold.float32, 1e-4),
+    "attention": (attention, [(2, 16, 144)], anfold.float16, 3e-2),
+}
+
+
+def check_against_the_cpu(name, jit):
+    function, shapes, dtype, bound = CASES[name]
+    tensors = [numbers(*shape, dtype=dtype) for shape in shapes]
+    wanted = gradients_of(function, *[tensor.cpu().double() for tensor in tensors])
+    for found, exact in zip(jit(gradients_of)(function, *tensors), wanted, strict=True):
+        assert (found.cpu() - exact).abs().max() < bound * exact.abs().max()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_cudnn(gpu, name, jit):
+    done = len(gpu.dnn.computed) if gpu else 0
+    check_against_the_cpu(name, jit)
+    if gpu:
+        methods = {"conv_fprop", "conv_dgrad", "conv_wgrad"} if name == "convolution" else {"sdpa", "sdpa_backward"}
+        assert {method for method, _ in gpu.dnn.computed[done:]} == methods
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_what_cudnn_refuses(stand_in, name, monkeypatch):
+    monkeypatch.setattr(stand_in.dnn, "refuses", True)
+    monkeypatch.setattr(dnn, "plan", dnn.plan.__wrapped__)
+    check_against_the_cpu(name, anfold.jit)
+    assert not stand_in.dnn.computed
+
+
+def test_tf32_is_off_until_it_is_allowed(stand_in):
+    x = numbers(1, 2, 2, 2)
+    step = anfold.jit(lambda: (x @ x, F.conv2d(x, x)))
+    step()
+    anfold.backends.cuda.matmul.allow_tf32 = anfold.backends.cudnn.allow_tf32 = True
+    anfold.use_deterministic_algorithms(True)
+    step()
+    assert anfold.get_float32_matmul_precision() == "high"
+    assert stand_in.blas.computed == ["COMPUTE_32F", "COMPUTE_32F_FAST_TF32"]
+    (_, first), (_, second) = stand_in.dnn.computed
+    assert (first - second, second - first) == ({"TENSOR_CORE"}, {"NONDETERMINISTIC"})
