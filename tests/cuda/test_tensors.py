@@ -80,11 +80,12 @@ def test_writes_keep_the_device_of_their_target(gpu, jit):
     def write(x, host):
         x[0] = host[1]
         x[1, 1:].fill_(7)
+        x[[0], [2]] = 9
         host[0].copy_(x[1])
 
     x, host = anfold.zeros(2, 3, device="cuda"), anfold.arange(6.0).view(2, 3)
     write(x, host)
-    assert x.is_cuda and x.tolist() == [[3, 4, 5], [0, 7, 7]]
+    assert x.is_cuda and x.tolist() == [[3, 4, 9], [0, 7, 7]]
     assert host.is_cpu and host.tolist() == [[0, 7, 7], [3, 4, 5]]
 
 
@@ -114,6 +115,17 @@ def test_random_numbers(gpu):
     assert eager == draws(anfold.jit) and first != second and 180 < sum(first) < 220
     assert first != anfold.rand(400, generator=anfold.Generator().manual_seed(3)).tolist()
     assert first == anfold.rand(400, device="cuda", generator=anfold.Generator("cuda").manual_seed(3)).tolist()
+
+
+def test_a_forked_worker_can_seed_but_not_use_the_gpu(gpu):
+    def collate(batch):
+        anfold.manual_seed(0)
+        with pytest.raises(RuntimeError, match="spawn"):
+            anfold.ones(1).cuda()
+        return batch
+
+    anfold.rand(400, device="cuda")
+    assert list(anfold.utils.data.DataLoader([1], num_workers=1, collate_fn=collate)) == [[1]]
 
 
 def test_checkpoint_draws_the_same_again(gpu):

@@ -9,7 +9,7 @@ from typing import Any, Self, cast
 import numpy as np
 
 from anfold._core.backends.arrays import Array, copy_from_numpy, moved
-from anfold._core.backends.cuda.driver import is_initialized
+from anfold._core.backends.cuda.driver import is_inherited, is_initialized
 from anfold._core.differentiation.mode import mode
 from anfold._core.frontend.arguments import integer, public, refuse
 from anfold._core.frontend.devices import CPU, GPU, DeviceLike, is_gpu
@@ -55,7 +55,8 @@ class Generator:
 
     def _restore(self, state: bytes, op: str) -> Self:
         _check_eager(op)
-        self._state._assign(_key_and_counter(self._switched(state)), op)
+        if not (self._state._on_gpu and is_inherited()):
+            self._state._assign(_key_and_counter(self._switched(state)), op)
         self._seed = int.from_bytes(state[-8:], "little")
         return self
 

@@ -3,6 +3,7 @@
 import array
 import functools
 import importlib
+import os
 import threading
 from typing import Any
 
@@ -132,10 +133,13 @@ class Gpu:
 
 
 _only = functools.cache(Gpu)
+_inherited = False
 
 
 def gpu() -> Gpu:
     """The GPU, with its context current on this thread."""
+    if is_inherited():
+        raise error(RuntimeError, "cuda", "a forked process cannot use its parent's GPU. Start it with 'spawn'")
     with lock:
         found = _only()
     found.call("cuCtxSetCurrent", found.context)
@@ -143,4 +147,17 @@ def gpu() -> Gpu:
 
 
 def is_initialized() -> bool:
-    return _only.cache_info().currsize > 0
+    return _only.cache_info().currsize > 0 and not is_inherited()
+
+
+def is_inherited() -> bool:
+    """Whether this process was forked from one that used the GPU, as a data loader's workers are."""
+    return _inherited
+
+
+def _note_fork() -> None:
+    global _inherited
+    _inherited = _inherited or is_initialized()
+
+
+os.register_at_fork(after_in_child=_note_fork)
