@@ -340,8 +340,10 @@ class _Builder:
             raise ValueError("nothing to normalise")
         kind = self.one_of("layer", "batch", "batch", "group", "loss", "loss" if self.special else "attention")
         if kind == "attention":
-            key, value = self.like(x.shape, x.dtype), self.like(x.shape, x.dtype)
-            return f"F.scaled_dot_product_attention({a}, {key}, {value}, is_causal={self.chance(50)})", True
+            # Scores are kept moderate: fused gradients, PyTorch's too, cancel badly once the softmax saturates.
+            query, key = (f"{name}.clamp(-2, 2)" for name in (a, self.like(x.shape, x.dtype)))
+            value = self.like(x.shape, x.dtype)
+            return f"F.scaled_dot_product_attention({query}, {key}, {value}, is_causal={self.chance(50)})", True
         if kind == "loss":
             target = self.index((x.shape[0], *x.shape[2:]), x.shape[1])
             return f"F.cross_entropy({a}, {target}, reduction='{self.one_of('mean', 'none')}')", True
