@@ -183,6 +183,34 @@ def test_a_step_is_replayed_as_one_graph(stand_in):
     assert "given.places" in anfold.explain(step).kernels[0].source
 
 
+def test_a_scaled_step_never_waits_for_the_host(stand_in):
+    weight, scaler = anfold.nn.Parameter(anfold.ones(4, 4, device="cuda")), anfold.GradScaler(init_scale=8)
+    optimizer = anfold.optim.SGD([weight], lr=0.25)
+
+    @anfold.jit
+    def step(x):
+        optimizer.zero_grad()
+        with anfold.autocast("cuda"):
+            scaler.scale((x @ weight).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    for value in (1.0, 1e9, 1.0):
+        step(anfold.full((1, 4), value, device="cuda"))
+    assert not stand_in.driver.calls["cuStreamSynchronize"]
+    assert (weight.tolist(), scaler.get_scale()) == ([[0.5] * 4] * 4, 4)
+
+
+def test_autocast_keeps_reductions_and_norms_in_float32(gpu):
+    x = numbers(2, 8)
+    with anfold.autocast("cuda"):
+        half = F.linear(x, x)
+        full = [half.sum(), half.softmax(0), half**2, F.layer_norm(half, (2,), x[0, :2]), F.mse_loss(half, half)]
+        kept = [half, half.relu(), half.mean(), half.clone().exp_()]
+        assert (x.cpu() @ x.cpu().T).dtype is anfold.float32
+    assert [{each.dtype for each in group} for group in (full, kept)] == [{anfold.float32}, {anfold.float16}]
+
+
 def test_threads_share_the_gpu(gpu):
     step, found = anfold.jit(lambda x: (x * 2).sum()), {}
 

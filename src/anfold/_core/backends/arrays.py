@@ -77,6 +77,8 @@ def moved(array: Array, on_gpu: bool) -> Array:
     device.copy(buffer.address, array.address + low, high - low, on_gpu, not on_gpu)
     if not on_gpu:
         device.synchronize()
+    elif array.buffer.pins:  # another library's memory may be page-locked, and is then read only later
+        device.wait()
     return Array(buffer, -low, form_of(form.type.dtype, form.layout, on_gpu))
 
 

@@ -75,6 +75,8 @@ class CudaProgram(Program):
             buffers = [GpuBuffer(storage.nbytes) for storage in self.plan.outputs]
             if self._used or self._may_fail:
                 self._run([array.address for array in inputs] + [buffer.address for buffer in buffers])
+                if any(inputs[slot].buffer.pins for slot in self._on_host):
+                    gpu().wait()  # as in `moved`
             starts = [(array.buffer, array.offset) for array in inputs] + [(buffer, 0) for buffer in buffers]
             results = [Array(starts[slot][0], starts[slot][1] + at, form) for slot, at, form in self._results]  # type: ignore[index]
         kept = {output: inputs[place] for place, output in self._donated.items()}

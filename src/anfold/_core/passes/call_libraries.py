@@ -25,6 +25,7 @@ from anfold._core.ops.sources import constant_value
 from anfold._core.passes.placement import Placer, View
 from anfold._core.support.settings import GpuFlags
 
+FEATURE_STEP = 8  # cuDNN moves the features of a head 16 bytes at a time
 TOKENS_FIRST = (0, 2, 1, 3)  # how heads that were split from a projection lie, and how the next one wants them
 
 
@@ -56,9 +57,9 @@ def call_libraries(graph: Graph, flags: GpuFlags) -> Graph:
             return None
         if isinstance(op, Convolving):
             return _convolve(op, inputs, results[0], flags)
-        if isinstance(op, Attention) and len(inputs) == 4 and _is_fusable(inputs[0]):
+        if isinstance(op, Attention) and len(inputs) == 4 and _is_fusable(*inputs[:3]):
             return _attend(op, inputs, results, flags)
-        if isinstance(op, AttentionBackward) and len(inputs) == 8 and _is_fusable(inputs[0]):
+        if isinstance(op, AttentionBackward) and len(inputs) == 8 and _is_fusable(*inputs[4:7]):
             return _attend_backward(op, inputs, results, flags)
         return None
 
@@ -96,8 +97,8 @@ def _convolve(op: Convolving, inputs: Sequence[Term], result: TensorType, flags:
     return [found[0] + bias[0].unsqueeze(*range(1, rank - 1))] if found and bias else found
 
 
-def _is_fusable(x: Term) -> bool:
-    return x.rank == 4 and x.dtype in HALVES
+def _is_fusable(*operands: Term) -> bool:
+    return all(x.rank == 4 and x.dtype in HALVES and known(x.shape)[-1] % FEATURE_STEP == 0 for x in operands)
 
 
 def _scaled(x: Term, scale: Term) -> Term:

@@ -57,7 +57,7 @@ class Builder:
 
     @contextlib.contextmanager
     def block(self, head: str) -> Iterator[None]:
-        self.line(f"{head} {{")
+        self.line(f"{head} {{".lstrip())
         self._depth += 1
         yield
         self._depth -= 1

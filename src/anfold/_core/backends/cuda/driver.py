@@ -84,7 +84,8 @@ class Gpu:
             raise error(UnavailableError, "cuda", f"needs compute capability 7.5 or later, got {major}.{minor}")
         self.context = self.call("cuDevicePrimaryCtxRetain", self.device)
         self.call("cuCtxSetCurrent", self.context)
-        self.stream = self.call("cuStreamCreate", api.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        # Such a stream keeps its order with the default one, on which other libraries use the memory that we share.
+        self.stream = self.call("cuStreamCreate", api.CUstream_flags.CU_STREAM_DEFAULT)
         self.status = int(self.call("cuMemAlloc", 8 * STATUS_WORDS))
         self.clear(self.status, 8 * STATUS_WORDS)
         self.may_have_failed = False
@@ -102,7 +103,7 @@ class Gpu:
         self.call("cuMemsetD8Async", address, 0, nbytes, self.stream)
 
     def copy(self, target: int, source: int, nbytes: int, to_gpu: bool = True, from_gpu: bool = True) -> None:
-        """Queue a copy. A source on the host may change once this returns, and a target there is filled by then."""
+        """Queue a copy. By its return, pageable host memory has been read, and any host target is filled."""
         if nbytes:
             function = f"cuMemcpy{'D' if from_gpu else 'H'}to{'D' if to_gpu else 'H'}Async"
             with lock:  # or another thread's recording might capture it

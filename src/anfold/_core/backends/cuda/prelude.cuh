@@ -108,6 +108,9 @@ INLINE void add_atomically(float* place, const Pack<float, 4>& x) {
 }
 #endif
 
+// Shared memory is scarce, so all reductions of one type take turns with the same.
+template <typename T> INLINE T* one_for_each_thread() { __shared__ T values[BLOCK]; return values; }
+
 // Combines, in a fixed order, the values of TEAM threads that lie SPACING apart. A team is within a warp or spans the
 // block, and every thread of the block must come here.
 template <int TEAM, int SPACING, typename T, typename Combine> INLINE T across_team(T x, Combine combine) {
@@ -116,7 +119,7 @@ template <int TEAM, int SPACING, typename T, typename Combine> INLINE T across_t
         x = threadIdx.x & distance ? combine(other, x) : combine(x, other);
     }
     if (TEAM * SPACING > WARP) {
-        __shared__ T partial[BLOCK];
+        T* partial = one_for_each_thread<T>();
         partial[threadIdx.x] = x;
         __syncthreads();
         x = partial[threadIdx.x % WARP];
