@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from anfold._core.support.errors import error
 from anfold._core.support.settings import settings
 
-ALIGNMENT = 64  # a cache line, and the widest vector
+ALIGNMENT = 128  # processors fetch cache lines in pairs, so threads that split a row must split it between pairs
 POOL_ALLOWANCE = 32 << 20  # free bytes that may always stay pooled
 GUARD_BYTE = 0x7B  # a huge number in every dtype, so that reading one shows
 

@@ -129,7 +129,8 @@ def leading_parts(shape: Sequence[int], limit: int) -> int:
     """Like `largest_divisor` of all of `shape`, but preferring cuts that keep to its axes, as neighbouring loops do."""
     parts = 1
     for extent in shape:
-        more = extent if parts == 1 and extent <= 2 * limit and limit > 2 else largest_divisor(extent, limit // parts)
+        more = largest_divisor(extent, limit // parts)
+        more = extent if more == 1 and limit > 2 and parts * extent <= 2 * limit else more
         parts *= more
         if more != extent:
             break

@@ -8,6 +8,7 @@ import collections
 import math
 from typing import NamedTuple
 
+from anfold._core.backends.cpu.target import TILE_ROWS
 from anfold._core.ir.op import Op
 from anfold._core.loops.kernels import Multiply, Nest, Schedule
 from anfold._core.loops.launches import Band, Launch, Operand, Plan, Storage
@@ -17,6 +18,7 @@ TASK_COST = 12_000  # the least worth claiming as a task
 TASKS_PER_THREAD = 4  # lets a thread that was held up be helped out
 CACHE_BYTES = 256 << 10  # what one task's step should touch, to stay in a core's own cache
 PRODUCT_ROWS = 64  # of a task, to outweigh fetching the right operand
+PRODUCT_COLUMNS = 192  # of a task, to outweigh fetching and packing the left one
 FINE_UNITS = 8  # for each thread; a band with fewer units cannot be cut to suit the cache
 COLUMN_STEP = 32  # columns are cut at multiples of every vector and panel
 IDLE_PARTS = 32  # threads that idle for less than one such part of a band count as balanced
@@ -195,24 +197,28 @@ def _cut(band: Band, threads: int) -> None:
     if len(band.launches) > 1:
         tasks = max(tasks, max(map(_bytes_cut, band.launches)) // CACHE_BYTES)
     products = [launch for launch in band.launches if isinstance(launch.kernel, Multiply)]
+    lone = len(band.launches) == 1 and first.splits_columns and not first.is_flat
+    # Each task of a product reads all of one operand, and that should be the smaller.
+    by_columns = lone and bool(products) and first.shape[-1] > first.rows
     if products:
-        tasks = min(tasks, max(launch.rows for launch in products) // PRODUCT_ROWS)
+        tasks = min(
+            tasks, first.shape[-1] // PRODUCT_COLUMNS if by_columns else max(x.rows for x in products) // PRODUCT_ROWS
+        )
     tasks = max(1, -(-tasks // sharing)) * sharing
-    if len(band.launches) == 1 and first.splits_columns and not first.is_flat:
-        narrow = bool(products) and first.rows < PRODUCT_ROWS * sharing and first.shape[-1] > first.rows
-        if narrow or first.rows < sharing:
-            rows = 1 if narrow else first.rows
-            serial_inside = isinstance(first.kernel, Nest) and first.kernel.schedule is Schedule.MAP
-            pieces = -(-(sharing if serial_inside else tasks) // rows)
-            band.column_grain = -(-first.shape[-1] // (pieces * COLUMN_STEP)) * COLUMN_STEP
-            tasks = rows
+    if by_columns or (lone and first.rows < sharing):
+        rows = 1 if by_columns else first.rows
+        serial_inside = isinstance(first.kernel, Nest) and first.kernel.schedule is Schedule.MAP
+        pieces = -(-(sharing if serial_inside else tasks) // rows)
+        band.column_grain = -(-first.shape[-1] // (pieces * COLUMN_STEP)) * COLUMN_STEP
+        tasks = rows
     band.grain = -(-band.units // tasks) if band.column_grain or sharing == 1 else _even_grain(band, tasks, sharing)
     band.threads = min(sharing, band.tasks)
 
 
 def _even_grain(band: Band, tasks: int, threads: int) -> int:
     """The grain, for about this many tasks, that leaves the threads least idle and cuts no vector or tile in two."""
-    step = COLUMN_STEP if any(launch.is_flat and launch.units == band.units for launch in band.launches) else 2
+    flat = any(launch.is_flat and launch.units == band.units for launch in band.launches)
+    step = COLUMN_STEP if flat else TILE_ROWS if isinstance(band.launches[0].kernel, Multiply) else 2
 
     def grain_for(count: int) -> int:
         grain = -(-band.units // count)

@@ -20,6 +20,7 @@ from anfold._core.support.errors import Source
 
 VECTOR = 8  # the fewest lanes that a backend gives a vector
 FEW_LANES = 4  # an innermost axis this short wastes most of a vector, so the lanes go along a longer one
+SHARED_ROW = 128  # elements; threads that split a scatter's shorter rows would fight over cache lines
 COSTLY_WEIGHT = 12  # cycles for a vector of a transcendental function, where a plain op counts one
 MEMORY_WEIGHT = 3  # and for a load or store
 
@@ -52,6 +53,10 @@ def choose_loops(domain: Ints, axes: Ints, reduces: bool, scans: bool) -> Loops:
                 Schedule.COLUMNS, tuple(a for a in free[:-1] if a != longer[-1]), (len(domain) - 1,), longer[-1]
             )
         lane = longer[-1]
+    if axes and not (reduces or scans) and math.prod(domain[axes[-1] + 1 :]) < SHARED_ROW:
+        axes += tuple(range(axes[-1] + 1, len(domain) - 1))
+        free = [axis for axis in free if axis not in axes]
+        lane = None if len(domain) - 1 in axes else len(domain) - 1
     schedule = Schedule.ROWS if lane in axes else Schedule.COLUMNS if reduces or scans else Schedule.MAP
     return Loops(schedule, tuple(a for a in free if a != lane), tuple(a for a in axes if a != lane), lane)
 

@@ -4,11 +4,10 @@ import bisect
 import collections
 from collections.abc import Iterable, Mapping, Sequence
 
+from anfold._core.backends.memory import ALIGNMENT
 from anfold._core.loops.launches import Band, Launch, Plan, Storage
 from anfold._core.passes.bands import slab_of
 from anfold._core.support.settings import settings
-
-ALIGNMENT = 64  # a cache line, so that no two threads share one by accident
 
 
 def plan_memory(plan: Plan, reuse: bool = True) -> Plan:

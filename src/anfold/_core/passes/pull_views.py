@@ -92,4 +92,7 @@ def _repeatable(value: Term, budget: int = MOST_REPEATED) -> int:
     op = node.op.op if isinstance(node.op, Loop) else None
     if budget < 1 or not isinstance(op, Elementwise) or op.costly or op.has_effect:
         return MOST_REPEATED + 1
+    assert isinstance(node.op, Loop)
+    if any(view.strides[-1] not in (0, 1) for view in node.op.views if view.shape):
+        return MOST_REPEATED + 1  # it gathers its operand into order, which is the very thing not to repeat
     return 1 + sum(_repeatable(operand, budget - 1) for operand in node.inputs)

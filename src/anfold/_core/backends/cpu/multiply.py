@@ -11,13 +11,12 @@ from typing import NamedTuple
 from anfold._core.backends.cpu.arguments import Arguments
 from anfold._core.backends.cpu.builder import I1, I64, POINTER, VOID, Function, Module, Register, Type, Variable
 from anfold._core.backends.cpu.elements import memory_type
-from anfold._core.backends.cpu.target import TILE_VECTORS, Processor
+from anfold._core.backends.cpu.target import TILE_ROWS, TILE_VECTORS, Processor
 from anfold._core.loops.kernels import Multiply
 
 LEFT, RIGHT, OUT = range(3)
-TILE_ROWS = 6  # twelve accumulators and two loaded vectors fill the sixteen registers of AVX2
 TILE_HEIGHTS = (6, 4, 2)  # an odd last row is computed twice
-BLOCK_ROWS = 96  # whose offsets are worked out, and which are packed, at a time
+BLOCK_ROWS = 192  # whose offsets are worked out, and which are packed, at a time
 BLOCK_DEPTH = 256  # sums are cut at this depth whatever the threads, and a tile's rows then fit in the first cache
 RIGHT_BLOCK_BYTES = 192 << 10  # of the right operand, to stay in the second cache while the tiles pass
 PACKED_ROWS = 8  # a tile's rows, when packed, take this many places for each step of depth
@@ -80,24 +79,28 @@ def _tile_function(function: Function, height: int, vectors: int, vector: Type) 
                 across.set(offset + tile.left_step)
                 down.set(down.get().at(element, tile.right_step))
         panel.set(panel.get().at(element, tile.panel_pitch))
-        corner, pitch = tile.out.at(element, column), function.opaque(tile.out_pitch)
-        places = [[corner.at(element, pitch * row + part * vector.lanes) for part in range(vectors)] for row in rows]
         remaining = tile.columns - column
         for whole in function.either(remaining >= width):
-            _store_tile(places, sums, tile.accumulate, None if whole else remaining - (width - vector.lanes))
+            _store_tile(tile, column, sums, None if whole else remaining - (width - vector.lanes))
 
 
-def _store_tile(
-    places: list[list[Register]], sums: list[list[Variable]], accumulate: Register, last: Register | None
-) -> None:
+def _store_tile(tile: Tile, column: Register, sums: list[list[Variable]], last: Register | None) -> None:
     """If given, only `last` lanes of each row's last vector exist. All loads come first, since two rows may be one."""
-    function, vector = accumulate.function, sums[0][0].type
-    mask = last and function.first_lanes(last, vector.lanes)
-    cells = [(p, s, last if p is row[-1] else None) for row, totals in zip(places, sums) for p, s in zip(row, totals)]
-    with function.when(accumulate):
-        for place, total, count in cells:
-            total.set(total.get() + place.load(vector, count and mask))
-    for place, total, count in cells:
+    function, vector = column.function, sums[0][0].type
+
+    def cells() -> Iterator[tuple[Register, Variable, Register | None]]:
+        """Addresses are worked out where they are used; computed ahead, they would not fit in the registers."""
+        line, pitch = tile.out.at(vector, function.opaque(column)), function.opaque(tile.out_pitch)
+        for row, totals in enumerate(sums):
+            if row:
+                line = line.at(vector, pitch if row < len(sums) - 1 else (tile.rows > row).select(pitch, 0))
+            for part, total in enumerate(totals):
+                yield line.at(vector, part * vector.lanes), total, last if total is totals[-1] else None
+
+    with function.when(tile.accumulate):
+        for place, total, count in cells():
+            total.set(total.get() + place.load(vector, count and function.first_lanes(count, vector.lanes)))
+    for place, total, count in cells():
         place.store_first(count, total.get()) if count else place.store(total.get())
 
 
@@ -116,7 +119,9 @@ class _Driver:
         self.left_segments, self.right_segments = (self.function.reserve(I64, BLOCK_DEPTH) for _ in range(2))
         far = arguments.stride(self.run_axis, LEFT) >= FAR_STRIDE_BYTES * 8 // self.element.bits
         wide = arguments.column_end - arguments.column > 2 * TILE_VECTORS * vector.lanes
-        self.packs = row_axes.eq(1) & arguments.stride(self.first_row_axis, LEFT).eq(1) & far & wide
+        last = self.first_depth_axis - 1
+        whole_tiles = row_axes.eq(1) | (arguments.extent(last) % TILE_ROWS | arguments.row % TILE_ROWS).eq(0)
+        self.packs = whole_tiles & arguments.stride(last, LEFT).eq(1) & far & wide
 
     def generate(self) -> None:
         arguments, function, element = self.arguments, self.function, self.element
@@ -210,16 +215,17 @@ class _Driver:
                 rows[row] = row // TILE_ROWS * pitch + row % TILE_ROWS
             with function.loop(0, block.segments, at_least_once=True) as segment:
                 segments[segment] = segment * block.run * PACKED_ROWS
-                source = block.left.at(element, block.row_offsets[0] + block.left_segments[segment])
+                source = block.left.at(element, block.left_segments[segment])
                 with function.loop(0, block.run, at_least_once=True) as step:
                     line, target = (
                         source.at(element, step * block.left_step),
                         Variable(packed.at(element, segments[segment] + step * PACKED_ROWS)),
                     )
                     with function.loop(0, block.rows, TILE_ROWS, at_least_once=True) as row:
-                        mask = function.first_lanes(block.rows - row, PACKED_ROWS)
-                        line.at(element, row + block.left_step * PREFETCH_STEPS).prefetch()
-                        target.get().store(line.at(element, row).load(part, mask))
+                        mask = function.first_lanes((block.rows - row).at_most(TILE_ROWS), PACKED_ROWS)
+                        place = line.at(element, block.row_offsets[row])
+                        place.at(element, block.left_step * PREFETCH_STEPS).prefetch()
+                        target.get().store(place.load(part, mask))
                         target.set(target.get().at(element, pitch))
         return block._replace(
             left=self.packs.select(packed, block.left),

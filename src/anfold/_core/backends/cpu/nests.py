@@ -106,12 +106,13 @@ class _Generator:
     def inner_loops(self, scope: _Scope) -> Iterator[_Scope]:
         offsets = scope.offsets
         with contextlib.ExitStack() as stack:
-            for axis in range(self.nest.outer, self.nest.outer + self.nest.inner):
-                index = stack.enter_context(self.function.loop(0, self.extents[axis], at_least_once=True))
-                offsets = self.moved(offsets, axis, index, Varies.INNER)
-            if self.nest.schedule is Schedule.MAP and self.nest.inner:
-                ahead = (self.extents[axis] - 1 - index).at_most(PREFETCH_DISTANCE)
-                self.prefetch_rows(scope.inside(Varies.INNER, self.moved(offsets, axis, ahead, Varies.INNER)))
+            first, indices = self.nest.outer, []
+            for axis in range(first, first + self.nest.inner):
+                indices.append(stack.enter_context(self.function.loop(0, self.extents[axis], at_least_once=True)))
+                offsets = self.moved(offsets, axis, indices[-1], Varies.INNER)
+            if self.nest.schedule is Schedule.MAP and indices:
+                ahead = (self.extents[first] - 1 - indices[0]).at_most(PREFETCH_DISTANCE)
+                self.prefetch_rows(scope.inside(Varies.INNER, self.moved(offsets, first, ahead, Varies.INNER)))
             yield scope.inside(Varies.INNER, offsets)
 
     def prefetch_rows(self, later: _Scope) -> None:

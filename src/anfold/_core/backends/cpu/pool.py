@@ -18,28 +18,26 @@ class Pool:
         self._library = Library(module, ["run", "work"])
         self.run_address, work = self._library.addresses
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(self.run_address)
-        self._work = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int32)(work)
+        self._work = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(work)
         self._memory = (ctypes.c_int64 * (PoolWord.COUNTERS + (MAX_THREADS + 1) * LINE))()
         self.address = -(-ctypes.addressof(self._memory) // (8 * LINE)) * 8 * LINE
-        self._pipe: tuple[int, ...] = ()
         self._start_afresh()
         keep_forever(self)
         os.register_at_fork(after_in_child=self._start_afresh)
 
     def _start_afresh(self) -> None:
-        """A forked child has none of the workers, and must not wake its parent's."""
+        """A forked child has none of the workers, and none of the threads that held the locks."""
         ctypes.memset(self._memory, 0, ctypes.sizeof(self._memory))
-        for descriptor in self._pipe:
-            os.close(descriptor)
-        self._pipe = os.pipe()
-        ctypes.c_int64.from_address(self.address + 8 * PoolWord.WAKE_DESCRIPTOR).value = self._pipe[1]
+        library = ctypes.CDLL(None)
+        library.pthread_mutex_init(ctypes.c_void_p(self.address + 8 * PoolWord.MUTEX), None)
+        library.pthread_cond_init(ctypes.c_void_p(self.address + 8 * PoolWord.CONDITION), None)
         self._lock = threading.Lock()
         self.threads = 1  # counting the caller
 
     def grow(self, threads: int) -> None:
         with self._lock:
             while self.threads < threads:
-                arguments = (self.address, self.threads, self._pipe[0])
+                arguments = (self.address, self.threads)
                 threading.Thread(target=self._work, args=arguments, name=f"anfold-{self.threads}", daemon=True).start()
                 self.threads += 1
 

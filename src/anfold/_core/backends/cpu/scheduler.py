@@ -6,8 +6,10 @@ The calling thread opens a job and starts on it at once. Each thread claims task
 counter, and then from the others' shares, so nobody waits for a thread that has not started.
 """
 
+import contextlib
 import enum
 import time
+from collections.abc import Iterator
 
 from anfold._core.backends.cpu.arguments import (
     ARENA,
@@ -45,8 +47,8 @@ class StageWord(enum.IntEnum):
 
 class PoolWord(enum.IntEnum):
     STATE, BAND, BASES = range(3)
-    BUSY, SLEEPERS, WAKE_DESCRIPTOR = range(LINE, LINE + 3)
-    COUNTERS = 2 * LINE
+    BUSY, SLEEPERS = range(LINE, LINE + 2)
+    MUTEX, CONDITION, COUNTERS = range(2 * LINE, 5 * LINE, LINE)  # the first two are POSIX objects, for sleeping
 
 
 # STATE has the job's number, a bit that says whether workers may still join, and how many are in it.
@@ -59,7 +61,7 @@ def generate_scheduler(module: Module, processor: Processor) -> None:
     _claim(module.function("claim", VOID, [POINTER, I64]))
     _share(module.function("share", VOID, [POINTER, POINTER, POINTER]), processor)
     _run(module.function("run", VOID, [POINTER, POINTER]))
-    _work(module.function("work", VOID, [POINTER, I64, I32]), processor)
+    _work(module.function("work", VOID, [POINTER, I64]), processor)
 
 
 def _pointer(words: Register, index: int) -> Register:
@@ -117,6 +119,14 @@ def _pause(function: Function, spins: Variable, per_yield: int, processor: Proce
         function.call("sched_yield", I32)
 
 
+@contextlib.contextmanager
+def _locked(pool: Register) -> Iterator[Register]:
+    mutex = pool.at(I64, PoolWord.MUTEX)
+    pool.function.call("pthread_mutex_lock", I32, mutex)
+    yield mutex
+    pool.function.call("pthread_mutex_unlock", I32, mutex)
+
+
 def _share(function: Function, processor: Processor) -> None:
     pool, band, bases = function.parameters
     state, threads = pool.at(I64, PoolWord.STATE), band[BandWord.THREADS]
@@ -127,8 +137,9 @@ def _share(function: Function, processor: Processor) -> None:
     state.update_atomic("add", JOB + OPEN)
     sleepers = pool.at(I64, PoolWord.SLEEPERS)
     with function.when(sleepers.load_atomic().ne(0)):
-        descriptor = pool[PoolWord.WAKE_DESCRIPTOR].convert("trunc", I32)
-        function.call("write", I64, descriptor, pool, sleepers.update_atomic("xchg", 0))  # any byte wakes one
+        with _locked(pool):
+            sleepers.update_atomic("xchg", 0)
+            function.call("pthread_cond_broadcast", I32, pool.at(I64, PoolWord.CONDITION))
     function.call("claim", VOID, pool, 0)
     state.update_atomic("sub", OPEN)
     spins = Variable(function.word(0))
@@ -160,8 +171,8 @@ def _run(function: Function) -> None:
 
 
 def _work(function: Function, processor: Processor) -> None:
-    """A worker's life: join each new job, and after spinning in vain, sleep until a byte arrives on `descriptor`."""
-    pool, thread, descriptor = function.parameters
+    """A worker's life: join each new job, and after spinning in vain, sleep until the next one opens."""
+    pool, thread = function.parameters
     state, last_job, spins = pool.at(I64, PoolWord.STATE), Variable(function.word(0)), Variable(function.word(0))
     with function.repeat():
         seen = state.load_atomic()
@@ -175,8 +186,9 @@ def _work(function: Function, processor: Processor) -> None:
             else:
                 _pause(function, spins, WORKER_SPINS_PER_YIELD, processor)
         with function.when(spins.get() > SPINS):
-            pool.at(I64, PoolWord.SLEEPERS).update_atomic("add", 1)
-            function.call("read", I64, descriptor, function.reserve(I8), 1)
+            with _locked(pool) as mutex:
+                pool.at(I64, PoolWord.SLEEPERS).update_atomic("add", 1)
+                function.call("pthread_cond_wait", I32, pool.at(I64, PoolWord.CONDITION), mutex)
             spins.set(function.word(0))
 
 

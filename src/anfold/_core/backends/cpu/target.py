@@ -6,7 +6,8 @@ import llvmlite.binding as llvm
 
 from anfold._core.ir.dtypes import DType
 
-TILE_VECTORS = 2  # across the register tile of a product
+# The register tile of a product: twelve accumulators, two loaded vectors and a factor fill AVX2's sixteen registers.
+TILE_ROWS, TILE_VECTORS = 6, 2
 
 
 class Processor(NamedTuple):
