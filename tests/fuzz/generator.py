@@ -125,6 +125,8 @@ class _Builder:
     def attempt(self, maker, name, x):
         try:
             text, rounds = maker(self, name, x)
+            if x.dtype == torch.uint8 and "clamp(-" in text:
+                return  # Anfold refuses a bound that the dtype cannot hold
             writes = maker in (_Builder.write, _Builder.assign)
             with warnings.catch_warnings(action="ignore"):
                 if self.large and not writes and self.size_of(text) > self.most_elements:
