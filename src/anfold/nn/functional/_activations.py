@@ -202,7 +202,6 @@ def _class_axis(op: str, input: Tensor, dim: int | None, stacklevel: int) -> int
     return 0 if input.ndim in (0, 1, 3) else 1
 
 
-@autocasting
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType | None = None) -> Tensor:
     return api.softmax(input, _class_axis("softmax", input, dim, _stacklevel), dtype=dtype)
 
@@ -212,7 +211,6 @@ def softmin(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: 
     return api.softmax(-input, _class_axis("softmin", input, dim, _stacklevel), dtype=dtype)
 
 
-@autocasting
 def log_softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DType | None = None) -> Tensor:
     return api.log_softmax(input, _class_axis("log_softmax", input, dim, _stacklevel), dtype=dtype)
 

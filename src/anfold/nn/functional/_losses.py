@@ -41,7 +41,7 @@ def chosen_reduction(
 ) -> str:
     if size_average is not None or reduce is not None:
         reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
-        warnings.warn(f"{op}: size_average and reduce are deprecated. Use reduction={reduction!r}", stacklevel=3)
+        warnings.warn(f"{op}: size_average and reduce are deprecated. Use reduction={reduction!r}", stacklevel=4)
     check_choice(op, "reduction", reduction, choices)
     return reduction
 
@@ -60,7 +60,7 @@ def compare(op: str, loss: Op, input: Tensor, target: Tensor, *numbers: float | 
         if broadcast_shapes(input._shape, target._shape) is None:
             raise error(RuntimeError, op, f"{shapes} do not broadcast")
         if op != "kl_div":
-            warnings.warn(f"{op}: {shapes} differ in size. Broadcasting them is likely a mistake", stacklevel=3)
+            warnings.warn(f"{op}: {shapes} differ in size. Broadcasting them is likely a mistake", stacklevel=4)
     dtype = input._dtype if input._dtype is target._dtype else common_dtype(op, (input, target))
     input, target = convert(input, dtype), convert(target, dtype)
     check_floats(op, input)
