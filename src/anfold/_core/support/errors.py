@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from types import FrameType
 from typing import NamedTuple, TypeVar
 
@@ -47,3 +48,11 @@ def error(kind: type[E], op: str, message: str, source: Source | None = None) ->
     """The exception to raise for bad input to `op`, located at `source` or else at the calling user line."""
     source = source or user_line()
     return kind(f"{op}: {message}" + (f"\n  at {source}" if source else ""))
+
+
+def warn(op: str, message: str) -> None:
+    """Warn at the user's line, however deep in this package the caller is."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"{op}: {message}", stacklevel=level)

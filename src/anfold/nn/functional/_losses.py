@@ -4,7 +4,6 @@
 """
 
 import math
-import warnings
 from collections.abc import Callable
 
 from anfold._core.frontend import api
@@ -15,7 +14,7 @@ from anfold._core.ir.extents import broadcast_shapes
 from anfold._core.ir.op import Op
 from anfold._core.ops import losses
 from anfold._core.ops.logic import Require
-from anfold._core.support.errors import error
+from anfold._core.support.errors import error, warn
 from anfold.nn.functional._checks import check_choice, check_floats, check_tensors, composed, number
 from anfold.nn.functional._dense import cosine_similarity, pairwise_distance
 
@@ -41,7 +40,7 @@ def chosen_reduction(
 ) -> str:
     if size_average is not None or reduce is not None:
         reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
-        warnings.warn(f"{op}: size_average and reduce are deprecated. Use reduction={reduction!r}", stacklevel=4)
+        warn(op, f"size_average and reduce are deprecated. Use reduction={reduction!r}")
     check_choice(op, "reduction", reduction, choices)
     return reduction
 
@@ -60,7 +59,7 @@ def compare(op: str, loss: Op, input: Tensor, target: Tensor, *numbers: float | 
         if broadcast_shapes(input._shape, target._shape) is None:
             raise error(RuntimeError, op, f"{shapes} do not broadcast")
         if op != "kl_div":
-            warnings.warn(f"{op}: {shapes} differ in size. Broadcasting them is likely a mistake", stacklevel=4)
+            warn(op, f"{shapes} differ in size. Broadcasting them is likely a mistake")
     dtype = input._dtype if input._dtype is target._dtype else common_dtype(op, (input, target))
     input, target = convert(input, dtype), convert(target, dtype)
     check_floats(op, input)
