@@ -106,7 +106,8 @@ def _lowered(
             graph = _after(rewrite.__name__, rewrite(graph))
     if gpu:
         graph = _after("call_libraries", call_libraries(graph, gpu))
-    for rewrite in (expand, overlap_gradients, order_collectives):
+    overlap = () if gpu else (overlap_gradients,)  # a GPU's collectives work on copies, which last for one op
+    for rewrite in (expand, *overlap, order_collectives):
         if _on(rewrite.__name__):
             graph = _after(rewrite.__name__, rewrite(graph))
     graph = _after("lay_out", lay_out(graph, layouts, donated, RoutinePlacer() if gpu else None))

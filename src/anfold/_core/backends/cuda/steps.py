@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from anfold._core.backends.cuda.blas import LibraryCall, plan_product
 from anfold._core.backends.cuda.builder import BLOCK, STATUS, Kernel, Place, place_of
 from anfold._core.backends.cuda.driver import Gpu
@@ -15,6 +17,7 @@ from anfold._core.backends.cuda.nests import Options, generate_nest
 from anfold._core.backends.cuda.routines import generate_product, generate_sort
 from anfold._core.loops.kernels import Branch, Nest, Sort
 from anfold._core.loops.launches import Launch, Plan
+from anfold._core.ops.control import Host
 from anfold._core.ops.routines import MatrixProduct, Planned
 from anfold._core.support.errors import error
 
@@ -41,6 +44,8 @@ class Steps:
         kernel = launch.kernel
         if isinstance(kernel, Branch):
             return [self._branch(launch)]
+        if isinstance(kernel, Host):
+            return [self._on_host(launch, kernel)]
         if isinstance(kernel, Planned):
             return [self._library(launch, kernel.call)]
         if isinstance(kernel, MatrixProduct):
@@ -78,6 +83,25 @@ class Steps:
         places = list(map(place_of, launch.operands))
         self.workspace_bytes = max(self.workspace_bytes, call.workspace_bytes)
         return lambda bases, workspace: call.run(_addresses(places, bases), workspace)
+
+    def _on_host(self, launch: Launch, op: Host) -> Step:
+        """Runs `op` on copies in host memory, unless a check has failed: its operands might then be anything."""
+        device, operands, places = self.device, launch.operands, list(map(place_of, launch.operands))
+        self.waits = True
+
+        def step(bases: Sequence[int], workspace: int) -> None:
+            device.synchronize()
+            device.may_have_failed = True  # the rest of the program may hold more checks
+            copies = [np.empty(o.layout.shape, o.storage.dtype.numpy) for o in operands if o.storage]
+            parts = list(zip(operands, copies, _addresses(places, bases)))
+            inputs, outputs = ([(x, at) for o, x, at in parts if o.writes is side] for side in (False, True))
+            for x, address in inputs:
+                device.copy(x.ctypes.data, address, x.nbytes, to_gpu=False)
+            op.run([x for x, _ in inputs], [x for x, _ in outputs])
+            for x, address in outputs:
+                device.copy(address, x.ctypes.data, x.nbytes, from_gpu=False)
+
+        return step
 
     def _branch(self, launch: Launch) -> Step:
         """The host reads the condition. The other operands are the arena and the buffers of either side."""
