@@ -14,6 +14,7 @@ from anfold._core.ir.extents import known
 from anfold._core.ir.graph import Value
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.types import TensorType
+from anfold._core.support.collector import collector_paused
 from anfold._core.tracing.arguments import Arguments, stand_in
 from anfold._core.tracing.calls import Differentiable
 from anfold._core.tracing.effects import Planner
@@ -25,6 +26,7 @@ from anfold._core.tracing.trees import flatten, unflatten
 from anfold._core.tracing.variant import Tape, Variant
 
 
+@collector_paused()  # also so that its callbacks and finalisers are not taken for the traced function's doing
 def capture(
     function: Callable[..., Any], arguments: Arguments, use_stand_ins: bool, undo: list[Callable[[], object]]
 ) -> Variant:
