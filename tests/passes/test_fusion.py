@@ -81,7 +81,7 @@ def test_the_optimiser_makes_one_pass_over_each_parameter():
     addresses = [parameter.data_ptr() for parameter in parameters]
     step()
     report = anfold.explain(step)
-    assert ["sqrt" in kernel.ops for kernel in report.kernels] == [True, True, True, False]  # the last counts the steps
+    assert ["sqrt" in kernel.ops for kernel in report.kernels] == [False, True, True, True]  # the first counts steps
     assert report.arena_bytes == 0 and addresses == [parameter.data_ptr() for parameter in parameters]
 
 

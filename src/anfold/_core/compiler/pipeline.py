@@ -35,6 +35,7 @@ from anfold._core.passes.protect import protect
 from anfold._core.passes.pull_views import pull_views
 from anfold._core.passes.simplify import simplify
 from anfold._core.passes.split_batch_norm import split_batch_norm
+from anfold._core.passes.standalone import StandalonePlacer
 from anfold._core.support.collector import collector_paused
 from anfold._core.support.errors import error
 from anfold._core.support.observers import observers
@@ -106,11 +107,12 @@ def _lowered(
             graph = _after(rewrite.__name__, rewrite(graph))
     if gpu:
         graph = _after("call_libraries", call_libraries(graph, gpu))
+    graph = _after("expand", expand(graph, keep_standalone=not gpu and _on("fuse")))
     overlap = () if gpu else (overlap_gradients,)  # a GPU's collectives work on copies, which last for one op
-    for rewrite in (expand, *overlap, order_collectives):
+    for rewrite in (*overlap, order_collectives):
         if _on(rewrite.__name__):
             graph = _after(rewrite.__name__, rewrite(graph))
-    graph = _after("lay_out", lay_out(graph, layouts, donated, RoutinePlacer() if gpu else None))
+    graph = _after("lay_out", lay_out(graph, layouts, donated, RoutinePlacer() if gpu else StandalonePlacer()))
     if _on("pull_views"):
         graph = _after("pull_views", pull_views(graph))
     graph = _after("fuse", outline(graph, cluster(graph, refusals, _on("fuse"))))

@@ -1,6 +1,7 @@
 """Composites, and the differentiation of a whole graph that gives them a gradient for free."""
 
 from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 from anfold._core.ir.emitter import Emitter, Gradients, Term, Use, Zero
 from anfold._core.ir.extents import Shape
@@ -16,6 +17,8 @@ class Composite(Op):
     `expand` is all that a composite must declare. One that checks its operands, or whose expansion depends on
     sizes, also declares `infer`; one that can save memory or precision declares `backward`.
     """
+
+    standalone: ClassVar[bool] = False  # large, often repeated, and gains nothing from fusing with its neighbours
 
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
         raise NotImplementedError

@@ -39,21 +39,35 @@ class OptimizerUpdate(Composite):
         return inputs[: 1 + len(self.slots)]
 
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
-        grad, weight_decay, *settings = inputs[1 + len(self.slots) :]
+        # Counts advance out here, where those of all parameters can share a kernel.
+        counts = {place: inputs[place] + 1 for place, name in enumerate(self.slots, 1) if name == "step"}
+        return emit.apply(Advance(self), [counts.get(place, term) for place, term in enumerate(inputs)])
+
+
+class Advance(Composite):
+    """An update whose `step` counts it already."""
+
+    update: OptimizerUpdate
+    differentiable = False
+    standalone = True
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return self.update.infer(inputs, sizes)
+
+    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
+        update, given = self.update, dict(zip(self.update.slots, inputs[1:]))
+        grad, weight_decay, *settings = inputs[1 + len(given) :]
         parameter = inputs[0].widen()
         dtype = parameter.dtype
         grad = emit(Follow(), inputs[0], grad).cast(dtype)
-        grad = -grad if self.maximize else grad
-        if self.decays and self.decoupled:
+        grad = -grad if update.maximize else grad
+        if update.decays and update.decoupled:
             parameter = parameter * (1 - settings[0] * weight_decay).cast(dtype)
-        elif self.decays:
+        elif update.decays:
             grad = grad + parameter * weight_decay.cast(dtype)
-        slots = {
-            name: slot.cast(float64) + 1 if name == "step" else slot.cast(dtype)
-            for name, slot in zip(self.slots, inputs[1:])
-        }
-        results = [parameter - self.move(slots, grad, settings), *slots.values()]
-        return [result.cast(old.dtype) for result, old in zip(results, inputs)]
+        slots = {name: slot.cast(float64 if name == "step" else dtype) for name, slot in given.items()}
+        moved = (parameter - update.move(slots, grad, settings)).cast(inputs[0].dtype)
+        return [moved, *[old if name == "step" else slots[name].cast(old.dtype) for name, old in given.items()]]
 
 
 def _scale(x: Term, factor: Term) -> Term:

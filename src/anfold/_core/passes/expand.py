@@ -15,19 +15,23 @@ from anfold._core.passes.simplify import SimplifyingEmitter
 class _ExpandingEmitter(SimplifyingEmitter):
     """Shares only what merely arranges data. Where a gradient repeats arithmetic, it does so to save memory."""
 
+    def __init__(self, keep_standalone: bool) -> None:
+        super().__init__()
+        self._keep_standalone = keep_standalone
+
     def simplified(self, op: Op, inputs: Sequence[Term], sizes: Shape, like: Node | None) -> Sequence[Term]:
-        if isinstance(op, Composite):
+        if isinstance(op, Composite) and not (op.standalone and self._keep_standalone):
             return [result.real() for result in op.expand(self, inputs, sizes)]
         if isinstance(op, Movement | Concat | Generated):
             return super().simplified(op, inputs, sizes, like)
         return self.copy(like, inputs) if like else op.fold(inputs, sizes) or GraphEmitter.emit(self, op, inputs, sizes)
 
 
-def expand(graph: Graph) -> Graph:
+def expand(graph: Graph, keep_standalone: bool = False) -> Graph:
     """Expand every composite, and those in its expansion.
 
     y = silu(x)   ->   gate = sigmoid(x)
                        y = x * gate
     """
-    emit = _ExpandingEmitter()
+    emit = _ExpandingEmitter(keep_standalone)
     return rewrite(graph, lambda _, node, inputs: emit.simplified(node.op, inputs, node.sizes, node), emit)

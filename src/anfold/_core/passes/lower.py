@@ -1,6 +1,7 @@
 """Turns an outlined graph into launches on storage."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from anfold._core.ir.dtypes import DType, int64, uint8
@@ -56,6 +57,7 @@ class _Lowering:
         self.homes = {
             value: Home(Storage(value.dtype, value.type.size, slot)) for slot, value in enumerate(graph.inputs)
         }
+        self.nests: dict[Hashable, tuple[list[Storage], Launch]] = {}
         self.panels: dict[tuple[Value, Layout], Storage] = {}
         for node in graph.nodes:
             if isinstance(node.op, Assemble):
@@ -78,7 +80,20 @@ class _Lowering:
                 [self.storage(value) for value in node.inputs],
                 [self.home(value) for value in node.outputs],
             )
-            self.launches.append(lower_nest(op, inputs, outputs))
+            self.launches.append(self.nest(op, inputs, outputs))
+
+    def nest(self, op: Fused, inputs: list[Storage], outputs: list[Home]) -> Launch:
+        """A kernel that is called again differs only in its storage."""
+        storages, key = [*inputs, *[home.storage for home in outputs]], (op, *[home.place for home in outputs])
+        if key in self.nests:
+            first, launch = self.nests[key]
+            moved: dict[Storage | None, Storage] = dict(zip(first, storages))
+            operands = [Operand(moved.get(o.storage), o.layout, o.writes, o.pitch) for o in launch.operands]
+            return dataclasses.replace(launch, operands=operands)
+        launch = lower_nest(op, inputs, outputs)
+        if len(set(storages)) == len(storages):
+            self.nests[key] = storages, launch
+        return launch
 
     def product(self, node: Node, op: Product) -> None:
         dtype, left, right, columns = node.output.dtype, op.left, op.right, op.right.shape[-1]

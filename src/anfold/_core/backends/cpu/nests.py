@@ -7,7 +7,7 @@ A nest with reductions makes one pass over a row for each stage of them.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from anfold._core.backends.cpu import elements, lanes
@@ -211,7 +211,7 @@ class _Generator:
         computed: dict[int, int] = {}  # by the pass that first had them
         for stage, sinks in enumerate([] if self.nest.long else work):
             done = {n for n in range(len(self.body)) if self.body[n].action == "reduce" and self.stages[n] <= stage}
-            needed = self.needed(sinks, done | computed.keys())
+            needed = self.needed(sinks, done, computed)
             for number in sorted({o for n in needed for o in self.body[n].operands} & computed.keys()):
                 keep[computed[number]] += [number] * (number not in keep[computed[number]])
             for number in needed:
@@ -222,21 +222,23 @@ class _Generator:
                     computed[number] = stage
         return keep
 
-    def needed(self, sinks: Iterable[int], known: Iterable[int]) -> list[int]:
-        """The statements that `sinks` depend on, themselves included, in order."""
-        known, wanted = set(known), set(sinks)
-        for number in reversed(range(len(self.body))):
-            if number in wanted and number not in known:
-                wanted.update(self.body[number].operands)
-        return sorted(wanted - known)
+    def needed(self, sinks: Iterable[int], *known: Container[int]) -> list[int]:
+        """The statements that `sinks` depend on, themselves included, in order, up to those in any of `known`."""
+        wanted, pending = set(), list(sinks)
+        while pending:
+            number = pending.pop()
+            if number not in wanted and not any(number in each for each in known):
+                wanted.add(number)
+                pending += self.body[number].operands
+        return sorted(wanted)
 
     def hoist(self, scope: _Scope, sinks: Iterable[int], stage: int) -> None:
-        for number in self.needed(sinks, scope.values.keys() | self.kept.keys()):
+        for number in self.needed(sinks, scope.values, self.kept):
             if not self.varies[number] & ~scope.varies and self.stages[number] <= stage and number not in self.effects:
                 self.value(scope, number)
 
     def value(self, scope: _Scope, target: int) -> Register:
-        for number in self.needed([target], scope.values.keys() | self.kept.keys()):
+        for number in self.needed([target], scope.values, self.kept):
             operands = [self.known(scope, operand) for operand in self.body[number].operands]
             scope.values[number] = self.compute(scope, number, operands)
         return self.known(scope, target)

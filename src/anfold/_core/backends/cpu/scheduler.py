@@ -136,10 +136,9 @@ def _share(function: Function, processor: Processor) -> None:
         pool[owner * LINE + PoolWord.COUNTERS] = owner * band[BandWord.TASKS] // threads
     state.update_atomic("add", JOB + OPEN)
     sleepers = pool.at(I64, PoolWord.SLEEPERS)
-    with function.when(sleepers.load_atomic().ne(0)):
-        with _locked(pool):
-            sleepers.update_atomic("xchg", 0)
-            function.call("pthread_cond_broadcast", I32, pool.at(I64, PoolWord.CONDITION))
+    with function.when(sleepers.load_atomic().ne(0)), _locked(pool):
+        sleepers.update_atomic("xchg", 0)
+        function.call("pthread_cond_broadcast", I32, pool.at(I64, PoolWord.CONDITION))
     function.call("claim", VOID, pool, 0)
     state.update_atomic("sub", OPEN)
     spins = Variable(function.word(0))
