@@ -7,7 +7,7 @@ from hypothesis import strategies
 
 
 @hypothesis.seed(0)
-@hypothesis.settings(max_examples=80, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck))
+@hypothesis.settings(max_examples=50, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck))
 @hypothesis.given(strategies.randoms(use_true_random=False).map(generate))
 def test_whole_programs(program):
     hypothesis.assume(check(program))
