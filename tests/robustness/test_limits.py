@@ -74,18 +74,19 @@ def test_an_allocation_that_the_system_refuses():
     """)
 
 
-def test_elements_beyond_the_reach_of_32_bits(jit):
+def test_elements_beyond_the_reach_of_32_bits():
     size = 2**31 + 2**16
     x = anfold.zeros(size, dtype=anfold.uint8)
 
-    @jit
     def touch(x, index):
         x[-3] = 9
         rows = x.view(-1, 2**16)
         return x[index], rows[:, -3].argmax(), rows.amax(1)[-1], anfold.arange(2**31 - 1, 2**31 + 1)
 
-    found = touch(x, anfold.tensor([size - 3, 2**16 - 3]))
-    assert [each.tolist() for each in found] == [[9, 0], 2**15, 9, [2**31 - 1, 2**31]]
+    for function in (touch, anfold.jit(touch)):  # on one tensor, since so much fresh memory is slow to get
+        x[-3] = 0
+        found = function(x, anfold.tensor([size - 3, 2**16 - 3]))
+        assert [each.tolist() for each in found] == [[9, 0], 2**15, 9, [2**31 - 1, 2**31]]
     assert x.add_(1)[-4:].tolist() == [1, 10, 1, 1]
     del x
     memory.pool.release()
