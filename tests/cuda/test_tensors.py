@@ -311,3 +311,10 @@ def test_tf32_is_off_until_it_is_allowed(stand_in):
     assert stand_in.blas.computed == ["COMPUTE_32F", "COMPUTE_32F_FAST_TF32"]
     (_, first), (_, second) = stand_in.dnn.computed
     assert (first - second, second - first) == ({"TENSOR_CORE"}, {"NONDETERMINISTIC"})
+
+
+def test_a_checkpoint_on_the_cpu_stays_there_once_the_gpu_is_in_use(gpu):
+    anfold.rand(1, device="cuda")
+    x = anfold.ones(3, requires_grad=True)
+    anfold.jit(lambda: checkpoint(anfold.square, x).sum().backward())()
+    assert x.grad.device.type == "cpu" and x.grad.tolist() == [2, 2, 2]

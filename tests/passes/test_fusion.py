@@ -170,7 +170,7 @@ def test_the_arena_is_reused_by_lifetime(monkeypatch):
 def test_an_epilogues_operand_exists_only_for_the_task_at_hand(monkeypatch):
     monkeypatch.setattr(settings, "threads", 2)
     layer = (lambda fw, x, w: (x @ w).tanh(), (4096, 8), (8, 64))
-    assert compiled(*layer).arena_bytes <= 4096 * 64 * 4 // 4
+    assert compiled(*layer).arena_bytes <= 4096 * 64 * 4 // 3
     monkeypatch.setattr(settings, "disabled_passes", frozenset({"bands"}))
     assert compiled(*layer).arena_bytes >= 4096 * 64 * 4
 

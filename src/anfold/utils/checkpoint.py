@@ -27,7 +27,7 @@ def checkpoint(
     """`function(*args, **kwargs)`, keeping only the arguments for backward.
 
     Either value of `use_reentrant` gives what PyTorch gives for False. The second run draws the same random numbers
-    from the default generators, unless `preserve_rng_state` is off.
+    from the default generators of the CPU and of its arguments' device, unless `preserve_rng_state` is off.
     """
     for name in ("context_fn", "determinism_check", "debug", "early_stop"):
         if name in kwargs:
@@ -82,7 +82,9 @@ class _Replay:
         leaves: list[Any] = []
         self._function, self._structure = function, flatten(arguments, leaves)
         self._leaves = [_handle(x, frozen(x._read()), x._history()) if isinstance(x, Tensor) else x for x in leaves]
-        self._random_states = [state._read() for state in default_states()] if preserve_rng_state else []
+        on_gpu = any(isinstance(leaf, Tensor) and leaf._on_gpu for leaf in leaves)
+        self._generators = default_states(on_gpu) if preserve_rng_state else []
+        self._random_states = [state._read() for state in self._generators]
         self._autocast = mode.autocast
         self.floor = now()
 
@@ -99,15 +101,16 @@ class _Replay:
         arguments = (_handle(x, late(x._read()), x._edge) if isinstance(x, Tensor) else x for x in self._leaves)
         args, kwargs = unflatten(self._structure, arguments)
         leaves: list[Any] = []
-        with grad_mode(True), autocast_mode(self._autocast), _random_states(list(map(late, self._random_states))):
+        earlier = list(map(late, self._random_states))
+        with grad_mode(True), autocast_mode(self._autocast), _random_states(self._generators, earlier):
             flatten(self._function(*args, **kwargs), leaves)
         return [leaves[place] for place in self.made_among(leaves)]
 
 
 @contextlib.contextmanager
-def _random_states(values: Sequence[Payload]) -> Iterator[None]:
+def _random_states(states: Sequence[Tensor], values: Sequence[Payload]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for state, value in zip(default_states(), values):
+        for state, value in zip(states, values):
             stack.callback(state._assign, Tensor._wrap(state._read()), "checkpoint")
             state._assign(Tensor._wrap(value), "checkpoint")
         yield

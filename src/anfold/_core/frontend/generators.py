@@ -9,7 +9,7 @@ from typing import Any, Self, cast
 import numpy as np
 
 from anfold._core.backends.arrays import Array, copy_from_numpy, moved
-from anfold._core.backends.cuda.driver import is_inherited, is_initialized
+from anfold._core.backends.cuda.driver import is_inherited
 from anfold._core.differentiation.mode import mode
 from anfold._core.frontend.arguments import integer, public, refuse
 from anfold._core.frontend.devices import CPU, GPU, DeviceLike, is_gpu
@@ -117,9 +117,9 @@ gpu_generator.device = GPU
 gpu_generator.manual_seed(default_generator.seed())
 
 
-def default_states() -> list[Tensor]:
-    """The states of the default generators of the devices in use."""
-    return [default_generator._current(), *([gpu_generator._current()] if is_initialized() else [])]
+def default_states(on_gpu: bool) -> list[Tensor]:
+    """The state of the CPU's default generator, and with `on_gpu` that of the GPU's too."""
+    return [default_generator._current(), *([gpu_generator._current()] if on_gpu else [])]
 
 
 def draw(op: Draw, shape: Ints, generator: Generator | None, on_gpu: bool) -> Tensor:
