@@ -31,7 +31,7 @@ def compiles(number=7):
     module, before = machine_code.new_module(machine_code.host), counters.kernels_compiled
     function = module.function("answer", I64, [])
     function.give(function.word(number))
-    library = machine_code.Library(module, ["answer"])
+    (library,) = machine_code.load_modules([module], ["answer"])
     assert ctypes.CFUNCTYPE(ctypes.c_int64)(library.addresses[0])() == number
     return counters.kernels_compiled > before
 

@@ -1,10 +1,13 @@
 """Compiles LLVM IR, through the cache on disk, and loads it into this process."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
 import os
 import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -21,6 +24,9 @@ from anfold._core.backends.cpu.target import Processor, host
 from anfold._core.loops.kernels import Kernel, Multiply, Nest, Pack, Sort
 from anfold._core.support.counters import counters
 from anfold._core.support.lru import LruCache
+from anfold._core.support.settings import settings
+
+MOST_COMPILERS = 8  # threads; with more, the parts that take turns set the pace
 
 compilation_lock = threading.RLock()  # held over a fork too, so that no child starts in the middle of a compilation
 os.register_at_fork(
@@ -33,22 +39,32 @@ _kernels: LruCache["Library"] = LruCache(4096)  # a program keeps its own kernel
 class Library:
     """Machine code, which stays loaded for as long as this object lives."""
 
-    def __init__(self, module: Module, exports: list[str]) -> None:
-        text = str(module)
-        key = kernel_cache.key_for(text, *host, str(llvm.llvm_version_info))
+    def __init__(self, code: bytes, exports: list[str]) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in exports:
+            builder.export_symbol(name)
         with compilation_lock:
-            code = kernel_cache.load(key)
-            if code is None:
-                code = compile_object(text, host)
-                kernel_cache.store(key, code)
-                counters.kernels_compiled += 1
-            else:
-                counters.kernels_loaded += 1
-            builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-            for name in exports:
-                builder.export_symbol(name)
             self._tracker = builder.link(_loader(), f"library{next(_library_numbers)}")
         self.addresses: list[int] = [self._tracker[name] for name in exports]
+
+
+def load_modules(modules: Iterable[Module], exports: list[str]) -> list[Library]:
+    """Those that are not in the cache are compiled side by side."""
+    texts = list(map(str, modules))
+    keys = [kernel_cache.key_for(text, *host, str(llvm.llvm_version_info)) for text in texts]
+    with compilation_lock:
+        codes = {key: code for key in keys if (code := kernel_cache.load(key))}
+        counters.kernels_loaded += len(codes)
+        missing = {key: text for key, text in zip(keys, texts) if key not in codes}
+        workers = min(len(missing), settings.threads, MOST_COMPILERS)
+        _loader()  # sets LLVM up before several threads use it
+        with ThreadPoolExecutor(max(workers, 1)) as executor:
+            each: Callable[..., Iterable[bytes]] = executor.map if workers > 1 else map
+            for key, code in zip(missing, each(compile_object, missing.values(), itertools.repeat(host))):
+                kernel_cache.store(key, code)
+                counters.kernels_compiled += 1
+                codes[key] = code
+        return [Library(codes[key], exports) for key in keys]
 
 
 def keep_forever(owner: object) -> None:
@@ -57,17 +73,29 @@ def keep_forever(owner: object) -> None:
 
 
 @functools.cache
-def _target_machine(processor: Processor) -> Any:
+def _idle_machines(processor: Processor) -> list[Any]:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
-    target = llvm.Target.from_triple(processor.triple)
-    return target.create_target_machine(processor.cpu, processor.features, opt=2, reloc="pic", codemodel="small")
+    return []
+
+
+@contextlib.contextmanager
+def _target_machine(processor: Processor) -> Iterator[Any]:
+    """One that no other thread is using."""
+    idle = _idle_machines(processor)
+    try:
+        machine = idle.pop()
+    except IndexError:
+        target = llvm.Target.from_triple(processor.triple)
+        machine = target.create_target_machine(processor.cpu, processor.features, opt=2, reloc="pic", codemodel="small")
+    yield machine
+    idle.append(machine)
 
 
 @functools.cache
 def _loader() -> Any:
-    _target_machine(host)
+    _idle_machines(host)
     loader = llvm.create_lljit_compiler()
     keep_forever(loader)
     return loader
@@ -83,12 +111,32 @@ def _passes(processor: Processor) -> tuple[Any, Any]:
 
 
 def compile_object(text: str, processor: Processor) -> bytes:
-    machine, (manager, options) = _target_machine(processor), _passes(processor)
-    with llvm.parse_assembly(text) as module:
+    manager, options = _passes(processor)
+    with (
+        _target_machine(processor) as machine,
+        llvm.create_context() as context,
+        llvm.parse_assembly(text, context) as module,
+    ):
         module.triple, module.data_layout = processor.triple, str(machine.target_data)
         module.verify()
         manager.run(module, llvm.create_pass_builder(machine, options))
-        return bytes(machine.emit_object(module))
+        return _emit_object(machine, module)
+
+
+def _emit_object(machine: Any, module: Any) -> bytes:
+    """`machine.emit_object(module)`, outside the one lock that llvmlite puts round every call.
+
+    Nearly all of the time goes here, and LLVM needs no lock between threads with contexts and machines of their own.
+    """
+    library = llvm.ffi.lib
+    with llvm.ffi.OutputString() as message:
+        buffer = library.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, message)
+        if not buffer:
+            raise RuntimeError(str(message))
+    try:
+        return ctypes.string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
+    finally:
+        library.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 def new_module(processor: Processor) -> Module:
@@ -111,5 +159,10 @@ def generate(kernel: Kernel, processor: Processor = host) -> Module:
     return module
 
 
-def load_kernel(kernel: Kernel) -> Library:
-    return _kernels.get(kernel) or _kernels.put(kernel, Library(generate(kernel), [ENTRY]))
+def load_kernels(kernels: Iterable[Kernel]) -> dict[Kernel, Library]:
+    found = {kernel: _kernels.get(kernel) for kernel in dict.fromkeys(kernels)}
+    loaded = {kernel: library for kernel, library in found.items() if library}
+    if missing := [kernel for kernel in found if kernel not in loaded]:
+        for kernel, library in zip(missing, load_modules(map(generate, missing), [ENTRY])):
+            loaded[kernel] = _kernels.put(kernel, library)
+    return loaded

@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 
-from anfold._core.backends.cpu.machine_code import Library, compilation_lock, keep_forever, new_module
+from anfold._core.backends.cpu.machine_code import compilation_lock, keep_forever, load_modules, new_module
 from anfold._core.backends.cpu.scheduler import LINE, PoolWord, generate_scheduler
 from anfold._core.backends.cpu.target import host
 from anfold._core.support.settings import MAX_THREADS
@@ -15,7 +15,7 @@ class Pool:
     def __init__(self) -> None:
         module = new_module(host)
         generate_scheduler(module, host)
-        self._library = Library(module, ["run", "work"])
+        (self._library,) = load_modules([module], ["run", "work"])
         self.run_address, work = self._library.addresses
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(self.run_address)
         self._work = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(work)

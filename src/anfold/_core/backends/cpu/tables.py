@@ -4,7 +4,7 @@ import array
 from collections.abc import Sequence
 
 from anfold._core.backends.cpu.arguments import OPERAND_WORDS, encode
-from anfold._core.backends.cpu.machine_code import load_kernel
+from anfold._core.backends.cpu.machine_code import load_kernels
 from anfold._core.backends.cpu.pool import the_pool
 from anfold._core.backends.cpu.scheduler import BandWord, StageWord, TableWord
 from anfold._core.ir.op import Op
@@ -23,7 +23,9 @@ class Table:
         self.pool = the_pool()
         self.checks: list[tuple[Check, Source | None]] = []
         self.threads = max((band.threads for band in bands), default=1)
-        self._needed: dict[object, None] = {}  # the code and tables whose addresses are among the words
+        kernels = [launch.kernel for band in bands for launch in band.launches if not isinstance(launch.kernel, Op)]
+        self._libraries = load_kernels(kernels)  # these and the branches' tables have their addresses among the words
+        self._branch_tables: list[Table] = []
         self._words = array.array("q", [len(bands), self.pool.address, self.pool.run_address])
         for band in bands:
             self._words.extend(self._band(band))
@@ -46,8 +48,7 @@ class Table:
 
     def _stage(self, launch: Launch, units: int) -> list[int]:
         assert not isinstance(launch.kernel, Op)
-        library = load_kernel(launch.kernel)
-        self._needed[library] = None
+        library = self._libraries[launch.kernel]
         words = encode(launch, len(self.checks) + 1)
         self.checks += launch.checks
         if launch.branches:
@@ -69,7 +70,7 @@ class Table:
         words = []
         for plan in launch.branches:
             table = Table(plan.bands)
-            self._needed[table] = None
+            self._branch_tables.append(table)
             words += [table.address, len(self.checks)]
             self.checks += table.checks
             self.threads = max(self.threads, table.threads)
