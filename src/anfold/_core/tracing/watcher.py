@@ -307,6 +307,7 @@ class Watcher:
                 pending.append(getattr(value, "__wrapped__", None))
             elif id(value) in self._exposed or not isinstance(value, list | dict) or len(value) <= SEARCH_LIMIT:
                 pending += gc.get_referents(value)
+                pending.append(_attributes_of(value))  # from Python 3.13 on, the referents may be only its values
         return places
 
     def changes(self) -> list[tuple[Probe | Snapshot, Any]]:
