@@ -12,7 +12,7 @@ from anfold._core.ops.arithmetic import Follow
 from anfold._core.ops.composite import Composite
 from anfold._core.ops.indexing import Update
 from anfold._core.ops.movement import Slice, pad
-from anfold._core.ops.softmax import finite_or_zero, greatest
+from anfold._core.ops.softmax import greatest
 
 QUERY_BLOCK = 128  # the scores of this many queries against a thousand keys fit in a core's cache
 MAX_BLOCKS = 32  # bounds the size of the expansion
@@ -66,7 +66,8 @@ class Attention(Composite):
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
         last, results = inputs[0].rank - 1, []
         for block in _blocks(inputs, self.causal):
-            top = finite_or_zero(greatest(block.scores, last))
+            top = greatest(block.scores, last)
+            top = top.eq(-math.inf).select(0, top)  # for a query that sees nothing
             weights = (block.scores - top).exp()
             total = weights.sum([last], keep=True)
             share = total.eq(0).select(0, 1 / total)

@@ -1,6 +1,5 @@
 """Softmax and the losses built on it."""
 
-import math
 from collections.abc import Sequence
 
 from anfold._core.ir.dtypes import int64
@@ -68,7 +67,3 @@ class CrossEntropy(Composite):
         picked = use.emit.iota(logits.shape[1], logits.rank - 2).eq(target)
         spread = (logits - top - excess).exp() * (dloss + dexcess)
         return picked.select(spread - dloss, spread).cast(use.inputs[0].dtype), None
-
-
-def finite_or_zero(x: Term) -> Term:
-    return x.eq(-math.inf).select(0, x)
