@@ -54,7 +54,7 @@ def test_moving(gpu):
         assert twin.is_cuda and twin.tolist() == host.tolist()
     with pytest.raises(TypeError, match=r"Tensor\.cpu\(\)"):
         x.numpy()
-    with pytest.raises(RuntimeError, match="CUDA_VISIBLE_DEVICES"):
+    with pytest.raises(RuntimeError, match="one GPU"):
         host.to("cuda:1")
 
 

@@ -1,11 +1,12 @@
-"""The GPU: whether there is one, its memory and its random numbers. A process uses the first that is visible."""
+"""The GPU: whether there is one, its memory and its random numbers. A process uses one GPU."""
 
 from __future__ import annotations
 
 from anfold._core.backends.cuda import driver
-from anfold._core.backends.cuda.driver import OutOfMemoryError, is_available, is_initialized
+from anfold._core.backends.cuda.driver import OutOfMemoryError, device_count, is_available, is_initialized
 from anfold._core.backends.cuda.memory import pool
-from anfold._core.frontend.devices import DeviceLike, is_gpu
+from anfold._core.frontend import devices
+from anfold._core.frontend.devices import DeviceLike
 from anfold._core.frontend.generators import gpu_generator
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.support.errors import error
@@ -19,12 +20,19 @@ __all__ = [
 ]  # fmt: skip
 
 _NAME_BYTES = 256
-_FIRST_WITH_BFLOAT16 = 80
+_FIRST_WITH_BFLOAT16 = (8, 0)
+
+
+def _index(device: DeviceLike | None) -> int:
+    named = devices.device("cuda" if device is None else device)
+    if named.type != "cuda":
+        raise error(ValueError, "cuda", f"expected a cuda device, got {device}")
+    return driver.device_index() if named.index is None else named.index
 
 
 def _check(device: DeviceLike | None) -> None:
-    if not is_gpu(device, default=True):
-        raise error(ValueError, "cuda", f"expected a cuda device, got {device}")
+    if device is not None:
+        driver.take_device(_index(device))
 
 
 def _gpu(device: DeviceLike | None = None) -> driver.Gpu:
@@ -32,31 +40,28 @@ def _gpu(device: DeviceLike | None = None) -> driver.Gpu:
     return driver.gpu()
 
 
-def device_count() -> int:
-    """How many GPUs this process can use, which is at most one."""
-    return int(is_available())
-
-
 def current_device() -> int:
-    _gpu()
-    return 0
+    driver.started()
+    return driver.device_index()
 
 
 def set_device(device: DeviceLike) -> None:
-    _gpu(device)
+    """Choose this process's GPU, before anything else uses one. As in PyTorch, a negative index does nothing."""
+    if not isinstance(device, int) or device >= 0:
+        _gpu(device)
 
 
 def get_device_name(device: DeviceLike | None = None) -> str:
-    gpu = _gpu(device)
-    return bytes(gpu.call("cuDeviceGetName", _NAME_BYTES, gpu.device)).partition(b"\0")[0].decode()
+    name = driver.checked(driver.started(), "cuDeviceGetName", _NAME_BYTES, driver.device_at(_index(device)))
+    return bytes(name).partition(b"\0")[0].decode()
 
 
 def get_device_capability(device: DeviceLike | None = None) -> tuple[int, int]:
-    return divmod(_gpu(device).architecture, 10)
+    return driver.capability(driver.device_at(_index(device)))
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
-    return is_available() and (including_emulation or _gpu().architecture >= _FIRST_WITH_BFLOAT16)
+    return is_available() and (including_emulation or get_device_capability() >= _FIRST_WITH_BFLOAT16)
 
 
 def synchronize(device: DeviceLike | None = None) -> None:

@@ -14,6 +14,7 @@ from cuda.bindings import driver as real
 
 HERE = Path(__file__).parent
 STREAM, CONTEXT, MARGIN, POISON = 0x57, 0xC0, 256, 0x7B
+DEVICES = 4
 FAULTS = [None, "a misaligned access", "threads of a block that do not all reach a barrier"]
 
 
@@ -74,6 +75,9 @@ class Driver:
 
     def _cuDriverGetVersion(self):
         return 13_000
+
+    def _cuDeviceGetCount(self):
+        return DEVICES
 
     def _cuDeviceGet(self, ordinal):
         return ordinal

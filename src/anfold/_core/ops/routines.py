@@ -55,7 +55,7 @@ def check_one_device(op: Op, operands: Iterable[tuple[TensorType, bool]]) -> Non
     """Of operands that are not all on the CPU, each with whether it is on the GPU, only 0-d ones may be on the CPU."""
     for type, on_gpu in operands:
         if type.shape and not on_gpu:
-            message = f"expected all tensors to be on the same device, but found cuda:0 and a {type} on cpu"
+            message = f"expected all tensors to be on the same device, but found cuda and a {type} on cpu"
             raise error(MixedDevicesError, op.name, f"{message}. Move it with .to('cuda')")
 
 

@@ -68,17 +68,59 @@ def is_available() -> bool:
     return True
 
 
+def device_count() -> int:
+    return int(checked(started(), "cuDeviceGetCount")) if is_available() else 0
+
+
+def device_at(index: int) -> Any:
+    """The driver's handle of a visible GPU. Asking about one does not take it."""
+    api = started()
+    if not 0 <= index < device_count():
+        raise error(RuntimeError, "cuda", f"invalid device ordinal {index}: this process sees {device_count()} GPUs")
+    return checked(api, "cuDeviceGet", index)
+
+
+def capability(device: Any) -> tuple[int, int]:
+    api, prefix = started(), "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_"
+    major, minor = (
+        checked(api, "cuDeviceGetAttribute", api.CUdevice_attribute[prefix + part], device)
+        for part in ("MAJOR", "MINOR")
+    )
+    return major, minor
+
+
+_index: int | None = None
+
+
+def device_index() -> int:
+    """The GPU that this process uses, or else the one that it would take."""
+    return _index or 0
+
+
+def take_device(index: int | None = None) -> None:
+    """Make a GPU this process's one, for good. Without an index, that is the one it has, or else the first."""
+    global _index
+    started()
+    with lock:
+        if _index is None:
+            device_at(index or 0)
+            _index = index or 0
+    if index is not None and index != _index:
+        message = (
+            f"cannot use cuda:{index}, since a process has one GPU and this one has taken cuda:{_index}. "
+            "Call anfold.cuda.set_device before anything else uses 'cuda'"
+        )
+        raise error(RuntimeError, "cuda", message)
+
+
 class Gpu:
-    """The first visible GPU, in the context that other libraries use too."""
+    """This process's GPU, in the context that other libraries use too."""
 
     def __init__(self) -> None:
+        take_device()
         self.api = api = started()
-        self.device = self.call("cuDeviceGet", 0)
-        attribute = "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_"
-        major, minor = (
-            self.call("cuDeviceGetAttribute", getattr(api.CUdevice_attribute, attribute + part), self.device)
-            for part in ("MAJOR", "MINOR")
-        )
+        self.device = device_at(device_index())
+        major, minor = capability(self.device)
         self.architecture: int = major * 10 + minor
         if self.architecture < LEAST_ARCHITECTURE:
             raise error(UnavailableError, "cuda", f"needs compute capability 7.5 or later, got {major}.{minor}")
