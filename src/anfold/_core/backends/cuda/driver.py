@@ -83,7 +83,7 @@ def device_at(index: int) -> Any:
 def capability(device: Any) -> tuple[int, int]:
     api, prefix = started(), "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_"
     major, minor = (
-        checked(api, "cuDeviceGetAttribute", api.CUdevice_attribute[prefix + part], device)
+        checked(api, "cuDeviceGetAttribute", getattr(api.CUdevice_attribute, prefix + part), device)
         for part in ("MAJOR", "MINOR")
     )
     return major, minor
