@@ -1,5 +1,6 @@
 import copy
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -83,3 +84,9 @@ def test_a_refused_draw_leaves_the_generator_alone(fail, jit):
 def test_seeding_inside_a_trace_is_refused():
     with pytest.raises(RuntimeError, match="manual_seed"):
         anfold.jit(lambda: anfold.manual_seed(0))()
+
+
+def test_threads_never_draw_the_same_numbers():
+    with ThreadPoolExecutor(4) as pool:
+        drawn = list(pool.map(lambda _: anfold.rand(20_000, dtype=anfold.float64)[0].item(), range(200)))
+    assert len(set(drawn)) == len(drawn)

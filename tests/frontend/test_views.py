@@ -112,3 +112,33 @@ def test_out(agree):
         return whole, resized
 
     agree(program)
+
+
+OVERLAPPING = {
+    "one window": lambda x: x.unfold(2, 3, 1)[:, :, 0].mul_(2),
+    "one tap of each window": lambda x: x[1].unfold(1, 2, 1)[..., 1].mul_(2),
+    "one twin": lambda x: x[0].expand(5, 3, 4)[2, 1:].mul_(2),
+    "no twin": lambda x: x.expand(5, 2, 3, 4)[:, :0].mul_(2),
+    "all twins alike": lambda x: x[:, :1].expand(2, 7, 4).fill_(2),
+    "only the shape": lambda x: x.expand(5, 2, 3, 4).unsqueeze_(0),
+}
+
+
+@pytest.mark.parametrize("name", OVERLAPPING)
+def test_writes_through_views_that_repeat_elements(name, agree, jit):
+    def program(fw):
+        x = block(fw)
+        return OVERLAPPING[name](x), x
+
+    agree(program, jit)
+
+
+def test_gradients_through_a_write_to_one_window(agree, jit):
+    def program(fw):
+        w = block(fw).requires_grad_()
+        y = w * 2
+        OVERLAPPING["one window"](y)
+        (y * y).sum().backward()
+        return y.detach(), w.grad
+
+    agree(program, jit)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import threading
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from anfold._core.backends.arrays import Array, Holder, moved
@@ -9,10 +12,12 @@ from anfold._core.compiler.eager import copy_into
 from anfold._core.differentiation.mode import Payload, Recorder, mode
 from anfold._core.differentiation.tape import Tracked, eager, frozen
 from anfold._core.ir.emitter import Term
-from anfold._core.ir.extents import Shape
+from anfold._core.ir.extents import Shape, known
 from anfold._core.ir.graph import Value
 from anfold._core.ir.layout import Layout
-from anfold._core.ops.movement import Movement
+from anfold._core.ops.indexing import Gather, Scatter
+from anfold._core.ops.movement import Broadcast, Movement, Slice
+from anfold._core.ops.sources import Iota
 from anfold._core.support.errors import error
 
 if TYPE_CHECKING:
@@ -89,6 +94,16 @@ class Cell(Holder):
         self.version += 1
 
 
+class RandomCell(Cell):
+    """Holds a generator's state. Whoever reads and advances one holds `drawing`, so no two draw the same numbers."""
+
+    __slots__ = ()
+
+
+drawing = threading.RLock()
+os.register_at_fork(before=drawing.acquire, after_in_parent=drawing.release, after_in_child=drawing.release)
+
+
 class Step(NamedTuple):
     """One movement op of a view, after those of `parent`."""
 
@@ -96,6 +111,16 @@ class Step(NamedTuple):
     op: Movement
     sizes: Shape
     source: Layout | None = None  # the strides of the tensor that it was applied to
+    place: Payload | None = None  # for `x[i]` in a trace: `op` picks place zero, and this is the place that counts
+
+    @property
+    def axis(self) -> int:
+        """The axis that `place` indexes."""
+        return cast("Slice", self.op).axes[0]
+
+    def repeats_elements(self, result: Term) -> bool:
+        """Whether `result`, which this step gave, may show one element in several places."""
+        return isinstance(self.op, Broadcast) or bool(self.op.overlapping_axes(len(result.shape), known(self.sizes)))
 
 
 def steps_between(start: Step | None, end: Step | None) -> list[Step]:
@@ -107,9 +132,25 @@ def steps_between(start: Step | None, end: Step | None) -> list[Step]:
     return steps[::-1]
 
 
+def with_places(view: Step | None, layout: Layout, places: Iterable[int]) -> tuple[Step | None, Layout]:
+    """A view that leaves a trace, and its layout, once the `places` of its steps are known."""
+    end, numbers = None, iter(places)
+    for step in steps_between(None, view):
+        if step.place is not None:
+            assert step.source is not None
+            start = next(numbers)
+            layout = layout._replace(offset=layout.offset + start * step.source.strides[step.axis])
+            step = step._replace(sizes=(start, 1, 1), place=None)
+        end = step if step.parent is end else step._replace(parent=end)
+    return end, layout
+
+
 def look_through(base: Tracked, steps: list[Step]) -> Tracked:
     for step in steps:
-        (base,) = eager.emit(step.op, [base], step.sizes)
+        if step.place is None:
+            (base,) = eager.emit(step.op, [base], step.sizes)
+        else:
+            (base,) = eager.emit(Gather(step.axis, False), [base, Tracked(step.place)])
     return base
 
 
@@ -118,7 +159,24 @@ def write_through(base: Tracked, steps: list[Step], new: Tracked) -> Tracked:
     parents = [base]
     for step in steps[:-1]:
         parents.append(look_through(parents[-1], [step]))
+    # Writing a whole parent back would let an element's stale twins overwrite it, so such a part is scattered.
+    for count, (step, seen) in enumerate(zip(steps, [*parents[1:], new])):
+        if step.repeats_elements(seen):
+            new, steps = _scattered(parents[count], steps[count:], new), steps[:count]
+            break
     result: Term = new
-    for parent, step in zip(reversed(parents), reversed(steps)):
-        result = step.op.write_back(parent, result, step.sizes)
+    for parent, step in reversed(list(zip(parents, steps))):
+        if step.place is None:
+            result = step.op.write_back(parent, result, step.sizes)
+        else:
+            result = eager(Scatter(step.axis, False, ""), parent, result, Tracked(step.place))
     return cast("Tracked", result)
+
+
+def _scattered(base: Tracked, steps: list[Step], new: Tracked) -> Tracked:
+    """`write_through`, element by element."""
+    if not new.type.size:
+        return base
+    flat = (base.type.size,)
+    places = look_through(cast("Tracked", eager(Iota(), sizes=flat).reshape(base.shape)), steps)
+    return cast("Tracked", eager(Scatter(0, False, ""), base.reshape(flat), new, places).reshape(base.shape))

@@ -12,6 +12,7 @@ from anfold._core.backends.arrays import Array, copy_from_numpy, moved
 from anfold._core.backends.cuda.driver import is_inherited
 from anfold._core.differentiation.mode import mode
 from anfold._core.frontend.arguments import integer, public, refuse
+from anfold._core.frontend.cells import RandomCell, drawing
 from anfold._core.frontend.devices import CPU, GPU, DeviceLike, is_gpu
 from anfold._core.frontend.exchange import values_of
 from anfold._core.frontend.tensor import Tensor, apply_all
@@ -52,12 +53,14 @@ class Generator:
         self.device = GPU if public(is_gpu, "Generator")(device) else CPU
         self._seed = 0
         self._state = _key_and_counter(_first_state(0))
+        self._state._cell = RandomCell(self._state._read())
 
     def _restore(self, state: bytes, op: str) -> Self:
         _check_eager(op)
-        if not (self._state._on_gpu and is_inherited()):
-            self._state._assign(_key_and_counter(self._switched(state)), op)
-        self._seed = int.from_bytes(state[-8:], "little")
+        with drawing:
+            if not (self._state._on_gpu and is_inherited()):
+                self._state._assign(_key_and_counter(self._switched(state)), op)
+            self._seed = int.from_bytes(state[-8:], "little")
         return self
 
     def _switched(self, state: bytes) -> bytes:
@@ -69,7 +72,8 @@ class Generator:
         """The state to draw from. It moves to a GPU only now, so that seeding needs none."""
         cell = self._state._cell
         if self.device is GPU:
-            cell.value = moved(cast("Array", cell.value), True)
+            with drawing:
+                cell.value = moved(cast("Array", cell.value), True)
         return self._state
 
     def _take_stream(self, stream: int) -> None:
@@ -92,8 +96,9 @@ class Generator:
         return self._seed
 
     def _state_bytes(self) -> bytes:
-        state = values_of(self._state, "get_state").astype(STATE_WORD).tobytes()
-        return self._switched(state) + self._seed.to_bytes(8, "little")
+        with drawing:
+            state = values_of(self._state, "get_state").astype(STATE_WORD).tobytes()
+            return self._switched(state) + self._seed.to_bytes(8, "little")
 
     def get_state(self) -> Tensor:
         """The state, as a uint8 tensor."""
@@ -128,8 +133,9 @@ def draw(op: Draw, shape: Ints, generator: Generator | None, on_gpu: bool) -> Te
         generator = gpu_generator if on_gpu else default_generator
     elif not isinstance(generator, Generator):
         raise refuse(f"generator must be an anfold.Generator, got {type(generator).__name__}", TypeError)
-    numbers, state = apply_all(op, generator._current(), sizes=shape)
-    generator._state._assign(state, op.name)
+    with drawing:
+        numbers, state = apply_all(op, generator._current(), sizes=shape)
+        generator._state._assign(state, op.name)
     return numbers._placed(on_gpu)
 
 

@@ -9,10 +9,11 @@ from anfold._core.differentiation.mode import mode
 from anfold._core.frontend.arguments import axis_of, check_storable, joint_shape, public, refuse
 from anfold._core.frontend.building import filled, stretched
 from anfold._core.frontend.promotion import FULL_FLOATS, PLAIN_NUMBERS, Operand, constant, convert, element
-from anfold._core.frontend.tensor import Tensor, apply, apply_in_place
+from anfold._core.frontend.tensor import Tensor, apply, apply_in_place, view
 from anfold._core.ir.dtypes import bool_
 from anfold._core.ops.arithmetic import Where
 from anfold._core.ops.elementwise import Elementwise
+from anfold._core.ops.movement import Slice
 
 __all__ = ["diagonal_scatter", "select_scatter", "slice_scatter"]
 
@@ -21,6 +22,9 @@ P = ParamSpec("P")
 
 def overwrite(target: Tensor, source: Tensor, op: str) -> Tensor:
     """Write `source`, which has the dtype of `target`, into all of it."""
+    if not source._shape and (repeated := target._repeated_axes()):  # all twins get one value, so one of each will do
+        overwrite(view(Slice(tuple(repeated), ()), target, (0, 1, 1) * len(repeated)), source, op)
+        return target
     shape, source = target._shape, source._placed(target._on_gpu)
     if source._shape != shape and joint_shape(source._shape, shape) != shape:
         raise refuse(f"cannot broadcast {list(source._shape)} to the written tensor's {list(shape)}")

@@ -17,7 +17,7 @@ from anfold._core.ir.extents import Shape
 from anfold._core.ir.layout import Ints, Layout
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType
-from anfold._core.ops.movement import Movement
+from anfold._core.ops.movement import Movement, Slice
 from anfold._core.ops.routines import Transfer
 from anfold._core.support.errors import error
 
@@ -163,7 +163,7 @@ class Tensor(Methods):
         edge = self._history()
         return edge is None or isinstance(edge[0], Leaf)
 
-    def _check_writable(self, op: str) -> None:
+    def _check_not_leaf(self, op: str) -> None:
         edge = (self if self._base is None else self._base)._edge
         if edge is not None and mode.grad and isinstance(edge[0], Leaf):
             raise error(
@@ -172,7 +172,16 @@ class Tensor(Methods):
                 "a leaf tensor that requires grad, or a view of one, is being used in an in-place operation. "
                 "Do it under no_grad(), or on a clone",
             )
-        if self._layout is not None and any(n > 1 and not stride for n, stride in zip(*self._layout[:2])):
+
+    def _repeated_axes(self) -> list[int]:
+        """The axes along which all elements are one and the same, as after `expand`."""
+        if self._layout is None or 0 in self._shape:
+            return []
+        return [axis for axis, stride in enumerate(self._layout.strides) if not stride and self._shape[axis] > 1]
+
+    def _check_writable(self, op: str) -> None:
+        self._check_not_leaf(op)
+        if self._repeated_axes():
             raise error(RuntimeError, op, "several elements of the written tensor share one place. Clone it first")
 
     def _assign(self, source: Tensor, op: str) -> Self:
@@ -253,20 +262,32 @@ def views(op: Op, x: Tensor, sizes: Shape, picks: Sequence[tuple[Movement, Ints]
     """The results of `op` on `x`, each of which is what the matching movement op and sizes of `picks` would give."""
     edge, whole, layout = x._history(), x._cell.read(), x._logical_layout()
     results, entry = tape.apply(op, [x._read()], sizes, [edge])
-    base = x if x._base is None else x._base
-    tensors, trace = [], current_trace()
+    tensors = []
     for index, (result, (movement, movement_sizes)) in enumerate(zip(results, picks)):
         moved = movement.view(layout, movement_sizes)
         if moved is None:
             tensors.append(Tensor._wrap(result, edge_of(entry, index)))
-            continue
-        tensor = object.__new__(Tensor)
-        tensor._cell, tensor._type, tensor._edge = x._cell, result.type, edge_of(entry, index)
-        tensor._view, tensor._layout = Step(x._view, movement, movement_sizes, x._layout), moved
-        if mode.grad or base._edge is None:
-            tensor._base, tensor._base_edge = base, base._edge
-        tensor._remember(whole, result)
-        if trace is not None:
-            trace.adopt(tensor)
-        tensors.append(tensor)
+        else:
+            step = Step(x._view, movement, movement_sizes, x._layout)
+            tensors.append(_new_view(x, step, moved, whole, result, edge_of(entry, index)))
     return tensors
+
+
+def traced_select(x: Tensor, axis: int, place: Tensor) -> Tensor:
+    """The view of `x` at a checked place along `axis` that is only known once the trace runs."""
+    first, sizes, layout = Slice((axis,), (axis,)), (0, 1, 1), x._logical_layout()
+    step = Step(x._view, first, sizes, layout, place._placed(x._on_gpu)._read())
+    seen = look_through(x._tracked(), [step])
+    return _new_view(x, step, first.view(layout, sizes), x._cell.read(), seen.value, seen.edge)
+
+
+def _new_view(x: Tensor, step: Step, layout: Layout, whole: Payload, value: Payload, edge: Edge | None) -> Tensor:
+    """The handle one `step` on from `x`, which shows `value` as long as their cell holds `whole`."""
+    tensor, base = object.__new__(Tensor), x if x._base is None else x._base
+    tensor._cell, tensor._type, tensor._edge, tensor._view, tensor._layout = x._cell, value.type, edge, step, layout
+    if mode.grad or base._edge is None:
+        tensor._base, tensor._base_edge = base, base._edge
+    tensor._remember(whole, value)
+    if trace := current_trace():
+        trace.adopt(tensor)
+    return tensor
