@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+import re
 import stat
+from pathlib import Path
 
 import pytest
 from robustness.processes import finish, run_python, start_python
@@ -26,12 +28,17 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache" / "kernels"
 
 
-def compiles(number=7):
-    """Whether loading a function that gives `number` had to compile it. Either way, it must give that number."""
-    module, before = machine_code.new_module(machine_code.host), counters.kernels_compiled
+def answering(number):
+    module = machine_code.new_module(machine_code.host)
     function = module.function("answer", I64, [])
     function.give(function.word(number))
-    (library,) = machine_code.load_modules([module], ["answer"])
+    return module
+
+
+def compiles(number=7):
+    """Whether loading a function that gives `number` had to compile it. Either way, it must give that number."""
+    before = counters.kernels_compiled
+    (library,) = machine_code.load_modules([number], answering, ["answer"])
     assert ctypes.CFUNCTYPE(ctypes.c_int64)(library.addresses[0])() == number
     return counters.kernels_compiled > before
 
@@ -99,7 +106,20 @@ def test_code_for_another_processor_or_compiler_is_not_used(folder, monkeypatch)
     monkeypatch.setattr(machine_code, "host", machine_code.host._replace(features=""))
     assert compiles()
     monkeypatch.setattr(machine_code.llvm, "llvm_version_info", (1, 0, 0))
+    assert compiles()
+    monkeypatch.setattr(machine_code, "_GENERATORS", "those of another release")
     assert compiles() and not compiles()
+
+
+def test_the_key_covers_all_source_that_writes_kernels():
+    core = Path(machine_code.__file__).parents[2]
+    imported = {
+        name.replace(".", "/")
+        for file in (core / "backends/cpu").glob("*.py")
+        for name in re.findall(r"^from anfold\._core\.(\S+) import", file.read_text(), re.MULTILINE)
+    }
+    others = {name for name in imported if not name.startswith(machine_code.GENERATING_FOLDERS)}
+    assert others == {"backends", "support/counters", "support/errors", "support/lru", "support/settings"}
 
 
 def test_only_the_user_can_reach_the_cache(folder):

@@ -1,7 +1,9 @@
 """Element types."""
 
 import enum
+import functools
 import math
+import struct
 from typing import Any
 
 import ml_dtypes
@@ -87,10 +89,16 @@ def encode(number: Number, dtype: DType) -> bytes:
     """The bits of `number` as a `dtype`. Integers wrap, and floats overflow to infinity."""
     if dtype.kind is Kind.INTEGER:
         return (int(number) % (1 << 8 * dtype.itemsize)).to_bytes(dtype.itemsize, "little")
+    return _rounded(struct.pack("d", float(number)), dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _rounded(double: bytes, dtype: DType) -> bytes:
     with np.errstate(over="ignore"):
-        return np.array(float(number)).astype(dtype.numpy).tobytes()
+        return np.frombuffer(double).astype(dtype.numpy).tobytes()
 
 
+@functools.lru_cache(maxsize=1024)
 def decode(bits: bytes, dtype: DType) -> Number:
     number: Number = np.frombuffer(bits, dtype.numpy).item()
     return number

@@ -85,7 +85,7 @@ def is_known(extents: Iterable[Extent]) -> bool:
 
 def known(extents: Sequence[Extent]) -> tuple[int, ...]:
     """The extents as numbers, for code that cannot work with symbols."""
-    if not is_known(extents):
+    if Symbolic in map(type, extents):
         raise UnknownExtentError(extents)
     return tuple(extents)  # type: ignore[arg-type]
 

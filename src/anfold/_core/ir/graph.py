@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -11,6 +13,14 @@ from anfold._core.ir.extents import Shape
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType, Types
 from anfold._core.support.errors import Source
+
+_type_of = operator.attrgetter("type")
+_node_of = operator.attrgetter("node")
+
+
+@functools.lru_cache(maxsize=4096)
+def _inferred(op: Op, inputs: Types, sizes: Shape) -> Types:
+    return op.infer(inputs, sizes)
 
 
 class Value(Term):
@@ -69,17 +79,21 @@ class GraphEmitter(Emitter):
         return self.inputs[-1]
 
     def emit(self, op: Op, inputs: Sequence[Term], sizes: Shape = ()) -> Sequence[Term]:
-        return self.add(op, inputs, sizes, op.infer(tuple([term.type for term in inputs]), sizes))
+        types = tuple(map(_type_of, inputs))
+        return self.add(op, inputs, sizes, _inferred(op, types, sizes) if op.interned else op.infer(types, sizes))
 
-    def add(self, op: Op, inputs: Sequence[Term], sizes: Shape, results: Iterable[TensorType]) -> tuple[Value, ...]:
+    def add(self, op: Op, inputs: Sequence[Term], sizes: Shape, results: Sequence[TensorType]) -> tuple[Value, ...]:
         """Append a node whose result types are already known."""
-        node = Node(op, cast("tuple[Value, ...]", tuple(inputs)), sizes, self.source)
-        node.outputs = tuple([Value(self, type, node) for type in results])
+        node = Node(op, tuple(inputs), sizes, self.source)  # type: ignore[arg-type]
+        if len(results) == 1:  # nearly always, and this is the compiler's innermost loop
+            node.outputs = (Value(self, results[0], node),)
+        else:
+            node.outputs = tuple([Value(self, type, node) for type in results])
         self.nodes.append(node)
         return node.outputs
 
     def copy(self, node: Node, inputs: Sequence[Term]) -> tuple[Value, ...]:
-        return self.add(node.op, inputs, node.sizes, [value.type for value in node.outputs])
+        return self.add(node.op, inputs, node.sizes, [*map(_type_of, node.outputs)])
 
     def finish(self, outputs: Iterable[Term]) -> Graph:
         """The graph that computes `outputs`, without the nodes that neither they nor an effect need."""
@@ -93,7 +107,7 @@ def live_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[Node, .
     for node in reversed(nodes):
         if node in needed or node.op.has_effect:
             live.append(node)
-            needed.update([value.node for value in node.inputs])
+            needed.update(map(_node_of, node.inputs))
     return tuple(reversed(live))
 
 
@@ -124,11 +138,13 @@ def rewrite(
     """Rebuild `graph` node by node. `rule` emits a node's replacement from its new operands; None keeps it."""
     emit = emit or GraphEmitter()
     terms: dict[Value, Term] = {value: emit.input(value.type) for value in graph.inputs}
+    term_for = terms.__getitem__
     for node in graph.nodes:
         emit.source = node.source
-        inputs = [terms[value] for value in node.inputs]
+        inputs = [*map(term_for, node.inputs)]
         results = rule(emit, node, inputs)
-        terms.update(zip(node.outputs, emit.copy(node, inputs) if results is None else [r.real() for r in results]))
+        for value, result in zip(node.outputs, emit.copy(node, inputs) if results is None else results):
+            terms[value] = result if type(result) is Value else result.real()
     return emit.finish(terms[value] for value in graph.outputs)
 
 

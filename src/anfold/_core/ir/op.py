@@ -20,11 +20,7 @@ if TYPE_CHECKING:
 Arrays: TypeAlias = Sequence[NDArray[Any]]
 
 REGISTRY: dict[str, type[Op]] = {}
-
-
-@functools.lru_cache(maxsize=4096)
-def _intern(cls: type, *attributes: object) -> Any:
-    return type.__call__(cls, *attributes)
+INSTANCES_KEPT = 4096  # of each class; one that is forgotten and made again only misses the caches that held the old
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -38,12 +34,13 @@ class _Declaration(type):
         super().__init__(name, bases, namespace)
         dataclasses.dataclass(frozen=True, eq=False)(cls)
         cls.name = namespace.get("name") or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+        cls._instance = staticmethod(functools.lru_cache(INSTANCES_KEPT * cls.interned)(super().__call__))
         first = REGISTRY.setdefault(cls.name, cls)
         if (first.__module__, first.__qualname__) != (cls.__module__, cls.__qualname__):
             raise TypeError(f"two ops are called {cls.name}: those of {first.__module__} and {cls.__module__}")
 
     def __call__(cls: Any, *attributes: object) -> Any:
-        return _intern(cls, *attributes) if cls.interned else super().__call__(*attributes)
+        return cls._instance(*attributes)
 
 
 class Op(metaclass=_Declaration):

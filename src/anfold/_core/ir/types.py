@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple, TypeAlias
 
 from anfold._core.ir.dtypes import DType
-from anfold._core.ir.extents import Shape, known
+from anfold._core.ir.extents import Shape, Symbolic, UnknownExtentError
 
 
 class TensorType(NamedTuple):
@@ -15,7 +15,10 @@ class TensorType(NamedTuple):
 
     @property
     def size(self) -> int:
-        return math.prod(known(self.shape))
+        size = math.prod(self.shape)
+        if type(size) is Symbolic:
+            raise UnknownExtentError(self.shape)
+        return size  # type: ignore[return-value]
 
     @property
     def nbytes(self) -> int:

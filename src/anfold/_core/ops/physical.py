@@ -1,6 +1,7 @@
 """The ops of a graph after layout: every value is flat memory, and every op says how it walks its operands."""
 
 import math
+from typing import ClassVar
 
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.extents import Shape
@@ -31,31 +32,26 @@ class Loop(Physical):
     axes: Ints = ()
     pitch: int = 0
 
-    @property
-    def has_effect(self) -> bool:  # type: ignore[override]
-        return self.op.has_effect
+    interned = True  # so a loop that layers repeat is examined once, and equal kernels are found by identity
+    domain: ClassVar[Ints]
+    label: ClassVar[str]
+    is_pointwise: ClassVar[bool]  # each element of the result can be computed on its own, wherever it is needed
+    writes_in_place: ClassVar[bool]
+    stored_operands: ClassVar[int]  # how many, from the first, must be in memory rather than computed beside this op
+    in_order: ClassVar[Ints]  # for each operand, the size of the value that it would read whole and in order, or -1
 
-    @property
-    def domain(self) -> Ints:
-        return self.views[0].shape
-
-    @property
-    def is_pointwise(self) -> bool:
-        """Whether each element of the result can be computed on its own, wherever it is needed."""
-        return isinstance(self.op, Elementwise | Gather)
-
-    @property
-    def writes_in_place(self) -> bool:
-        return isinstance(self.op, Scatter | Update)
-
-    def needs_memory(self, operand: int) -> bool:
-        """Whether that operand must be stored, rather than computed beside this op."""
-        return operand == 0 and isinstance(self.op, Gather | Scatter | Update)
-
-    @property
-    def label(self) -> str:
-        combine = self.op.combine if isinstance(self.op, Scatter | Update) else ""
-        return f"{self.op.name}_{combine}" if combine else self.op.name
+    def __post_init__(self) -> None:
+        op = self.op
+        combine = op.combine if isinstance(op, (Scatter, Update)) else None
+        vars(self).update(
+            has_effect=op.has_effect,
+            domain=self.views[0].shape,
+            label=f"{op.name}_{combine}" if combine else op.name,
+            is_pointwise=isinstance(op, (Elementwise, Gather)),
+            writes_in_place=combine is not None,
+            stored_operands=int(isinstance(op, (Gather, Scatter, Update))),
+            in_order=tuple([view.size if is_identity(view, view.size) else -1 for view in self.views]),
+        )
 
     def infer(self, inputs: Types, sizes: Shape) -> Types:
         if self.writes_in_place:
@@ -118,9 +114,8 @@ class Fused(Physical):
     domain: Ints
     axes: Ints
 
-    @property
-    def has_effect(self) -> bool:  # type: ignore[override]
-        return any(node.op.has_effect for node in self.body.nodes)
+    def __post_init__(self) -> None:
+        vars(self)["has_effect"] = any(node.op.has_effect for node in self.body.nodes)
 
     @property
     def overwritten(self) -> int | None:

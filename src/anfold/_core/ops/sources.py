@@ -7,7 +7,7 @@ import numpy as np
 from anfold._core.ir.dtypes import DType, Number, decode, int64
 from anfold._core.ir.emitter import Term
 from anfold._core.ir.extents import Shape
-from anfold._core.ir.graph import producer
+from anfold._core.ir.graph import Value, producer
 from anfold._core.ir.op import Arrays, Op
 from anfold._core.ir.types import TensorType, Types
 
@@ -44,6 +44,10 @@ class Iota(Generated):
 
     def evaluate(self, inputs: Arrays, sizes: tuple[int, ...]) -> Arrays:
         return [np.arange(sizes[0])]
+
+
+def is_generated(value: Value) -> bool:
+    return value.node is not None and isinstance(value.node.op, Generated)
 
 
 def constant_value(term: Term) -> Number | None:

@@ -5,10 +5,12 @@ time: what one launch writes is still in the core's cache when the next reads it
 """
 
 import collections
+import functools
 import math
 from typing import NamedTuple
 
 from anfold._core.backends.cpu.target import TILE_ROWS
+from anfold._core.ir.layout import Layout
 from anfold._core.ir.op import Op
 from anfold._core.loops.kernels import Multiply, Nest, Schedule
 from anfold._core.loops.launches import Band, Launch, Operand, Plan, Storage
@@ -38,10 +40,15 @@ class Slab(NamedTuple):
 
 
 def slab_of(launch: Launch, operand: Operand) -> Slab | None:
-    lead = operand.layout.permute([-1] if launch.is_flat else range(launch.parallel)).coalesced()
-    if operand.pitch is not None or not lead.shape or lead.strides[0] <= 0:
+    return _slab(operand.layout, launch.is_flat, launch.parallel) if operand.pitch is None else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _slab(layout: Layout, is_flat: bool, parallel: int) -> Slab | None:
+    lead = layout.permute([-1] if is_flat else range(parallel)).coalesced()
+    if not lead.shape or lead.strides[0] <= 0:
         return None
-    (low, high), pitch = operand.layout.span(), lead.shape[0] * lead.strides[0]
+    (low, high), pitch = layout.span(), lead.shape[0] * lead.strides[0]
     return Slab(lead.shape[0], pitch, low, high - pitch)
 
 

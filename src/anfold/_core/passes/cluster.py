@@ -11,9 +11,9 @@ from anfold._core.ir.graph import Graph, Node, Value
 from anfold._core.ops.arithmetic import Follow
 from anfold._core.ops.elementwise import Elementwise
 from anfold._core.ops.indexing import Gather
-from anfold._core.ops.physical import Loop, is_identity
+from anfold._core.ops.physical import Loop
 from anfold._core.ops.reductions import Reduction
-from anfold._core.ops.sources import Generated
+from anfold._core.ops.sources import Generated, is_generated
 from anfold._core.passes.domains import Domain, domain_of, join, reads_in_step
 from anfold._core.passes.placement import reach
 from anfold._core.support.errors import Source
@@ -66,6 +66,7 @@ def cluster(graph: Graph, refusals: list[Refusal], fuse: bool = True) -> list[Re
 class _Clustering:
     def __init__(self, graph: Graph, refusals: list[Refusal]) -> None:
         self.nodes = [node for node in graph.nodes if not isinstance(node.op, Generated)]
+        self.generated = {node.output for node in graph.nodes if isinstance(node.op, Generated)}
         self.users = graph.users()
         self.refusals = refusals
         self.home: dict[Node, Region] = {}  # of the nodes whose results may be stored
@@ -75,14 +76,15 @@ class _Clustering:
         hosts: dict[Node, list[Region]] = {}
         chain: dict[Node, int] = {}
         for position, node in reversed(list(enumerate(self.nodes))):
-            readers = self.users[node.output]
+            output = node.outputs[0]
+            readers = self.users[output]
             regions = list({region: None for user in readers for region in hosts[user]})
-            chain[node] = max([chain[user] for user in readers], default=0) + (len(regions) > 1)
-            domains = self.domains_with(node, regions, hosts) if fuse and chain[node] <= MOST_RECOMPUTED else None
+            chain[node] = max([0, *map(chain.__getitem__, readers)]) + (len(regions) > 1)
+            domains = self.domains_with(node, regions) if fuse and chain[node] <= MOST_RECOMPUTED else None
             if domains:
                 for region, domain in zip(regions, domains):
                     region.nodes[node], region.domain = None, domain
-                    region.reads.pop(node.output)
+                    del region.reads[output]
             else:
                 loop = node.op if isinstance(node.op, Loop) else None
                 region = Region({node: None}, domain_of(loop) if loop else None, position)
@@ -91,27 +93,27 @@ class _Clustering:
                     region.after[reader] = reader.before[region] = None
                 self.home[node], self.roots[region], regions, chain[node] = region, [node], [region], 0
             hosts[node] = regions
-            for region in regions:
-                region.reads.update({value: None for value in node.inputs if not _is_generated(value)})
+            for value in node.inputs:
+                for region in regions if value not in self.generated else ():
+                    region.reads[value] = None
 
-    def domains_with(self, node: Node, regions: list[Region], hosts: dict[Node, list[Region]]) -> list[Domain] | None:
+    def domains_with(self, node: Node, regions: list[Region]) -> list[Domain] | None:
         """The domains of `regions` once each computes `node` for itself, if all can and should."""
-        loop, size = node.op, node.output.type.size
+        loop, output = node.op, node.outputs[0]
         if not isinstance(loop, Loop) or not loop.is_pointwise:
             return None
+        size, own = output.type.size, domain_of(loop)
         if len(regions) > 1 and (len(regions) > MOST_COPIES or not _cheaper_than_storing(node)):
             return None
-        for user in self.users[node.output]:
+        for user in self.users[output]:
             if not isinstance(user.op, Loop):
                 return None
             for place, value in enumerate(user.inputs):
-                if value is node.output and (
-                    user.op.needs_memory(place) or not (size == 1 or is_identity(user.op.views[place], size))
-                ):
+                if value is output and (place < user.op.stored_operands or size not in (1, user.op.in_order[place])):
                     return None
         domains = []
         for region in regions:
-            domain = region.domain and (region.domain if size == 1 else join(region.domain, domain_of(loop)))
+            domain = region.domain and (region.domain if size == 1 else join(region.domain, own))
             if domain is None or len(region.nodes) >= MOST_NODES or len(region.reads) >= MOST_OPERANDS:
                 return None
             domains.append(domain)
@@ -248,10 +250,6 @@ def _label(node: Node) -> str:
     return node.op.label if isinstance(node.op, Loop) else node.op.name
 
 
-def _is_generated(value: Value) -> bool:
-    return value.node is not None and isinstance(value.node.op, Generated)
-
-
 def _cheaper_than_storing(node: Node) -> bool:
     """Whether computing `node` again is little work, and reads no more memory than loading it would."""
     loop, size = node.op, node.output.type.size
@@ -268,4 +266,4 @@ def _is_light(value: Value) -> bool:
     """Whether reading `value` costs far less memory than its size."""
     node = value.node
     gathered = node is not None and isinstance(node.op, Loop) and isinstance(node.op.op, Gather)
-    return _is_generated(value) or (node is not None and gathered and _cheaper_than_storing(node))
+    return is_generated(value) or (node is not None and gathered and _cheaper_than_storing(node))

@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from anfold._core.ir.layout import Ints, Layout, dense_strides
-from anfold._core.ops.physical import Loop, is_identity
+from anfold._core.ops.physical import Loop
 from anfold._core.ops.reductions import Reduction
 
 
@@ -38,16 +38,12 @@ class Domain(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _domain(shape: Ints, axes: Ints) -> Domain:
-    cuts, inner = dense_strides(shape), []
-    for _, group in itertools.groupby(enumerate(axes), lambda pair: pair[1] - pair[0]):
+def domain_of(loop: Loop) -> Domain:
+    shape, cuts, inner = loop.domain, dense_strides(loop.domain), []
+    for _, group in itertools.groupby(enumerate(loop.axes), lambda pair: pair[1] - pair[0]):
         run = [axis for _, axis in group]
         inner.append((cuts[run[-1]], cuts[run[0]] * shape[run[0]]))
     return Domain(math.prod(shape), frozenset(cuts), tuple(inner))
-
-
-def domain_of(loop: Loop) -> Domain:
-    return _domain(loop.domain, loop.axes)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -86,9 +82,8 @@ def row_spread(domain: Domain) -> Layout:
 
 def reads_in_step(reader: Loop, operand: int, writer: Loop, size: int, domain: Domain) -> bool:
     """Whether, within `domain`, `reader` needs just the element of the `size` that `writer` has at hand."""
-    view = reader.views[operand]
-    if reader.needs_memory(operand) or not (writer.is_pointwise or isinstance(writer.op, Reduction)):
+    if operand < reader.stored_operands or not (writer.is_pointwise or isinstance(writer.op, Reduction)):
         return False
-    if is_identity(view, size):
+    if reader.in_order[operand] == size:
         return True
-    return bool(domain.inner) and size == domain.rows and view.coalesced() == row_spread(domain)
+    return bool(domain.inner) and size == domain.rows and reader.views[operand].coalesced() == row_spread(domain)

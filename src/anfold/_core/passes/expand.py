@@ -22,7 +22,7 @@ class _ExpandingEmitter(SimplifyingEmitter):
     def simplified(self, op: Op, inputs: Sequence[Term], sizes: Shape, like: Node | None) -> Sequence[Term]:
         if isinstance(op, Composite) and not (op.standalone and self._keep_standalone):
             return [result.real() for result in op.expand(self, inputs, sizes)]
-        if isinstance(op, Movement | Concat | Generated):
+        if isinstance(op, (Movement, Concat, Generated)):
             return super().simplified(op, inputs, sizes, like)
         return self.copy(like, inputs) if like else op.fold(inputs, sizes) or GraphEmitter.emit(self, op, inputs, sizes)
 

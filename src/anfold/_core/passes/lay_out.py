@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
-from anfold._core.ir.dtypes import identity_of, widened
+from anfold._core.ir.dtypes import DType, identity_of, widened
 from anfold._core.ir.extents import known
 from anfold._core.ir.graph import Graph, Node, Value
 from anfold._core.ir.layout import Ints, Layout, inverse_order
@@ -62,15 +63,15 @@ class _Layouts:
         return x
 
     def visit(self, node: Node) -> None:
-        op, placer, sizes = node.op, self.placer, known(node.sizes)
-        dtype, shape = node.output.dtype, known(node.output.shape)
+        op, placer, output = node.op, self.placer, node.outputs[0]
+        dtype, shape, sizes = cast("tuple[DType, Ints, Ints]", (*output.type, node.sizes))
         if math.prod(shape) > MAX_ELEMENTS:
             message = f"a tensor can have at most {MAX_ELEMENTS:,} elements, got the shape {list(shape)}"
             raise error(RuntimeError, op.name, message, node.source)
         if isinstance(op, Concat) and 0 not in shape:
             self.concatenate(node, op, shape)
             return
-        operands = [self.view(value) for value in node.inputs] if not isinstance(op, Concat) else []
+        operands = [] if isinstance(op, Concat) else list(map(self.view, node.inputs))
         if self.special and (placed := self.special(placer, node, operands)):
             self.views.update(zip(node.outputs, placed))
             return
@@ -96,7 +97,7 @@ class _Layouts:
         else:
             assert isinstance(op, Scatter | Update)
             result = self.write(op, operands, sizes)
-        self.views[node.output] = result
+        self.views[output] = result
 
     def move(self, op: Movement, x: View, sizes: Ints) -> View:
         layout = op.view(x.layout, sizes)

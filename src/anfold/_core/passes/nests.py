@@ -136,7 +136,7 @@ class _Lowering:
 
     def compute(self, node: Node, loop: Loop) -> None:
         op, builder = loop.op, self.builder
-        first = int(loop.needs_memory(0))
+        first = loop.stored_operands
         operands = [self.read(value, view) for value, view in zip(node.inputs[first:], loop.views[first:])]
         numbers = tuple([operand.number for operand in operands])
         self.weight += COSTLY_WEIGHT if isinstance(op, Elementwise) and op.costly else 1

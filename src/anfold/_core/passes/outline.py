@@ -1,11 +1,10 @@
 """Moves each region into a subgraph, and replaces it with one call."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from anfold._core.ir.graph import Graph, GraphEmitter, Node, Value
 from anfold._core.ir.verifier import MalformedError
 from anfold._core.ops.physical import Fused, Loop
-from anfold._core.ops.sources import Generated
 from anfold._core.passes.cluster import Region
 
 NAMED_OPS = 5  # how many of its ops a kernel's name lists
@@ -18,9 +17,11 @@ def outline(graph: Graph, regions: Sequence[Region]) -> Graph:
 
     A kernel's results are the values that another region reads, and its parameters the values that it reads from
     memory, each once. Constants and counters stay inside. A node that is in several regions is computed in each.
+    Regions that are alike, as those of repeated layers are, call one subgraph.
     """
     order = {node: place for place, node in enumerate(graph.nodes)}
     stored = {value for region in regions for value in region.reads}
+    kernels: dict[Hashable, Fused] = {}
     emit = GraphEmitter()
     values = {value: emit.input(value.type) for value in graph.inputs}
     for region in regions:
@@ -32,19 +33,33 @@ def outline(graph: Graph, regions: Sequence[Region]) -> Graph:
             values.update(zip(nodes[0].outputs, emit.copy(nodes[0], [values[value] for value in nodes[0].inputs])))
             continue
         results = [node.output for node in nodes if node.output in stored]
-        body = _subgraph(nodes, list(region.reads), results)
-        op = Fused(_name(nodes), body, *region.domain.loops())
+        key = (region.domain, *_structure(nodes, region.reads, results))
+        if key not in kernels:
+            kernels[key] = Fused(_name(nodes), _subgraph(nodes, region.reads, results), *region.domain.loops())
+        op = kernels[key]
         values.update(zip(results, emit.add(op, [values[v] for v in region.reads], (), [v.type for v in results])))
     return Graph(tuple(emit.inputs), tuple(emit.nodes), tuple(values[value] for value in graph.outputs))
 
 
-def _subgraph(nodes: Sequence[Node], parameters: Sequence[Value], results: Sequence[Value]) -> Graph:
+def _structure(nodes: Sequence[Node], parameters: Iterable[Value], results: Sequence[Value]) -> list[Hashable]:
+    """All that `_subgraph` depends on, with values numbered in order, and constants and counters spelt out."""
+    numbers = {value: number for number, value in enumerate(parameters)}
+    parts: list[Hashable] = [value.type for value in numbers]
+    for node in nodes:
+        parts += (node.op, node.sizes, node.source)
+        for value in node.inputs:
+            parts.append((value.node.op, value.type) if value.node and value not in numbers else numbers[value])
+        numbers[node.outputs[0]] = len(numbers)
+    return [*parts, tuple([numbers[value] for value in results])]
+
+
+def _subgraph(nodes: Sequence[Node], parameters: Iterable[Value], results: Sequence[Value]) -> Graph:
     emit = GraphEmitter()
     values = {value: emit.input(value.type) for value in parameters}
     for node in nodes:
         emit.source = node.source
         for value in node.inputs:
-            if value not in values and value.node is not None and isinstance(value.node.op, Generated):
+            if value not in values and value.node is not None:
                 (values[value],) = emit.copy(value.node, ())
         (values[node.output],) = emit.copy(node, [values[value] for value in node.inputs])
     return Graph(tuple(emit.inputs), tuple(emit.nodes), tuple(values[value] for value in results))

@@ -12,10 +12,11 @@ from anfold._core.ir.extents import leading_parts
 from anfold._core.ir.graph import GraphEmitter, Value
 from anfold._core.ir.layout import Ints, Layout, coalesce
 from anfold._core.ir.op import Op
+from anfold._core.ir.types import Types
 from anfold._core.ops.arithmetic import Cast, Copy
 from anfold._core.ops.physical import Loop, Physical
 from anfold._core.ops.reductions import Reduction
-from anfold._core.ops.sources import Constant, Generated
+from anfold._core.ops.sources import Constant, is_generated
 
 # A reduction along its outermost axis is cut into parts that threads can share and caches can hold.
 PART_ELEMENTS = 4096
@@ -35,7 +36,7 @@ class View(NamedTuple):
 
     @property
     def is_generated(self) -> bool:
-        return self.source.node is not None and isinstance(self.source.node.op, Generated)
+        return is_generated(self.source)
 
     @property
     def is_whole(self) -> bool:
@@ -74,11 +75,12 @@ def packed(shape: Ints, order: Sequence[int]) -> Layout:
 
 
 @functools.lru_cache(maxsize=4096)
-def _pointwise_geometry(shape: Ints, layouts: tuple[Layout, ...]) -> tuple[tuple[Layout, ...], Layout]:
+def _pointwise(op: Op, dtype: DType, shape: Ints, layouts: tuple[Layout, ...]) -> tuple[Loop, Types, Layout]:
     """The result follows its largest operand, and repeats along any axis along which all operands do."""
     spread = [layout.broadcast(shape) for layout in layouts]
     order = [axis for axis in max(spread, key=reach).order() if any(each.strides[axis] for each in spread)]
-    return over_domain(spread, order), packed(shape, order)
+    loop = Loop(op, dtype, over_domain(spread, order))
+    return loop, loop.infer((), ()), packed(shape, order)
 
 
 class Placer(GraphEmitter):
@@ -90,8 +92,9 @@ class Placer(GraphEmitter):
         return View(self.add(op, (), (), op.infer((), ()))[0], packed(shape, ()))
 
     def pointwise(self, op: Op, dtype: DType, shape: Ints, operands: Sequence[View], sizes: Ints = ()) -> View:
-        views, result = _pointwise_geometry(shape, tuple([operand.layout for operand in operands]))
-        return View(self.physical(Loop(op, dtype, views), [operand.source for operand in operands], sizes), result)
+        sources, layouts = zip(*operands)
+        loop, types, result = _pointwise(op, dtype, shape, layouts)
+        return View(self.add(loop, sources, sizes, types)[0], result)
 
     def converted(self, x: View, dtype: DType) -> View:
         return x if x.dtype is dtype else self.pointwise(Cast(dtype), dtype, x.layout.shape, [x])

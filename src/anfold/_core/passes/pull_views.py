@@ -1,5 +1,6 @@
 """Moves slices, transposes and broadcasts from an elementwise result to its operands, so that they fuse."""
 
+import math
 from collections.abc import Sequence
 
 from anfold._core.ir.emitter import Term
@@ -20,14 +21,18 @@ def pull_views(graph: Graph) -> Graph:
 
     This is done if no element is then computed twice, or if it spares a kernel for a few cheap ops on inputs.
     """
-    read: dict[Value, float] = dict.fromkeys(graph.outputs, float("inf"))  # elements read by all users together
-    viewers: set[Node] = set()  # the loops that read a pointwise value other than in order
+    read: dict[Value, float] = dict.fromkeys(graph.outputs, math.inf)  # elements read by all users together
+    viewed: list[tuple[Node, Value]] = []  # the loops that read a pointwise value other than in order
     for node in graph.nodes:
+        loop = node.op
         for place, value in enumerate(node.inputs):
-            view = node.op.views[place] if isinstance(node.op, Loop) and not node.op.needs_memory(place) else None
-            read[value] = read.get(value, 0) + (view.size if view else float("inf"))
-            if view and value.shape != (1,) and _pointwise(value) and not is_identity(view, value.type.size):
-                viewers.add(node)
+            if not isinstance(loop, Loop) or place < loop.stored_operands:
+                read[value] = math.inf
+                continue
+            read[value] = read.get(value, 0) + loop.views[place].size
+            if value.node and value.type.size not in (1, loop.in_order[place]) and _pointwise(value):
+                viewed.append((node, value))
+    viewers = {node for node, x in viewed if read[x] <= x.type.size or _repeatable(x) <= MOST_REPEATED}
     if not viewers:
         return graph
     once: set[Term] = set()  # new values of which no element is read twice
@@ -50,7 +55,8 @@ def pull_views(graph: Graph) -> Graph:
     ) -> Sequence[Term]:
         op = node.op
         assert isinstance(op, Loop)
-        pairs = [pair if op.needs_memory(i) else pull(emit, *pair, depth) for i, pair in enumerate(zip(inputs, views))]
+        pairs = list(zip(inputs, views))
+        pairs[op.stored_operands :] = [pull(emit, *pair, depth) for pair in pairs[op.stored_operands :]]
         loop = Loop(op.op, op.dtype, tuple([view for _, view in pairs]), op.axes, op.pitch)
         result = flat(op.dtype, views[0].size) if depth else node.output.type
         return emit.add(loop, [value for value, _ in pairs], node.sizes, [result])

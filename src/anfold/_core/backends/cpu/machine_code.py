@@ -3,12 +3,14 @@
 import contextlib
 import ctypes
 import functools
+import hashlib
+import importlib.resources
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 
@@ -26,7 +28,20 @@ from anfold._core.support.counters import counters
 from anfold._core.support.lru import LruCache
 from anfold._core.support.settings import settings
 
+T = TypeVar("T")
+
 MOST_COMPILERS = 8  # threads; with more, the parts that take turns set the pace
+GENERATING_FOLDERS = ("backends/cpu", "loops", "ir")  # all the source that decides what a kernel's code is
+
+
+def _generators_digest() -> str:
+    core = importlib.resources.files("anfold._core")
+    files = [file for folder in GENERATING_FOLDERS for file in core.joinpath(folder).iterdir() if file.is_file()]
+    contents = [file.read_bytes() for file in sorted(files, key=str)]
+    return hashlib.sha256(b"".join(contents)).hexdigest()
+
+
+_GENERATORS = _generators_digest()  # taken now, since an upgrade may replace the files while this process runs
 
 compilation_lock = threading.RLock()  # held over a fork too, so that no child starts in the middle of a compilation
 os.register_at_fork(
@@ -48,19 +63,24 @@ class Library:
         self.addresses: list[int] = [self._tracker[name] for name in exports]
 
 
-def load_modules(modules: Iterable[Module], exports: list[str]) -> list[Library]:
-    """Those that are not in the cache are compiled side by side."""
-    texts = list(map(str, modules))
-    keys = [kernel_cache.key_for(text, *host, str(llvm.llvm_version_info)) for text in texts]
+def load_modules(subjects: Sequence[T], write: Callable[[T], Module], exports: list[str]) -> list[Library]:
+    """The code that `write` gives for each subject, whose `repr` must say all that this code depends on.
+
+    Only those that are not in the cache are written, and they are compiled side by side while the next are.
+    """
+    keys = [
+        kernel_cache.key_for(repr(subject), _GENERATORS, *host, str(llvm.llvm_version_info)) for subject in subjects
+    ]
     with compilation_lock:
         codes = {key: code for key in keys if (code := kernel_cache.load(key))}
         counters.kernels_loaded += len(codes)
-        missing = {key: text for key, text in zip(keys, texts) if key not in codes}
+        missing = {key: subject for key, subject in zip(keys, subjects) if key not in codes}
+        texts = (str(write(subject)) for subject in missing.values())
         workers = min(len(missing), settings.threads, MOST_COMPILERS)
         _loader()  # sets LLVM up before several threads use it
         with ThreadPoolExecutor(max(workers, 1)) as executor:
             each: Callable[..., Iterable[bytes]] = executor.map if workers > 1 else map
-            for key, code in zip(missing, each(compile_object, missing.values(), itertools.repeat(host))):
+            for key, code in zip(missing, each(compile_object, texts, itertools.repeat(host))):
                 kernel_cache.store(key, code)
                 counters.kernels_compiled += 1
                 codes[key] = code
@@ -163,6 +183,6 @@ def load_kernels(kernels: Iterable[Kernel]) -> dict[Kernel, Library]:
     found = {kernel: _kernels.get(kernel) for kernel in dict.fromkeys(kernels)}
     loaded = {kernel: library for kernel, library in found.items() if library}
     if missing := [kernel for kernel in found if kernel not in loaded]:
-        for kernel, library in zip(missing, load_modules(map(generate, missing), [ENTRY])):
+        for kernel, library in zip(missing, load_modules(missing, generate, [ENTRY])):
             loaded[kernel] = _kernels.put(kernel, library)
     return loaded

@@ -5,17 +5,22 @@ import functools
 import os
 import threading
 
+from anfold._core.backends.cpu.builder import Module
 from anfold._core.backends.cpu.machine_code import compilation_lock, keep_forever, load_modules, new_module
 from anfold._core.backends.cpu.scheduler import LINE, PoolWord, generate_scheduler
 from anfold._core.backends.cpu.target import host
 from anfold._core.support.settings import MAX_THREADS
 
 
+def _scheduler(_: str) -> Module:
+    module = new_module(host)
+    generate_scheduler(module, host)
+    return module
+
+
 class Pool:
     def __init__(self) -> None:
-        module = new_module(host)
-        generate_scheduler(module, host)
-        (self._library,) = load_modules([module], ["run", "work"])
+        (self._library,) = load_modules(["scheduler"], _scheduler, ["run", "work"])
         self.run_address, work = self._library.addresses
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(self.run_address)
         self._work = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(work)
