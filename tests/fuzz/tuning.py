@@ -9,7 +9,8 @@ from anfold._core.backends import memory
 from anfold._core.support.settings import settings
 
 SMALL = {
-    "passes.bands": dict(PARALLEL_COST=16, TASK_COST=8, CACHE_BYTES=256, PRODUCT_ROWS=2, FINE_UNITS=1),
+    "passes.bands": dict(PARALLEL_COST=16, CACHE_BYTES=256, FINE_UNITS=1),
+    "passes.tasks": dict(PARALLEL_COST=16, TASK_COST=8, CACHE_BYTES=256, PRODUCT_ROWS=2),
     "passes.lower": dict(FAR_STRIDE=128),
     "passes.nests": dict(LONG_ROW=12),
     "passes.placement": dict(PART_ELEMENTS=8, LEAST_PART_ROWS=4),

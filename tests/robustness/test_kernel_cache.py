@@ -119,7 +119,14 @@ def test_the_key_covers_all_source_that_writes_kernels():
         for name in re.findall(r"^from anfold\._core\.(\S+) import", file.read_text(), re.MULTILINE)
     }
     others = {name for name in imported if not name.startswith(machine_code.GENERATING_FOLDERS)}
-    assert others == {"backends", "support/counters", "support/errors", "support/lru", "support/settings"}
+    assert others == {
+        "backends",
+        "backends/memory",
+        "support/counters",
+        "support/errors",
+        "support/lru",
+        "support/settings",
+    }
 
 
 def test_only_the_user_can_reach_the_cache(folder):

@@ -10,7 +10,7 @@ from robustness.processes import run_python
 
 import anfold
 from anfold import nn
-from anfold._core.compiler.eager import clear_programs
+from anfold._core.compiler import eager
 from anfold._core.differentiation import backward_cache
 from anfold.nn import functional
 
@@ -56,7 +56,7 @@ def trained_bits(wrap):
 def test_the_same_bits_with_any_number_of_threads(jit):
     found = []
     for threads in (1, 2, 5):
-        clear_programs()
+        eager._programs.clear()
         backward_cache.clear()
         with tuned(threads, small=False):
             found.append(trained_bits(jit))
@@ -116,6 +116,31 @@ def test_exit_while_workers_and_a_daemon_thread_compute():
 
         threading.Thread(target=forever, daemon=True).start()
         started.wait()
+    """)
+
+
+def test_a_child_forked_during_another_thread_s_compilation_collects_cycles():
+    run("""
+        import gc
+        from anfold._core.support.collector import collector_paused
+
+        paused, done = threading.Event(), threading.Event()
+        threading.Thread(target=collector_paused()(lambda: (paused.set(), done.wait())), daemon=True).start()
+        paused.wait()
+        assert not gc.isenabled()
+        in_child(lambda: os._exit(not gc.isenabled()))
+    """)
+
+
+def test_threads_with_small_stacks():
+    run("""
+        def deep():
+            x = anfold.ones(300, 600, dtype=anfold.float64)
+            assert (x.T @ x).amax().item() == 300 and x.softmax(1).sum().round().item() == 300
+
+        threading.stack_size(128 * 1024)
+        thread = threading.Thread(target=deep)
+        thread.start(), thread.join()
     """)
 
 

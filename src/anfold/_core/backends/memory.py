@@ -19,6 +19,12 @@ POOL_ALLOWANCE = 32 << 20  # free bytes that may always stay pooled
 GUARD_BYTE = 0x7B  # a huge number in every dtype, so that reading one shows
 
 
+def aligned_block(nbytes: int) -> tuple[NDArray[np.uint8], int]:
+    """New memory: its owner, and the address to use."""
+    block = np.empty(nbytes + ALIGNMENT, np.uint8)
+    return block, -(-block.ctypes.data // ALIGNMENT) * ALIGNMENT
+
+
 class Pool:
     """Free blocks by size. Reuse spares the page faults that fresh memory costs on every training step."""
 
@@ -49,7 +55,7 @@ class Pool:
         try:
             if capacity > _installed_memory():
                 raise MemoryError  # the system may promise such a block, and kill the process when it is used
-            block = np.empty(capacity + ALIGNMENT, np.uint8)
+            block = aligned_block(capacity)
         except MemoryError:
             if self.release():
                 return self.new_block(capacity)
@@ -57,7 +63,7 @@ class Pool:
                 MemoryError, "allocate", f"no room for {capacity:,} bytes beside the {self.live_bytes:,} in use"
             ) from None
         self.held_bytes += capacity
-        return block, -(-block.ctypes.data // ALIGNMENT) * ALIGNMENT
+        return block
 
     def release(self) -> int:
         """Give the free blocks back to the system, and say how many bytes they were."""

@@ -40,7 +40,3 @@ def copy_into(target: Array, source: Array) -> Array:
 def copy_as(source: Array, form: Form) -> Array:
     """A copy in a buffer of its own, in a dense form."""
     return copy_into(empty(form), source)
-
-
-def clear_programs() -> None:
-    _programs.clear()

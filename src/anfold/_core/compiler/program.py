@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from anfold._core.backends.arrays import Array, Form, form_of
 from anfold._core.backends.cpu.arguments import ARENA, FAILED_CHECK, FAILED_VALUE, FIRST_BUFFER
 from anfold._core.backends.cpu.machine_code import generate
+from anfold._core.backends.cpu.pool import scratch
 from anfold._core.backends.cpu.tables import Table
 from anfold._core.backends.memory import GuardedBuffer, allocate
 from anfold._core.ir.op import Op
@@ -65,7 +66,7 @@ class Program:
                     pool = step.pool
                     if pool.threads < step.threads:
                         pool.grow(step.threads)
-                    pool.run(step.address, bases.buffer_info()[0])
+                    pool.run(step.address, bases.buffer_info()[0], scratch.address)
                     if bases[FAILED_CHECK]:
                         check, source = step.checks[bases[FAILED_CHECK] - 1]
                         raise error(check.kind, check.op, check.message.format(bases[FAILED_VALUE]), source)

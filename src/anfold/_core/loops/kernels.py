@@ -7,7 +7,9 @@ from typing import NamedTuple, TypeAlias
 from anfold._core.ir.dtypes import DType
 from anfold._core.loops.scalars import Statement
 
-LONG_ROW = 1024  # vectors of eight; see `Nest.long`
+LEAST_LANES = 8  # that a backend gives a vector
+LONG_ROW = 1024  # vectors of that many lanes; see `Nest.long`
+FAR_STRIDE = 1024  # bytes; a product's operand whose steps are this far apart would evict itself, so it is packed
 
 
 class Varies(enum.IntEnum):

@@ -5,51 +5,20 @@ time: what one launch writes is still in the core's cache when the next reads it
 """
 
 import collections
-import functools
 import math
 from typing import NamedTuple
 
-from anfold._core.backends.cpu.target import TILE_ROWS
-from anfold._core.ir.layout import Layout
 from anfold._core.ir.op import Op
-from anfold._core.loops.kernels import Multiply, Nest, Schedule
+from anfold._core.loops.kernels import Multiply
 from anfold._core.loops.launches import Band, Launch, Operand, Plan, Storage
+from anfold._core.passes.slabs import bytes_cut, slab_of
+from anfold._core.passes.tasks import CACHE_BYTES, PARALLEL_COST, cut_into_tasks
 
-PARALLEL_COST = 24_000  # cycles; sharing less work than this costs more than it saves
-TASK_COST = 12_000  # the least worth claiming as a task
-TASKS_PER_THREAD = 4  # lets a thread that was held up be helped out
-CACHE_BYTES = 256 << 10  # what one task's step should touch, to stay in a core's own cache
-PRODUCT_ROWS = 64  # of a task, to outweigh fetching the right operand
-PRODUCT_COLUMNS = 192  # of a task, to outweigh fetching and packing the left one
 FINE_UNITS = 8  # for each thread; a band with fewer units cannot be cut to suit the cache
-COLUMN_STEP = 32  # columns are cut at multiples of every vector and panel
-IDLE_PARTS = 32  # threads that idle for less than one such part of a band count as balanced
 MOST_LAUNCHES = 64  # in a band, since everything that they share stays alive until it ends
 MINOR_SHARE = 16  # a launch this many times cheaper than its neighbour does not end a band
 MOST_PUT_OFF = 32  # small launches that may wait for a band to end
 MAJOR_WEIGHT = 4  # a large one counts as this many, since its operands stay alive meanwhile
-
-
-class Slab(NamedTuple):
-    """How an operand's memory falls into consecutive parts when its launch is cut into equal units."""
-
-    parts: int  # any divisor of this is a possible number of units
-    pitch: int  # elements from the first unit to one past the last
-    low: int
-    top: int  # how far a unit reaches beyond the start of the next, plus `low`
-
-
-def slab_of(launch: Launch, operand: Operand) -> Slab | None:
-    return _slab(operand.layout, launch.is_flat, launch.parallel) if operand.pitch is None else None
-
-
-@functools.lru_cache(maxsize=4096)
-def _slab(layout: Layout, is_flat: bool, parallel: int) -> Slab | None:
-    lead = layout.permute([-1] if is_flat else range(parallel)).coalesced()
-    if not lead.shape or lead.strides[0] <= 0:
-        return None
-    (low, high), pitch = layout.span(), lead.shape[0] * lead.strides[0]
-    return Slab(lead.shape[0], pitch, low, high - pitch)
 
 
 class _Use(NamedTuple):
@@ -112,7 +81,7 @@ def form_bands(plan: Plan, join: bool = True) -> Plan:
         ahead = _grow(band, waiting, uses, plan.threads) if join and waiting else []
         plan.bands += [*(Band([launch], launch.units) for launch in ahead), band]
     for band in plan.bands:
-        _cut(band, plan.threads)
+        cut_into_tasks(band, plan.threads)
     return plan
 
 
@@ -185,55 +154,6 @@ def _units_with(band: Band, launch: Launch, conflicts: list[tuple[_Use, _Use]], 
     if units < FINE_UNITS * threads and launch.cost + band.launches[0].cost >= PARALLEL_COST:
         uneven = -(-units // threads) * threads > units * 1.15
         coarser = [each for each in (*band.launches, launch) if each.units > units]
-        if uneven or (units < max(band.units, own) and max(map(_bytes_cut, coarser), default=0) > CACHE_BYTES * units):
+        if uneven or (units < max(band.units, own) and max(map(bytes_cut, coarser), default=0) > CACHE_BYTES * units):
             return None
     return units
-
-
-def _bytes_cut(launch: Launch) -> int:
-    """The memory that is shared out when `launch` is cut into units."""
-    slabs = {o.storage: slab_of(launch, o) for o in launch.operands}
-    return sum(slab.pitch * storage.dtype.itemsize for storage, slab in slabs.items() if storage and slab)
-
-
-def _cut(band: Band, threads: int) -> None:
-    """Choose how much of the band one task does."""
-    first, cost = band.launches[0], sum(launch.cost for launch in band.launches)
-    sharing = threads if cost >= PARALLEL_COST else 1
-    tasks = min(sharing * TASKS_PER_THREAD, cost // TASK_COST) if sharing > 1 else 1
-    if len(band.launches) > 1:
-        tasks = max(tasks, max(map(_bytes_cut, band.launches)) // CACHE_BYTES)
-    products = [launch for launch in band.launches if isinstance(launch.kernel, Multiply)]
-    lone = len(band.launches) == 1 and first.splits_columns and not first.is_flat
-    # Each task of a product reads all of one operand, and that should be the smaller.
-    by_columns = lone and bool(products) and first.shape[-1] > first.rows
-    if products:
-        tasks = min(
-            tasks, first.shape[-1] // PRODUCT_COLUMNS if by_columns else max(x.rows for x in products) // PRODUCT_ROWS
-        )
-    tasks = max(1, -(-tasks // sharing)) * sharing
-    if by_columns or (lone and first.rows < sharing):
-        rows = 1 if by_columns else first.rows
-        serial_inside = isinstance(first.kernel, Nest) and first.kernel.schedule is Schedule.MAP
-        pieces = -(-(sharing if serial_inside else tasks) // rows)
-        band.column_grain = -(-first.shape[-1] // (pieces * COLUMN_STEP)) * COLUMN_STEP
-        tasks = rows
-    band.grain = -(-band.units // tasks) if band.column_grain or sharing == 1 else _even_grain(band, tasks, sharing)
-    band.threads = min(sharing, band.tasks)
-
-
-def _even_grain(band: Band, tasks: int, threads: int) -> int:
-    """The grain, for about this many tasks, that leaves the threads least idle and cuts no vector or tile in two."""
-    flat = any(launch.is_flat and launch.units == band.units for launch in band.launches)
-    step = COLUMN_STEP if flat else TILE_ROWS if isinstance(band.launches[0].kernel, Multiply) else 2
-
-    def grain_for(count: int) -> int:
-        grain = -(-band.units // count)
-        return -(-grain // step) * step if grain >= 4 * step else grain
-
-    def waste(grain: int) -> int:
-        rounds = -(-band.units // (grain * threads))
-        return (rounds * grain * threads - band.units) * IDLE_PARTS // band.units
-
-    near = (tasks, tasks - threads, tasks + threads, tasks + 2 * threads, tasks + 3 * threads)
-    return min([grain_for(count) for count in near if count > 0], key=waste)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from anfold._core.ir.dtypes import DType, int64, uint8
 from anfold._core.ir.graph import Graph, Node, Value
 from anfold._core.ir.layout import Layout, coalesce, dense_strides
-from anfold._core.loops.kernels import Branch, Multiply, Pack, Sort
+from anfold._core.loops.kernels import FAR_STRIDE, Branch, Multiply, Pack, Sort
 from anfold._core.loops.launches import Launch, Operand, Origin, Plan, Result, Storage
 from anfold._core.ops.control import Cond, Host
 from anfold._core.ops.physical import Assemble, Fused, Product, Strided, Whole
@@ -17,7 +17,6 @@ from anfold._core.passes.nests import Home, lower_nest
 from anfold._core.passes.placement import packed
 
 PRODUCTS_PER_CYCLE = 16
-FAR_STRIDE = 1024  # bytes; rows this far apart compete for the same few sets of a cache
 SORT_CYCLES = 100  # for each element
 
 

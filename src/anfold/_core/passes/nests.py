@@ -8,7 +8,7 @@ from anfold._core.ir.dtypes import int64
 from anfold._core.ir.extents import known
 from anfold._core.ir.graph import Node, Value
 from anfold._core.ir.layout import Ints, Layout
-from anfold._core.loops.kernels import LONG_ROW, Access, Nest, Schedule, Varies
+from anfold._core.loops.kernels import LEAST_LANES, LONG_ROW, Access, Nest, Schedule, Varies
 from anfold._core.loops.launches import Launch, Operand, Origin, Storage
 from anfold._core.loops.scalars import LoopBuilder, Scalar, Statement
 from anfold._core.ops.elementwise import Elementwise
@@ -18,7 +18,6 @@ from anfold._core.ops.reductions import Reduction, Scan
 from anfold._core.ops.sources import Constant, Iota
 from anfold._core.support.errors import Source
 
-VECTOR = 8  # the fewest lanes that a backend gives a vector
 FEW_LANES = 4  # an innermost axis this short wastes most of a vector, so the lanes go along a longer one
 SHARED_ROW = 128  # elements; threads that split a scatter's shorter rows would fight over cache lines
 COSTLY_WEIGHT = 12  # cycles for a vector of a transcendental function, where a plain op counts one
@@ -44,7 +43,7 @@ class Loops(NamedTuple):
 def choose_loops(domain: Ints, axes: Ints, reduces: bool, scans: bool) -> Loops:
     free = [axis for axis in range(len(domain)) if axis not in axes]
     lane: int | None = len(domain) - 1
-    longer = [axis for axis in free[-2:] if domain[axis] >= 2 * VECTOR]
+    longer = [axis for axis in free[-2:] if domain[axis] >= 2 * LEAST_LANES]
     if not domain or (lane in axes and not reduces):
         lane = None
     elif domain[-1] <= FEW_LANES and longer:
@@ -114,7 +113,7 @@ class _Lowering:
         varies = (Varies.OUTER if any(strides) or writes else 0) | Varies.INNER * any(inner) | Varies.LANE * bool(lane)
         self.operands.append(Operand(storage, layout, writes, pitch))
         self.accesses.append(Access(int(varies), lane == 1))
-        self.weight += MEMORY_WEIGHT * (bool(lane) or any(inner)) * (1 if lane in (0, 1) else VECTOR // 2)
+        self.weight += MEMORY_WEIGHT * (bool(lane) or any(inner)) * (1 if lane in (0, 1) else LEAST_LANES // 2)
         return len(self.operands) - 1
 
     def read(self, value: Value, view: Layout) -> Scalar:
@@ -162,7 +161,7 @@ class _Lowering:
         schedule, outer, inner, lane = self.loops
         shape = self.arranged(Layout.dense(self.op.domain)).shape
         steps = math.prod(shape[max(len(outer), 1) : -1]) * (
-            -(-shape[-1] // VECTOR) if schedule is Schedule.ROWS else 1
+            -(-shape[-1] // LEAST_LANES) if schedule is Schedule.ROWS else 1
         )
         long = schedule is not Schedule.MAP and (steps > LONG_ROW or not self.reduces)
         nest = Nest(
@@ -180,7 +179,7 @@ class _Lowering:
             shape,
             self.operands,
             Origin(self.op.label, tuple([loop.label for loop in self.members]), lines),
-            cost=self.size // shape[-1] * -(-shape[-1] // VECTOR) * max(self.weight, 1) // 2,
+            cost=self.size // shape[-1] * -(-shape[-1] // LEAST_LANES) * max(self.weight, 1) // 2,
             parallel=nest.outer,
             splits_columns=schedule is not Schedule.ROWS,
             details=tuple(self.constants),

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from anfold._core.backends.memory import ALIGNMENT
 from anfold._core.loops.launches import Band, Launch, Plan, Storage
-from anfold._core.passes.bands import slab_of
+from anfold._core.passes.slabs import slab_of
 from anfold._core.support.settings import settings
 
 

@@ -1,7 +1,8 @@
 """How a kernel is called: the words that describe a launch, as Python writes them and generated code reads them.
 
-A kernel is `void kernel(words, bases, row, row_end, column, column_end, thread_offset, unit)`. It does the given rows
-and columns of its launch, which starts at `unit` of the band. `bases` has the addresses of this call's buffers.
+A kernel is `void kernel(words, bases, scratch, row, row_end, column, column_end, thread_offset, unit)`. It does the
+given rows and columns of its launch, which starts at `unit` of the band. `bases` has the addresses of this call's
+buffers, and `scratch` is the thread's own, since its stack may be small.
 The words are four for each operand, then the number of the launch's first check and its details, and last a record
 for each axis: its extent, and each operand's stride.
 """
@@ -15,6 +16,7 @@ from anfold._core.loops.launches import Launch
 FAILED_CHECK, FAILED_VALUE, ARENA, FIRST_BUFFER = range(4)
 SLOT, OFFSET, SLAB, PITCH, OPERAND_WORDS = range(5)
 ENTRY = "kernel"
+SCRATCH_BYTES = 2 << 20  # pages that no kernel touches cost nothing
 
 
 def encode(launch: Launch, first_check: int) -> list[int]:
@@ -38,8 +40,9 @@ class Arguments:
     """The entry point of a kernel with this many operands and details, and its view of the words."""
 
     def __init__(self, module: Module, operands: int, details: int) -> None:
-        self.function: Function = module.function(ENTRY, VOID, [POINTER, POINTER, *[I64] * 6])
-        self.words, self.bases, self.row, self.row_end, self.column, self.column_end = self.function.parameters[:6]
+        self.function: Function = module.function(ENTRY, VOID, [*[POINTER] * 3, *[I64] * 6])
+        self.words, self.bases, self.scratch = self.function.parameters[:3]
+        self.row, self.row_end, self.column, self.column_end = self.function.parameters[3:7]
         self.operands = operands
         self._details = operands * OPERAND_WORDS + 1
         self._axes = self._details + details
@@ -49,7 +52,7 @@ class Arguments:
 
     def address(self, operand: int) -> Register:
         """Private storage holds only this task's units, in this thread's part of the arena."""
-        thread_offset, unit = self.function.parameters[6:]
+        thread_offset, unit = self.function.parameters[7:]
         slab = self.field(operand, SLAB)
         offset = self.field(operand, OFFSET) + slab.ne(0).select(thread_offset - unit * slab, 0)
         return self.bases.at(I64, self.field(operand, SLOT)).load(POINTER).at(I8, offset)

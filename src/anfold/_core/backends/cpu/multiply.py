@@ -12,7 +12,7 @@ from anfold._core.backends.cpu.arguments import Arguments
 from anfold._core.backends.cpu.builder import I1, I64, POINTER, VOID, Function, Module, Register, Type, Variable
 from anfold._core.backends.cpu.elements import memory_type
 from anfold._core.backends.cpu.target import TILE_ROWS, TILE_VECTORS, Processor
-from anfold._core.loops.kernels import Multiply
+from anfold._core.loops.kernels import FAR_STRIDE, Multiply
 
 LEFT, RIGHT, OUT = range(3)
 TILE_HEIGHTS = (6, 4, 2)  # an odd last row is computed twice
@@ -21,7 +21,6 @@ BLOCK_DEPTH = 256  # sums are cut at this depth whatever the threads, and a tile
 RIGHT_BLOCK_BYTES = 192 << 10  # of the right operand, to stay in the second cache while the tiles pass
 PACKED_ROWS = 8  # a tile's rows, when packed, take this many places for each step of depth
 PREFETCH_STEPS = 8  # how far ahead packing asks for memory, since each step lies in another page
-FAR_STRIDE_BYTES = 1024  # a left operand whose depth steps are this far apart would evict itself, so it is packed
 
 
 class Tile(NamedTuple):
@@ -117,7 +116,7 @@ class _Driver:
         self.run_axis = self.first_depth_axis + depth_axes - 1
         self.row_offsets = self.function.reserve(I64, BLOCK_ROWS)
         self.left_segments, self.right_segments = (self.function.reserve(I64, BLOCK_DEPTH) for _ in range(2))
-        far = arguments.stride(self.run_axis, LEFT) >= FAR_STRIDE_BYTES * 8 // self.element.bits
+        far = arguments.stride(self.run_axis, LEFT) >= FAR_STRIDE * 8 // self.element.bits
         wide = arguments.column_end - arguments.column > 2 * TILE_VECTORS * vector.lanes
         last = self.first_depth_axis - 1
         whole_tiles = row_axes.eq(1) | (arguments.extent(last) % TILE_ROWS | arguments.row % TILE_ROWS).eq(0)
@@ -205,10 +204,10 @@ class _Driver:
                 self.function.call(f"tile{height}x{vectors}", VOID, *tile)
 
     def with_packed_left(self, block: Tile) -> Tile:
-        """If it pays, copy a left operand whose rows are adjacent into [tile, depth, row of the tile] on the stack."""
+        """If it pays, copy a left operand whose rows are adjacent into [tile, depth, row of the tile]."""
         function, element, part = self.function, self.element, self.element.times(PACKED_ROWS)
         pitch = (BLOCK_DEPTH + 2) * PACKED_ROWS  # a cache line more than a power of two spreads the tiles over the sets
-        packed = function.reserve(element, BLOCK_ROWS // TILE_ROWS * pitch)
+        packed = self.arguments.scratch
         rows, segments = function.reserve(I64, BLOCK_ROWS), function.reserve(I64, BLOCK_DEPTH)
         with function.when(self.packs):
             with function.loop(0, block.rows, at_least_once=True) as row:

@@ -11,14 +11,13 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from anfold._core.backends.cpu import elements, lanes
-from anfold._core.backends.cpu.arguments import FAILED_CHECK, FAILED_VALUE, OFFSET, PITCH, Arguments
-from anfold._core.backends.cpu.builder import F64, I32, I64, Module, Register, Type, Variable
+from anfold._core.backends.cpu.arguments import FAILED_CHECK, FAILED_VALUE, OFFSET, PITCH, SCRATCH_BYTES, Arguments
+from anfold._core.backends.cpu.builder import F64, I8, I32, I64, Module, Register, Type, Variable
 from anfold._core.backends.cpu.lanes import Lanes, Place
 from anfold._core.backends.cpu.target import Processor
 from anfold._core.ir.dtypes import float64, identity_of
-from anfold._core.loops.kernels import LONG_ROW, Nest, Schedule, Varies, stages, variation
+from anfold._core.loops.kernels import LEAST_LANES, LONG_ROW, Nest, Schedule, Varies, stages, variation
 
-LEAST_LANES = 8
 CACHE_LINE = 64
 PREFETCH_DISTANCE = 12  # steps of a scatter, which together take about as long as a read from memory
 SMALL_BODY = 48  # statements; a reduction this small waits on its accumulator, so it takes two vectors at a time
@@ -69,6 +68,7 @@ class _Generator:
         self.pitches = [self.arguments.field(access, PITCH) for access in accesses]
         self.accumulators: dict[int, Variable] = {}
         self.kept: dict[int, Register] = {}  # the row buffers of values from earlier passes
+        self.row_bytes = LONG_ROW * self.width * 8 + CACHE_LINE  # of each; the extra line spreads them over a cache
         self.step = Variable(self.function.word(0))  # counts the vectors of a row, to address those buffers
 
     def generate(self) -> None:
@@ -175,10 +175,7 @@ class _Generator:
             type = F64 if self.is_wide(number) else elements.register_type(statement.dtype)
             start = identity_of(statement.function, statement.dtype)
             self.accumulators[number] = Variable(self.function.constant(type.times(self.width), start))
-        buffers = {
-            n: self.function.reserve(elements.register_type(self.body[n].dtype).times(self.width), LONG_ROW)
-            for n in keep
-        }
+        buffers = {n: self.arguments.scratch.at(I8, i * self.row_bytes) for i, n in enumerate(keep, len(self.kept))}
         self.step.set(self.function.word(0))
 
         def at_point(scope: _Scope) -> None:
@@ -220,7 +217,7 @@ class _Generator:
                 )
                 if effort[number] >= KEEP_WORK and is_vector and number not in self.effects:
                     computed[number] = stage
-        return keep
+        return keep if sum(map(len, keep)) * self.row_bytes <= SCRATCH_BYTES else [[] for _ in work]
 
     def needed(self, sinks: Iterable[int], *known: Container[int]) -> list[int]:
         """The statements that `sinks` depend on, themselves included, in order, up to those in any of `known`."""

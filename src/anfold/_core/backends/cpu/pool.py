@@ -5,11 +5,30 @@ import functools
 import os
 import threading
 
+from anfold._core.backends.cpu.arguments import SCRATCH_BYTES
 from anfold._core.backends.cpu.builder import Module
 from anfold._core.backends.cpu.machine_code import compilation_lock, keep_forever, load_modules, new_module
 from anfold._core.backends.cpu.scheduler import LINE, PoolWord, generate_scheduler
 from anfold._core.backends.cpu.target import host
+from anfold._core.backends.memory import aligned_block
 from anfold._core.support.settings import MAX_THREADS
+
+
+class _Scratch(threading.local):
+    """The memory that kernels may use as they like while a thread of the user's runs them."""
+
+    def __init__(self) -> None:
+        self.block, self.address = aligned_block(SCRATCH_BYTES)
+
+
+scratch = _Scratch()
+
+
+@functools.cache
+def _lasting_scratch(worker: int) -> int:
+    block, address = aligned_block(SCRATCH_BYTES)
+    keep_forever(block)
+    return address
 
 
 def _scheduler(_: str) -> Module:
@@ -22,8 +41,7 @@ class Pool:
     def __init__(self) -> None:
         (self._library,) = load_modules(["scheduler"], _scheduler, ["run", "work"])
         self.run_address, work = self._library.addresses
-        self.run = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(self.run_address)
-        self._work = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(work)
+        self.run, self._work = map(ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3), (self.run_address, work))
         self._memory = (ctypes.c_int64 * (PoolWord.COUNTERS + (MAX_THREADS + 1) * LINE))()
         self.address = -(-ctypes.addressof(self._memory) // (8 * LINE)) * 8 * LINE
         self._start_afresh()
@@ -42,7 +60,7 @@ class Pool:
     def grow(self, threads: int) -> None:
         with self._lock:
             while self.threads < threads:
-                arguments = (self.address, self.threads)
+                arguments = (self.address, _lasting_scratch(self.threads), self.threads)
                 threading.Thread(target=self._work, args=arguments, name=f"anfold-{self.threads}", daemon=True).start()
                 self.threads += 1
 

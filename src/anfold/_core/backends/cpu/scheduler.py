@@ -57,11 +57,11 @@ MEMBERS = OPEN - 1
 
 
 def generate_scheduler(module: Module, processor: Processor) -> None:
-    _task(module.function("task", VOID, [POINTER, POINTER, I64, I64]))
-    _claim(module.function("claim", VOID, [POINTER, I64]))
-    _share(module.function("share", VOID, [POINTER, POINTER, POINTER]), processor)
-    _run(module.function("run", VOID, [POINTER, POINTER]))
-    _work(module.function("work", VOID, [POINTER, I64]), processor)
+    _task(module.function("task", VOID, [POINTER, POINTER, POINTER, I64, I64]))
+    _claim(module.function("claim", VOID, [POINTER, POINTER, I64]))
+    _share(module.function("share", VOID, [POINTER] * 4), processor)
+    _run(module.function("run", VOID, [POINTER] * 3))
+    _work(module.function("work", VOID, [POINTER, POINTER, I64]), processor)
 
 
 def _pointer(words: Register, index: int) -> Register:
@@ -69,7 +69,7 @@ def _pointer(words: Register, index: int) -> Register:
 
 
 def _task(function: Function) -> None:
-    band, bases, number, thread = function.parameters
+    band, bases, scratch, number, thread = function.parameters
     unit = number // band[BandWord.COLUMN_TASKS] * band[BandWord.GRAIN]
     unit_end = (unit + band[BandWord.GRAIN]).at_most(band[BandWord.UNITS])
     column = number % band[BandWord.COLUMN_TASKS] * band[BandWord.COLUMN_GRAIN]
@@ -82,7 +82,7 @@ def _task(function: Function) -> None:
         function.call(
             _pointer(stage, StageWord.KERNEL),
             VOID,
-            *(stage.at(I64, StageWord.HEADER), bases),
+            *(stage.at(I64, StageWord.HEADER), bases, scratch),
             *(unit * rows, rows.ne(0).select(unit_end * rows, stage[StageWord.ROWS])),
             *(unit * columns + column, columns.ne(0).select(unit_end * columns, column_end)),
             *(thread * band[BandWord.PRIVATE_BYTES], unit),
@@ -100,7 +100,7 @@ def _clock(band: Register, stage: Register, operation: str) -> None:
 
 
 def _claim(function: Function) -> None:
-    pool, thread = function.parameters
+    pool, scratch, thread = function.parameters
     band, bases = _pointer(pool, PoolWord.BAND), _pointer(pool, PoolWord.BASES)
     threads, tasks = band[BandWord.THREADS], band[BandWord.TASKS]
     with function.when(thread < threads), function.loop(0, threads) as step, function.repeat() as again:
@@ -108,7 +108,7 @@ def _claim(function: Function) -> None:
         number = pool.at(I64, owner * LINE + PoolWord.COUNTERS).update_atomic("add", 1)
         again.set(number < (owner + 1) * tasks // threads)
         with function.when(again.get()):
-            function.call("task", VOID, band, bases, number, thread)
+            function.call("task", VOID, band, bases, scratch, number, thread)
 
 
 def _pause(function: Function, spins: Variable, per_yield: int, processor: Processor) -> None:
@@ -128,7 +128,7 @@ def _locked(pool: Register) -> Iterator[Register]:
 
 
 def _share(function: Function, processor: Processor) -> None:
-    pool, band, bases = function.parameters
+    pool, band, bases, scratch = function.parameters
     state, threads = pool.at(I64, PoolWord.STATE), band[BandWord.THREADS]
     pool.at(I64, PoolWord.BAND).store(band)
     pool.at(I64, PoolWord.BASES).store(bases)
@@ -139,7 +139,7 @@ def _share(function: Function, processor: Processor) -> None:
     with function.when(sleepers.load_atomic().ne(0)), _locked(pool):
         sleepers.update_atomic("xchg", 0)
         function.call("pthread_cond_broadcast", I32, pool.at(I64, PoolWord.CONDITION))
-    function.call("claim", VOID, pool, 0)
+    function.call("claim", VOID, pool, scratch, 0)
     state.update_atomic("sub", OPEN)
     spins = Variable(function.word(0))
     with function.repeat() as again:
@@ -150,7 +150,7 @@ def _share(function: Function, processor: Processor) -> None:
 
 def _run(function: Function) -> None:
     """A caller that finds the pool busy with another caller's job does all the tasks itself."""
-    table, bases = function.parameters
+    table, bases, scratch = function.parameters
     pool, cursor = _pointer(table, TableWord.POOL), Variable(table.at(I64, TableWord.HEADER))
     with function.loop(0, table[TableWord.BANDS]):
         band, busy = cursor.get(), pool.at(I64, PoolWord.BUSY)
@@ -159,11 +159,11 @@ def _run(function: Function) -> None:
             shared.set(busy.replace_atomic(0, 1))
         for together in function.either(shared.get()):
             if together:
-                function.call("share", VOID, pool, band, bases)
+                function.call("share", VOID, pool, band, bases, scratch)
                 busy.update_atomic("xchg", 0)
             else:
                 with function.loop(0, band[BandWord.TASKS]) as number:
-                    function.call("task", VOID, band, bases, number, 0)
+                    function.call("task", VOID, band, bases, scratch, number, 0)
         with function.when(bases[FAILED_CHECK].ne(0)):
             function.give()
         cursor.set(band.at(I64, band[BandWord.WORDS]))
@@ -171,14 +171,14 @@ def _run(function: Function) -> None:
 
 def _work(function: Function, processor: Processor) -> None:
     """A worker's life: join each new job, and after spinning in vain, sleep until the next one opens."""
-    pool, thread = function.parameters
+    pool, scratch, thread = function.parameters
     state, last_job, spins = pool.at(I64, PoolWord.STATE), Variable(function.word(0)), Variable(function.word(0))
     with function.repeat():
         seen = state.load_atomic()
         for fresh in function.either((seen & OPEN).ne(0) & (seen & -JOB).ne(last_job.get())):
             if fresh:
                 with function.when(state.replace_atomic(seen, seen + 1)):
-                    function.call("claim", VOID, pool, thread)
+                    function.call("claim", VOID, pool, scratch, thread)
                     state.update_atomic("sub", 1)
                     last_job.set(seen & -JOB)
                 spins.set(function.word(0))
@@ -205,6 +205,6 @@ def generate_branch(module: Module) -> None:
     side = words.at(I64, _pointer(inner, ARENA - 1).load(I8).ne(0).select(1, 3))
     table = _pointer(side, 0)
     inner[FAILED_CHECK] = 0
-    function.call(_pointer(table, TableWord.RUN), VOID, table, inner)
+    function.call(_pointer(table, TableWord.RUN), VOID, table, inner, arguments.scratch)
     with function.when(inner[FAILED_CHECK].ne(0)):
         bases[FAILED_CHECK], bases[FAILED_VALUE] = inner[FAILED_CHECK] + side[1], inner[FAILED_VALUE]
