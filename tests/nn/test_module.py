@@ -244,3 +244,69 @@ def test_a_compiled_function_sees_changes_to_a_container(jit):
     assert run(x).tolist() == [0, 1]
     layers[1].max_val = 2.0
     assert run(x).tolist() == [0, 2]
+
+
+def renaming(fw, calls):
+    """A module that saves its weight under another name, and upgrades states from before its version 2."""
+
+    class Renaming(fw.nn.Module):
+        _version = 2
+
+        def __init__(self):
+            super().__init__()
+            self.weight, self.child = fw.nn.Parameter(fw.ones(2)), fw.nn.Linear(1, 1, bias=False)
+            fw.nn.init.ones_(self.child.weight)
+
+        def _save_to_state_dict(self, destination, prefix, keep_vars):
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+            destination[prefix + "gain"] = destination.pop(prefix + "weight") * 3
+
+        def _load_from_state_dict(self, state, prefix, metadata, strict, *lists):
+            calls.append((list(state), prefix, dict(metadata), strict))
+            state[prefix + "weight"] = state.pop(prefix + "gain")
+            if metadata.get("version", 1) < 2:
+                state[prefix + "child.weight"] = fw.full((1, 1), 7.0)
+            self.weight.data = fw.zeros_like(state[prefix + "weight"])
+            super()._load_from_state_dict(state, prefix, metadata, strict, *lists)
+            self.total = self.weight.sum().item()
+
+    return fw.nn.Sequential(fw.nn.BatchNorm1d(1), Renaming())
+
+
+@pytest.mark.parametrize("kind", [lambda state: state, dict])
+@pytest.mark.parametrize("assign", [False, True])
+def test_overrides_of_saving_and_loading_are_called(kind, assign):
+    def outcome(fw):
+        calls = []
+        model = renaming(fw, calls)
+        state = kind(model.state_dict())
+        model.load_state_dict(state, assign=assign)
+        return list(state), calls, model[1].total, [x.tolist() for x in model.parameters()]
+
+    assert outcome(anfold) == outcome(torch)
+
+
+def test_a_failed_load_undoes_what_overrides_did():
+    model = renaming(anfold, [])
+    before, weight = values(model), model[0].weight
+    state = {key: x + 1 for key, x in model.state_dict().items()} | {"1.gain": anfold.ones(5), "stray": anfold.ones(1)}
+    for assign in (False, True):
+        with pytest.raises(RuntimeError, match="stray"):
+            model.load_state_dict(state, assign=assign)
+        assert values(model) == before and model[0].weight is weight and not hasattr(model[1], "total")
+
+
+def test_a_subclass_keeps_its_own_private_names():
+    class Cell(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self._hooks, self._forget, self._register = [], 0.5, None
+            self._hooks.append(self.register_forward_hook(lambda *_: "hooked"))
+            self.inner = nn.Identity()
+
+        def forward(self):
+            return "plain"
+
+    assert Cell()() == "hooked"
+    with pytest.raises(AttributeError, match="through its handle"):
+        Cell()._forward_hooks = {}

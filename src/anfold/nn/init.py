@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from anfold import special
 from anfold._core.differentiation.mode import grad_mode
 from anfold._core.frontend import api
 from anfold._core.frontend.tensor import Tensor
@@ -10,21 +11,9 @@ from anfold._core.ir import dtypes
 from anfold._core.support.errors import error
 
 __all__ = [
-    "calculate_gain",
-    "constant_",
-    "dirac_",
-    "eye_",
-    "kaiming_normal_",
-    "kaiming_uniform_",
-    "normal_",
-    "ones_",
-    "orthogonal_",
-    "trunc_normal_",
-    "uniform_",
-    "xavier_normal_",
-    "xavier_uniform_",
-    "zeros_",
-]
+    "calculate_gain", "constant_", "dirac_", "eye_", "kaiming_normal_", "kaiming_uniform_", "normal_", "ones_",
+    "orthogonal_", "trunc_normal_", "uniform_", "xavier_normal_", "xavier_uniform_", "zeros_",
+]  # fmt: skip
 
 _LINEAR = ("linear", "sigmoid", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)))
 _GAINS = dict.fromkeys(_LINEAR, 1.0) | {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 0.75}
@@ -76,9 +65,12 @@ def trunc_normal_(
     tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0, generator: Any = None
 ) -> Tensor:
     """Normal numbers that lie between `a` and `b`, by inverting the distribution function."""
-    low, high = (math.erf((bound - mean) / (std * math.sqrt(2))) for bound in (a, b))
+    if a > b:
+        raise error(RuntimeError, "trunc_normal_", f"expected a <= b, got {a} and {b}")
+    side = -1 if a + b > 2 * mean else 1  # mirrored into the lower tail, where probabilities keep their precision
+    low, high = sorted(math.erfc(side * (mean - bound) / (std * math.sqrt(2))) / 2 for bound in (a, b))
     even = api.empty_like(tensor, dtype=dtypes.float64).uniform_(low, high, generator=generator)
-    return tensor.copy_((even.erfinv() * (std * math.sqrt(2)) + mean).clamp(a, b))
+    return tensor.copy_((special.ndtri(even) * (side * std) + mean).clamp(a, b))
 
 
 @grad_mode(False)

@@ -1,8 +1,12 @@
 """Tensors that a module registers when they are assigned to it."""
 
-from typing import Self
+import copy
+from typing import Any, Self
 
 from anfold._core.frontend import api
+from anfold._core.frontend.building import fresh
+from anfold._core.frontend.copying import user_attributes
+from anfold._core.frontend.promotion import arranged_like
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.support.errors import error
 
@@ -25,6 +29,12 @@ class Parameter(Tensor):
 
     def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
         pass
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:  # type: ignore[override]
+        """Unlike another tensor's, the copy has no gradient and shares its elements with no other copy."""
+        twin = memo[id(self)] = self._alias(arranged_like(fresh(self.detach()), [self]))
+        vars(twin).update(copy.deepcopy(user_attributes(self), memo))
+        return twin.requires_grad_(self.requires_grad)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Parameter containing:\n{super().__repr__()}"

@@ -19,13 +19,13 @@ from anfold._core.support.errors import error
 T = TypeVar("T", bound=Tensor)
 
 
-def _user_attributes(x: Tensor) -> dict[str, Any]:
+def user_attributes(x: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(x).items() if name not in Tensor.__annotations__}
 
 
 def shallow_copy(x: T) -> T:
     twin = type(x)._alias(x).requires_grad_(x.requires_grad)
-    vars(twin).update(_user_attributes(x))
+    vars(twin).update(user_attributes(x))
     return twin
 
 
@@ -41,7 +41,7 @@ def deep_copy(x: T, memo: dict[int, Any]) -> T:
     twin._cell = memo[id(x._cell)]
     twin.requires_grad_(x.requires_grad)
     twin.grad = copy.deepcopy(x.grad, memo)
-    vars(twin).update(copy.deepcopy(_user_attributes(x), memo))
+    vars(twin).update(copy.deepcopy(user_attributes(x), memo))
     return twin
 
 
@@ -57,4 +57,4 @@ def rebuild_on_gpu(cls: type[T], dtype: DType, shape: Ints, elements: bytes, req
 
 def reduce(x: Tensor) -> tuple[Any, ...]:
     arguments = type(x), x._dtype, x._shape, values_of(x, "pickle").tobytes(), x.requires_grad
-    return rebuild_on_gpu if x._on_gpu else rebuild, arguments, _user_attributes(x) or None
+    return rebuild_on_gpu if x._on_gpu else rebuild, arguments, user_attributes(x) or None

@@ -64,17 +64,14 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         _check_mask(attn_mask, query.dtype, (*batch, query._shape[-2], key._shape[-2]))
         operands.append(
-            attn_mask.to(dtypes.float64)
-            if (attn_mask.dtype, query.dtype) == (dtypes.float32, dtypes.float64)
-            else attn_mask
+            attn_mask.double() if query.dtype is dtypes.float64 and attn_mask.is_floating_point() else attn_mask
         )
     scale = 1 / math.sqrt(max(1, query._shape[-1])) if scale is None else scale
     if enable_gqa and not key._shape[-3] == value._shape[-3] == batch[-1]:
         groups = math.lcm(key._shape[-3], value._shape[-3])
         operands = [_by_group(x, groups) for x in operands]
-        return _attend((*batch[:-1], groups, batch[-1] // groups), operands, dropout_p, is_causal, scale).flatten(
-            -4, -3
-        )
+        grouped = (*batch[:-1], groups, batch[-1] // groups)
+        return _attend(grouped, operands, dropout_p, is_causal, scale).flatten(-4, -3)
     return _attend(batch, operands, dropout_p, is_causal, scale)
 
 

@@ -49,7 +49,7 @@ def _check_weight(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, group
         raise error(RuntimeError, op, f"expected a bias of [{outputs}], got {list(bias._shape)}")
 
 
-def convolve(
+def _convolve(
     rank: int,
     input: Tensor,
     weight: Tensor,
@@ -69,7 +69,7 @@ def convolve(
     return batched_like(apply(Convolution(sliding, groups), *operands), input)
 
 
-def convolve_transposed(
+def _convolve_transposed(
     rank: int,
     input: Tensor,
     weight: Tensor,
@@ -115,7 +115,7 @@ def conv1d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
-    return convolve(1, input, weight, bias, stride, padding, dilation, groups)
+    return _convolve(1, input, weight, bias, stride, padding, dilation, groups)
 
 
 @autocasting
@@ -128,7 +128,7 @@ def conv2d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
-    return convolve(2, input, weight, bias, stride, padding, dilation, groups)
+    return _convolve(2, input, weight, bias, stride, padding, dilation, groups)
 
 
 @autocasting
@@ -141,7 +141,7 @@ def conv3d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
-    return convolve(3, input, weight, bias, stride, padding, dilation, groups)
+    return _convolve(3, input, weight, bias, stride, padding, dilation, groups)
 
 
 @autocasting
@@ -155,7 +155,7 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Tensor:
-    return convolve_transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
+    return _convolve_transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 @autocasting
@@ -169,7 +169,7 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Tensor:
-    return convolve_transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
+    return _convolve_transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 @autocasting
@@ -183,4 +183,4 @@ def conv_transpose3d(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Tensor:
-    return convolve_transposed(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
+    return _convolve_transposed(3, input, weight, bias, stride, padding, output_padding, groups, dilation)

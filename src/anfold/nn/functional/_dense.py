@@ -8,6 +8,7 @@ from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir import dtypes
 from anfold._core.ops.contraction import Linear
 from anfold._core.ops.indexing import CheckIndex, Gather
+from anfold._core.ops.rerouting import Reroute
 from anfold._core.support.errors import error
 from anfold.nn.functional._checks import check_floats, check_tensors, composed, whole
 
@@ -67,7 +68,7 @@ def embedding(
     rows = apply(Gather(0, False), weight, index)
     if scale_grad_by_freq:
         uses = weight.new_zeros(count).index_add(0, index.flatten(), weight.new_ones(index.numel()))
-        rows = rows.detach() + (rows - rows.detach()) / uses[index].unsqueeze(-1)
+        rows = apply(Reroute(), rows.detach(), rows / uses[index].unsqueeze(-1))
     if padding_idx is not None and rows.requires_grad:
         rows = api.where((index == padding_idx % count).unsqueeze(-1), rows.detach(), rows)
     return rows

@@ -65,7 +65,6 @@ def alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace
         return _drop("alpha_dropout", input, p, training, inplace)
     check_floats("alpha_dropout", input)
     floor = -SELU_ALPHA * SELU_SCALE
-    result = (api.where(_kept(input, input._shape, p), input, floor) - p * floor) / math.sqrt(
-        (1 - p) * (1 + p * floor**2)
-    )
+    dropped = api.where(_kept(input, input._shape, p), input, floor)
+    result = (dropped - p * floor) / math.sqrt((1 - p) * (1 + p * floor**2))
     return input._assign(result, "alpha_dropout") if inplace else result

@@ -16,21 +16,12 @@ from anfold._core.ops import losses
 from anfold._core.ops.logic import Require
 from anfold._core.support.errors import error, warn
 from anfold.nn.functional._checks import check_choice, check_floats, check_tensors, composed, number
-from anfold.nn.functional._dense import cosine_similarity, pairwise_distance
+from anfold.nn.functional._dense import pairwise_distance
 
 __all__ = [
-    "cosine_embedding_loss",
-    "gaussian_nll_loss",
-    "hinge_embedding_loss",
-    "huber_loss",
-    "l1_loss",
-    "margin_ranking_loss",
-    "mse_loss",
-    "poisson_nll_loss",
-    "smooth_l1_loss",
-    "soft_margin_loss",
-    "triplet_margin_loss",
-]
+    "cosine_embedding_loss", "gaussian_nll_loss", "hinge_embedding_loss", "huber_loss", "l1_loss",
+    "margin_ranking_loss", "mse_loss", "poisson_nll_loss", "smooth_l1_loss", "soft_margin_loss", "triplet_margin_loss",
+]  # fmt: skip
 
 REDUCTIONS = ("none", "mean", "sum")
 
@@ -39,7 +30,7 @@ def chosen_reduction(
     op: str, size_average: bool | None, reduce: bool | None, reduction: str, choices: tuple[str, ...] = REDUCTIONS
 ) -> str:
     if size_average is not None or reduce is not None:
-        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
+        reduction = "none" if reduce == 0 else "sum" if size_average == 0 else "mean"
         warn(op, f"size_average and reduce are deprecated. Use reduction={reduction!r}")
     check_choice(op, "reduction", reduction, choices)
     return reduction
@@ -228,7 +219,8 @@ def cosine_embedding_loss(
     if target.ndim > 1 or input1.ndim != target.ndim + 1:
         shapes = f"inputs of {list(input1.shape)} and a target of {list(target.shape)}"
         raise error(RuntimeError, op, f"expected one target for each vector, got {shapes}")
-    cosine = cosine_similarity(input1, input2, -1, eps=1e-6)
+    first, second = (x.square().sum(-1) + 1e-12 for x in (input1, input2))  # PyTorch's guard against a length of zero
+    cosine = (input1 * input2).sum(-1) / (first * second).sqrt()
     return reduced(
         api.where(target.abs() == 1, _by_sign(target, 1 - cosine, (cosine - margin).clamp(min=0)), 0), reduction
     )

@@ -17,19 +17,9 @@ from anfold.nn.functional._checks import Sizes, batched, batched_like, check_flo
 from anfold.nn.functional._convolution import check_fit
 
 __all__ = [
-    "adaptive_avg_pool1d",
-    "adaptive_avg_pool2d",
-    "adaptive_avg_pool3d",
-    "adaptive_max_pool1d",
-    "adaptive_max_pool2d",
-    "adaptive_max_pool3d",
-    "avg_pool1d",
-    "avg_pool2d",
-    "avg_pool3d",
-    "max_pool1d",
-    "max_pool2d",
-    "max_pool3d",
-]
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
+    "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "max_pool1d", "max_pool2d", "max_pool3d",
+]  # fmt: skip
 
 OutputSize: TypeAlias = int | Sequence[int | None]  # None keeps the input's extent
 
@@ -60,7 +50,7 @@ def _along(axis: int, space: Sequence[int], like: Tensor) -> Tensor:
     return api.arange(space[axis], device=like.device).reshape(space[axis], *[1] * (len(space) - 1 - axis))
 
 
-def max_pool(
+def _max_pool(
     rank: int,
     input: Tensor,
     kernel_size: Sizes,
@@ -123,16 +113,12 @@ def _adaptive_windows(input: Tensor, space: Ints, sizes: Ints) -> tuple[Tensor, 
     """Flat places in `space` as [sizes..., window], and which count. Short windows repeat their last element."""
     lengths = [-(-extent // max(size, 1)) + (extent % max(size, 1) > 0) for extent, size in zip(space, sizes)]
     grid, rank = [*sizes, *lengths], len(space)
-    places, counted = (
-        api.zeros(grid, dtype=dtypes.int64, device=input.device),
-        api.ones((), dtype=dtypes.bool_, device=input.device),
-    )
+    places = api.zeros(grid, dtype=dtypes.int64, device=input.device)
+    counted = api.ones((), dtype=dtypes.bool_, device=input.device)
     for axis, (extent, size) in enumerate(zip(space, sizes)):
         cell = _along(axis, grid, input)
-        place, last = (
-            cell * extent // max(size, 1) + _along(rank + axis, grid, input),
-            ((cell + 1) * extent - 1) // max(size, 1),
-        )
+        place = cell * extent // max(size, 1) + _along(rank + axis, grid, input)
+        last = ((cell + 1) * extent - 1) // max(size, 1)
         places, counted = places * extent + place.minimum(last), counted & (place <= last)
     return places.flatten(rank), counted.flatten(rank)
 
@@ -154,18 +140,16 @@ def adaptive_average_pool(rank: int, input: Tensor, output_size: OutputSize) -> 
     return (api.where(counted, windows, 0).sum(-1) / counted.sum(-1)).to(input.dtype)
 
 
-def adaptive_max_pool(rank: int, input: Tensor, output_size: OutputSize, return_indices: bool) -> Any:
+def _adaptive_max_pool(rank: int, input: Tensor, output_size: OutputSize, return_indices: bool) -> Any:
     space, sizes = _adaptive_size(f"adaptive_max_pool{rank}d", input, output_size, rank)
     if _divides(sizes, space):
         window = [extent // size for extent, size in zip(space, sizes)]
-        return max_pool(rank, input, window, None, 0, 1, False, return_indices)
+        return _max_pool(rank, input, window, None, 0, 1, False, return_indices)
     places, _ = _adaptive_windows(input, space, sizes)
     values, taps = input.flatten(-rank)[..., places].max(-1)
-    return (
-        (values, places.expand(*taps.shape, -1).gather(-1, taps.unsqueeze(-1)).squeeze(-1))
-        if return_indices
-        else values
-    )
+    if not return_indices:
+        return values
+    return values, places.expand(*taps.shape, -1).gather(-1, taps.unsqueeze(-1)).squeeze(-1)
 
 
 def max_pool1d(
@@ -177,7 +161,7 @@ def max_pool1d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    return max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+    return _max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
 def max_pool2d(
@@ -189,7 +173,7 @@ def max_pool2d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    return max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+    return _max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
 @autocasting
@@ -202,7 +186,7 @@ def max_pool3d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    return max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+    return _max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
 def avg_pool1d(
@@ -246,7 +230,7 @@ def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
 
 
 def adaptive_max_pool1d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
-    return adaptive_max_pool(1, input, output_size, return_indices)
+    return _adaptive_max_pool(1, input, output_size, return_indices)
 
 
 def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
@@ -254,7 +238,7 @@ def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
 
 
 def adaptive_max_pool2d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
-    return adaptive_max_pool(2, input, output_size, return_indices)
+    return _adaptive_max_pool(2, input, output_size, return_indices)
 
 
 @autocasting
@@ -264,4 +248,4 @@ def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
 
 @autocasting
 def adaptive_max_pool3d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
-    return adaptive_max_pool(3, input, output_size, return_indices)
+    return _adaptive_max_pool(3, input, output_size, return_indices)

@@ -40,10 +40,8 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     check_choice("pad", "mode", mode, ("constant", "reflect", "replicate", "circular"), NotImplementedError)
     if len(pad) % 2 or len(pad) > 2 * input.ndim:
         raise error(RuntimeError, "pad", f"expected pairs of amounts for axes of {list(input.shape)}, got {list(pad)}")
-    amounts, axes = (
-        per_axis("pad", "pad", pad, len(pad)),
-        tuple(range(input.ndim - 1, input.ndim - 1 - len(pad) // 2, -1)),
-    )
+    amounts = per_axis("pad", "pad", pad, len(pad))
+    axes = tuple(range(input.ndim - 1, input.ndim - 1 - len(pad) // 2, -1))
     for axis, before, after in zip(axes, amounts[::2], amounts[1::2]):
         if not _can_pad(mode, input._shape[axis], before, after):
             raise error(
@@ -118,6 +116,10 @@ def interpolate(
         steps = [(extent - 1) / (new - 1) if new > 1 else 0 for extent, new in zip(space, sizes)]
     if taps == 2:  # as in PyTorch, a factor too small to change the extent then changes nothing
         steps = [1 if new == extent else step for extent, new, step in zip(space, sizes, steps)]
+    if mode == "nearest" and rank == 2:  # and for images, one that about doubles the extent doubles each element
+        steps = [
+            extent / new if new in (extent, 2 * extent) else step for extent, new, step in zip(space, sizes, steps)
+        ]
     if antialias:
         for axis, (new, step) in enumerate(zip(sizes, steps), 2):
             reach = 2 * math.ceil(max(step, 1) * taps / 2) + 1
@@ -141,12 +143,8 @@ def _patches(
     )
     rows, columns = per_axis(op, "padding", padding, 2, 0)
     positions = check_fit(op, Sliding(steps, ((rows, rows), (columns, columns)), gaps), space, window)
-    return (
-        window,
-        positions,
-        [columns, columns, rows, rows],
-        tuple(size for axis in zip(window, steps, gaps) for size in axis),
-    )
+    sizes = tuple(size for axis in zip(window, steps, gaps) for size in axis)
+    return window, positions, [columns, columns, rows, rows], sizes
 
 
 def unfold(input: Tensor, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1) -> Tensor:

@@ -32,7 +32,7 @@ class RemovableHandle:
 
     def remove(self) -> None:
         if self._module is not None and (module := self._module()) is not None:
-            module._hooks = tuple(hook for hook in module._hooks if hook is not self._hook)
+            module._call_hooks = tuple(hook for hook in module._call_hooks if hook is not self._hook)
 
     def __enter__(self) -> Self:
         return self
@@ -44,10 +44,24 @@ class RemovableHandle:
         return RemovableHandle, (self._module and self._module(), self._hook)  # models keep handles, and get copied
 
 
+class _NoHookDict:
+    """Stands where PyTorch keeps hooks, so that an assignment which is meant to clear them does not pass for done."""
+
+    def __get__(self, module: object, kind: object = None) -> Self:
+        if module is not None:
+            self.__set__(module, None)
+        return self
+
+    def __set__(self, module: object, value: object) -> None:
+        raise error(AttributeError, type(module).__name__, "has no dicts of hooks. Remove a hook through its handle")
+
+
 class Hooked:
     """The part of `Module` that runs it. A hook that returns something other than None replaces what it was shown."""
 
-    _hooks: tuple[_Hook, ...]
+    _call_hooks: tuple[_Hook, ...]
+
+    _forward_hooks = _forward_pre_hooks = _backward_hooks = _backward_pre_hooks = _NoHookDict()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise error(NotImplementedError, type(self).__name__, 'the module is missing the required "forward" method')
@@ -55,12 +69,12 @@ class Hooked:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if mode.trace is not None:
             note_module(self)
-        return _Call(self, args, kwargs).run() if self._hooks else self.forward(*args, **kwargs)
+        return _Call(self, args, kwargs).run() if self._call_hooks else self.forward(*args, **kwargs)
 
     def _add_hook(self, hook: _Hook, prepend: bool) -> RemovableHandle:
         if not callable(hook.function):
             raise error(TypeError, f"{hook.stage} hook", f"expected a function, got {type(hook.function).__name__}")
-        self._hooks = (hook, *self._hooks) if prepend else (*self._hooks, hook)
+        self._call_hooks = (hook, *self._call_hooks) if prepend else (*self._call_hooks, hook)
         return RemovableHandle(self, hook)
 
     def register_forward_pre_hook(
@@ -94,7 +108,7 @@ class _Call:
     def __init__(self, module: Hooked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.module, self.args, self.kwargs = module, args, kwargs
         self.output: Any = None
-        self.waiting = [hook for hook in module._hooks if hook.stage == "forward"]
+        self.waiting = [hook for hook in module._call_hooks if hook.stage == "forward"]
 
     def run(self) -> Any:
         try:
@@ -109,7 +123,7 @@ class _Call:
             raise
 
     def _run(self) -> Any:
-        hooks = self.module._hooks
+        hooks = self.module._call_hooks
         for hook in hooks:
             if hook.stage == "forward_pre":
                 self._before(hook)

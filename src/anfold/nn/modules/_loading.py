@@ -1,11 +1,14 @@
-"""Loading a state dict: everything is checked before anything is written."""
+"""Loading a state dict. A load that fails lists every fault, and leaves the model as it was."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anfold._core.differentiation.mode import grad_mode
+from anfold._core.frontend.building import fresh
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.support.errors import error
 from anfold.nn.parameter import Parameter
@@ -26,63 +29,136 @@ class IncompatibleKeys(NamedTuple):
         return "<All keys matched successfully>"
 
 
-class _Slot(NamedTuple):
-    """Where one entry goes."""
+def own_state(module: Module) -> dict[str, Tensor]:
+    """The parameters and persistent buffers of `module` itself."""
+    members = (*module._parameters.items(), *module._buffers.items())
+    return {name: tensor for name, tensor in members if tensor is not None and name not in module._transient_names}
 
-    owner: Module
-    name: str
-    tensor: Tensor | None  # None for the owner's extra state
 
-    def fault(self, key: str, value: object, assign: bool) -> str | None:
-        if self.tensor is None:
-            return None
-        if not isinstance(value, Tensor):
-            return f"{key} must be an anfold tensor, got {type(value).__module__}.{type(value).__name__}"
-        if value.shape != self.tensor.shape and (self.tensor.ndim, tuple(value.shape)) != (0, (1,)):
-            return f"size mismatch for {key}: {list(value.shape)} was given, the model has {list(self.tensor.shape)}"
-        if assign and self.tensor.requires_grad and not value.is_floating_point():
-            return f"{key} requires grad, so it cannot be assigned a tensor of {value.dtype.name}"
-        return None
+def _fault(key: str, tensor: Tensor, value: object, assign: bool) -> str | None:
+    if not isinstance(value, Tensor):
+        return f"{key} must be an anfold tensor, got {type(value).__module__}.{type(value).__name__}"
+    if value.shape != tensor.shape and (tensor.ndim, tuple(value.shape)) != (0, (1,)):
+        return f"size mismatch for {key}: {list(value.shape)} was given, the model has {list(tensor.shape)}"
+    if assign and tensor.requires_grad and not value.is_floating_point():
+        return f"{key} requires grad, so it cannot be assigned a tensor of {value.dtype.name}"
+    return None
 
-    def write(self, value: Any, assign: bool) -> None:
-        if self.tensor is None:
-            self.owner.set_extra_state(value)
-        elif not assign:
-            self.tensor.copy_(value.reshape(self.tensor.shape))
-        elif isinstance(self.tensor, Parameter):
-            parameter = value if isinstance(value, Parameter) else Parameter(value, False)
-            setattr(self.owner, self.name, parameter.requires_grad_(self.tensor.requires_grad))
+
+@grad_mode(False)
+def _write(module: Module, name: str, tensor: Tensor, value: Tensor, assign: bool) -> None:
+    value = value if value.shape == tensor.shape else value[0]
+    if not assign:
+        tensor.copy_(value)
+    elif isinstance(tensor, Parameter):
+        parameter = value if isinstance(value, Parameter) else Parameter(value, False)
+        setattr(module, name, parameter.requires_grad_(tensor.requires_grad))
+    else:
+        setattr(module, name, value)
+
+
+def load_own_state(
+    module: Module,
+    state: Mapping[str, Any],
+    prefix: str,
+    metadata: Mapping[str, Any],
+    strict: bool,
+    missing: list[str],
+    unexpected: list[str],
+    faults: list[str],
+    dry_run: bool = False,
+) -> None:
+    """What `Module._load_from_state_dict` does unless it is overridden."""
+    tensors, assign = own_state(module), metadata.get("assign_to_params_buffers", False)
+    names = [*tensors, EXTRA_STATE] if hasattr(type(module), "set_extra_state") else list(tensors)
+    for name in names:
+        key = prefix + name
+        if key not in state:
+            if strict and ("version" in metadata or name not in module._optional_state):
+                missing.append(key)
+        elif name in tensors and (fault := _fault(key, tensors[name], state[key], assign)):
+            faults.append(fault)
+        elif dry_run:
+            continue
+        elif name in tensors:
+            _write(module, name, tensors[name], state[key], assign)
         else:
-            setattr(self.owner, self.name, value)
+            module.set_extra_state(state[key])
+    for key in _under(state, prefix) if strict else ():
+        name, dot, _ = key.removeprefix(prefix).partition(".")
+        if (module._modules.get(name) is None) if dot else (name not in names):
+            unexpected.append(key)
 
 
-def _slots(model: Module) -> dict[str, _Slot]:
-    slots = {}
-    for path, owner in model.named_modules(remove_duplicate=False):
-        extra = {EXTRA_STATE: None} if hasattr(type(owner), "set_extra_state") else {}
-        for name, tensor in {**owner._own_state(), **extra}.items():
-            slots[f"{path}.{name}" if path else name] = _Slot(owner, name, tensor)
-    return slots
+def _under(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if key.startswith(prefix)}
 
 
-def load_state(model: Module, state: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
-    if not isinstance(state, Mapping):
-        raise error(TypeError, "load_state_dict", f"expected a dict of tensors, got {type(state).__name__}")
-    slots, complete = _slots(model), hasattr(state, "_metadata")
-    needed = [key for key, slot in slots.items() if complete or slot.name not in slot.owner._optional_state]
-    result = IncompatibleKeys([key for key in needed if key not in state], [key for key in state if key not in slots])
-    found = {key: slot for key, slot in slots.items() if key in state}
-    faults = [
-        f"{kind} key(s) in state_dict: " + ", ".join(f'"{key}"' for key in keys)
-        for kind, keys in zip(("Missing", "Unexpected"), result)
-        if keys and strict
+def _walk(model: Module, state: Mapping[str, Any], strict: bool, assign: bool, dry_run: bool) -> IncompatibleKeys:
+    """Each module gets a dict of its own, and its children see what it has changed there."""
+    keys, versions = IncompatibleKeys([], []), getattr(state, "_metadata", {})
+    faults: list[str] = []
+
+    def visit(module: Module, entries: dict[str, Any], prefix: str) -> None:
+        metadata = versions.get(prefix[:-1], {}) | ({"assign_to_params_buffers": True} if assign else {})
+        load = functools.partial(load_own_state, module, dry_run=True) if dry_run else module._load_from_state_dict
+        load(entries, prefix, metadata, True, keys.missing_keys, keys.unexpected_keys, faults)
+        for name, child in module._modules.items():
+            if child is not None:
+                visit(child, _under(entries, f"{prefix}{name}."), f"{prefix}{name}.")
+
+    visit(model, dict(state), "")
+    faults[:0] = [
+        f"{kind} key(s) in state_dict: " + ", ".join(f'"{key}"' for key in found)
+        for kind, found in zip(("Missing", "Unexpected"), keys)
+        if found and strict
     ]
-    faults += filter(None, (slot.fault(key, state[key], assign) for key, slot in found.items()))
     if faults:
         heading = f"the state does not fit {model._get_name()}, so nothing was loaded"
         raise error(RuntimeError, "load_state_dict", "\n  ".join([heading, *faults]))
-    with grad_mode(False):
-        # Extra state goes first, because its setter is the user's code and may refuse.
-        for key, slot in sorted(found.items(), key=lambda item: item[1].tensor is not None):
-            slot.write(state[key], assign)
-    return result
+    return keys
+
+
+def _restorer(tensor: Tensor) -> Callable[[], None]:
+    handle = tensor.detach()
+    elements, version = fresh(handle), handle._cell.version
+
+    def restore() -> None:
+        if handle._cell.version != version:
+            handle.copy_(elements)
+        if (tensor._cell, tensor._view) != (handle._cell, handle._view):
+            tensor.data = handle
+
+    return restore
+
+
+@contextlib.contextmanager
+def _undone_on_failure(modules: list[Module]) -> Iterator[None]:
+    """Puts back the modules' attributes and the elements of their tensors."""
+    attributes = [(vars(module), module._copied_attributes()) for module in modules]
+    restorers = [_restorer(tensor) for module in modules for tensor in own_state(module).values()]
+    try:
+        yield
+    except BaseException:
+        for restore in restorers:
+            restore()
+        for now, before in attributes:
+            now.clear()
+            now.update(before)
+        raise
+
+
+def load_state(
+    model: Module, state: Mapping[str, Any], strict: bool, assign: bool, default: object
+) -> IncompatibleKeys:
+    """`default` is the `_load_from_state_dict` whose faults can be found before anything is written."""
+    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
+        raise error(TypeError, "load_state_dict", f"expected a dict of tensors by name, got {type(state).__name__}")
+    modules = list(model.modules())
+    overridden = any(getattr(module._load_from_state_dict, "__func__", None) is not default for module in modules)
+    if not overridden:
+        _walk(model, state, strict, assign, dry_run=True)
+    # Being able to undo keeps the old elements in memory, so that is only for when the user's code has a say.
+    may_fail = overridden or any(hasattr(type(module), "set_extra_state") for module in modules)
+    with _undone_on_failure(modules if may_fail else []):
+        return _walk(model, state, strict, assign, dry_run=False)

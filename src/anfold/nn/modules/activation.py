@@ -12,34 +12,10 @@ from anfold.nn.modules._settings import Stateless, add_parameter, describe, sett
 from anfold.nn.modules.module import Module
 
 __all__ = [
-    "CELU",
-    "ELU",
-    "GELU",
-    "GLU",
-    "SELU",
-    "Hardshrink",
-    "Hardsigmoid",
-    "Hardswish",
-    "Hardtanh",
-    "LeakyReLU",
-    "LogSigmoid",
-    "LogSoftmax",
-    "Mish",
-    "MultiheadAttention",
-    "PReLU",
-    "ReLU",
-    "ReLU6",
-    "SiLU",
-    "Sigmoid",
-    "Softmax",
-    "Softmin",
-    "Softplus",
-    "Softshrink",
-    "Softsign",
-    "Tanh",
-    "Tanhshrink",
-    "Threshold",
-]
+    "CELU", "ELU", "GELU", "GLU", "SELU", "Hardshrink", "Hardsigmoid", "Hardswish", "Hardtanh", "LeakyReLU",
+    "LogSigmoid", "LogSoftmax", "Mish", "MultiheadAttention", "PReLU", "ReLU", "ReLU6", "SiLU", "Sigmoid", "Softmax",
+    "Softmin", "Softplus", "Softshrink", "Softsign", "Tanh", "Tanhshrink", "Threshold",
+]  # fmt: skip
 
 
 class _Plain(Stateless):
@@ -80,10 +56,6 @@ class _MaybeInPlace(Stateless):
 
 class ReLU(_MaybeInPlace):
     _function = F.relu
-
-
-class ReLU6(_MaybeInPlace):
-    _function = F.relu6
 
 
 class SELU(_MaybeInPlace):
@@ -162,6 +134,14 @@ class Hardtanh(Stateless):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.hardtanh(input, self.min_val, self.max_val, self.inplace)
+
+
+class ReLU6(Hardtanh):
+    _shown = ""
+    min_val, max_val = 0.0, 6.0
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
 
 
 @settings

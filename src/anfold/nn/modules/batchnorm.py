@@ -19,6 +19,7 @@ class _NormBase(_Affine):
     """Per-channel weights and running statistics."""
 
     _input_ranks: ClassVar[tuple[int, ...]] = ()  # empty allows any
+    _version = 2  # as in PyTorch
     _optional_state = ("num_batches_tracked",)
 
     def __init__(

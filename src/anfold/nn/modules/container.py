@@ -162,6 +162,10 @@ class Sequential(_List):
 
     __rmul__ = __mul__
 
+    def __imul__(self, count: int) -> Self:
+        self._renumber(self._entries() * count)
+        return self
+
     def forward(self, input: Any) -> Any:
         for module in self:
             input = module(input)
@@ -229,6 +233,11 @@ class ParameterDict(_OfParameters, _Dict):
     def __init__(self, parameters: Any = None) -> None:
         super().__init__()
         self.update(parameters or ())
+
+    def popitem(self) -> tuple[str, Any]:
+        """Remove and return the last entry."""
+        key = next(reversed(self._keys), "")
+        return key, self.pop(key)
 
     def update(self, parameters: Any) -> None:  # type: ignore[override]
         unordered = isinstance(parameters, Mapping) and not isinstance(parameters, OrderedDict | ParameterDict)

@@ -1,7 +1,7 @@
 """Convolution layers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from anfold._core.frontend.tensor import Tensor
@@ -11,7 +11,7 @@ from anfold._core.ops.convolution import Sliding
 from anfold._core.support.errors import error
 from anfold.nn import functional as F
 from anfold.nn.functional._checks import Sizes, batched, check_choice, per_axis
-from anfold.nn.functional._convolution import convolve, convolve_transposed, padding_pairs, transposed_space
+from anfold.nn.functional._convolution import padding_pairs, transposed_space
 from anfold.nn.modules._settings import add_parameter, describe, fill_uniformly
 from anfold.nn.modules.module import Module
 
@@ -20,6 +20,7 @@ __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "
 
 class _ConvNd(Module):
     _rank: ClassVar[int]
+    _function: ClassVar[Callable[..., Tensor]]
     transposed: ClassVar[bool] = False
 
     def __init__(
@@ -42,12 +43,8 @@ class _ConvNd(Module):
             raise error(ValueError, name, f"{channels} must be divisible by a positive number of groups, got {groups}")
         modes = ("zeros",) if self.transposed else ("zeros", "reflect", "replicate", "circular")
         check_choice(name, "padding_mode", padding_mode, modes)
-        self.in_channels, self.out_channels, self.groups, self.padding_mode = (
-            in_channels,
-            out_channels,
-            groups,
-            padding_mode,
-        )
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.groups, self.padding_mode = groups, padding_mode
         self.kernel_size, self.stride = self._per_axis("kernel_size", kernel_size), self._per_axis("stride", stride)
         self.dilation, self.output_padding = self._per_axis("dilation", dilation), (0,) * self._rank
         self.padding: Any = padding if isinstance(padding, str) else self._per_axis("padding", padding)
@@ -79,7 +76,7 @@ class _Conv(_ConvNd):
         if self.padding_mode != "zeros":
             pairs = padding_pairs(self._get_name(), padding, self.kernel_size, self.stride, self.dilation)
             input, padding = F.pad(input, [amount for pair in pairs[::-1] for amount in pair], self.padding_mode), 0
-        return convolve(self._rank, input, weight, bias, self.stride, padding, self.dilation, self.groups)
+        return type(self)._function(input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
     def forward(self, input: Tensor) -> Tensor:
         return self._conv_forward(input, self.weight, self.bias)
@@ -124,30 +121,30 @@ class _ConvTransposeNd(_ConvNd):
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         extra = self.output_padding if output_size is None else self._padding_for(input, output_size)
-        return convolve_transposed(
-            self._rank, input, self.weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation
+        return type(self)._function(
+            input, self.weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation
         )
 
 
 class Conv1d(_Conv):
-    _rank = 1
+    _rank, _function = 1, F.conv1d
 
 
 class Conv2d(_Conv):
-    _rank = 2
+    _rank, _function = 2, F.conv2d
 
 
 class Conv3d(_Conv):
-    _rank = 3
+    _rank, _function = 3, F.conv3d
 
 
 class ConvTranspose1d(_ConvTransposeNd):
-    _rank = 1
+    _rank, _function = 1, F.conv_transpose1d
 
 
 class ConvTranspose2d(_ConvTransposeNd):
-    _rank = 2
+    _rank, _function = 2, F.conv_transpose2d
 
 
 class ConvTranspose3d(_ConvTransposeNd):
-    _rank = 3
+    _rank, _function = 3, F.conv_transpose3d

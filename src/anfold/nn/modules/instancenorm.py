@@ -29,10 +29,8 @@ class _InstanceNorm(_NormBase):
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
         x = batched(self._get_name(), input, self._input_ranks[0] - 1)
-        state, own = (
-            (self.running_mean, self.running_var, self.weight, self.bias),
-            self.training or not self.track_running_stats,
-        )
+        state = (self.running_mean, self.running_var, self.weight, self.bias)
+        own = self.training or not self.track_running_stats
         return batched_like(F.instance_norm(x, *state, own, self.momentum or 0.0, self.eps), input)
 
 

@@ -13,7 +13,7 @@ from anfold._core.ir import dtypes
 from anfold._core.support.errors import error
 from anfold._core.tracing.protocols import note_module
 from anfold.nn.modules._hooks import Hooked
-from anfold.nn.modules._loading import EXTRA_STATE, IncompatibleKeys, load_state
+from anfold.nn.modules._loading import EXTRA_STATE, IncompatibleKeys, load_own_state, load_state, own_state
 from anfold.nn.parameter import Buffer, Parameter
 
 __all__ = ["Module"]
@@ -61,11 +61,12 @@ class Module(Hooked):
     _buffer_names: dict[str, None]
     _module_names: dict[str, None]
     _transient_names: dict[str, None]  # the buffers that are not saved
+    _version: ClassVar[int] = 1  # saved beside the state, for `_load_from_state_dict` to tell old states by
     _optional_state: ClassVar[tuple[str, ...]] = ()  # what checkpoints from elsewhere may lack
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         module = super().__new__(cls)
-        vars(module).update({names: {} for names in _NAME_SETS}, training=True, _hooks=())
+        vars(module).update({names: {} for names in _NAME_SETS}, training=True, _call_hooks=())
         return module
 
     def __init__(self) -> None:
@@ -73,8 +74,16 @@ class Module(Hooked):
 
     def __copy__(self) -> Self:
         copy = type(self).__new__(type(self))
-        vars(copy).update(vars(self), **{names: vars(self)[names].copy() for names in _NAME_SETS})
+        vars(copy).update(self._copied_attributes())
         return copy
+
+    def _copied_attributes(self) -> dict[str, Any]:
+        return vars(self) | {names: vars(self)[names].copy() for names in _NAME_SETS}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_call_hooks" not in state:  # the first pickles call them `_hooks`
+            self._call_hooks = vars(self).pop("_hooks", self._call_hooks)
 
     # Registration
 
@@ -90,61 +99,38 @@ class Module(Hooked):
     def _modules(self) -> _Members[Any]:
         return _Members(self, self._module_names)
 
-    def _register(self, op: str, names: dict[str, None], name: str, value: object, kind: type) -> None:
-        if not isinstance(name, str):
-            raise error(TypeError, op, f"a name must be a string, got {type(name).__name__}")
-        if not name or "." in name:
-            raise error(KeyError, op, f"a name must not be empty or contain a dot, got {name!r}")
-        if name not in names and hasattr(self, name):
-            raise error(KeyError, op, f"attribute {name!r} already exists")
-        if value is not None and not isinstance(value, kind):
-            got = type(value).__name__
-            raise error(TypeError, op, f"cannot assign {got} to {name!r}: expected a {kind.__name__} or None")
-        names[name] = None
-        vars(self)[name] = value
-
     def register_parameter(self, name: str, param: Parameter | None) -> None:
-        self._register("register_parameter", self._parameter_names, name, param, Parameter)
+        _register(self, "register_parameter", self._parameter_names, name, param, Parameter)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        self._register("register_buffer", self._buffer_names, name, tensor, Tensor)
+        _register(self, "register_buffer", self._buffer_names, name, tensor, Tensor)
         self._transient_names.pop(name, None)
         if not persistent:
             self._transient_names[name] = None
 
     def add_module(self, name: str, module: Module | None) -> None:
-        self._register("add_module", self._module_names, name, module, Module)
+        _register(self, "add_module", self._module_names, name, module, Module)
 
     register_module = add_module
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Parameter) or name in self._parameter_names:
-            self._make_way(name, self._parameter_names, isinstance(value, Parameter))
+            _make_way(self, name, self._parameter_names, isinstance(value, Parameter))
             self.register_parameter(name, value)
         elif isinstance(value, Module) or name in self._module_names:
-            self._make_way(name, self._module_names, isinstance(value, Module))
+            _make_way(self, name, self._module_names, isinstance(value, Module))
             self.add_module(name, value)
         elif isinstance(value, Buffer):
-            self._make_way(name, self._buffer_names, True)
+            _make_way(self, name, self._buffer_names, True)
             self.register_buffer(name, value, value.persistent)
         elif name in self._buffer_names:
             self.register_buffer(name, value, name not in self._transient_names)
         else:
             object.__setattr__(self, name, value)
 
-    def _make_way(self, name: str, names: dict[str, None], fits: bool) -> None:
-        """Let a new member hide whatever had its name, even a default that the class declares."""
-        if fits and name not in names and name and "." not in name:
-            self._forget(name)
-            names[name] = None
-
-    def _forget(self, name: str) -> None:
-        for names in _NAME_SETS:
-            vars(self)[names].pop(name, None)
-
     def __delattr__(self, name: str) -> None:
         object.__delattr__(self, name)
-        self._forget(name)
+        _forget(self, name)
 
     if TYPE_CHECKING:
 
@@ -168,20 +154,15 @@ class Module(Hooked):
     def named_children(self) -> Iterator[tuple[str, Module]]:
         return _distinct(iter(self._modules.items()), True)
 
-    def _named_tensors(self, kind: str, prefix: str, recurse: bool, unique: bool) -> Iterator[tuple[str, Any]]:
-        owners = self.named_modules(None, prefix, unique) if recurse else [(prefix, self)]
-        found = ((_dotted(path, name), x) for path, owner in owners for name, x in getattr(owner, kind).items())
-        return _distinct(found, unique)
-
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
-        return self._named_tensors("_parameters", prefix, recurse, remove_duplicate)
+        return _named_tensors(self, "_parameters", prefix, recurse, remove_duplicate)
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
-        return self._named_tensors("_buffers", prefix, recurse, remove_duplicate)
+        return _named_tensors(self, "_buffers", prefix, recurse, remove_duplicate)
 
     def modules(self, remove_duplicate: bool = True) -> Iterator[Module]:
         return (module for _, module in self.named_modules(remove_duplicate=remove_duplicate))
@@ -198,7 +179,7 @@ class Module(Hooked):
     def get_submodule(self, target: str) -> Module:
         module = self
         for name in target.split(".") if target else ():
-            module = module._member("get_submodule", module._modules, name)
+            module = _member(module, "get_submodule", module._modules, name)
         return module
 
     def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
@@ -207,21 +188,16 @@ class Module(Hooked):
             raise error(ValueError, "set_submodule", f"expected a name and a module, got {target!r} and {module!r}")
         parent = self.get_submodule(path)
         if strict or hasattr(parent, name):
-            parent._member("set_submodule", parent._modules, name)
+            _member(parent, "set_submodule", parent._modules, name)
         setattr(parent, name, module)
 
     def get_parameter(self, target: str) -> Parameter:
         path, _, name = target.rpartition(".")
-        return (owner := self.get_submodule(path))._member("get_parameter", owner._parameters, name)
+        return _member(owner := self.get_submodule(path), "get_parameter", owner._parameters, name)
 
     def get_buffer(self, target: str) -> Tensor:
         path, _, name = target.rpartition(".")
-        return (owner := self.get_submodule(path))._member("get_buffer", owner._buffers, name)
-
-    def _member(self, op: str, members: Mapping[str, Member | None], name: str) -> Member:
-        if (member := members.get(name)) is None:
-            raise error(AttributeError, op, f"{self._get_name()} has no {name!r} among {list(members)}")
-        return member
+        return _member(owner := self.get_submodule(path), "get_buffer", owner._buffers, name)
 
     def apply(self, fn: Callable[[Module], object]) -> Self:
         """Call `fn` on every module, children first."""
@@ -258,9 +234,25 @@ class Module(Hooked):
 
     # State
 
-    def _own_state(self) -> dict[str, Tensor]:
-        members = (*self._parameters.items(), *self._buffers.items())
-        return {name: tensor for name, tensor in members if tensor is not None and name not in self._transient_names}
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """Add this module's own entries, without its children's. A subclass may override it."""
+        for name, tensor in own_state(self).items():
+            destination[prefix + name] = tensor if keep_vars else tensor.detach()
+        if hasattr(type(self), "get_extra_state"):
+            destination[prefix + EXTRA_STATE] = self.get_extra_state()
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Take this module's own entries, and add to the three lists what does not fit. A subclass may override it."""
+        load_own_state(self, state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
 
     def state_dict(
         self, *, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
@@ -268,11 +260,9 @@ class Module(Hooked):
         """Parameters and persistent buffers by their dotted names. The entries share the module's elements."""
         if destination is None:
             destination = OrderedDict()
-            vars(destination)["_metadata"] = {}  # marks it as ours, and so as having all optional state
-        for name, tensor in self._own_state().items():
-            destination[prefix + name] = tensor if keep_vars else tensor.detach()
-        if hasattr(type(self), "get_extra_state"):
-            destination[prefix + EXTRA_STATE] = self.get_extra_state()
+            vars(destination)["_metadata"] = {}
+        getattr(destination, "_metadata", {})[prefix[:-1]] = {"version": self._version}
+        self._save_to_state_dict(destination, prefix, keep_vars)
         for name, child in self._modules.items():
             if child is not None:
                 child.state_dict(destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
@@ -282,7 +272,7 @@ class Module(Hooked):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
         """Copy the entries into the module's tensors. If it fails, it lists every fault and changes nothing."""
-        return load_state(self, state_dict, strict, assign)
+        return load_state(self, state_dict, strict, assign, Module._load_from_state_dict)
 
     # Printing
 
@@ -357,6 +347,47 @@ class Module(Hooked):
 
     def type(self, dst_type: Any) -> Self:
         return self._apply(lambda tensor: tensor.type(dst_type))
+
+
+# Functions, not methods, so that a subclass's private names cannot hide them.
+
+
+def _register(module: Module, op: str, names: dict[str, None], name: str, value: object, kind: type) -> None:
+    if not isinstance(name, str):
+        raise error(TypeError, op, f"a name must be a string, got {type(name).__name__}")
+    if not name or "." in name:
+        raise error(KeyError, op, f"a name must not be empty or contain a dot, got {name!r}")
+    if name not in names and hasattr(module, name):
+        raise error(KeyError, op, f"attribute {name!r} already exists")
+    if value is not None and not isinstance(value, kind):
+        got = type(value).__name__
+        raise error(TypeError, op, f"cannot assign {got} to {name!r}: expected a {kind.__name__} or None")
+    names[name] = None
+    vars(module)[name] = value
+
+
+def _make_way(module: Module, name: str, names: dict[str, None], fits: bool) -> None:
+    """Let a new member hide whatever had its name, even a default that the class declares."""
+    if fits and name not in names and name and "." not in name:
+        _forget(module, name)
+        names[name] = None
+
+
+def _forget(module: Module, name: str) -> None:
+    for names in _NAME_SETS:
+        vars(module)[names].pop(name, None)
+
+
+def _named_tensors(module: Module, kind: str, prefix: str, recurse: bool, unique: bool) -> Iterator[tuple[str, Any]]:
+    owners = module.named_modules(None, prefix, unique) if recurse else [(prefix, module)]
+    found = ((_dotted(path, name), x) for path, owner in owners for name, x in getattr(owner, kind).items())
+    return _distinct(found, unique)
+
+
+def _member(module: Module, op: str, members: Mapping[str, Member | None], name: str) -> Member:
+    if (member := members.get(name)) is None:
+        raise error(AttributeError, op, f"{module._get_name()} has no {name!r} among {list(members)}")
+    return member
 
 
 def _dotted(prefix: str, name: str) -> str:

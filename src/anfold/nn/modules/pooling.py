@@ -1,31 +1,24 @@
 """Pooling layers."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from anfold._core.frontend.tensor import Tensor
-from anfold.nn.functional import _pooling
+from anfold.nn import functional as F
 from anfold.nn.functional._checks import Sizes
+from anfold.nn.functional._pooling import OutputSize, average_pool
 from anfold.nn.modules._settings import Stateless, settings
 
 __all__ = [
-    "AdaptiveAvgPool1d",
-    "AdaptiveAvgPool2d",
-    "AdaptiveAvgPool3d",
-    "AdaptiveMaxPool1d",
-    "AdaptiveMaxPool2d",
-    "AdaptiveMaxPool3d",
-    "AvgPool1d",
-    "AvgPool2d",
-    "AvgPool3d",
-    "MaxPool1d",
-    "MaxPool2d",
-    "MaxPool3d",
-]
+    "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d", "AdaptiveMaxPool1d", "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d", "AvgPool1d", "AvgPool2d", "AvgPool3d", "MaxPool1d", "MaxPool2d", "MaxPool3d",
+]  # fmt: skip
 
 
 @settings
 class _PoolNd(Stateless):
-    _rank: ClassVar[int]
+    _function: ClassVar[Callable[..., Any]]
     kernel_size: Sizes
     stride: Sizes | None = None
     padding: Sizes = 0
@@ -43,11 +36,12 @@ class _MaxPoolNd(_PoolNd):
 
     def forward(self, input: Tensor) -> Any:
         window = (self.kernel_size, self.stride, self.padding, self.dilation)
-        return _pooling.max_pool(self._rank, input, *window, self.ceil_mode, self.return_indices)
+        return type(self)._function(input, *window, self.ceil_mode, self.return_indices)
 
 
 @settings
 class _AvgPoolNd(_PoolNd):
+    _function: ClassVar[Callable[..., Tensor]]
     _shown = "kernel_size stride padding"
     ceil_mode: bool = False
     count_include_pad: bool = True
@@ -55,73 +49,73 @@ class _AvgPoolNd(_PoolNd):
 
     def forward(self, input: Tensor) -> Tensor:
         window = (self.kernel_size, self.stride, self.padding, self.ceil_mode)
-        return _pooling.average_pool(self._rank, input, *window, self.count_include_pad, self.divisor_override)
+        return type(self)._function(input, *window, self.count_include_pad, self.divisor_override)
 
 
 @settings
 class _AdaptiveAvgPoolNd(Stateless):
-    _rank: ClassVar[int]
+    _function: ClassVar[Callable[..., Tensor]]
     _shown = "output_size"
-    output_size: _pooling.OutputSize
+    output_size: OutputSize
 
     def forward(self, input: Tensor) -> Tensor:
-        return _pooling.adaptive_average_pool(self._rank, input, self.output_size)
+        return type(self)._function(input, self.output_size)
 
 
 @settings
 class _AdaptiveMaxPoolNd(Stateless):
-    _rank: ClassVar[int]
+    _function: ClassVar[Callable[..., Any]]
     _shown = "output_size"
-    output_size: _pooling.OutputSize
+    output_size: OutputSize
     return_indices: bool = False
 
     def forward(self, input: Tensor) -> Any:
-        return _pooling.adaptive_max_pool(self._rank, input, self.output_size, self.return_indices)
+        return type(self)._function(input, self.output_size, self.return_indices)
 
 
 class MaxPool1d(_MaxPoolNd):
-    _rank = 1
+    _function = F.max_pool1d
 
 
 class MaxPool2d(_MaxPoolNd):
-    _rank = 2
+    _function = F.max_pool2d
 
 
 class MaxPool3d(_MaxPoolNd):
-    _rank = 3
+    _function = F.max_pool3d
 
 
 class AvgPool1d(_AvgPoolNd):
-    _rank = 1
+    _function = functools.partial(average_pool, 1)  # `F.avg_pool1d` takes no divisor
 
 
 class AvgPool2d(_AvgPoolNd):
-    _rank = 2
+    _function = F.avg_pool2d
 
 
 class AvgPool3d(_AvgPoolNd):
-    _rank = 3
+    _function = F.avg_pool3d
 
 
 class AdaptiveAvgPool1d(_AdaptiveAvgPoolNd):
-    _rank = 1
+    _function = F.adaptive_avg_pool1d
 
 
 class AdaptiveAvgPool2d(_AdaptiveAvgPoolNd):
-    _rank = 2
+    _function = F.adaptive_avg_pool2d
 
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPoolNd):
-    _rank = 3
+    _function = F.adaptive_avg_pool3d
 
 
 class AdaptiveMaxPool1d(_AdaptiveMaxPoolNd):
-    _rank = 1
+    _function = F.adaptive_max_pool1d
 
 
 class AdaptiveMaxPool2d(_AdaptiveMaxPoolNd):
-    _rank = 2
+    _function = F.adaptive_max_pool2d
 
 
 class AdaptiveMaxPool3d(_AdaptiveMaxPoolNd):
-    _rank = 3
+    _function = F.adaptive_max_pool3d

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeAlias
 
+from anfold._core.differentiation.mode import mode
 from anfold._core.frontend import api
 from anfold._core.frontend.tensor import Tensor, apply, apply_all
 from anfold._core.ir.dtypes import DType
@@ -47,11 +48,8 @@ class _Recurrent(Module):
         name = self._get_name()
         check_tensors(name, input)
         if input.ndim not in ranks:
-            raise error(
-                ValueError,
-                name,
-                f"expected a {' or '.join(f'{rank}D' for rank in ranks)} input, got {list(input.shape)}",
-            )
+            expected = " or ".join(f"{rank}D" for rank in ranks)
+            raise error(ValueError, name, f"expected a {expected} input, got {list(input.shape)}")
         if input.shape[-1] != self.input_size:
             raise error(
                 RuntimeError, name, f"expected input_size {self.input_size} as the last size, got {list(input.shape)}"
@@ -63,7 +61,9 @@ class _Recurrent(Module):
         if given is None:
             return [input.new_zeros(shape) for shape in shapes]
         state = list(given) if isinstance(given, tuple | list) and len(shapes) > 1 else [given]
-        check_floats(name, input, *state)
+        if mode.autocast is None:  # under it, what one step gives the next need not have the input's dtype
+            check_floats(name, input, *state)
+        check_tensors(name, *state)
         if [part._shape for part in state] != shapes:
             expected, got = (
                 " and ".join(str(list(shape)) for shape in each) for each in (shapes, [part._shape for part in state])
@@ -173,12 +173,8 @@ class RNNBase(_Recurrent):
             raise error(ValueError, name, f"input_size, hidden_size and num_layers must be positive, got {sizes}")
         if proj_size and not (isinstance(self, _Lstm) and 0 < proj_size < hidden_size):
             raise error(ValueError, name, f"proj_size is for LSTM only, and must be below hidden_size, got {proj_size}")
-        self.input_size, self.hidden_size, self.num_layers, self.proj_size = (
-            input_size,
-            hidden_size,
-            num_layers,
-            proj_size,
-        )
+        self.input_size, self.hidden_size = input_size, hidden_size
+        self.num_layers, self.proj_size = num_layers, proj_size
         self.bias, self.batch_first, self.dropout, self.bidirectional = bias, batch_first, float(dropout), bidirectional
         for layer in range(num_layers):
             for suffix in self._suffixes(layer):

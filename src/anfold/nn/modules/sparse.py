@@ -42,12 +42,8 @@ class Embedding(Module):
             raise error(AssertionError, "Embedding", f"expected a weight of {list(shape)}, got {list(_weight.shape)}")
         self.num_embeddings, self.embedding_dim = shape
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
-        self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse = (
-            max_norm,
-            norm_type,
-            scale_grad_by_freq,
-            sparse,
-        )
+        self.max_norm, self.norm_type = max_norm, norm_type
+        self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
         if _weight is None:
             add_parameter(self, "weight", shape, device, dtype)
             self.requires_grad_(not _freeze).reset_parameters()

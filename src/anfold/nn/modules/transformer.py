@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
+from anfold._core.differentiation.mode import mode
 from anfold._core.frontend import api
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.dtypes import DType
@@ -13,6 +14,7 @@ from anfold.nn import functional as F
 from anfold.nn import init
 from anfold.nn.functional._checks import check_choice
 from anfold.nn.modules._attention import MultiheadAttention
+from anfold.nn.modules.activation import GELU, ReLU
 from anfold.nn.modules.container import ModuleList
 from anfold.nn.modules.dropout import Dropout
 from anfold.nn.modules.linear import Linear
@@ -20,12 +22,8 @@ from anfold.nn.modules.module import Module
 from anfold.nn.modules.normalization import LayerNorm
 
 __all__ = [
-    "Transformer",
-    "TransformerDecoder",
-    "TransformerDecoderLayer",
-    "TransformerEncoder",
-    "TransformerEncoderLayer",
-]
+    "Transformer", "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder", "TransformerEncoderLayer",
+]  # fmt: skip
 
 Step: TypeAlias = Callable[[Tensor], Tensor]
 Mask: TypeAlias = Tensor | None
@@ -66,24 +64,26 @@ class _Layer(Module):
         self.norm_first = norm_first
         self.activation = getattr(F, activation) if isinstance(activation, str) else activation
 
-    def _run(self, x: Tensor, *attentions: Step) -> Tensor:
-        for block, step in enumerate((*attentions, self._feed_forward), 1):
-            norm, dropout = getattr(self, f"norm{block}"), getattr(self, f"dropout{block}")
-            x = x + dropout(step(norm(x))) if self.norm_first else norm(x + dropout(step(x)))
+    def _residuals(self, x: Tensor, *blocks: Step) -> Tensor:
+        for number, block in enumerate(blocks, 1):
+            norm = getattr(self, f"norm{number}")
+            x = x + block(norm(x)) if self.norm_first else norm(x + block(x))
         return x
 
-    def _feed_forward(self, x: Tensor) -> Tensor:
-        result: Tensor = self.linear2(self.dropout(self.activation(self.linear1(x))))
-        return result
+    # The blocks have PyTorch's names, since subclasses override them.
+
+    def _sa_block(self, x: Tensor, attn_mask: Mask, key_padding_mask: Mask, is_causal: bool = False) -> Any:
+        return self.dropout1(_attend(self.self_attn, x, x, attn_mask, key_padding_mask, is_causal))
+
+    def _ff_block(self, x: Tensor) -> Any:
+        last_dropout = getattr(self, f"dropout{len(self._attentions) + 1}")
+        return last_dropout(self.linear2(self.dropout(self.activation(self.linear1(x)))))
 
 
-def _attend(attention: Module, memory: Mask, mask: Mask, padding: Mask, causal: bool, x: Tensor) -> Tensor:
-    """Attend from `x` to `memory`, or to itself if there is none."""
-    source = x if memory is None else memory
-    result: Tensor = attention(
-        x, source, source, attn_mask=mask, key_padding_mask=padding, need_weights=False, is_causal=causal
-    )[0]
-    return result
+def _attend(attention: Module, x: Tensor, source: Tensor, mask: Mask, padding: Mask, causal: bool) -> Any:
+    return attention(x, source, source, attn_mask=mask, key_padding_mask=padding, need_weights=False, is_causal=causal)[
+        0
+    ]
 
 
 class TransformerEncoderLayer(_Layer):
@@ -92,8 +92,8 @@ class TransformerEncoderLayer(_Layer):
     def forward(
         self, src: Tensor, src_mask: Mask = None, src_key_padding_mask: Mask = None, is_causal: bool = False
     ) -> Tensor:
-        return self._run(
-            src, functools.partial(_attend, self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
+        return self._residuals(
+            src, lambda x: self._sa_block(x, src_mask, src_key_padding_mask, is_causal=is_causal), self._ff_block
         )
 
 
@@ -111,11 +111,17 @@ class TransformerDecoderLayer(_Layer):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        own = functools.partial(_attend, self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
-        across = functools.partial(
-            _attend, self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal
+        return self._residuals(
+            tgt,
+            lambda x: self._sa_block(x, tgt_mask, tgt_key_padding_mask, tgt_is_causal),
+            lambda x: self._mha_block(x, memory, memory_mask, memory_key_padding_mask, memory_is_causal),
+            self._ff_block,
         )
-        return self._run(tgt, own, across)
+
+    def _mha_block(
+        self, x: Tensor, mem: Tensor, attn_mask: Mask, key_padding_mask: Mask, is_causal: bool = False
+    ) -> Any:
+        return self.dropout2(_attend(self.multihead_attn, x, mem, attn_mask, key_padding_mask, is_causal))
 
 
 class _Stack(Module):
@@ -125,14 +131,11 @@ class _Stack(Module):
         self.layers = ModuleList(copy.deepcopy(layer) for _ in range(num_layers))
         self.num_layers, self.norm = num_layers, norm
 
-    def _run(self, x: Tensor, *args: Tensor, **kwargs: Any) -> Tensor:
-        for layer in self.layers:
-            x = layer(x, *args, **kwargs)
-        return x if self.norm is None else self.norm(x)
-
 
 class TransformerEncoder(_Stack):
-    """`enable_nested_tensor` and `mask_check` steer a shortcut of PyTorch's. Padded places are always computed here."""
+    """With `enable_nested_tensor`, inference gives zeros at padded places wherever PyTorch's shortcut for it would."""
+
+    use_nested_tensor = False
 
     def __init__(
         self,
@@ -143,11 +146,42 @@ class TransformerEncoder(_Stack):
         mask_check: bool = True,
     ) -> None:
         super().__init__(encoder_layer, num_layers, norm)
+        self.enable_nested_tensor, self.mask_check = enable_nested_tensor, mask_check
+        self.use_nested_tensor = enable_nested_tensor and _has_shortcut(encoder_layer)
 
     def forward(
         self, src: Tensor, mask: Mask = None, src_key_padding_mask: Mask = None, is_causal: bool | None = None
     ) -> Tensor:
-        return self._run(src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal))
+        x, padding = src, src_key_padding_mask
+        for layer in self.layers:
+            x = layer(x, src_mask=mask, src_key_padding_mask=padding, is_causal=bool(is_causal))
+        if padding is not None and mask is None and self._skips_padding(src):
+            padded = padding.bool()
+            if self.mask_check:  # the shortcut is only for padding at the ends
+                padded = padded & (padded[:, :-1] <= padded[:, 1:]).all()
+            x = x.masked_fill(padded[..., None], 0)
+        return x if self.norm is None else self.norm(x)
+
+    def _skips_padding(self, src: Tensor) -> bool:
+        if not self.use_nested_tensor or src.ndim != 3 or not self.layers or self.layers[0].training:
+            return False
+        if mode.autocast is not None and mode.autocast[True] is not None:  # only a GPU's autocast rules it out
+            return False
+        return not (mode.grad and any(x.requires_grad for x in (src, *self.layers[0].parameters())))
+
+
+def _has_shortcut(layer: Module) -> bool:
+    """Whether PyTorch can run copies of this layer on the unpadded places alone."""
+    if not isinstance(layer, TransformerEncoderLayer) or not isinstance(layer.self_attn, MultiheadAttention):
+        return False
+    attention, activation = layer.self_attn, layer.activation
+    return bool(
+        not layer.norm_first
+        and attention.batch_first
+        and attention.in_proj_bias is not None
+        and attention.num_heads % 2 == 0
+        and (activation in (F.relu, F.gelu) or isinstance(activation, ReLU | GELU))
+    )
 
 
 class TransformerDecoder(_Stack):
@@ -165,16 +199,19 @@ class TransformerDecoder(_Stack):
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        return self._run(
-            tgt,
-            memory,
-            tgt_mask=tgt_mask,
-            memory_mask=memory_mask,
-            tgt_key_padding_mask=tgt_key_padding_mask,
-            memory_key_padding_mask=memory_key_padding_mask,
-            tgt_is_causal=bool(tgt_is_causal),
-            memory_is_causal=memory_is_causal,
-        )
+        x = tgt
+        for layer in self.layers:
+            x = layer(
+                x,
+                memory,
+                tgt_mask=tgt_mask,
+                memory_mask=memory_mask,
+                tgt_key_padding_mask=tgt_key_padding_mask,
+                memory_key_padding_mask=memory_key_padding_mask,
+                tgt_is_causal=bool(tgt_is_causal),
+                memory_is_causal=memory_is_causal,
+            )
+        return x if self.norm is None else self.norm(x)
 
 
 class Transformer(Module):
@@ -196,23 +233,15 @@ class Transformer(Module):
         device: Any = None,
         dtype: DType | None = None,
     ) -> None:
-        layer = (
-            d_model,
-            nhead,
-            dim_feedforward,
-            dropout,
-            activation,
-            layer_norm_eps,
-            batch_first,
-            norm_first,
-            bias,
-            device,
-            dtype,
-        )
+        sizes = (d_model, nhead, dim_feedforward)
+        layer = (*sizes, dropout, activation, layer_norm_eps, batch_first, norm_first, bias, device, dtype)
         norm = functools.partial(LayerNorm, d_model, layer_norm_eps, True, bias, device, dtype)
         self.encoder = custom_encoder or TransformerEncoder(TransformerEncoderLayer(*layer), num_encoder_layers, norm())
         self.decoder = custom_decoder or TransformerDecoder(TransformerDecoderLayer(*layer), num_decoder_layers, norm())
         self.d_model, self.nhead, self.batch_first = d_model, nhead, batch_first
+        self._reset_parameters()
+
+    def _reset_parameters(self) -> None:
         for parameter in self.parameters():
             if parameter.ndim > 1:
                 init.xavier_uniform_(parameter)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from anfold._core.frontend import api
 from anfold._core.frontend.tensor import Tensor
@@ -12,22 +12,32 @@ from anfold.nn import functional as F
 from anfold.nn.functional._checks import check_choice, check_tensors
 
 __all__ = [
-    "PackedSequence",
-    "pack_padded_sequence",
-    "pack_sequence",
-    "pad_packed_sequence",
-    "pad_sequence",
-    "unpad_sequence",
-]
+    "PackedSequence", "pack_padded_sequence", "pack_sequence", "pad_packed_sequence", "pad_sequence", "unpad_sequence",
+]  # fmt: skip
 
 
-class PackedSequence(NamedTuple):
-    """The steps one after the other. Step t has a row for each of the `batch_sizes[t]` longest sequences."""
-
+class _Packed(NamedTuple):
     data: Tensor
     batch_sizes: Tensor
-    sorted_indices: Tensor | None = None
-    unsorted_indices: Tensor | None = None
+    sorted_indices: Tensor | None
+    unsorted_indices: Tensor | None
+
+
+class PackedSequence(_Packed):
+    """The steps one after the other. Step t has a row for each of the `batch_sizes[t]` longest sequences."""
+
+    __slots__ = ()
+
+    def __new__(
+        cls,
+        data: Tensor,
+        batch_sizes: Tensor,
+        sorted_indices: Tensor | None = None,
+        unsorted_indices: Tensor | None = None,
+    ) -> Self:
+        if unsorted_indices is None and sorted_indices is not None:
+            unsorted_indices = sorted_indices.argsort()
+        return super().__new__(cls, data, batch_sizes, sorted_indices, unsorted_indices)
 
     def to(self, *args: Any, **kwargs: Any) -> PackedSequence:
         data = self.data.to(*args, **kwargs)
@@ -86,11 +96,8 @@ def pack_padded_sequence(
     order, counts = sorted(range(len(lengths)), key=lambda sequence: -lengths[sequence]), _longer(lengths)
     if enforce_sorted and order != sorted(order):
         raise error(RuntimeError, op, f"lengths must decrease unless enforce_sorted=False, got {lengths}")
-    packed = PackedSequence(x.flatten(0, 1)[_rows(counts, order, x)], api.tensor(counts, device="cpu"))
-    if enforce_sorted:
-        return packed
-    indices = api.tensor(order, device=x.device)
-    return packed._replace(sorted_indices=indices, unsorted_indices=indices.argsort())
+    indices = None if enforce_sorted else api.tensor(order, device=x.device)
+    return PackedSequence(x.flatten(0, 1)[_rows(counts, order, x)], api.tensor(counts, device="cpu"), indices)
 
 
 def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:
@@ -107,7 +114,7 @@ def pad_packed_sequence(
         raise error(
             ValueError, "pad_packed_sequence", f"total_length {steps} is below the longest length, {len(counts)}"
         )
-    order = range(batch) if sequence.sorted_indices is None else _numbers(sequence.sorted_indices)
+    order = range(batch) if sequence.unsorted_indices is None else _numbers(sequence.unsorted_indices.argsort())
     padded = data.new_full((steps * batch, *data.shape[1:]), padding_value)
     padded = padded.index_copy(0, _rows(counts, order, data), data).unflatten(0, (steps, batch))
     lengths = [length for _, length in sorted(zip(order, _longer(counts)))]
