@@ -15,7 +15,7 @@ __all__ = [
 expit = _pointwise.sigmoid
 gammaln = _pointwise.lgamma
 psi = digamma
-entr = _pointwise.composed(_ops.entr)
+entr = _pointwise.composed(_ops.Entr)
 ndtr = _pointwise.composed(_ops.ndtr)
 ndtri = _pointwise.composed(_ops.Ndtri)
 xlog1py = _arithmetic.binary_function("xlog1py", _ops.xlog1py, floats=True)

@@ -44,7 +44,7 @@ SIMPLE_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
     0.5: lambda x: elementwise(Sqrt(), x),
     -0.5: lambda x: evaluate(formulas.rsqrt, x),
     -1: lambda x: binary(DIV, 1, x),
-    -2: lambda x: evaluate(formulas.inverse_square, x),
+    -2: lambda x: evaluate(formulas.InverseSquare, x),
 }
 
 

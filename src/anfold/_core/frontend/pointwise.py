@@ -149,7 +149,7 @@ def rad2deg(input: Tensor) -> Tensor:
 @public
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     x = floating(input)
-    return evaluate(special.logit, x if eps is None else clamp(x, eps, 1 - eps))
+    return evaluate(special.Logit, x if eps is None else clamp(x, eps, 1 - eps))
 
 
 @public

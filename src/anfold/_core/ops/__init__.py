@@ -1,4 +1,4 @@
-"""Primitives and composites, by family. Importing the package declares them all."""
+"""Primitives and composites, by family. Importing the package declares those that rules find by name."""
 
 from anfold._core.ops import (  # noqa: F401
     activations,

@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from anfold._core.ir.dtypes import DType, widened
-from anfold._core.ir.emitter import Emitter, Term
+from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
 from anfold._core.ir.extents import Shape
 from anfold._core.ops.composite import Composite
+from anfold._core.ops.control import StopGradient
 from anfold._core.ops.elementwise import Elementwise
 from anfold._core.ops.logic import Require
+from anfold._core.ops.rerouting import Reroute
 
 
 class DivisionByZeroError(ZeroDivisionError, RuntimeError):
@@ -45,17 +47,18 @@ def formula(steps: Callable[..., Term], has_effect: bool = False) -> type[Formul
     return type(steps.__name__, (Formula,), {"steps": steps, "has_effect": has_effect, "__doc__": steps.__doc__})
 
 
-class Detach(Composite):
-    """Its operand, as a constant for differentiation."""
+class Differentiated(Formula):
+    """A function of one operand whose derivative is simpler than that of its steps."""
 
-    differentiable = False
+    def slope(self, x: Term, out: Term) -> Term:
+        raise NotImplementedError
 
-    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
-        return inputs
+    def backward(self, use: Use) -> Gradients:
+        return [(use.dout.widen() * self.slope(use.inputs[0].widen(), use.out.widen())).cast(self.dtype)]
 
 
 def detached(x: Term) -> Term:
-    return x.emit(Detach(), x)
+    return x.emit(StopGradient(), x)
 
 
 @formula
@@ -104,9 +107,12 @@ def fourth_power(x: Term) -> Term:
     return square.steps(x * x)
 
 
-@formula
-def inverse_square(x: Term) -> Term:
-    return 1 / (x * x)
+class InverseSquare(Differentiated):
+    def compute(self, *terms: Term) -> Term:
+        return 1 / (terms[0] * terms[0])
+
+    def slope(self, x: Term, out: Term) -> Term:
+        return out / x * -2
 
 
 @formula
@@ -157,7 +163,9 @@ def _trunc(x: Term, y: Term) -> Term:
 
 def _floor_rest(x: Term, y: Term) -> Term:
     rest = x.call("fmod", y)
-    return _rounded_up(rest, y).select(rest + y, rest)
+    rest = _rounded_up(rest, y).select(rest + y, rest)
+    # The gradient of fmod has the rounded x / y in it, which can be one off the quotient that left this rest.
+    return x.emit(Reroute(), rest, x - detached(_floor(x, y)) * y) if x.dtype.is_floating_point else rest
 
 
 def _trunc_rest(x: Term, y: Term) -> Term:

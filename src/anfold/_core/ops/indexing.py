@@ -134,7 +134,8 @@ class Scatter(Indexed):
             others = (other_zeros > 0).select(0, pick(dout * put("mul", base, safe)) / safe)
             return dout * put("mul", emit.full(base.type, 1), updates), others, None
         stayed, won = matches(base, use.out), matches(updates, pick(use.out))
-        share = dout / put("add", stayed.cast(base.dtype), won.cast(base.dtype))
+        wide = dout.widen()  # half precision cannot count many ties
+        share = (wide / put("add", stayed.cast(wide.dtype), won.cast(wide.dtype))).cast(base.dtype)
         return stayed.select(share, 0), won.select(pick(share), 0), None
 
 

@@ -100,11 +100,6 @@ class Broadcast(Movement):
     def view(self, layout: Layout, sizes: Ints) -> Layout:
         return layout.broadcast(sizes)
 
-    def write_back(self, base: Term, new: Term, sizes: Shape) -> Term:
-        if new.type.size == 0:
-            return base
-        return new.reshape(base.shape) if new.type.size == base.type.size else super().write_back(base, new, sizes)
-
     def backward(self, use: Use) -> Gradients:
         return [use.dout.sum_to(use.inputs[0].shape)]
 

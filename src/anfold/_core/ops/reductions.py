@@ -72,7 +72,8 @@ class Extreme(Reduction):
 
     def backward(self, use: Use) -> Gradients:
         hit = matches(use.inputs[0], self.spread(use.out))
-        return [hit.select(self.spread(use.dout) / hit.cast(use.out.dtype).sum(self.axes, keep=True), 0)]
+        dout = self.spread(use.dout).widen()  # half precision cannot count many ties
+        return [hit.select((dout / hit.cast(dout.dtype).sum(self.axes, keep=True)).cast(use.out.dtype), 0)]
 
 
 class Amax(Extreme):

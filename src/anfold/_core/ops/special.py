@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from anfold._core.ir.dtypes import float64
 from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
 from anfold._core.ir.extents import Shape
-from anfold._core.ops.formulas import Formula, detached, formula
+from anfold._core.ops.formulas import Differentiated, Formula, detached, formula
 
 LOG_2 = math.log(2)
 HUGE = 1e9  # from here on, x * x + 1 equals x * x in every dtype
@@ -36,16 +36,6 @@ def log2(x: Term) -> Term:
 @formula
 def log10(x: Term) -> Term:
     return _logarithm(x, 10)
-
-
-class Differentiated(Formula):
-    """A function of one operand whose derivative is simpler than that of its steps."""
-
-    def slope(self, x: Term, out: Term) -> Term:
-        raise NotImplementedError
-
-    def backward(self, use: Use) -> Gradients:
-        return [(use.dout.widen() * self.slope(use.inputs[0].widen(), use.out.widen())).cast(self.dtype)]
 
 
 class Asinh(Differentiated):
@@ -146,14 +136,21 @@ def sinc(x: Term) -> Term:
     return x.eq(0).select(1, angle.call("sin") / angle)
 
 
-@formula
-def logit(x: Term) -> Term:
-    return (x / (1 - x)).log()
+class Logit(Differentiated):
+    def compute(self, *terms: Term) -> Term:
+        return (terms[0] / (1 - terms[0])).log()
+
+    def slope(self, x: Term, out: Term) -> Term:
+        return ((x < 0) | (x > 1)).select(math.nan, 1 / (x * (1 - x)).call("abs"))
 
 
-@formula
-def entr(x: Term) -> Term:
-    return (x < 0).select(-math.inf, x.eq(0).select(0, -x * x.log()))
+class Entr(Differentiated):
+    def compute(self, *terms: Term) -> Term:
+        (x,) = terms
+        return (x < 0).select(-math.inf, x.eq(0).select(0, -x * x.log()))
+
+    def slope(self, x: Term, out: Term) -> Term:
+        return -1 - x.log()
 
 
 @formula

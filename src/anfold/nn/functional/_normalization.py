@@ -11,7 +11,7 @@ from anfold._core.ir import dtypes
 from anfold._core.ir.layout import Ints
 from anfold._core.ops.nonlinearities import RmsNorm
 from anfold._core.ops.normalization import BatchNorm, GroupNorm, LayerNorm, Standardize
-from anfold._core.ops.statistics import MoveStatistics
+from anfold._core.ops.running_statistics import MoveStatistics
 from anfold._core.support.errors import error
 from anfold.nn.functional._checks import Sizes, check_floats, check_tensors, number, whole
 from anfold.nn.functional._resampling import pad
