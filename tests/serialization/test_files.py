@@ -209,3 +209,10 @@ def test_training_resumes_bit_for_bit_in_a_new_process(tmp_path, mode):
         describe(anfold.load(tmp_path / name)) for name in ("first-2", "first-4", "resumed-4")
     )
     assert resumed == straight != halfway
+
+
+def test_a_state_dict_keeps_its_versions(tmp_path):
+    state = anfold.nn.Linear(1, 1).state_dict()
+    state._metadata[""] = {"version": 7}
+    anfold.save({"model": state}, tmp_path / "model")
+    assert anfold.load(tmp_path / "model")["model"]._metadata == state._metadata

@@ -83,7 +83,7 @@ def load(f: File, map_location: Any = None, *, weights_only: bool | None = None)
 
 def _placement(map_location: Any) -> Callable[[str], Any]:
     if map_location is None or isinstance(map_location, Mapping):
-        return lambda saved: (map_location or {}).get(saved, saved)
+        return lambda saved: (map_location or {}).get(saved, saved.partition(":")[0])  # a process has one GPU
     if callable(map_location):
         raise error(NotImplementedError, "load", "map_location must be a device or a dict, not a function")
     device = api.device(map_location)

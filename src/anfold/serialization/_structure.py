@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -45,7 +46,9 @@ class Encoder:
                 return value.item()
             case Mapping():
                 inner = [((*path, key), key, entry) for key, entry in value.items()]
-                return {"dict": [[self.encode(key, place), self.encode(entry, place)] for place, key, entry in inner]}
+                data = {"dict": [[self.encode(key, place), self.encode(entry, place)] for place, key, entry in inner]}
+                versions = getattr(value, "_metadata", None) if isinstance(value, OrderedDict) else None
+                return data if versions is None else data | {"metadata": self.encode(versions, (*path, "_metadata"))}
             case list() | tuple() | set() | frozenset():
                 entries = [self.encode(entry, (*path, number)) for number, entry in enumerate(value)]
                 return next(({tag: entries} for tag, kind in _COLLECTIONS.items() if isinstance(value, kind)), entries)
@@ -90,6 +93,10 @@ class Decoder:
                 return self.tensor(name, device).detach().requires_grad_(requires_grad)
             case {"numpy": str(name)}:
                 return self._read(name)
+            case {"dict": list(pairs), "metadata": dict(versions)}:
+                state = OrderedDict(self.decode({"dict": pairs}, depth))
+                vars(state)["_metadata"] = self.decode(versions, depth + 1)
+                return state
             case {"dict": list(pairs)}:
                 return {self.decode(key, depth + 1): self.decode(entry, depth + 1) for key, entry in pairs}
             case {"bytes": str(text)}:
