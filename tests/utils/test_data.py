@@ -216,3 +216,9 @@ os._exit(0)
 def test_bad_input(fw, kind, make):
     with pytest.raises(kind):
         make(fw.utils.data, fw)
+
+
+@pytest.mark.parametrize("name", ["batch_size", "sampler", "drop_last"])
+def test_a_setting_that_would_be_ignored_cannot_be_changed(name):
+    with pytest.raises(ValueError, match=name):
+        setattr(anfold.utils.data.DataLoader(range(4)), name, 2)

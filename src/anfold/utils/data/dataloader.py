@@ -79,6 +79,11 @@ class DataLoader(Generic[_T]):
         self.pin_memory, self.in_order = pin_memory, in_order
         self._workers: Workers | None = None
 
+    def __setattr__(self, name: str, value: object) -> None:
+        built_in = name in ("batch_size", "sampler", "drop_last") and hasattr(self, "_workers")
+        _require(not built_in, f"{name} should not be set after the loader is made. Make another")
+        super().__setattr__(name, value)
+
     def __len__(self) -> int:
         return len(self._order())
 
