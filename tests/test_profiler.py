@@ -26,8 +26,6 @@ def test_counts_kernels_compilations_and_memory(tmp_path):
 
 
 def test_refuses_what_it_cannot_do():
-    with pytest.raises(NotImplementedError, match="activities"):
-        profile(activities=[ProfilerActivity.CUDA])
     with pytest.raises(RuntimeError, match="not running"):
         profile().stop()
     with pytest.raises(ValueError, match="cannot sort by"):

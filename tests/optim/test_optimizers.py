@@ -254,3 +254,11 @@ def test_state_of_the_wrong_shape_is_refused(jit):
     optimizer.state[weight]["momentum_buffer"] = anfold.zeros(5)
     with pytest.raises(RuntimeError, match=r"shape \[3, 5\] has a momentum_buffer of shape \[5\]"):
         train(anfold, jit(training_step([weight], optimizer)), 1)
+
+
+@pytest.mark.parametrize("fw", [torch, anfold])
+def test_adamw_stays_decoupled_after_loading_the_state_of_adam(fw):
+    weights = [fw.zeros(1, requires_grad=True)]
+    optimizer = fw.optim.AdamW(weights)
+    optimizer.load_state_dict(fw.optim.Adam(weights).state_dict())
+    assert optimizer.param_groups[0]["decoupled_weight_decay"]

@@ -284,3 +284,9 @@ def test_a_leaf_made_inside(jit):
     assert x.is_leaf and x.requires_grad and x.grad.item() == 6
     with pytest.raises(RuntimeError, match="new leaf"):
         af.jit(lambda: (w := af.ones(1, requires_grad=True), w * 2))()
+
+
+def test_only_what_neither_branch_uses_has_no_gradient_under_jit():
+    operands = [T(1.0, requires_grad=True) for _ in range(3)]
+    af.jit(lambda *xs: af.cond(xs[0] > 0, lambda a, b, c: a * 2, lambda a, b, c: b * 3, xs).backward())(*operands)
+    assert [x.grad if x.grad is None else x.grad.item() for x in operands] == [2, 0, None]

@@ -1,6 +1,8 @@
 """Python state that a jitted function must not freeze."""
 
+import array
 import collections
+import contextvars
 import cProfile
 import dataclasses
 import functools
@@ -9,7 +11,9 @@ import math
 import os
 import random
 import sys
-from types import SimpleNamespace
+import threading
+import weakref
+from types import MappingProxyType, ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -105,6 +109,56 @@ def set_first(holder):
     holder[0] = 5
 
 
+def optional_through_a_local(holder):
+    local = holder
+    return getattr(local, "scale", 1)
+
+
+def caught(holder):
+    local = holder
+    try:
+        return local.scale
+    except AttributeError:
+        return 1
+
+
+def matched(holder):
+    match holder:
+        case SimpleNamespace(scale=found):
+            return found
+
+
+def imported(_):
+    from imported_settings import scale
+
+    return scale
+
+
+def importable():
+    module = sys.modules["imported_settings"] = ModuleType("imported_settings")
+    module.scale = 1
+    return module
+
+
+def with_view(make, view):
+    def made():
+        target = make()
+        return SimpleNamespace(target=target, view=view(target))
+
+    return made
+
+
+def reloadable(scale=1):
+    return scale
+
+
+def subclass(base, **attributes):
+    return lambda: type("Subclass", (base,), attributes)()
+
+
+NAME = "scale"
+
+
 @pytest.mark.parametrize(
     ("make", "read", "change"),
     [
@@ -130,6 +184,30 @@ def set_first(holder):
         (lambda: {1}, max, lambda s: s.add(5)),
         (lambda: np.ones(1, np.int64), lambda s: T(s)[0], set_first),
         (lambda: functools.partial(through_a_local, Settings()), lambda s: s(), lambda s: set_scale(s.args[0])),
+        (SimpleNamespace, lambda s: getattr(s, "scale", 1), set_scale),
+        (SimpleNamespace, lambda s: 1 + 4 * hasattr(s, "scale"), set_scale),
+        (SimpleNamespace, optional_through_a_local, set_scale),
+        (SimpleNamespace, caught, set_scale),
+        (lambda: T(0), lambda s: getattr(s, "scale", 1), set_scale),
+        (Settings, lambda s: getattr(s, NAME), set_scale),
+        (Settings, lambda s: getattr(s, f"sca{NAME[3:]}"), set_scale),
+        (lambda: SimpleNamespace(scale=1), matched, set_scale),
+        (importable, imported, set_scale),
+        (threading.local, lambda s: getattr(s, "scale", 1), set_scale),
+        (threading.Event, lambda s: 1 + 4 * s.is_set(), lambda s: s.set()),
+        (lambda: contextvars.ContextVar("scale"), lambda s: s.get(1), lambda s: s.set(5)),
+        (lambda: bytearray([1]), lambda s: s[0], set_first),
+        (lambda: array.array("q", [1]), lambda s: s[0], set_first),
+        (lambda: collections.OrderedDict({1: 0, 5: 0}), lambda s: next(iter(s)), lambda s: s.move_to_end(1)),
+        (lambda: {Settings(): 0}, lambda s: sum(key.scale for key in s), lambda s: set_scale(*s)),
+        (lambda: np.array([Settings()]), lambda s: s[0].scale, lambda s: set_scale(s[0])),
+        (with_view(lambda: {0: 1}, MappingProxyType), lambda s: s.view[0], lambda s: set_first(s.target)),
+        (with_view(lambda: {0: 1}, dict.values), lambda s: sum(s.view), lambda s: set_first(s.target)),
+        (with_view(Settings, weakref.ref), lambda s: s.view().scale, lambda s: set_scale(s.target)),
+        (lambda: functools.partial(sum, [1]), lambda s: s(), lambda s: set_first(s.args[0])),
+        (subclass(dict, scale=1), through_a_local, set_scale),
+        (subclass(nn.Module, scale=1), through_a_local, lambda s: set_scale(type(s))),
+        (lambda: reloadable, lambda s: s(), lambda s: setattr(s, "__defaults__", (5,))),
     ],
 )
 def test_state_behind_attributes_and_subscripts(make, read, change):
@@ -138,6 +216,47 @@ def test_state_behind_attributes_and_subscripts(make, read, change):
     assert [f(T(1)).item() for _ in range(2)] == [1, 1]
     change(holder)
     assert [f(T(1)).item() for _ in range(2)] == [5, 5] and traces() == before + 2
+
+
+def test_a_method_that_is_replaced_on_its_class():
+    class Layer(nn.Module):
+        def forward(self, x):
+            return x
+
+    f = af.jit(nn.Sequential(Layer()))
+    assert f(T(1)).item() == 1
+    Layer.forward = lambda self, x: x * 5
+    assert f(T(1)).item() == 5
+
+
+def test_writes_by_name_and_to_numpy_happen_on_every_call(jit):
+    holder, elements = Settings(), np.zeros(1)
+    by_name, to_numpy = jit(lambda: setattr(holder, NAME, 5)), jit(lambda: elements.fill(5))
+    for _ in range(3):
+        holder.scale = elements[0] = 1
+        by_name(), to_numpy()
+        assert holder.scale == elements[0] == 5
+
+
+def test_a_branch_must_not_assign():
+    holder, count = Settings(), 0
+
+    def by_attribute():
+        holder.scale = 5
+
+    def by_variable():
+        nonlocal count
+        count = 5
+
+    def to_its_own():
+        set_scale(Settings())
+
+    f = af.jit(lambda x, branch: af.cond(x < 0, branch, lambda: None))
+    for branch in (by_attribute, by_variable):
+        with pytest.raises(RuntimeError, match="in a branch of cond"):
+            f(T(1), branch)
+    f(T(1), to_its_own)
+    assert (holder.scale, count) == (1, 0)
 
 
 def test_what_the_function_does_not_read_causes_no_trace():

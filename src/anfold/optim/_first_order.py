@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from anfold._core.differentiation.mode import grad_mode
-from anfold._core.frontend import api
+from anfold._core.frontend.building import repeated
 from anfold._core.frontend.promotion import Operand, convert
 from anfold._core.frontend.tensor import Tensor, apply_in_place
 from anfold._core.ir.dtypes import float32, float64
 from anfold._core.ops.updates import AdagradUpdate, AdamUpdate, AdamwUpdate, OptimizerUpdate, RmspropUpdate, SgdUpdate
 from anfold._core.support.errors import error
-from anfold._core.tracing.protocols import outside_trace
+from anfold._core.tracing.protocols import outside_trace, unwatched
 from anfold.optim.optimizer import Optimizer, ParamsT
 
 Group = dict[str, Any]
@@ -51,6 +51,7 @@ class _FirstOrder(Optimizer):
                 self._step_group(group)
         return loss
 
+    @unwatched
     def _step_group(self, group: Group) -> None:
         update, numbers = self._plan(group, bool(group["maximize"]), bool(group["weight_decay"] != 0))
         settings = [_as_setting(number) for number in (group["weight_decay"], *numbers)]
@@ -70,8 +71,8 @@ class _FirstOrder(Optimizer):
         with outside_trace(functools.partial(self._forget, parameter, list(values))):
             state = self.state[parameter]
             for name, value in values.items():
-                shape, dtype = ((), float32) if name == "step" else (parameter.shape, parameter.dtype)
-                state[name] = api.full(shape, value, dtype=dtype, device=parameter.device).clone()
+                shape, dtype = ((), float32) if name == "step" else (parameter._shape, parameter._dtype)
+                state[name] = repeated(value, dtype, shape, parameter)
         return [state[name] for name in names]
 
     def _forget(self, parameter: Tensor, names: Sequence[str]) -> None:
@@ -184,6 +185,12 @@ class AdamW(Adam):
             fused=fused,
             decoupled_weight_decay=True,
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The state may be one that `Adam` saved."""
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True
 
 
 class RMSprop(_FirstOrder):

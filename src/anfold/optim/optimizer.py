@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.support.errors import error
-from anfold._core.tracing.protocols import note_module, optimizer_step
+from anfold._core.tracing.protocols import note_module, optimizer_step, unwatched
 
 __all__ = ["Optimizer", "ParamsT", "required"]
 
@@ -73,6 +73,7 @@ class Optimizer:
         """Update the parameters. `closure` computes the loss and its gradients, and its result is returned."""
         raise error(NotImplementedError, type(self).__name__, "does not define step")
 
+    @unwatched
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients of all parameters, or else fill them with zeros."""
         note_module(self)

@@ -74,7 +74,7 @@ def difference(old: tuple[Any, ...], new: Arguments) -> str:
     strides = leaf._layout and _strides(leaf._layout)
     laid_out = f" and strides {list(strides)}" if strides else ""
     return (
-        f"argument {place} is now a {leaf._type} {'on cuda:0 ' * leaf._on_gpu}{HISTORIES[history_kind(leaf)]}{laid_out}"
+        f"argument {place} is now a {leaf._type} {'on cuda ' * leaf._on_gpu}{HISTORIES[history_kind(leaf)]}{laid_out}"
     )
 
 

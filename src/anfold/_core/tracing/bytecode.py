@@ -3,8 +3,13 @@
 import dis
 import functools
 import inspect
+import itertools
 from types import CodeType
 from typing import Any, NamedTuple
+
+_BY_NAME = frozenset({"getattr", "hasattr", "setattr", "delattr", "attrgetter"})
+_JOINING = ("FORMAT", "BINARY_OP", "LOAD_METHOD")
+_ALL_AT_ONCE = frozenset({"vars", "__dict__", "asdict", "astuple"})
 
 
 class Chain(NamedTuple):
@@ -13,14 +18,16 @@ class Chain(NamedTuple):
     scope: str  # "global", "cell" or "argument"
     name: str
     steps: tuple[tuple[bool, Any], ...]  # whether each is an attribute, and its name or key
+    reflected: bool = False  # any attribute of the object at its end may be read
 
 
 class Reads(NamedTuple):
     chains: tuple[Chain, ...]
     attributes: frozenset[str]  # read from something that no chain names, such as a local variable
     methods: frozenset[str]  # the same, but called at once
+    optional: frozenset[str]  # attributes that it looks for, and may not find
     strings: frozenset[str]
-    reflects: bool  # whether it may read all attributes of an object at once
+    imports: frozenset[str]  # with leading dots if they are relative
 
 
 @functools.lru_cache(maxsize=4096)
@@ -33,6 +40,8 @@ def reads_of(code: CodeType) -> Reads:
     chains: dict[Chain, None] = {}
     attributes: set[str] = set()
     methods: set[str] = set()
+    imports: set[str] = set()
+    reflects = not _ALL_AT_ONCE.isdisjoint(code.co_names) or any(each.opname == "MATCH_CLASS" for each in instructions)
     place = 0
     while place < len(instructions):
         instruction, place = instructions[place], place + 1
@@ -40,20 +49,36 @@ def reads_of(code: CodeType) -> Reads:
         if opname.endswith(("_ATTR", "_METHOD")):
             calls = opname.endswith("_METHOD") or "NULL" in instruction.argrepr
             (methods if calls else attributes).add(instruction.argval)
+        elif opname == "IMPORT_FROM":
+            attributes.add(instruction.argval)
+        elif opname == "IMPORT_NAME":
+            dots = "." * (instructions[place - 3].argval or 0)
+            imports.update([dots + instruction.argval, dots + instruction.argval.partition(".")[0]])
         elif opname.endswith(("_GLOBAL", "_DEREF")) or "LOAD_FAST" in opname:
-            names = _names(instruction)
+            names, before = _names(instruction), instructions[place - 2]
+            by_name = before.opname == "LOAD_GLOBAL" and before.argval in _BY_NAME
             for position, name in enumerate(names, 1):
                 if scope := "global" if opname.endswith("_GLOBAL") else scopes.get(name):
                     steps: list[tuple[bool, Any]] = []
                     if position == len(names) and name not in rebound:
                         place = _follow(instructions, place, steps)
-                    chains[Chain(scope, name, tuple(steps))] = None
+                    computed = by_name and (position < len(names) or not _is_literal_name(instructions, place))
+                    chains[Chain(scope, name, tuple(steps), reflects or computed)] = None
     constants = [each for constant in code.co_consts for each in (constant if type(constant) is tuple else [constant])]
     strings = frozenset(constant for constant in constants if isinstance(constant, str))
-    if {"getattr", "hasattr"} & set(code.co_names):
-        attributes |= strings
-    reflects = not {"vars", "__dict__", "asdict", "astuple"}.isdisjoint(code.co_names)
-    return Reads(tuple(chains), frozenset(attributes), frozenset(methods), strings, reflects)
+    identifiers = frozenset(filter(str.isidentifier, strings))
+    optional = frozenset() if _BY_NAME.isdisjoint(code.co_names) else identifiers
+    if "AttributeError" in code.co_names:
+        optional |= attributes | methods
+    if "globals" in code.co_names:
+        chains |= {Chain("global", name, ()): None for name in sorted(identifiers)}
+    return Reads(tuple(chains), frozenset(attributes), frozenset(methods), optional, strings, frozenset(imports))
+
+
+def _is_literal_name(instructions: list[dis.Instruction], place: int) -> bool:
+    """Whether the argument that starts at `place` is a constant, rather than a string that is put together."""
+    rest = itertools.takewhile(lambda name: "CALL" not in name, (each.opname for each in instructions[place:]))
+    return instructions[place].opname == "LOAD_CONST" and not any(name.startswith(_JOINING) for name in rest)
 
 
 def _stores_variable(instruction: dis.Instruction) -> bool:

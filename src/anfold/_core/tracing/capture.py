@@ -3,37 +3,50 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 from anfold._core.backends.arrays import Array, empty, form_of
 from anfold._core.differentiation.tape import Edge, Tracked, now
-from anfold._core.frontend.cells import Cell
-from anfold._core.frontend.host_scalars import HostScalar
+from anfold._core.frontend.cells import Cell, RandomCell
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.extents import known
 from anfold._core.ir.graph import Value
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.types import TensorType
 from anfold._core.support.collector import collector_paused
+from anfold._core.support.interrupts import InterruptsHeld
 from anfold._core.tracing.arguments import Arguments, stand_in
 from anfold._core.tracing.calls import Differentiable
 from anfold._core.tracing.effects import Planner
-from anfold._core.tracing.guards import Probe, Snapshot
+from anfold._core.tracing.guards import Snapshot
 from anfold._core.tracing.handles import Aliasing, Handles, Places, Replaced
 from anfold._core.tracing.subgraphs import Histories, Operand, Subgraph, side_effect_error, subgraph_of, type_of
 from anfold._core.tracing.trace import Trace, refusal
 from anfold._core.tracing.trees import flatten, unflatten
+from anfold._core.tracing.turns import restoring, tracing
 from anfold._core.tracing.variant import Tape, Variant
+from anfold._core.tracing.watcher import Change, may_interrupt
 
 
-@collector_paused()  # also so that its callbacks and finalisers are not taken for the traced function's doing
 def capture(
     function: Callable[..., Any], arguments: Arguments, use_stand_ins: bool, undo: list[Callable[[], object]]
 ) -> Variant:
     """Trace `function`, leaving everything as it was but for the lasting state whose removal is added to `undo`."""
+    # The collector's callbacks and finalisers would be taken for the traced function's doing.
+    with tracing.lock, InterruptsHeld(may_interrupt), collector_paused():
+        return _capture(function, arguments, use_stand_ins, undo)
+
+
+def _capture(
+    function: Callable[..., Any], arguments: Arguments, use_stand_ins: bool, undo: list[Callable[[], object]]
+) -> Variant:
     trace = Trace()
     trace.undo = undo
     trace.watcher.roots += [function, *[leaf for leaf in arguments.leaves if not isinstance(leaf, Tensor)]]
+    if isinstance(function, FunctionType | partial):
+        trace.watcher.expose(function, "the function")
     inputs = [trace.new_input(tensor._type, tensor._on_gpu) for tensor in arguments.tensors] if use_stand_ins else []
     given = list(map(stand_in, arguments.tensors, inputs)) if use_stand_ins else arguments.tensors
     trace.floor = now()  # the stand-ins' histories are outside
@@ -43,29 +56,32 @@ def capture(
     places = Places(trace, given)
     planner = Planner(trace, places, inputs)
     stand_ins = {id(tensor) for tensor in given[: len(inputs)]}
+    final: list[Change] | None = None
 
-    def settle() -> list[tuple[Probe | Snapshot, Any]]:
-        trace.watcher.settle(lambda value: id(value) in stand_ins or _is_traced(trace, value))
-        return trace.watcher.changes()
+    def settle() -> list[Change]:
+        return trace.watcher.settle(lambda tensor: id(tensor) in stand_ins or trace.is_new(tensor))
 
-    try:
-        with trace.active():
-            with trace.watcher.watching():
-                result = _call(function, arguments, given)
-            changes = settle()
-            replaced = [found for change in changes if (found := Replaced.of(*change))]
-            for tensor in [tensor for each in replaced for tensor in each.tensors]:
-                trace.note(tensor)
-            planner.plan(result, changes)
-            histories = Histories(trace, [output.edge for output in planner.outputs])
-            planner.check_leaves()
-            subgraph = _subgraph(trace, planner.outputs, histories)
-            if late := _labelled(settle()) - _labelled(changes):
-                raise side_effect_error(f"a change to {min(late)[0]}")
-    finally:
+    def restore() -> None:
         trace.script.recording = False
-        for location, _ in settle():
+        for location, _ in settle() if final is None else final:
             location.write(location.before)
+
+    with restoring(restore), trace.active():
+        with trace.watcher.watching():
+            result = _call(function, arguments, given)
+        changes = settle()
+        if labels := trace.watcher.changed_in_branch():
+            raise refusal(f"changing {labels[0]} in a branch of cond", "Return the new value, or write into a tensor")
+        replaced = [found for change in changes if (found := Replaced.of(*change))]
+        for tensor in [tensor for each in replaced for tensor in each.tensors]:
+            trace.note(tensor)
+        planner.plan(result, changes)
+        histories = Histories(trace, [output.edge for output in planner.outputs])
+        planner.check_leaves()
+        subgraph = _subgraph(trace, planner.outputs, histories)
+        if histories.followed and (late := _labelled(settle()) - _labelled(changes)):
+            raise side_effect_error(f"a change to {min(late)[0]}")
+        final = changes
     return _variant(trace, places, planner, subgraph, histories, arguments.tensors, inputs, replaced)
 
 
@@ -80,11 +96,7 @@ def _call(function: Callable[..., Any], arguments: Arguments, given: Sequence[Te
     return result
 
 
-def _is_traced(trace: Trace, value: object) -> bool:
-    return isinstance(value, HostScalar) or (isinstance(value, Tensor) and trace.is_new(value))
-
-
-def _labelled(changes: Sequence[tuple[Probe | Snapshot, Any]]) -> set[tuple[str, int]]:
+def _labelled(changes: Sequence[Change]) -> set[tuple[str, int]]:
     return {(at.label, len(new) if isinstance(at, Snapshot) else id(new)) for at, new in changes}
 
 
@@ -121,7 +133,7 @@ def _variant(
         new_leaves = [port for port, edge in enumerate(ports) if edge[0].order > trace.floor]
         followed = [output for output, edge in enumerate(edges) if histories.leaves_trace(edge)]
         tape = Tape(Differentiable(graph, len(ports)), places.of_histories(ports), new_leaves, followed)
-    stream = trace.watcher.advanced_stream()
+    advanced = trace.watcher.unrepeatable()
     return Variant(
         graph=graph if tape is None else tape.function.graph,
         state=[anchors[cell] for cell in cells],
@@ -133,7 +145,8 @@ def _variant(
         handles=Handles(trace, places, arguments, len(inputs), replaced),
         effects=effects,
         tape=tape,
-        single_use=f"it draws from {stream}" if stream else planner.single_use,
+        draws=any(isinstance(cell, RandomCell) for cell in trace.written),
+        single_use=f"it draws from or writes to {advanced}" if advanced else planner.single_use,
         freed=[output for output, edge in enumerate(edges) if histories.is_freed(edge)],
     )
 

@@ -44,7 +44,7 @@ class _Branch:
     def __init__(self, parent: Trace, function: Callable[..., Any], operands: Sequence[Any]) -> None:
         self.trace = Trace(parent)
         self.leaves: list[Any] = []
-        with self.trace.active():
+        with self.trace.active(), parent.watcher.branch():
             self.structure = flatten(function(*operands), self.leaves)
             self.results = [leaf._tracked() for leaf in self.leaves if isinstance(leaf, Tensor)]
             for tensor, before, _ in self.trace.changed.values():

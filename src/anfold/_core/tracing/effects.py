@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from anfold._core.backends.arrays import Array
+from anfold._core.backends.arrays import Array, on_host
 from anfold._core.differentiation.engine import nodes_above
 from anfold._core.differentiation.mode import grad_mode
 from anfold._core.differentiation.tape import Edge, Leaf, Tracked
-from anfold._core.frontend.cells import Step, steps_between
+from anfold._core.frontend.cells import Step, steps_between, with_places
 from anfold._core.frontend.host_scalars import HostScalar
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.graph import Value
@@ -33,6 +33,7 @@ class Recipe(NamedTuple):
     output: int | None  # holds its elements, unless it has an owner, and carries its history
     owner: int | None = None  # refers to the handle whose cell it shares
     view: Step | None = None  # from that cell's value, or from the owner's if that is an argument with a stand-in
+    places: tuple[int, ...] = ()  # the outputs that hold the places of that view's steps
 
 
 class Tree(NamedTuple):
@@ -78,12 +79,14 @@ class Effects:
     ) -> Any:
         handles: list[Any] = tensors + [None] * len(self.recipes)
         for number in reversed(range(len(self.recipes))):
-            kind, type, layout, output, owner, view = self.recipes[number]
+            kind, type, layout, output, owner, view, places = self.recipes[number]
             if owner is None:
                 handle = kind._wrap(arrays[output], edges[output])  # type: ignore[index]
             else:
                 handle = kind._alias(handles[owner])
                 handle._type, handle._edge = type, None if output is None else edges[output]
+                if places and layout is not None:
+                    view, layout = with_places(view, layout, [on_host(arrays[place]).item() for place in places])
                 if 0 <= owner < self.proxied:
                     view, layout = _through(handles[owner], view, layout)
                 handle._view = view
@@ -222,7 +225,9 @@ class Planner:
             if tracked.edge is not None and isinstance(tracked.edge[0], Leaf):
                 self.effects.leaves.append(~number)
             output = self._output(tracked) if owner is None or tracked.edge is not None else None
-            recipes.append(Recipe(type(tensor), tensor._type, tensor._layout, output, owner, tensor._view))
+            steps = [] if owner is None else steps_between(None, tensor._view)
+            places = tuple(self._output(Tracked(step.place)) for step in steps if step.place is not None)
+            recipes.append(Recipe(type(tensor), tensor._type, tensor._layout, output, owner, tensor._view, places))
             if owner is not None and base is not None and (id(base) in self._numbers or not trace.is_new(base)):
                 self.effects.bases.append((~number, self._refer(base)))
         recipes += hidden

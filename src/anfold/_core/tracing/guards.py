@@ -12,7 +12,6 @@ from types import BuiltinMethodType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from anfold._core.frontend.tensor import Tensor
 
@@ -56,6 +55,7 @@ class Snapshot(NamedTuple):
     container: Any
     before: list[Any]
     label: str
+    ordered: bool = True  # off for an object's attributes
 
     def read(self) -> list[Any]:
         return list(self.container)
@@ -66,6 +66,14 @@ class Snapshot(NamedTuple):
     def write(self, members: list[Any]) -> None:
         self.container.clear()
         (self.container.update if isinstance(self.container, set) else self.container.extend)(members)
+
+
+class Gauge(NamedTuple):
+    """State that can be read but not put back, such as the bytes of a NumPy array."""
+
+    read: Callable[[], object]
+    before: object
+    label: str
 
 
 class _Identity:
@@ -124,13 +132,11 @@ def shown(value: Any) -> str:
 
 
 class Guards:
-    def __init__(
-        self, probes: Iterable[Probe], snapshots: Iterable[Snapshot], arrays: Iterable[tuple[NDArray[Any], bytes, str]]
-    ) -> None:
-        self._probes, self._snapshots, self._arrays = list(probes), list(snapshots), list(arrays)
+    def __init__(self, probes: Iterable[Probe], snapshots: Iterable[Snapshot], gauges: Iterable[Gauge]) -> None:
+        self._probes, self._snapshots, self._gauges = list(probes), list(snapshots), list(gauges)
         self._containers = [snapshot.container for snapshot in self._snapshots]
         self._lengths = [len(snapshot.before) for snapshot in self._snapshots]
-        self._sequences = [each for each in self._containers if not isinstance(each, dict)]
+        self._sequences = [each.container for each in self._snapshots if each.ordered and each.before]
         self._groups = []
         for reader in dict.fromkeys(probe.reader for probe in self._probes):
             _, holders, keys, _, _ = zip(*[probe for probe in self._probes if probe.reader is reader])
@@ -140,8 +146,9 @@ class Guards:
     def hold(self) -> bool:
         if list(map(len, self._containers)) != self._lengths:
             return False
-        if any(array.tobytes() != before for array, before, _ in self._arrays):
-            return False
+        for read, before, _ in self._gauges:
+            if read() != before:
+                return False
         try:
             found = list(chain.from_iterable(self._sequences))
             for reader, holders, keys in self._groups:
@@ -163,7 +170,7 @@ class Guards:
         for snapshot in self._snapshots:
             if snapshot.changed():
                 return f"the members of {snapshot.label} changed"
-        for array, contents, label in self._arrays:
-            if array.tobytes() != contents:
-                return f"the elements of {label} changed"
+        for read, reading, label in self._gauges:
+            if read() != reading:
+                return f"the state of {label} changed"
         return None

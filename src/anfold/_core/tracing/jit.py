@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import threading
 import warnings
 from collections import deque
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast, overload
 
 from anfold._core.compiler.program import Program
 from anfold._core.differentiation.mode import mode
+from anfold._core.frontend.cells import drawing
 from anfold._core.support.counters import counters
 from anfold._core.support.errors import StaleTraceError, error, user_line
 from anfold._core.support.lru import LruCache
@@ -19,8 +20,9 @@ from anfold._core.support.settings import settings
 from anfold._core.tracing.arguments import Arguments, difference, take_apart
 from anfold._core.tracing.capture import capture
 from anfold._core.tracing.checking import check_same
+from anfold._core.tracing.objects import is_module
+from anfold._core.tracing.turns import Turn, tracing
 from anfold._core.tracing.variant import Match, Variant
-from anfold._core.tracing.watcher import is_module
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,9 +31,8 @@ VARIANTS_PER_SIGNATURE = 8  # room for training and evaluation, with and without
 TRACES_BEFORE_WARNING = 8  # more than ordinary training loops need
 REASONS_KEPT = 32
 MOST_RETRIES = 4  # each puts one stale assumption right, and a step makes at most one for each backward
+_NO_LOCK = contextlib.nullcontext()
 _MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-
-_tracing = threading.RLock()  # a trace puts stand-ins into optimisers, which no other trace must meet
 
 
 class Jitted:
@@ -47,7 +48,7 @@ class Jitted:
         self._variants: LruCache[list[Variant]] = LruCache(SIGNATURES_PER_FUNCTION)  # the last one used comes first
         self._last_key: tuple[Any, ...] | None = None
         self._traces = 0
-        self._lock = threading.RLock()
+        self._turn = Turn()
 
     @property
     def _retrace_reasons(self) -> list[str]:
@@ -66,10 +67,11 @@ class Jitted:
 
     def _call(self, arguments: Arguments, retries: int) -> Any:
         undo: list[Callable[[], object]] = []
-        with self._lock:
+        with self._turn.lock:
             try:
                 variant, tensors, numbers = self._match(arguments, undo)
-                result = variant.run(tensors, numbers)
+                with drawing if variant.draws else _NO_LOCK:
+                    result = variant.run(tensors, numbers, undo.clear)
             except BaseException as failure:
                 for action in reversed(undo):
                     action()
@@ -90,8 +92,7 @@ class Jitted:
                 if place:
                     variants.insert(0, variants.pop(place))
                 if self._check or settings.check_traces:
-                    with _tracing:
-                        check_same(variant, capture(self.__wrapped__, arguments, variant.effects.proxied > 0, undo))
+                    check_same(variant, capture(self.__wrapped__, arguments, variant.effects.proxied > 0, undo))
                 return match
         match = self._trace(arguments, variants, not aliased, undo)
         if match.variant.aliasing.matters(match.tensors):
@@ -106,7 +107,7 @@ class Jitted:
         elif self._last_key is not None:
             self._note_retrace(difference(self._last_key, arguments))
         counters.traces += 1
-        with _tracing:
+        with tracing.lock:
             variant = capture(self.__wrapped__, arguments, use_stand_ins, undo)
             tensors = variant.handles.gather(arguments.tensors)
         assert tensors is not None

@@ -55,9 +55,9 @@ class Averages(list[Average]):
 
     def table(self, sort_by: str | None = None, row_limit: int = 100) -> str:
         """The slowest first. A negative `row_limit` shows every row."""
-        field = sort_by or "cpu_time_total"
+        field = (sort_by or "cpu_time_total").replace("device_", "cpu_").replace("cuda_", "cpu_")  # a row has one time
         if field not in ("count", "cpu_time", "cpu_time_total", "self_cpu_time_total"):
-            raise error(ValueError, "table", f"cannot sort by {field!r}: use count, cpu_time or cpu_time_total")
+            raise error(ValueError, "table", f"cannot sort by {sort_by!r}: use count, cpu_time or cpu_time_total")
         rows = sorted(self, key=lambda row: -getattr(row, field))[: row_limit if row_limit >= 0 else None]
         lines = [f"{'name':{NAME_WIDTH}} {'calls':>8} {'total ms':>10} {'each us':>10}"]
         for row in rows:
@@ -94,9 +94,7 @@ class profile:
     """Records every kernel and compilation, in any thread, between `start` and `stop` or inside a `with` block."""
 
     def __init__(self, *, activities: Iterable[ProfilerActivity] | None = None, profile_memory: bool = True) -> None:
-        """Peak memory costs nothing to record, so it is reported whatever `profile_memory` says."""
-        if ProfilerActivity.CUDA in (activities or ()):
-            raise error(NotImplementedError, "profile", "activities: only ProfilerActivity.CPU can be recorded")
+        """The kernels of both devices and the peak memory are recorded, whatever the arguments say."""
         self._recorder = _Recorder()
         self._peak_before = 0
         self.peak_memory = 0  # the most bytes that tensors, tapes and scratch memory held at once

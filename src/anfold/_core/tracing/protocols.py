@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from anfold._core.backends.arrays import Array
 from anfold._core.differentiation.mode import mode
@@ -12,8 +12,12 @@ from anfold._core.differentiation.tape import Tracked
 from anfold._core.frontend.host_scalars import HostScalar
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.tracing.guards import Snapshot, same
+from anfold._core.tracing.objects import holds_floats
 from anfold._core.tracing.trace import Trace, recording, refusal, running_trace
-from anfold._core.tracing.watcher import Watcher, holds_floats
+from anfold._core.tracing.turns import restoring
+from anfold._core.tracing.watcher import Watcher
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _MATH_FUNCTIONS = ("sqrt", "exp", "log", "pow", "sin", "cos")
 _NOTHING = contextlib.nullcontext()
@@ -26,13 +30,33 @@ def note_module(module: object) -> None:
     """
     trace: Any = mode.trace
     if trace is not None:
-        trace.watcher.expose(module, type(module).__name__)
+        _expose(trace.watcher, module, type(module).__name__)
 
 
 def optimizer_step(optimizer: Any) -> contextlib.AbstractContextManager[None]:
     """Inside, the floats of `optimizer.param_groups` are `HostScalar`s, and `optimizer.state` is state of the trace."""
     trace = running_trace()
     return _NOTHING if trace is None else _traced_step(trace.root, optimizer)
+
+
+def unwatched(function: F) -> F:
+    """Decorates a function that calls none of the user's code, and so is traced several times faster unwatched."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        trace = running_trace()
+        if trace is None:
+            return function(*args, **kwargs)
+        paused = trace.watcher.pause()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            trace.watcher.resume(paused)
+
+    return cast("F", call)
+
+
+_expose = unwatched(Watcher.expose)
 
 
 @contextlib.contextmanager
@@ -43,12 +67,8 @@ def outside_trace(undo: Callable[[], object]) -> Iterator[None]:
         yield
         return
     trace.root.undo.append(undo)
-    paused = trace.watcher.pause()
-    try:
-        with recording(None):
-            yield
-    finally:
-        trace.watcher.resume(paused)
+    with recording(None):
+        yield
 
 
 @contextlib.contextmanager
@@ -70,8 +90,9 @@ def refuse_in_trace(what: str, advice: str) -> None:
         raise refusal(what, advice)
 
 
-@contextlib.contextmanager
-def _traced_step(trace: Trace, optimizer: Any) -> Iterator[None]:
+@unwatched
+def _stand_ins(trace: Trace, optimizer: Any) -> list[tuple[dict[Any, Any], object, object, object]]:
+    """Watch an optimiser, and give each of its numbers as a dict, a key, the number and what is to stand in for it."""
     watcher = trace.watcher
     watcher.roots.append(optimizer)
     name = type(optimizer).__name__
@@ -87,6 +108,12 @@ def _traced_step(trace: Trace, optimizer: Any) -> Iterator[None]:
                 swapped += [] if stand_in is None else [(entries, key, value, stand_in)]
             elif not isinstance(value, HostScalar):
                 watcher.settings.discard((id(entries), key))
+    return swapped
+
+
+@contextlib.contextmanager
+def _traced_step(trace: Trace, optimizer: Any) -> Iterator[None]:
+    watcher, swapped = trace.watcher, _stand_ins(trace, optimizer)
     stepping, watcher.stepping = watcher.stepping, True
     try:
         for entries, key, _, stand_in in swapped:
@@ -114,6 +141,7 @@ def _stand_in(trace: Trace, entries: dict[Any, Any], key: object, kinds: tuple[t
     return None
 
 
+@unwatched
 def _accept_slots(watcher: Watcher, state: dict[Any, Any]) -> None:
     """Count the real tensors that were made outside the trace as having been there before it."""
 
@@ -142,8 +170,6 @@ def _math_on_host_scalars() -> Iterator[None]:
         return function(*operands) if scalar is None else scalar.derive(function, *operands)
 
     originals = {name: getattr(math, name) for name in _MATH_FUNCTIONS}
-    try:
+    with restoring(lambda: vars(math).update(originals)):
         vars(math).update({name: functools.partial(call, function) for name, function in originals.items()})
         yield
-    finally:
-        vars(math).update(originals)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from anfold._core.backends.arrays import Array, as_numpy
 from anfold._core.differentiation.engine import frontier, leading_to
-from anfold._core.differentiation.mode import Payload, Recorder, is_on_gpu, mode
+from anfold._core.differentiation.mode import Payload, Recorder, autocast_mode, grad_mode, is_on_gpu, mode
 from anfold._core.differentiation.tape import Edge, Entry, Hook, Leaf, TapeNode, Tracked, entry_for, now
 from anfold._core.frontend.cells import Cell, Step, escaped_error
 from anfold._core.frontend.host_scalars import HostScalar, Script
@@ -22,7 +23,9 @@ from anfold._core.ir.types import TensorType
 from anfold._core.ops.routines import Transfer, check_one_device, results_on_gpu
 from anfold._core.ops.sources import Constant
 from anfold._core.support.errors import Source, error, user_line
+from anfold._core.support.interrupts import deliver
 from anfold._core.support.settings import MAX_TRACED_OPS
+from anfold._core.tracing.turns import restoring
 from anfold._core.tracing.watcher import Watcher
 
 # What a graph input stands for: a real cell, a constant, the place of a host scalar, or an enclosing trace's value.
@@ -87,19 +90,17 @@ class Trace:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Inside, this thread's ops are recorded. Afterwards older handles are as they were."""
-        enabled = mode.grad
-        try:
-            with recording(self):
-                yield
-        finally:
-            mode.grad = enabled
-            for tensor, before, hooks in self.noted.values():
-                if id(tensor) in self.changed:
-                    vars(tensor).update(zip(_ATTRIBUTES, before))
-                if id(tensor) in self.changed or before.view is not None:
-                    tensor._cached = (None, None)
-                if before.edge is not None and self.parent is None:
-                    before.edge[0].hooks = hooks
+        with restoring(self._restore_handles), recording(self), grad_mode(mode.grad), autocast_mode(mode.autocast):
+            yield
+
+    def _restore_handles(self) -> None:
+        for tensor, before, hooks in self.noted.values():
+            if id(tensor) in self.changed:
+                vars(tensor).update(zip(_ATTRIBUTES, before))
+            if id(tensor) in self.changed or before.view is not None:
+                tensor._cached = (None, None)
+            if before.edge is not None and self.parent is None:
+                before.edge[0].hooks = hooks
 
     # Values
 
@@ -113,6 +114,7 @@ class Trace:
             )
         paused = self.watcher.pause()
         try:
+            deliver()
             emit.source = self._source or user_line()
             operands = [self.own(value) for value in values]
             if any_on_gpu := not self.on_gpu.isdisjoint(operands):
@@ -205,7 +207,7 @@ class Trace:
             self.remember(tensor)
 
     def remember(self, tensor: Tensor) -> None:
-        before = Fields(*[getattr(tensor, name) for name in _ATTRIBUTES])
+        before = Fields(*_read_attributes(tensor))
         hooks = () if before.edge is None else before.edge[0].hooks
         self.noted[id(tensor)] = Noted(tensor, before, hooks)
         if self.parent is not None and not self._is_siblings(before.cell):
@@ -269,6 +271,7 @@ class Trace:
 
 
 _ATTRIBUTES = tuple(f"_{name}" for name in Fields._fields)
+_read_attributes = operator.attrgetter(*_ATTRIBUTES)
 
 
 @contextlib.contextmanager

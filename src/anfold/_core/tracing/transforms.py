@@ -44,9 +44,8 @@ def value_and_grad(fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool =
             given = backward.grad(value, inputs, create_graph=nested, allow_unused=True)
             found = [backward.zeros(x._type, x._on_gpu) if dx is None else dx for x, dx in zip(inputs, given)]
         gradients = unflatten(structure, iter(found))
-        return result if nested else _detached(result, floor), gradients[0] if isinstance(argnums, int) else (
-            *gradients,
-        )
+        result = result if nested else _detached(result, floor)
+        return result, gradients[0] if isinstance(argnums, int) else tuple(gradients)
 
     return evaluate
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from anfold._core.backends.arrays import Array, Form, copy_from_numpy, form_of
+from anfold._core.backends.arrays import Array, Form, copy_from_numpy, empty, form_of
 from anfold._core.compiler.eager import copy_as, copy_into
 from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.compiler.program import Program
@@ -20,6 +21,7 @@ from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.dtypes import float64
 from anfold._core.ir.graph import Graph
 from anfold._core.ir.layout import Layout
+from anfold._core.support.interrupts import InterruptsHeld
 from anfold._core.support.lru import LruCache
 from anfold._core.tracing.calls import Call, Differentiable, Freed
 from anfold._core.tracing.effects import Effects
@@ -31,6 +33,9 @@ PROGRAMS_PER_TRACE = 8  # one for each arrangement in memory of the inputs
 _SCALAR = form_of(float64, Layout((), ()))
 _form = operator.attrgetter("form")
 _value = operator.attrgetter("value")
+_cell = operator.attrgetter("_cell")
+_buffer = operator.attrgetter("value.buffer")
+_pins_and_density = operator.attrgetter("value.buffer.pins", "value.form.dense")
 
 
 class Match(NamedTuple):
@@ -65,6 +70,7 @@ class Variant:
     effects: Effects
     tape: Tape | None
     freed: list[int]  # the outputs whose history the function has used up
+    draws: bool  # whether it advances a random generator
     single_use: str | None  # why it can serve no later call, if so
     program: Program | None = None  # the one that ran last
     _forms: list[Form] = field(default_factory=list)
@@ -89,23 +95,27 @@ class Variant:
             )
         return "an argument shares elements with another tensor, and one of them is changed"
 
-    def run(self, tensors: list[Tensor], numbers: list[Any]) -> Any:
+    def run(self, tensors: list[Tensor], numbers: list[Any], finished: Callable[[], object]) -> Any:
+        """Either all of the call happens, and then `finished` is called, or none of it does."""
         effects = self.effects
         self.handles.check_histories(tensors)
         for place, _, followed in effects.assigned:
             if followed:
                 tensors[place]._check_writable("jit")
-        cells = [tensors[place]._cell for place in self.state]
+        cells = list(map(_cell, map(tensors.__getitem__, self.state)))
         pinned = _make_writable(cells, len(effects.written))
         arrays = list(map(_value, cells))
         arrays += [tensor._read() for tensor in tensors[: effects.proxied]]
         arrays += self._scalar_arrays(numbers)
         arrays += self.constants
-        results = self._program_for(list(map(_form, arrays)))(arrays)
-        del arrays
-        result = effects.carry_out(tensors, results, self._histories(tensors, results), numbers)
-        for target, place in pinned:
-            copy_into(target, results[place])
+        program = self._program_for(list(map(_form, arrays)))
+        with InterruptsHeld():
+            results = program(arrays)
+            finished()
+            del arrays
+            result = effects.carry_out(tensors, results, self._histories(tensors, results), numbers)
+            for target, place in pinned:
+                copy_into(target, results[place])
         return result
 
     def _program_for(self, forms: list[Form]) -> Program:
@@ -141,15 +151,27 @@ class Variant:
         return edges
 
 
+def _ownership(cells: list[Cell]) -> set[object]:
+    """What decides whether cells can be overwritten, gathered without a Python step for each."""
+    references = map(sys.getrefcount, map(_value, cells)), map(sys.getrefcount, map(_buffer, cells))
+    return {*references[0], *references[1], *map(_pins_and_density, cells)}
+
+
+_SOLE_OWNERSHIP = _ownership([Cell(empty(_SCALAR))])
+
+
 def _make_writable(cells: list[Cell], count: int) -> list[tuple[Array, int]]:
     """Make sure that nothing else can read the first `count` cells.
 
     One whose memory another library holds is replaced by a copy, and is listed with its place to be written later.
     """
-    pinned = []
-    for place in range(count):
-        cell: Any = cells[place]
+    written: list[Any] = cells[:count]
+    for cell in written:
         cell.version += 1
+    if _ownership(written) == _SOLE_OWNERSHIP:
+        return []
+    pinned = []
+    for place, cell in enumerate(written):
         if cell.is_sole_owner() and cell.value.form.dense:
             continue
         array = cell.value

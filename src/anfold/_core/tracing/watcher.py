@@ -3,57 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
+import importlib.util
 import io
-import os
-import pickle
-import random
 import sys
-import sysconfig
+import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import (
-    BuiltinMethodType,
-    CodeType,
-    FrameType,
-    FunctionType,
-    MappingProxyType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-)
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from types import CodeType, FrameType, FunctionType, MemberDescriptorType, ModuleType
+from typing import Any, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
+from anfold._core.frontend.host_scalars import HostScalar
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.support.errors import PACKAGE_FOLDER
-from anfold._core.tracing.bytecode import Chain, reads_of
-from anfold._core.tracing.guards import MISSING, Guards, Probe, Reader, Snapshot, same, user_attributes
+from anfold._core.support.interrupts import deliver
+from anfold._core.tracing import objects
+from anfold._core.tracing.bytecode import Chain, Reads, reads_of
+from anfold._core.tracing.guards import MISSING, Gauge, Guards, Probe, Reader, Snapshot, same, user_attributes
+from anfold._core.tracing.objects import attributes_of, is_module, is_user_class, is_user_file
+
+Change: TypeAlias = tuple[Probe | Snapshot, Any]  # a watched place, and what it holds now
 
 _SEQUENCES = (list, set, deque)
-_ATOMS = (int, float, str, bytes, type(None), FunctionType, CodeType, type(MISSING))
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_ATOMS = (int, float, str, bytes, type(None), CodeType, type(MISSING))
 _APPENDERS = frozenset({"append", "appendleft", "extend", "add"})  # they read nothing of their container
-_LIBRARIES = (PACKAGE_FOLDER, os.path.dirname(np.__file__) + os.sep, "<frozen ")
-_GENERATED_IN = ("anfold.", "namedtuple_")  # generated constructors have no file, only the name of a module
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _STATELESS_MODULES = sys.stdlib_module_names - {"random"}
 _COMPUTED = object()
-SEARCH_LIMIT = 1024  # larger containers hold data, not the objects that a function counts in
-
-
-@functools.cache
-def is_user_file(file: str) -> bool:
-    if file.startswith(_STANDARD_LIBRARY):
-        return "-packages" in file and not file.startswith(_LIBRARIES)
-    return not file.startswith(_LIBRARIES)
-
-
-def is_module(value: object) -> bool:
-    return hasattr(type(value), "named_modules")
 
 
 class Watcher:
@@ -70,18 +45,22 @@ class Watcher:
         self.stepping = False
         self.settings: set[tuple[int, Any]] = set()  # optimisers' numbers, which are either fed anew or not used
         self.roots: list[object] = []  # what certainly outlives the trace, beside globals and classes
-        self._arrays: list[tuple[NDArray[Any], bytes, str]] = []
+        self._gauges: list[Gauge] = []
+        self._generators: list[Gauge] = []  # they need no guard if the trace has not drawn from them
         self._exposed: dict[int, object] = {}
         self._objects: list[tuple[object, str]] = []  # the exposed ones that have attributes
         self._attributes: set[str] = set()
         self._methods: set[str] = set()
+        self._optional: set[str] = set()
         self._lasting: dict[int, object] = {}  # holders that certainly outlive the trace
         self._appended: dict[int, str] = {}  # the attributes of modules that are appended to
         self._read: set[int] = set()
         self._closures: list[tuple[FrameType, dict[str, Any]]] = []
         self._importing: FrameType | None = None
-        self._streams: dict[int, tuple[Callable[[], bool], str]] = {}  # whether each has advanced, and its label
+        self._imports: set[str] = set()
+        self._iterators: dict[int, str] = {}  # with their labels
         self._entered: set[tuple[CodeType, int]] = set()
+        self._branched: dict[tuple[int, Any], str] = {}  # the places that a branch has changed, with their labels
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -94,6 +73,29 @@ class Watcher:
                 sys.setprofile(profiler)
             else:
                 profiler.enable()  # cProfile's, which is no function
+
+    @contextlib.contextmanager
+    def branch(self) -> Iterator[None]:
+        """What is changed inside is listed by `changed_in_branch`, if it turns out to last."""
+
+        def changed() -> dict[tuple[int, Any], tuple[str, Any]]:
+            cells = [(cell, cell.read()) for cell in _cells(self._closures[start:])]
+            return {
+                (id(at.holder), at.key) if isinstance(at, Probe) else (id(at.container), None): (at.label, new)
+                for at, new in self.changes() + [(cell, new) for cell, new in cells if not same(new, cell.before)]
+            }
+
+        start = len(self._closures)
+        before = changed()
+        yield
+        after = changed()
+        for place, (label, _) in (before | after).items():
+            old, new = (each.get(place, (label, _COMPUTED))[1] for each in (before, after))
+            if not (same(tuple(old), tuple(new)) if type(old) is type(new) is list else same(old, new)):
+                self._branched[place] = label
+
+    def changed_in_branch(self) -> list[str]:
+        return [label for at, label in self._branched.items() if at in self.probes or at[0] in self.snapshots]
 
     def pause(self) -> bool:
         """Stop watching code that is not the user's, which being watched makes several times slower."""
@@ -112,12 +114,13 @@ class Watcher:
                 return
             if frame.f_code.co_name == "<module>":  # it runs once, whether traced or not
                 self._importing = frame
-            elif not frame.f_globals.get("__name__", "").startswith(_GENERATED_IN):
+            elif objects.is_user_frame(frame):
                 self._enter(frame)
         elif frame is self._importing and event == "return":
             self._importing = None
 
     def _enter(self, frame: FrameType) -> None:
+        deliver()
         code, variables, namespace = frame.f_code, frame.f_locals, frame.f_globals
         reads, known = reads_of(code), (code, id(namespace)) in self._entered
         if code.co_freevars:
@@ -127,12 +130,23 @@ class Watcher:
         if not known:
             self._entered.add((code, id(namespace)))
             self._lasting[id(namespace)] = namespace
-            self._add_names(reads.attributes - self._attributes, reads.methods - self._methods)
+            self._add_names(reads.attributes, reads.methods, reads.optional)
+            for name in reads.imports:
+                with contextlib.suppress(ImportError):
+                    self._imports.add(importlib.util.resolve_name(name, namespace.get("__package__")))
+        if code.co_argcount and hasattr(kind := type(variables.get(code.co_varnames[0])), code.co_name):
+            self._watch_method(kind, code)
         for chain in reads.chains:
             if chain.scope != "global":
-                self._follow(variables.get(chain.name), chain, reads.reflects)
+                self._follow(variables.get(chain.name), chain, reads)
             elif not known:
-                self._follow(self.probe(dict.get, namespace, chain.name, chain.name), chain, reads.reflects)
+                self._follow(self.probe(dict.get, namespace, chain.name, chain.name), chain, reads)
+
+    def _watch_method(self, kind: type, code: CodeType) -> None:
+        """No chain names a method such as `forward` or `__call__`."""
+        if (code, id(kind)) not in self._entered:
+            self._entered.add((code, id(kind)))
+            self.expose(self._attribute(kind, code.co_name, code.co_qualname), code.co_qualname)
 
     def probe(self, reader: Reader, holder: object, key: Any, label: str) -> Any:
         """Watch one place, and give what it holds now."""
@@ -141,7 +155,7 @@ class Watcher:
             self.probes[id(holder), key] = Probe(reader, holder, key, value, label)
         return value
 
-    def _follow(self, value: Any, chain: Chain, reflects: bool) -> None:
+    def _follow(self, value: Any, chain: Chain, reads: Reads) -> None:
         label, from_module = chain.name, False
         for is_attribute, key in chain.steps:
             if isinstance(value, Tensor):
@@ -162,20 +176,24 @@ class Watcher:
             else:
                 found = _COMPUTED
             if found is _COMPUTED:
-                self._add_names({key for is_attribute, key in chain.steps if is_attribute} - self._attributes, set())
+                self._add_names({key for is_attribute, key in chain.steps if is_attribute})
                 break
             value, label = found, inner
         self._read.add(id(value))
         if isinstance(value, Iterator) and not isinstance(value, io.IOBase) and not label.startswith("."):
-            self._streams[id(value)] = (lambda: not self._unreachable({id(value)}), label)
+            self._iterators[id(value)] = label
         self.expose(value, label)
-        if reflects and not isinstance(value, Tensor | ModuleType) and not callable(value):
+        if isinstance(value, Tensor):
+            for name in reads.optional:
+                if not hasattr(Tensor, name):
+                    self.probe(dict.get, vars(value), name, f"{label}.{name}")
+        elif chain.reflected and not isinstance(value, ModuleType) and not callable(value):
             for member, inner in self._watch_attributes(value, label):
                 self.expose(member, inner)
 
     def _attribute(self, owner: object, name: str, label: str) -> Any:
         """Watch where an attribute comes from, without running any code. `_COMPUTED` if code would have to run."""
-        if isinstance(owner, _ATOMS) and not isinstance(owner, FunctionType):
+        if isinstance(owner, _ATOMS):
             return MISSING
         if isinstance(owner, ModuleType) and owner.__name__ in _STATELESS_MODULES:
             return MISSING
@@ -184,148 +202,157 @@ class Watcher:
         inherited = MISSING if home is None else vars(home)[name]
         if isinstance(inherited, MemberDescriptorType) and not isinstance(owner, type):
             return self.probe(getattr, owner, name, label)
-        if (own := _attributes_of(owner)) is not None and not isinstance(inherited, property):
+        if isinstance(owner, threading.local) and not hasattr(inherited, "__get__"):
+            return self.probe(getattr, owner, name, label)
+        if (own := attributes_of(owner)) is not None and not isinstance(inherited, property):
             if isinstance(owner, ModuleType):
                 self._lasting[id(own)] = own
             if (value := self.probe(dict.get, own, name, label)) is not MISSING:
                 return value
         if home is None:
             return _COMPUTED
-        if is_user_file(getattr(sys.modules.get(home.__module__), "__file__", None) or PACKAGE_FOLDER):
+        if is_user_class(home):
             for each in classes[: classes.index(home) + 1]:
                 self._lasting[id(each)] = each
                 self.probe(_class_attribute, each, name, label)
         if isinstance(inherited, FunctionType) and is_user_file(inherited.__code__.co_filename):
-            return MISSING  # a method, which is looked at when it is entered
+            return inherited  # a method, which is looked at when it is entered
         return _COMPUTED if hasattr(inherited, "__get__") else inherited
 
     def expose(self, value: Any, label: str) -> None:
         pending = [(value, label)]
         while pending:
             value, label = pending.pop()
-            if isinstance(value, _ATOMS) or id(value) in self._exposed:
+            if isinstance(value, _ATOMS) or value is _COMPUTED or id(value) in self._exposed:
                 continue
             if isinstance(value, Tensor):
                 names = user_attributes(value)
                 pending += [(self.probe(dict.get, vars(value), name, f"{label}.{name}"), label) for name in names]
                 continue
             self._exposed[id(value)] = value
-            if isinstance(value, dict):
-                pending += self._watch_dict(value, label, _item_label)
-            elif isinstance(value, (*_SEQUENCES, tuple)):
-                if not isinstance(value, tuple):
-                    self.snapshots[id(value)] = Snapshot(value, list(value), label)
-                pending += [(member, f"{label}[{place}]") for place, member in enumerate(value)]
-            elif isinstance(value, np.ndarray):
-                self._arrays.append((value, value.tobytes(), label))
-            elif isinstance(value, MethodType | BuiltinMethodType):
-                pending += [] if isinstance(value.__self__, ModuleType) else [(value.__self__, label)]
-            elif isinstance(value, _GENERATORS):
-                self._streams[id(value)] = (_notices_draws(value), label)
-            elif is_module(value) or hasattr(type(value), "get_last_lr") or isinstance(value, Mapping | Sequence):
-                pending += self._watch_attributes(value, label)
-            else:
-                self._objects.append((value, label))
-                pending += self._named_attributes(value, label, self._attributes, self._methods)
-                if hasattr(type(value), "add_param_group"):
-                    pending.append(self._parameter_groups(value, f"{label}.param_groups"))
+            pending += self._watch_members(value, label)
+
+    def _watch_members(self, value: Any, label: str) -> list[tuple[Any, str]]:
+        """Watch one object, and give those that it holds."""
+        found: list[tuple[Any, str]] = []
+        if isinstance(value, dict):
+            found = self._watch_dict(value, label, True) + [(key, label) for key in value if type(key) is not str]
+        elif isinstance(value, (*_SEQUENCES, tuple)):
+            if not isinstance(value, tuple):
+                self.snapshots[id(value)] = Snapshot(value, list(value), label)
+            found = [(member, f"{label}[{place}]") for place, member in enumerate(value)]
+        elif isinstance(value, FunctionType):
+            if is_user_file(value.__code__.co_filename) and "<" not in value.__qualname__:  # reloading edits these
+                self.probe(getattr, value, "__code__", f"the code of {label}")
+                self.probe(getattr, value, "__defaults__", f"the defaults of {label}")
+            return []
+        elif is_module(value) or hasattr(type(value), "get_last_lr"):
+            return self._watch_attributes(value, label) + [(type(value), label)] * is_user_class(type(value))
+        else:
+            found = [(inner, label) for inner in objects.reached_through(value)]
+            if read := objects.gauge_of(value):
+                self._gauges.append(Gauge(read, read(), label))
+            elif read := objects.draws_of(value):
+                self._generators.append(Gauge(read, read(), label))
+            elif isinstance(value, Mapping | Sequence):
+                found += self._watch_attributes(value, label)
+            elif hasattr(type(value), "add_param_group"):
+                found.append(self._parameter_groups(value, f"{label}.param_groups"))
+        if type(value) not in (dict, list, tuple):
+            self._objects.append((value, label))
+            found += self._named_attributes(value, label, self._attributes, self._methods, self._optional)
+        return found
 
     def _watch_attributes(self, owner: object, label: str) -> list[tuple[Any, str]]:
-        own = _attributes_of(owner)
+        own = attributes_of(owner)
         if own is None or id(own) in self._exposed:
             return []
         self._exposed[id(own)] = own
-        return self._watch_dict(own, label, "{}.{}".format)
+        return self._watch_dict(own, label, False)
 
     def _parameter_groups(self, optimizer: object, label: str) -> tuple[Any, str]:
         groups = self.probe(dict.get, vars(optimizer), "param_groups", label)
         for group in groups if isinstance(groups, list) else ():
-            self.settings.update((id(group), key) for key, value in group.items() if holds_floats(value))
+            self.settings.update((id(group), key) for key, value in group.items() if objects.holds_floats(value))
         return groups, label
 
-    def _watch_dict(self, entries: dict[Any, Any], label: str, join: Callable[..., str]) -> list[tuple[Any, str]]:
-        self.snapshots[id(entries)] = Snapshot(entries, list(entries), label)
-        labels = {key: join(label, key) for key in entries}
-        return [(self.probe(dict.get, entries, key, inner), inner) for key, inner in labels.items()]
+    def _watch_dict(self, entries: dict[Any, Any], label: str, are_items: bool) -> list[tuple[Any, str]]:
+        labels = {key: _item_label(label, key) if are_items else f"{label}.{key}" for key in entries}
+        found = [(self.probe(dict.get, entries, key, inner), inner) for key, inner in labels.items()]
+        self.snapshots[id(entries)] = Snapshot(entries, list(entries), label, are_items)
+        return [pair for pair in found if not isinstance(pair[0], _ATOMS)]
 
-    def _add_names(self, attributes: Iterable[str], methods: Iterable[str]) -> None:
-        attributes, methods = set(attributes), set(methods)
-        self._attributes |= attributes
+    def _add_names(
+        self, attributes: Set[str], methods: Set[str] = frozenset(), optional: Set[str] = frozenset()
+    ) -> None:
+        new = attributes - self._attributes, methods - self._methods, optional - self._optional
+        self._attributes |= attributes | optional
         self._methods |= methods
-        for owner, label in list(self._objects) if attributes or methods else ():
-            for value, inner in self._named_attributes(owner, label, attributes, methods):
+        self._optional |= optional
+        for owner, label in list(self._objects) if any(new) else ():
+            for value, inner in self._named_attributes(owner, label, *new):
                 self.expose(value, inner)
 
     def _named_attributes(
-        self, owner: object, label: str, attributes: set[str], methods: set[str]
+        self, owner: object, label: str, attributes: Set[str], methods: Set[str], optional: Set[str]
     ) -> list[tuple[Any, str]]:
-        own = _attributes_of(owner) or {}
+        own = getattr(owner, "__dict__", {}) if isinstance(owner, threading.local) else attributes_of(owner) or {}
         classes = owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
-        names = attributes.intersection([*own, *[name for each in classes[:-1] for name in vars(each)]])
-        names |= {name for name in methods.intersection(own) if callable(own[name])}
-        found = [(self._attribute(owner, name, f"{label}.{name}"), f"{label}.{name}") for name in sorted(names)]
-        return [pair for pair in found if pair[0] is not _COMPUTED]
+        names = set(optional).union(*[attributes & each.keys() for each in (own, *map(vars, classes[:-1]))])
+        names |= {name for name in methods & own.keys() if callable(own[name])}
+        return [(self._attribute(owner, name, f"{label}.{name}"), f"{label}.{name}") for name in sorted(names)]
 
-    def settle(self, is_traced: Callable[[object], bool]) -> None:
-        """Find the closure cells, and forget what turns out to have been made during the trace."""
-        for frame, values in self._closures:
-            for function in gc.get_referents(frame):  # only a finished frame shows its function
-                if isinstance(function, FunctionType) and function.__code__ is frame.f_code:
-                    for (name, value), cell in zip(values.items(), function.__closure__ or ()):
-                        probe = Probe(getattr, cell, "cell_contents", value, name)
-                        self.probes.setdefault((id(cell), probe.key), probe)
-                    break
+    def settle(self, is_traced: Callable[[Tensor], bool]) -> list[Change]:
+        """Find the closure cells, forget what turns out to have been made during the trace, and give the changes."""
+
+        def any_traced(values: Iterable[object]) -> bool:
+            return any(isinstance(x, HostScalar) or is_traced(x) for x in values if isinstance(x, (Tensor, HostScalar)))
+
+        for name in sorted(self._imports):
+            self.expose(sys.modules.get(name), name)
+        for cell in _cells(self._closures):
+            self.probes.setdefault((id(cell.holder), cell.key), cell)
         self._closures.clear()
-        late = {place for place, probe in self.probes.items() if is_traced(probe.before)}
-        self.probes = {place: probe for place, probe in self.probes.items() if place not in late}
+        doubtful = {at: probe for at, probe in self.probes.items() if isinstance(probe.before, (Tensor, HostScalar))}
+        late = [at for at, probe in doubtful.items() if any_traced([probe.before])]
+        for place in late:
+            del self.probes[place]
         logs = {place for place, name in self._appended.items() if name not in self._attributes} - self._read
         unwatched = {holder for holder, _ in late} | logs
-        for place, snapshot in list(self.snapshots.items()):
-            if place in unwatched or any(map(is_traced, snapshot.before)):
-                del self.snapshots[place]
-        changed = {place for (place, _), probe in self.probes.items() if not same(probe.read(), probe.before)}
-        changed |= {place for place, snapshot in self.snapshots.items() if snapshot.changed()}
+        for holder, snapshot in list(self.snapshots.items()):
+            if holder in unwatched or (snapshot.ordered and snapshot.before and any_traced(snapshot.before)):
+                del self.snapshots[holder]
+        changes = self.changes()
+        changed = {id(at.holder if isinstance(at, Probe) else at.container) for at, _ in changes}
         if passing := self._unreachable(changed - set(self._lasting)):
             self.probes = {place: probe for place, probe in self.probes.items() if place[0] not in passing}
             self.snapshots = {place: each for place, each in self.snapshots.items() if place not in passing}
+            return self.changes()
+        return changes
 
     def _unreachable(self, places: set[int]) -> set[int]:
         """Those of the objects at `places` that the traced function can no longer get at."""
-        pending = deque([*self.roots, *[p.before for p in self.probes.values() if id(p.holder) in self._lasting]])
-        seen: set[int] = set()
-        while pending and places:
-            value = pending.popleft()
-            if id(value) in seen or id(value) in self._lasting or isinstance(value, ModuleType | type):
-                continue
-            seen.add(id(value))
-            places.discard(id(value))
-            if isinstance(value, FunctionType):
-                pending += (value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value))
-            elif isinstance(value, Tensor):
-                pending.append(vars(value))
-            elif type(value).__module__.startswith("anfold._core") and not is_module(value):
-                pending.append(getattr(value, "__wrapped__", None))
-            elif id(value) in self._exposed or not isinstance(value, list | dict) or len(value) <= SEARCH_LIMIT:
-                pending += gc.get_referents(value)
-                pending.append(_attributes_of(value))  # from Python 3.13 on, the referents may be only its values
-        return places
+        named = (probe.before for probe in self.probes.values() if id(probe.holder) in self._lasting)
+        return places and objects.unreachable(places, [*self.roots, *named], self._lasting, self._exposed)
 
-    def changes(self) -> list[tuple[Probe | Snapshot, Any]]:
+    def changes(self) -> list[Change]:
         """The watched places that the trace has changed, with what they hold now."""
-        found: list[tuple[Probe | Snapshot, Any]] = []
+        found: list[Change] = []
         for snapshot in self.snapshots.values():
             container = snapshot.container
-            if isinstance(container, dict):
+            if not isinstance(container, dict):
+                found += [(snapshot, list(container))] if snapshot.changed() else []
+            elif container:
                 added = [key for key in container if (id(container), key) not in self.probes]
                 found += [(Probe(dict.get, container, key, MISSING, snapshot.label), container[key]) for key in added]
-            elif snapshot.changed():
-                found.append((snapshot, list(container)))
-        return found + [(probe, probe.read()) for probe in self.probes.values() if not same(probe.read(), probe.before)]
+        probes = self.probes.values()
+        return found + [(at, new) for at in probes if (new := at.read()) is not at.before and not same(new, at.before)]
 
-    def advanced_stream(self) -> str | None:
-        """The label of an iterator or a random generator of Python's that the trace has drawn from, if any."""
-        streams, self._streams = self._streams, {}
-        return next((label for advanced, label in streams.values() if advanced()), None)
+    def unrepeatable(self) -> str | None:
+        """The label of something that the trace has advanced and a call cannot, such as a random generator."""
+        moved = [label for read, before, label in self._gauges + self._generators if read() != before]
+        passing = self._unreachable(set(self._iterators))
+        return next(iter(moved + [label for place, label in self._iterators.items() if place not in passing]), None)
 
     def tensors(self) -> Counter[int]:
         """In how many watched places each tensor was found, by its id."""
@@ -340,32 +367,32 @@ class Watcher:
         skipped.update((id(each.holder), each.key) for each in replaced if isinstance(each, Probe))
         probes = [probe for place, probe in self.probes.items() if place not in skipped]
         lists = set(map(id, replaced))
-        return Guards(probes, [each for each in self.snapshots.values() if id(each) not in lists], self._arrays)
+        return Guards(probes, [each for each in self.snapshots.values() if id(each) not in lists], self._gauges)
 
 
-def holds_floats(value: object) -> bool:
-    """Whether this is a float, or several such as Adam's betas."""
-    members = value if isinstance(value, tuple | list) else [value]
-    return bool(members) and all(isinstance(member, float) for member in members)
+def may_interrupt(frame: FrameType | None) -> bool:
+    """Whether this frame does the user's work, so that an exception in it leaves none of a trace's half done."""
+    while frame and (
+        frame.f_code is Watcher._on_event.__code__ or not frame.f_code.co_filename.startswith(PACKAGE_FOLDER)
+    ):
+        if objects.is_user_frame(frame):
+            return True
+        frame = frame.f_back
+    return False
 
 
-def _notices_draws(generator: Any) -> Callable[[], bool]:
-    if isinstance(generator, random.SystemRandom):
-        return lambda: True
-    before = pickle.dumps(generator)
-    return lambda: pickle.dumps(generator) != before
+def _cells(closures: Iterable[tuple[FrameType, dict[str, Any]]]) -> Iterator[Probe]:
+    """The cells of functions that have returned, with the values that they held at the call."""
+    for frame, values in closures:
+        for function in gc.get_referents(frame):  # only a finished frame shows its function
+            if isinstance(function, FunctionType) and function.__code__ is frame.f_code:
+                for (name, value), cell in zip(values.items(), function.__closure__ or ()):
+                    yield Probe(getattr, cell, "cell_contents", value, name)
+                break
 
 
 def _class_attribute(owner: type, name: str, default: object) -> Any:
     return vars(owner).get(name, default)
-
-
-def _attributes_of(owner: object) -> dict[str, Any] | None:
-    try:
-        attributes = object.__getattribute__(owner, "__dict__")
-    except AttributeError:
-        return None
-    return None if isinstance(owner, type) or isinstance(attributes, MappingProxyType) else attributes
 
 
 def _item_label(label: str, key: object) -> str:
