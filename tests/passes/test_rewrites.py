@@ -2,9 +2,11 @@
 
 import textwrap
 
+import numpy as np
 import pytest
 
-from anfold._core.ir.dtypes import float32, int64
+from anfold._core.backends.reference import interpret
+from anfold._core.ir.dtypes import float16, float32, int64
 from anfold._core.ir.graph import build_graph
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.printer import format_graph
@@ -19,6 +21,7 @@ from anfold._core.passes.cluster import Region, cluster
 from anfold._core.passes.expand import expand
 from anfold._core.passes.lay_out import lay_out
 from anfold._core.passes.merge_products import merge_products
+from anfold._core.passes.merge_sums import merge_sums
 from anfold._core.passes.outline import outline
 from anfold._core.passes.protect import protect
 from anfold._core.passes.pull_views import pull_views
@@ -200,3 +203,30 @@ def test_a_kept_operand_is_copied_before_a_scatter():
     before = fused(lambda x, u, i: [x.emit(Scatter(0, False, "add"), x, u, i)], (4,), (2,), [2])
     assert names(protect(before, {})) == ["protective_copy", "scatter_add", "strided"]
     assert names(protect(before, {0: 0})) == ["scatter_add", "strided"]
+
+
+def test_merge_sums_adds_before_it_sums():
+    before = graph_of(lambda a, b, c, d: [d.sum([0]) + (a.sum([0]) + b.sum([0]) + c.sum([0]))], *[(3, 2)] * 4)
+    after = merge_sums(before)
+    assert names(after) == ["add", "add", "add", "sum"]
+    arrays = list(np.arange(24, dtype=np.float32).reshape(4, 3, 2))
+    assert interpret(after, arrays)[0].tolist() == [132, 144]
+
+
+@pytest.mark.parametrize("case", ["read elsewhere", "other axes", "half precision", "large"])
+def test_merge_sums_leaves_alone(case):
+    def function(*inputs):
+        inputs = [x.cast(float16) for x in inputs] if case == "half precision" else inputs
+        a, b, c, d = (x.sum([int(case == "other axes" and x is inputs[1])]) for x in inputs)
+        return [a + b + c + d, *[b] * (case == "read elsewhere")]
+
+    before = graph_of(function, *[(300, 300) if case == "large" else (3, 3)] * 4)
+    assert merge_sums(before) is before
+
+
+def test_regions_share_a_kernel_only_if_they_are_alike():
+    def function(a, b, c, d):
+        return [(a * 2).exp(), (b * 2).exp(), (c * 3).exp(), (d * 2).exp()]
+
+    first, twin, other_constant, other_size = ops(fused(function, (5,), (5,), (5,), (6,)), Fused)
+    assert first is twin and len({first, other_constant, other_size}) == 3

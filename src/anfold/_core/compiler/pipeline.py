@@ -29,6 +29,7 @@ from anfold._core.passes.expand import expand
 from anfold._core.passes.lay_out import lay_out
 from anfold._core.passes.lower import Target, lower
 from anfold._core.passes.merge_products import merge_products
+from anfold._core.passes.merge_sums import merge_sums
 from anfold._core.passes.outline import outline
 from anfold._core.passes.plan_memory import plan_memory
 from anfold._core.passes.protect import protect
@@ -42,8 +43,8 @@ from anfold._core.support.observers import observers
 from anfold._core.support.settings import GpuFlags, settings
 
 PASSES = (
-    "input", "simplify", "merge_products", "split_batch_norm", "bucket_gradients", "call_libraries", "expand",
-    "overlap_gradients", "order_collectives", "lay_out", "pull_views", "fuse", "scatter_in_place", "lower",
+    "input", "simplify", "merge_products", "merge_sums", "split_batch_norm", "bucket_gradients", "call_libraries",
+    "expand", "overlap_gradients", "order_collectives", "lay_out", "pull_views", "fuse", "scatter_in_place", "lower",
     "update_in_place", "bands", "plan_memory",
 )  # fmt: skip
 REQUIRED = frozenset({"input", "call_libraries", "expand", "order_collectives", "lay_out", "lower"})
@@ -102,7 +103,7 @@ def _lowered(
     if settings.disabled_passes or settings.print_after:
         _check_names()
     _after("input", graph)
-    for rewrite in (simplify, merge_products, split_batch_norm, bucket_gradients):
+    for rewrite in (simplify, merge_products, merge_sums, split_batch_norm, bucket_gradients):
         if _on(rewrite.__name__):
             graph = _after(rewrite.__name__, rewrite(graph))
     if gpu:
