@@ -17,8 +17,8 @@ def gpu(monkeypatch):
     if driver.is_available():
         yield None
         return
-    if not shutil.which("g++") or not importlib.util.find_spec("cuda.bindings"):
-        pytest.skip("needs a GPU, or else g++ and NVRTC")
+    if not shutil.which("g++") or not all(map(importlib.util.find_spec, ("cuda", "nvmath"))):
+        pytest.skip("needs a GPU, or else g++ and the dev extra")
     fake = importlib.import_module("stand_in").install(monkeypatch)
     yield fake
     driver.started.cache_clear()

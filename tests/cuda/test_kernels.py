@@ -154,10 +154,28 @@ def test_products_at_any_strides():
 
 
 def test_products_that_the_library_refuses(stand_in, monkeypatch):
-    monkeypatch.setattr(stand_in.blas, "refuses", True)
-    monkeypatch.setattr("anfold._core.backends.cuda.steps.plan_product", blas.plan_product.__wrapped__)
+    monkeypatch.setattr(stand_in.blas, "refuses", ("DEFAULT", "BIAS"))
+    monkeypatch.setattr("anfold._core.passes.call_libraries.plan_product", blas.plan_product.__wrapped__)
     agree(products(sorted(FLOATS, key=str)))
     assert not stand_in.blas.computed
+
+
+@pytest.mark.parametrize("refused", [(), ("BIAS",)], ids=["epilogue", "refused"])
+def test_biases(stand_in, monkeypatch, refused):
+    def layers(emit, x, weight, bias):
+        biases = [
+            bias.slice(0, 0, 5),
+            bias.slice(0, 1, 5),
+            bias.slice(0, 0, 5, 2),
+            emit.full(bias.type, 2).slice(0, 0, 5),
+        ]
+        return [emit(named("linear"), x, weight, each) for each in biases]
+
+    monkeypatch.setattr(stand_in.blas, "refuses", refused)
+    monkeypatch.setattr("anfold._core.passes.call_libraries.plan_product", blas.plan_product.__wrapped__)
+    shapes = [(2, 3, 7), (5, 7), (10,)]
+    agree([(str(kind), layers, [normal(*shape, dtype=kind) for shape in shapes]) for kind in (float32, bfloat16)])
+    assert stand_in.blas.computed == ["COMPUTE_32F" + " BIAS" * (not refused)] * 8
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 100, 120])

@@ -183,6 +183,24 @@ def test_a_step_is_replayed_as_one_graph(stand_in):
     assert "given.places" in anfold.explain(step).kernels[0].source
 
 
+def test_a_linear_layer_is_one_call_of_the_library(stand_in):
+    x, weight, bias = numbers(2, 3, 8), numbers(5, 8), numbers(6)[1:].clone()
+    stand_in.driver.calls.clear()
+    y = F.linear(x, weight, bias)
+    assert stand_in.blas.computed == ["COMPUTE_32F BIAS"] and not stand_in.driver.calls["cuLaunchKernel"]
+    assert_close(y.cpu(), F.linear(x.cpu(), weight.cpu(), bias.cpu()))
+
+
+def test_the_profiler_times_kernels_with_events(stand_in):
+    step, x = anfold.jit(lambda x: (x.exp() @ x).tanh()), numbers(4, 4)
+    wanted = [step(x).tolist() for _ in range(2)][1]
+    with anfold.profiler.profile() as profiler:
+        assert [step(x).tolist() for _ in range(3)] == [wanted] * 3
+    rows = {row.key: (row.count, row.cpu_time) for row in profiler.key_averages()}
+    assert rows == {"exp": (3, 1000), "matrix_product": (3, 0), "tanh": (3, 1000)}  # by the stand-in's clock
+    assert stand_in.driver.calls["cuEventCreate"] == stand_in.driver.calls["cuEventDestroy"] == 12
+
+
 def test_a_scaled_step_never_waits_for_the_host(stand_in):
     weight, scaler = anfold.nn.Parameter(anfold.ones(4, 4, device="cuda")), anfold.GradScaler(init_scale=8)
     optimizer = anfold.optim.SGD([weight], lr=0.25)

@@ -23,11 +23,10 @@ def install(patch):
     fake, compile_unit = parts(), machine_code.compile_unit
     modules = {
         "cuda.bindings.driver": fake.driver,
-        "nvmath": SimpleNamespace(CudaDataType=libraries.CudaDataType),
-        "nvmath.bindings.cublas": libraries.cublas,
         "nvmath.bindings.cublasLt": fake.blas,
         "cudnn": fake.dnn,
     }
+    patch.setenv("CUDNN_FRONTEND_CUDART_LIB_NAME", "libcudart.so.13")
     for name, module in modules.items():
         patch.setitem(sys.modules, name, module)
     patch.setattr(machine_code, "compile_unit", lambda source, target: compile_unit(source, target) and source.encode())

@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 from cuda.bindings import driver as real
 
+from stand_in.signatures import check_call, documented_results
+
 HERE = Path(__file__).parent
 STREAM, CONTEXT, MARGIN, POISON = 0x57, 0xC0, 256, 0x7B
 DEVICES = 4
@@ -26,6 +28,9 @@ class Driver:
         self.calls = collections.Counter()
         self._blocks, self._starts = {}, []
         self._captured = None
+        self._objects = [None]  # what each handle stands for
+        self.device = None
+        self.in_flight = None  # says whether work that other processes take part in has ended, and ends it if it can
         self._current = threading.local()
         self._folder = tempfile.TemporaryDirectory(prefix="anfold-stand-in-")
         self._threads = self._build((HERE / "threads.cpp").read_text(), ["-O1", f"-I{HERE}"], ctypes.RTLD_GLOBAL)
@@ -33,19 +38,22 @@ class Driver:
     def __getattr__(self, name):
         if not name.startswith("cu"):
             return getattr(real, name)
-        assert hasattr(real, name)
+        function = getattr(real, name)
 
         def call(*arguments):
             self.calls[name] += 1
+            check_call(function, arguments, real.cuDriverGetVersion)
             anywhere = name.startswith(("cuInit", "cuDriver", "cuDevice", "cuCtxSetCurrent", "cuGraphExecDestroy"))
             assert anywhere or getattr(self._current, "context", None) == CONTEXT, f"{name} without a context"
             try:
                 result = getattr(self, "_" + name)(*arguments)
             except MemoryError:
                 return real.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None
-            return real.CUresult.CUDA_SUCCESS, *(
-                () if result is None else result if type(result) is tuple else [result]
-            )
+            except BlockingIOError:
+                return (real.CUresult.CUDA_ERROR_NOT_READY,)
+            results = () if result is None else result if type(result) is tuple else (result,)
+            assert len(results) == documented_results(function)
+            return real.CUresult.CUDA_SUCCESS, *results
 
         return call
 
@@ -56,8 +64,12 @@ class Driver:
         return ctypes.CDLL(path, mode)
 
     def queue(self, stream, work):
-        assert stream == STREAM
+        assert int(stream) == STREAM and self.in_flight is None
         work() if self._captured is None else self._captured.append(work)
+
+    def _handle(self, kind, value):
+        self._objects.append(value)
+        return kind(len(self._objects) - 1)
 
     def holds(self, address, nbytes=0):
         """Whether this is GPU memory, all in one block."""
@@ -80,25 +92,49 @@ class Driver:
         return DEVICES
 
     def _cuDeviceGet(self, ordinal):
-        return ordinal
+        assert 0 <= ordinal < DEVICES
+        return real.CUdevice(ordinal)
 
     def _cuDeviceGetName(self, length, device):
         return b"Stand-in".ljust(length, b"\0")
+
+    def _cuDeviceGetPCIBusId(self, length, device):
+        return f"0000:{int(device):02x}:00.0".encode().ljust(length, b"\0")
 
     def _cuDeviceGetAttribute(self, attribute, device):
         return {"MAJOR": 9, "MINOR": 0}[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_")]
 
     def _cuDevicePrimaryCtxRetain(self, device):
-        return CONTEXT
+        self.device = int(device)
+        return real.CUcontext(CONTEXT)
 
     def _cuCtxSetCurrent(self, context):
-        self._current.context = context
+        self._current.context = int(context)
 
     def _cuStreamCreate(self, flags):
-        return STREAM
+        return real.CUstream(STREAM)
 
     def _cuStreamSynchronize(self, stream):
+        assert self._captured is None and self.in_flight is None, "this wait could last for ever"
+
+    def _cuStreamQuery(self, stream):
+        if self.in_flight and not self.in_flight():
+            raise BlockingIOError
+        self.in_flight = None
+
+    def _cuEventCreate(self, flags):
+        return self._handle(real.CUevent, None)
+
+    def _cuEventRecord(self, event, stream):
+        """The clock counts a millisecond for each kernel."""
         assert self._captured is None
+        self._objects[int(event)] = self.calls["cuLaunchKernel"]
+
+    def _cuEventElapsedTime(self, start, end):
+        return float(self._objects[int(end)] - self._objects[int(start)])
+
+    def _cuEventDestroy(self, event):
+        self._objects[int(event)] = None
 
     def _cuMemGetInfo(self):
         return self.capacity - sum(size for _, size in self._blocks.values()), self.capacity
@@ -111,7 +147,7 @@ class Driver:
         start = (block.ctypes.data // MARGIN + 2) * MARGIN
         self._blocks[start] = block, size
         bisect.insort(self._starts, start)
-        return start
+        return real.CUdeviceptr(start)
 
     def _cuMemFree(self, start):
         assert self._captured is None
@@ -142,19 +178,20 @@ class Driver:
         flags = ["-include", str(HERE / "device.h"), "-fsanitize=alignment", "-fno-exceptions", "-nostdlib", "-pipe"]
         source = image.decode()
         entries = "".join(f"ENTRY({name})" for name in re.findall(r"KERNEL (kernel\d+)", source))
-        return [self._build(source + entries, [*flags, "-lm", "-lgcc"]), source]
+        return self._handle(real.CUmodule, (self._build(source + entries, [*flags, "-lm", "-lgcc"]), source))
 
     def _cuModuleGetFunction(self, module, name):
-        library, source = module
+        library, source = self._objects[int(module)]
         text = source.partition(f"KERNEL {name.decode()}(")[2].partition("\nKERNEL")[0]
-        places, numbers = map(int, re.match(r"const Arguments<(\d+), (\d+)>", text).groups())
+        places, numbers = map(int, re.search(r"Arguments<(\d+), (\d+)>", text).groups())
         meets = any(word in text for word in ("across_team", "multiply<", "__syncthreads"))
-        return [getattr(library, "enter_" + name.decode()), places, places + numbers, meets]
+        code = getattr(library, "enter_" + name.decode())
+        return self._handle(real.CUfunction, (code, places, places + numbers, meets))
 
     def _cuLaunchKernel(self, function, blocks, *rest):
         *sizes, shared, stream, parameters, extra = rest
-        (code, places, count, meets), threads = function, sizes[2]
-        assert 0 < blocks < 2**31 and sizes == [1, 1, threads, 1, 1] and count <= 512 and shared == extra == 0
+        (code, places, count, meets), threads = self._objects[int(function)], sizes[2]
+        assert 0 < blocks < 2**31 and sizes == [1, 1, threads, 1, 1] and 8 * count <= 32_764 and shared == extra == 0
         words = ctypes.string_at(ctypes.c_int64.from_address(parameters).value, 8 * count)
 
         def work():
@@ -170,16 +207,16 @@ class Driver:
 
     def _cuStreamEndCapture(self, stream):
         graph, self._captured = self._captured, None
-        return graph
+        return self._handle(real.CUgraph, graph)
 
     def _cuGraphInstantiate(self, graph, flags):
-        return list(graph)
+        return self._handle(real.CUgraphExec, self._objects[int(graph)])
 
     def _cuGraphLaunch(self, executable, stream):
-        for work in executable:
+        for work in self._objects[int(executable)]:
             self.queue(stream, work)
 
     def _cuGraphDestroy(self, graph):
-        graph[:] = [None]
+        self._objects[int(graph)] = None
 
     _cuGraphExecDestroy = _cuGraphDestroy

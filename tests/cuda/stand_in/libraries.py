@@ -9,16 +9,12 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 import torch
+from nvmath.bindings import cublasLt
+
+from stand_in.signatures import check_call
 
 WORKSPACE_BYTES = 1000
-CudaDataType = enum.IntEnum("CudaDataType", dict(CUDA_R_32F=0, CUDA_R_64F=1, CUDA_R_16F=2, CUDA_R_16BF=14))
-ELEMENTS = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}
-NAMES = "TRANSA TRANSB BATCH_COUNT STRIDED_BATCH_OFFSET MAX_WORKSPACE_BYTES REDUCTION_SCHEME_MASK"
-ATTRIBUTES = {name: name for name in NAMES.split() + [f"MIN_ALIGNMENT_{matrix}_BYTES" for matrix in "ABCD"]}
-cublas = SimpleNamespace(
-    ComputeType=enum.IntEnum("ComputeType", dict(COMPUTE_32F=68, COMPUTE_64F=70, COMPUTE_32F_FAST_TF32=77)),
-    Operation=enum.IntEnum("Operation", dict(N=0, T=1)),
-)
+ELEMENTS = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}  # by cudaDataType
 
 
 def view(driver, address, dtype, shape, strides):
@@ -35,36 +31,34 @@ def use_workspace(driver, address):
 
 
 class Blas:
-    """`nvmath.bindings.cublasLt`"""
+    """`nvmath.bindings.cublasLt`, with its real enumerations and structures."""
 
     cuBLASLtError = type("cuBLASLtError", (Exception,), {"status": 15})
-    ReductionScheme = SimpleNamespace(COMPUTE_TYPE=2)
-    MatmulDescAttribute = MatrixLayoutAttribute = MatmulPreferenceAttribute = ATTRIBUTES
-    matmul_heuristic_result_dtype = np.dtype(
-        [("algo", "u8", 8), ("workspace_size", "u8"), ("state", "i4"), ("waves_count", "f4"), ("reserved", "i4", 4)]
-    )
 
     def __init__(self, driver):
-        self.driver, self.refuses, self.computed = driver, False, []
+        self.driver, self.refuses, self.computed = driver, (), []
         self._descriptors, self._numbers = {}, itertools.count(1)
+        self._functions = dict(create=lambda: 1, matmul_algo_get_heuristic=self._choose, matmul=self._multiply)
         for kind in ("matmul_desc", "matrix_layout", "matmul_preference"):
-            setattr(self, f"{kind}_create", self._create)
-            setattr(self, f"{kind}_destroy", self._descriptors.pop)
-            setattr(self, f"{kind}_set_attribute", self._set)
-            setattr(self, f"get_{kind}_attribute_dtype", lambda attribute: np.int64)
+            parts = dict(create=self._create, destroy=self._descriptors.pop, set_attribute=self._set)
+            self._functions.update({f"{kind}_{name}": function for name, function in parts.items()})
 
-    def create(self):
-        return 1
+    def __getattr__(self, name):
+        def call(*arguments):
+            check_call(getattr(cublasLt, name), arguments, cublasLt.get_version)
+            return self._functions[name](*arguments)
+
+        return call if name in self._functions else getattr(cublasLt, name)
 
     def _create(self, *arguments):
         self._descriptors[number := next(self._numbers)] = {"arguments": arguments}
         return number
 
     def _set(self, descriptor, attribute, address, size):
-        self._descriptors[descriptor][attribute] = int.from_bytes(ctypes.string_at(address, size), "little")
+        self._descriptors[descriptor][attribute.name] = int.from_bytes(ctypes.string_at(address, size), "little")
 
-    def matmul_algo_get_heuristic(self, handle, operation, a, b, c, d, preference, count, results, found):
-        if self.refuses:
+    def _choose(self, handle, operation, a, b, c, d, preference, count, results, found):
+        if cublasLt.Epilogue(self._descriptors[operation].get("EPILOGUE", 1)).name in self.refuses:
             raise self.cuBLASLtError
         alignments = [self._descriptors[preference][f"MIN_ALIGNMENT_{matrix}_BYTES"] for matrix in "ABCD"]
         (ctypes.c_uint64 * 9).from_address(results)[:] = [*alignments, 0, 0, 0, 0, WORKSPACE_BYTES]
@@ -77,13 +71,15 @@ class Blas:
         shape, strides = (layout["BATCH_COUNT"], rows, columns), (layout["STRIDED_BATCH_OFFSET"], 1, leading)
         return view(self.driver, address, ELEMENTS[element], shape, strides)
 
-    def matmul(self, handle, operation, alpha, a, a_is, b, b_is, beta, c, c_is, d, d_is, algorithm, room, size, stream):
+    def _multiply(self, _, operation, alpha, a, a_is, b, b_is, beta, c, c_is, d, d_is, algorithm, room, size, stream):
         operation, alignments = self._descriptors[operation], (ctypes.c_uint64 * 4).from_address(algorithm)
         compute, scale = operation["arguments"]
         factors = [np.frombuffer(ctypes.string_at(each, 8 if scale else 4), ELEMENTS[scale]) for each in (alpha, beta)]
         assert factors == [1, 0] and size >= WORKSPACE_BYTES
         assert not any(address % alignment for address, alignment in zip((a, b, c, d), alignments))
-        self.computed.append(compute.name)
+        biased, bias = operation.get("EPILOGUE") == cublasLt.Epilogue.BIAS, operation.get("BIAS_POINTER", 0)
+        assert bool(bias) == biased and bias % 16 == 0
+        self.computed.append(compute.name + " BIAS" * biased)
 
         def work():
             left, right, out = self._matrix(a, a_is), self._matrix(b, b_is), self._matrix(d, d_is)
@@ -91,7 +87,10 @@ class Blas:
             use_workspace(self.driver, room)
             assert out.shape == (*left.shape[:2], right.shape[2])
             with np.errstate(all="ignore"):
-                out[...] = (left.astype(np.float64) @ right.astype(np.float64)).astype(ELEMENTS[scale])
+                total = left.astype(np.float64) @ right.astype(np.float64)
+                if biased:
+                    total += view(self.driver, bias, out.dtype, (out.shape[1], 1), (1, 1)).astype(np.float64)
+                out[...] = total.astype(ELEMENTS[scale])
 
         self.driver.queue(stream, work)
 

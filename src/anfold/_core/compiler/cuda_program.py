@@ -12,6 +12,7 @@ from anfold._core.backends.cuda.steps import Recording, Steps
 from anfold._core.compiler.program import Program
 from anfold._core.loops.launches import Launch, Plan
 from anfold._core.passes.cluster import Refusal
+from anfold._core.support.observers import observers
 from anfold._core.support.settings import GpuFlags, settings
 
 ALIGNMENT = 256  # of the parts of the scratch memory; the libraries ask this of their workspace
@@ -48,7 +49,7 @@ class CudaProgram(Program):
         self.plan = plan = self._make_plan(flags, refusals)
         self._may_fail = plan.may_fail
         options = Options(self._repeated, flags.deterministic, count if self._may_fail else 0)
-        self._work = Steps(gpu(), plan, options, flags.product_tf32)
+        self._work = Steps(gpu(), plan, options)
         self._replays = self._repeated and not self._work.waits and bool(plan.launches)
         storages = [operand.storage for launch in plan.launches for operand in launch.operands]
         self._used = sorted({storage.slot for storage in storages if storage and storage.slot is not None})
@@ -101,7 +102,9 @@ class CudaProgram(Program):
             device.may_have_failed = True
             if self._donated:
                 device.clear(device.status + 8 * CALL_FAILED, 8)
-        if last is None:  # also lets the libraries load their kernels outside any recording
+        if observers:
+            self._work.observe(bases, workspace)
+        elif last is None:  # also lets the libraries load their kernels outside any recording
             self._work(bases, workspace)
         else:
             if self._recorded is None or self._recorded[0] != bases:

@@ -15,17 +15,19 @@ from anfold._core.ir.graph import Graph, build_graph, inline
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.printer import format_graph
 from anfold._core.ir.verifier import verify_graph
-from anfold._core.loops.launches import Band, Plan, Result
+from anfold._core.loops.launches import Plan, Result
 from anfold._core.loops.printer import format_plan
 from anfold._core.loops.verifier import verify_plan
 from anfold._core.ops.control import Host
 from anfold._core.ops.routines import values_on_gpu
 from anfold._core.passes.bands import form_bands
+from anfold._core.passes.batch_launches import batch_launches
 from anfold._core.passes.call_libraries import RoutinePlacer, call_libraries
 from anfold._core.passes.cluster import Refusal, cluster
 from anfold._core.passes.collectives import bucket_gradients, order_collectives, overlap_gradients
 from anfold._core.passes.donate import donate, donate_unstoppable
 from anfold._core.passes.expand import expand
+from anfold._core.passes.hoist_scalars import hoist_scalars
 from anfold._core.passes.lay_out import lay_out
 from anfold._core.passes.lower import Target, lower
 from anfold._core.passes.merge_products import merge_products
@@ -45,7 +47,7 @@ from anfold._core.support.settings import GpuFlags, settings
 PASSES = (
     "input", "simplify", "merge_products", "merge_sums", "split_batch_norm", "bucket_gradients", "call_libraries",
     "expand", "overlap_gradients", "order_collectives", "lay_out", "pull_views", "fuse", "scatter_in_place", "lower",
-    "update_in_place", "bands", "plan_memory",
+    "hoist_scalars", "update_in_place", "bands", "batch_launches", "plan_memory",
 )  # fmt: skip
 REQUIRED = frozenset({"input", "call_libraries", "expand", "order_collectives", "lay_out", "lower"})
 
@@ -91,9 +93,11 @@ def make_gpu_plan(
     graph: Graph, layouts: Sequence[Layout], donated: Mapping[int, int], gpu: GpuFlags, refusals: list[Refusal]
 ) -> Plan:
     plan = _lowered(graph, layouts, donated, refusals, gpu)
+    if _on("hoist_scalars"):
+        _after("hoist_scalars", hoist_scalars(plan))
     homes = {output: Result(plan.inputs[place], layouts[place]) for place, output in donated.items()}
     _after("update_in_place", donate_unstoppable(plan, homes, _on("update_in_place")))
-    plan.bands = [Band([launch]) for launch in plan.launches]
+    _after("batch_launches", batch_launches(plan, _on("batch_launches")))
     return _after("plan_memory", plan_memory(plan, _on("plan_memory")))
 
 
@@ -113,7 +117,7 @@ def _lowered(
     for rewrite in (*overlap, order_collectives):
         if _on(rewrite.__name__):
             graph = _after(rewrite.__name__, rewrite(graph))
-    graph = _after("lay_out", lay_out(graph, layouts, donated, RoutinePlacer() if gpu else StandalonePlacer()))
+    graph = _after("lay_out", lay_out(graph, layouts, donated, RoutinePlacer(gpu) if gpu else StandalonePlacer()))
     if _on("pull_views"):
         graph = _after("pull_views", pull_views(graph))
     graph = _after("fuse", outline(graph, cluster(graph, refusals, _on("fuse"))))

@@ -27,23 +27,25 @@ class Transfer(Composite):
 
 
 class Routine(Physical):
-    """One launch that is no loop nest, with row-major results of these types."""
+    """One launch that is no loop nest, with row-major results of these types. `call` is a library's plan for it."""
 
     results: Types
+    call: Any = None
 
     def infer(self, inputs: Types, sizes: Shape) -> Types:
         return self.results
 
 
 class MatrixProduct(Routine):
-    """[batch, rows, depth] times [batch, depth, columns]."""
+    """[batch, rows, depth] times [batch, depth, columns], plus any [columns]. Without a `call`, it is generated."""
 
 
-class Planned(Routine):
-    """A library's `call`, on operands that are row-major and aligned."""
+class Affine(Routine):
+    """[rows..., depth] times [depth, columns], plus [columns], before it is known how its operands lie."""
 
-    call: Any
-    name = "cudnn"
+
+class Cudnn(Routine):
+    """Its operands are row-major and aligned."""
 
 
 def results_on_gpu(op: Op, any_operand: bool) -> bool:

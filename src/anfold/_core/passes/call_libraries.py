@@ -5,22 +5,23 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from anfold._core.backends.cuda import dnn
-from anfold._core.backends.cuda.blas import as_matrix
+from anfold._core.backends.cuda.blas import as_matrix, plan_product
 from anfold._core.backends.cuda.builder import VECTOR_BYTES
 from anfold._core.ir.dtypes import HALVES, float64
 from anfold._core.ir.emitter import Term
 from anfold._core.ir.extents import known
 from anfold._core.ir.graph import Graph, GraphEmitter, Node, producer, rewrite
 from anfold._core.ir.layout import Ints, Layout, inverse_order
+from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType, Types
-from anfold._core.ops.arithmetic import Cast, Mul
+from anfold._core.ops.arithmetic import Add, Cast, Mul
 from anfold._core.ops.attention import Attention, AttentionBackward
 from anfold._core.ops.contraction import Contract, Linear
 from anfold._core.ops.control import Cond
 from anfold._core.ops.convolution import Convolution, ConvolutionInput, Convolving
 from anfold._core.ops.physical import Whole
 from anfold._core.ops.reductions import Sum
-from anfold._core.ops.routines import MatrixProduct, Planned, Routine
+from anfold._core.ops.routines import Affine, Cudnn, MatrixProduct, Routine
 from anfold._core.ops.sources import constant_value
 from anfold._core.passes.placement import Placer, View
 from anfold._core.support.settings import GpuFlags
@@ -43,17 +44,20 @@ class _Tensor(NamedTuple):
 
 
 def call_libraries(graph: Graph, flags: GpuFlags) -> Graph:
-    """Keep whole what cuDNN has an engine for, and keep products in half precision. The rest expands as on a CPU.
+    """Keep whole what cuDNN has an engine for, and linear layers in their own precision. The rest expands as on a CPU.
 
+    y = linear(x, w, b)        ->   y = affine(x, w transposed, b)
     y = convolution(x, w, b)   ->   y = cudnn(x channels last, w channels last) + b
     """
 
     def rule(emit: GraphEmitter, node: Node, inputs: list[Term]) -> Sequence[Term] | None:
         op, results = node.op, tuple(value.type for value in node.outputs)
-        if isinstance(op, Linear) and results[0].dtype in HALVES:
-            product = emit(Contract(0, 1), inputs[0], inputs[1].transpose())
-            return [product + inputs[2] if inputs[2:] else product]
-        if not flags.cudnn or not all(value.type.size for value in (*inputs, *node.outputs)):
+        if not all(value.type.size for value in (*inputs, *node.outputs)):
+            return None
+        if isinstance(op, Linear):
+            x, weight, *bias = inputs
+            return [emit(Affine(results) if bias else Contract(0, 1), x, weight.transpose(), *bias)]
+        if not flags.cudnn:
             return None
         if isinstance(op, Convolving):
             return _convolve(op, inputs, results[0], flags)
@@ -74,7 +78,7 @@ def _call(
     call = dnn.plan(request, flags.convolution_tf32, flags.deterministic or flags.cudnn_deterministic)
     if call is None:
         return None
-    op = Planned(tuple(result.stored() for result in results), call)
+    op = Cudnn(tuple(result.stored() for result in results), call)
     terms = operands[0][0].emit.apply(op, [x.permute(order) for x, order in operands])
     return [term.permute(inverse_order(result.order)) for term, result in zip(terms, results)]
 
@@ -147,27 +151,36 @@ def _output_in(centre: Term, dout: Term) -> Term | None:
 class RoutinePlacer:
     """For `lay_out`: turns contractions into matrix products, and gives routines their operands as they need them."""
 
-    def __init__(self) -> None:
+    def __init__(self, flags: GpuFlags) -> None:
+        self._tf32 = flags.product_tf32
         self._copies: dict[View, View] = {}
 
     def __call__(self, placer: Placer, node: Node, operands: list[View]) -> list[View] | None:
         op, types = node.op, tuple(value.type for value in node.outputs)
-        if isinstance(op, Contract):
+        if isinstance(op, Contract | Affine):
             if not all(value.type.size for value in (*node.inputs, node.output)):
                 return [placer.filled(node.output.dtype, known(node.output.shape), 0)]
-            left, right = (x.layout.shape for x in operands)
-            batch, depth = math.prod(left[: op.batch]), math.prod(right[op.batch : op.batch + op.depth])
-            shapes = (
-                (batch, math.prod(left) // batch // depth, depth),
-                (batch, depth, math.prod(right) // batch // depth),
-            )
-            operands, op = [self._matrices(placer, *pair) for pair in zip(operands, shapes)], MatrixProduct(types)
-        elif isinstance(op, Routine | Cond):
-            operands = [x if _is_ready(x) else self._stored(placer, x) for x in operands]
-        else:
-            return None
-        results = placer.emit(Whole(op, tuple(x.layout for x in operands), types), [x.source for x in operands])
-        return [View(result, Layout.dense(known(type.shape))) for result, type in zip(results, types)]  # type: ignore[arg-type]
+            return [self._product(placer, op if isinstance(op, Contract) else Contract(0, 1), operands, types)]
+        if isinstance(op, Routine | Cond):
+            return _whole(placer, op, [self._ready(placer, x) for x in operands], types)
+        return None
+
+    def _product(self, placer: Placer, op: Contract, operands: list[View], types: Types) -> View:
+        """A third operand is a bias. The library adds it before it rounds, if it can, and else the next kernel does."""
+        (left, right, *bias), dtype = operands, types[0].dtype
+        batch = math.prod(left.layout.shape[: op.batch])
+        depth = math.prod(right.layout.shape[op.batch : op.batch + op.depth])
+        left = self._matrices(placer, left, (batch, left.layout.size // batch // depth, depth))
+        right = self._matrices(placer, right, (batch, depth, right.layout.size // batch // depth))
+        if bias and (call := plan_product(dtype, left.layout, right.layout, self._tf32, True)):
+            return _whole(placer, MatrixProduct(types, call), [left, right, self._ready(placer, bias[0])], types)[0]
+        call = plan_product(dtype, left.layout, right.layout, self._tf32, False)
+        (product,) = _whole(placer, MatrixProduct(types, call), [left, right], types)
+        return placer.pointwise(Add(), dtype, product.layout.shape, [product, *bias]) if bias else product
+
+    def _ready(self, placer: Placer, x: View) -> View:
+        aligned = x.layout.offset * x.dtype.itemsize % VECTOR_BYTES == 0
+        return x if aligned and x.layout.is_row_major() and not x.is_generated else self._stored(placer, x)
 
     def _stored(self, placer: Placer, x: View) -> View:
         if x not in self._copies:
@@ -181,5 +194,6 @@ class RoutinePlacer:
         return View(x.source, layout)
 
 
-def _is_ready(x: View) -> bool:
-    return x.layout.is_row_major() and not x.is_generated and x.layout.offset * x.dtype.itemsize % VECTOR_BYTES == 0
+def _whole(placer: Placer, op: Op, operands: Sequence[View], types: Types) -> list[View]:
+    results = placer.emit(Whole(op, tuple(x.layout for x in operands), types), [x.source for x in operands])
+    return [View(result, Layout.dense(known(type.shape))) for result, type in zip(results, types)]  # type: ignore[arg-type]

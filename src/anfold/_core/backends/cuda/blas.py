@@ -64,6 +64,11 @@ class _Descriptor:
         api, _ = _library()
         self.address = getattr(api, f"{kind}_create")(*arguments)
         self.destroy = getattr(api, f"{kind}_destroy")
+        self._kind = kind
+        self.set(**attributes)
+
+    def set(self, **attributes: int) -> None:
+        (api, _), kind = _library(), self._kind
         for name, value in attributes.items():
             attribute = getattr(api, kind.title().replace("_", "") + "Attribute")[name]
             word = np.array(value, getattr(api, f"get_{kind}_attribute_dtype")(attribute))
@@ -96,14 +101,19 @@ def _alignment(dtype: DType, layout: Layout) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_product(dtype: DType, left: Layout, right: Layout, tf32: bool) -> LibraryCall | None:
-    """Row-major `left @ right` as the column-major product of `right` and `left`, unless the library refuses it."""
+def plan_product(dtype: DType, left: Layout, right: Layout, tf32: bool, biased: bool) -> LibraryCall | None:
+    """Row-major `left @ right` as the column-major product of `right` and `left`, unless the library refuses it.
+
+    If `biased`, a third operand, which is dense and aligned, is added to each row.
+    """
     layouts = (right, left, Layout.dense((*left.shape[:2], right.shape[2])))
     matrices = [matrix for matrix in map(as_matrix, layouts) if matrix and max(matrix[1:5]) <= MOST_EXTENT]
     if len(matrices) < len(layouts) or not dtype.is_floating_point:
         return None
     stream, (api, handle) = int(gpu().stream), _library()
     descriptors = _describe(dtype, matrices, tf32)
+    if biased:  # the heuristic reads only the pointer's alignment
+        descriptors[0].set(EPILOGUE=api.Epilogue.BIAS, BIAS_POINTER=VECTOR_BYTES)
     preference = _Descriptor(
         "matmul_preference",
         MAX_WORKSPACE_BYTES=WORKSPACE_BYTES,
@@ -125,7 +135,9 @@ def plan_product(dtype: DType, left: Layout, right: Layout, tf32: bool) -> Libra
 
     def run(places: Sequence[int], workspace: int) -> None:
         operation, a, b, c = (each.address for each in descriptors)
-        one, zero, (left, right, out) = scales.ctypes.data, scales.ctypes.data + scales.itemsize, places
+        one, zero, (left, right, *bias, out) = scales.ctypes.data, scales.ctypes.data + scales.itemsize, places
+        if bias:
+            descriptors[0].set(BIAS_POINTER=bias[0])
         algorithm = choice.ctypes.data  # the first field
         api.matmul(handle, operation, one, right, a, left, b, zero, out, c, out, c, algorithm, workspace, size, stream)
 

@@ -1,7 +1,8 @@
 """Builds the CUDA C++ of one kernel together with the arguments of one launch of it."""
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from anfold._core.ir.dtypes import DType
@@ -11,6 +12,7 @@ WARP = 32
 BLOCK = 256  # threads; enough to hide latency, and few enough to leave each 255 registers
 TILE = 16  # the side of a block's square of a generated product
 VECTOR_BYTES = 16  # the widest access, and the alignment of the first element of every buffer that a kernel is given
+MOST_ARGUMENT_WORDS = 4095  # a kernel's arguments may take 32,764 bytes
 
 STATUS, ARENA, FIRST_BUFFER = range(3)  # a call's bases start with these, and go on with its inputs and outputs
 
@@ -30,12 +32,38 @@ def place_of(operand: Operand) -> Place:
 
 
 class Kernel(NamedTuple):
-    """`text` is the parameter list and the body. Launches that share it share their code."""
+    """`body` knows its arguments as `given`, and the number of its block as `block`."""
 
-    text: str
+    body: str
     blocks: int
     places: tuple[Place, ...]
     numbers: tuple[int, ...]
+
+    @property
+    def text(self) -> str:
+        """The parameter list and the body. Launches that share it share their code."""
+        parameter = f"const __grid_constant__ Arguments<{len(self.places)}, {len(self.numbers)}> given"
+        return f"({parameter}) {{\n    const u32 block = blockIdx.x;\n{self.body}\n}}"
+
+
+def joined(kernels: Sequence[Kernel]) -> list[Kernel]:
+    """As few launches as can do the work of these, which have one body. Each takes a range of the blocks."""
+    body, _, places, numbers = kernels[0]
+    most, launches = MOST_ARGUMENT_WORDS // (len(places) + len(numbers) + 1), []
+    for start in range(0, len(kernels), most):
+        members = kernels[start : start + most]
+        *starts, blocks = itertools.accumulate([member.blocks for member in members], initial=0)
+        out = Builder()
+        out.define("Share", "share", f"share_of<{len(members)}, {len(places)}, {len(numbers)}>(given, block)")
+        with out.block(""):
+            out.line("const Share& given = share;")
+            out.define("u32", "block", "share.block")
+            for line in body.splitlines():
+                out.line(line.removeprefix("    "))
+        all_places = tuple(place for member in members for place in member.places)
+        all_numbers = (*[number for member in members for number in member.numbers], *starts)
+        launches.append(out.finish(blocks)._replace(places=all_places, numbers=all_numbers))
+    return launches
 
 
 class Builder:
@@ -77,8 +105,7 @@ class Builder:
 
     def finish(self, blocks: int) -> Kernel:
         numbers = tuple(self._numbers or [0])  # C++ has no empty arrays
-        head = f"(const Arguments<{len(self._places)}, {len(numbers)}> given) {{"
-        return Kernel("\n".join([head, *self._lines, "}"]), blocks, tuple(self._places), numbers)
+        return Kernel("\n".join(self._lines), blocks, tuple(self._places), numbers)
 
 
 _MEMORY_TYPES = {

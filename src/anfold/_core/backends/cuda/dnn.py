@@ -1,6 +1,7 @@
 """Convolution and attention by cuDNN."""
 
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from anfold._core.ir.layout import Layout
 from anfold._core.support.errors import error
 
 _TYPES = {"float16": "HALF", "bfloat16": "BFLOAT16", "float32": "FLOAT"}
+# The frontend's own attention kernels, which it would compile on first use. The library's come compiled.
+_JUST_IN_TIME_ENGINES = ["sdpa_fwd_", "sdpa_bwd_"]
 
 
 class Described(NamedTuple):
@@ -29,8 +32,11 @@ class Request(NamedTuple):
 
 @functools.cache
 def library() -> tuple[Any, Any]:
-    api, stream = package("cudnn"), int(gpu().stream)
+    stream, api = int(gpu().stream), package("cudnn")
     try:
+        # The frontend looks for the runtime only on the system's library path, which does not lead to its wheel.
+        runtime = package("cuda.pathfinder").load_nvidia_dynamic_lib("cudart")
+        os.environ.setdefault("CUDNN_FRONTEND_CUDART_LIB_NAME", runtime.abs_path or "libcudart.so.13")
         handle = api.create_handle()
     except RuntimeError as failure:
         raise error(UnavailableError, "cuda", f"cannot load cuDNN ({failure}). {INSTALL}") from None
@@ -73,6 +79,7 @@ def plan(request: Request, tf32: bool, deterministic: bool) -> LibraryCall | Non
         graph.build_operation_graph()
         graph.create_execution_plans([api.heur_mode.A, api.heur_mode.FALLBACK])
         graph.deselect_numeric_notes(barred)
+        graph.deselect_engines(_JUST_IN_TIME_ENGINES)
         graph.check_support()
         graph.build_plans()
     except api.cudnnGraphNotSupportedError:

@@ -119,7 +119,7 @@ class _Generator:
         if self.checks or any(map(self.is_guarded, self.launch.operands)):
             out.define("Status*", "status", out.pointer("Status", Place(STATUS)))
         slot = f"threadIdx.x / {spacing * team} * {spacing} + threadIdx.x % {spacing}"
-        out.define(counter, "slot", f"{counter}(blockIdx.x) * {slots} + {slot}")
+        out.define(counter, "slot", f"{counter}(block) * {slots} + {slot}")
         out.define("bool", "live", f"slot < {counter}({out.size(points)})")
         out.define(counter, "member", f"threadIdx.x / {spacing} % {team}")
         if team == 1:

@@ -17,6 +17,24 @@ template <int PLACES, int NUMBERS> struct Arguments {
     i64 numbers[NUMBERS];
 };
 
+// Where one launch does the work of COUNT, the arguments of the one that a block belongs to, and its number in that.
+// The last COUNT numbers are their first blocks.
+struct Share {
+    void* const* places;
+    const i64* numbers;
+    u32 block;
+};
+
+template <int COUNT, int PLACES, int NUMBERS, typename All> INLINE Share share_of(const All& all, u32 block) {
+    int low = 0, high = COUNT;
+    while (high - low > 1) {
+        const int middle = (low + high) / 2;
+        if (all.numbers[COUNT * NUMBERS + middle] <= block) low = middle;
+        else high = middle;
+    }
+    return {all.places + low * PLACES, all.numbers + low * NUMBERS, block - u32(all.numbers[COUNT * NUMBERS + low])};
+}
+
 // Adjacent elements, which move in accesses of up to 16 bytes.
 template <typename T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
     T at[N];

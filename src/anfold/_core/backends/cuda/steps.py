@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import array
+import contextlib
+import itertools
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from anfold._core.backends.cuda.blas import LibraryCall, plan_product
-from anfold._core.backends.cuda.builder import BLOCK, STATUS, Kernel, Place, place_of
+from anfold._core.backends.cuda.blas import LibraryCall
+from anfold._core.backends.cuda.builder import BLOCK, STATUS, Kernel, Place, joined, place_of
 from anfold._core.backends.cuda.driver import Gpu
 from anfold._core.backends.cuda.machine_code import load_kernels
 from anfold._core.backends.cuda.nests import Options, generate_nest
@@ -18,8 +21,9 @@ from anfold._core.backends.cuda.routines import generate_product, generate_sort
 from anfold._core.loops.kernels import Branch, Nest, Sort
 from anfold._core.loops.launches import Launch, Plan
 from anfold._core.ops.control import Host
-from anfold._core.ops.routines import MatrixProduct, Planned
+from anfold._core.ops.routines import MatrixProduct, Routine
 from anfold._core.support.errors import error
+from anfold._core.support.observers import observers
 
 Step: TypeAlias = Callable[[Sequence[int], int], None]  # takes a call's bases and the libraries' workspace
 
@@ -27,39 +31,84 @@ Step: TypeAlias = Callable[[Sequence[int], int], None]  # takes a call's bases a
 class Steps:
     """The work of a plan. It holds no memory, and must be made and run under the driver's lock."""
 
-    def __init__(self, device: Gpu, plan: Plan, options: Options, tf32: bool) -> None:
-        self.device, self._options, self._tf32 = device, options, tf32
+    def __init__(self, device: Gpu, plan: Plan, options: Options) -> None:
+        self.device, self._plan, self._options = device, plan, options
         self.workspace_bytes = 0
         self.waits = False  # whether the host decides something on the way
         self.sources: dict[Launch, str] = {}
-        parts = [part for launch in plan.launches for part in self._parts(launch)]
-        functions = load_kernels(part.text for part in parts if isinstance(part, Kernel))
-        self._steps = [self._kernel(part, functions[part.text]) if isinstance(part, Kernel) else part for part in parts]
+        bands = [self._parts(band.launches) for band in plan.bands]
+        functions = load_kernels(part.text for parts in bands for part in parts if isinstance(part, Kernel))
+        self._bands = [
+            [self._kernel(part, functions[part.text]) if isinstance(part, Kernel) else part for part in parts]
+            for parts in bands
+        ]
 
     def __call__(self, bases: Sequence[int], workspace: int) -> None:
-        for step in self._steps:
-            step(bases, workspace)
+        for steps in self._bands:
+            for step in steps:
+                step(bases, workspace)
 
-    def _parts(self, launch: Launch) -> Sequence[Kernel | Step]:
-        kernel = launch.kernel
+    def observe(self, bases: Sequence[int], workspace: int) -> None:
+        """Run with an event between each two bands, wait, and tell the observers what the GPU's clock measured."""
+        device, start = self.device, float(time.perf_counter_ns())
+        with contextlib.ExitStack() as cleanup:
+
+            def mark() -> Any:
+                event = device.call("cuEventCreate", device.api.CUevent_flags.CU_EVENT_DEFAULT)
+                cleanup.callback(device.call, "cuEventDestroy", event)
+                device.call("cuEventRecord", event, device.stream)
+                return event
+
+            events = [mark()]
+            for steps in self._bands:
+                for step in steps:
+                    step(bases, workspace)
+                events.append(mark())
+            device.wait()
+            for band, pair in zip(self._plan.bands, itertools.pairwise(events)):
+                elapsed = device.call("cuEventElapsedTime", *pair) * 1e6  # from milliseconds
+                costs = {launch: max(launch.cost, 1) for launch in band.launches}
+                shares = {launch: elapsed * cost / sum(costs.values()) for launch, cost in costs.items()}
+                for observer in observers:
+                    observer.ran(self._plan, int(start), shares)
+                start += elapsed
+
+    def _parts(self, launches: Sequence[Launch]) -> Sequence[Kernel | Step]:
+        launch, kernel = launches[0], launches[0].kernel
+        if isinstance(kernel, Nest):
+            return self._nests(launches)
         if isinstance(kernel, Branch):
             return [self._branch(launch)]
         if isinstance(kernel, Host):
             return [self._on_host(launch, kernel)]
-        if isinstance(kernel, Planned):
+        if isinstance(kernel, Routine) and kernel.call:
             return [self._library(launch, kernel.call)]
         if isinstance(kernel, MatrixProduct):
-            left, right, _ = (operand.layout for operand in launch.operands)
-            if call := plan_product(kernel.results[0].dtype, left, right, self._tf32):
-                return [self._library(launch, call)]
-            kernels = [generate_product(launch, kernel.results[0].dtype)]
-        elif isinstance(kernel, Nest):
-            kernels = [generate_nest(launch, self._options, list(map(self.device.number_of, launch.checks)))]
-        elif isinstance(kernel, Sort):
-            kernels = generate_sort(launch, kernel)
-        else:
-            raise error(NotImplementedError, launch.origin.name, "cannot run in a program that uses a GPU")
-        self.sources[launch] = f"KERNEL {launch.origin.name}{kernels[0].text}"
+            return self._noted(launches, [generate_product(launch, kernel.results[0].dtype)])
+        if isinstance(kernel, Sort):
+            return self._noted(launches, generate_sort(launch, kernel))
+        raise error(NotImplementedError, launch.origin.name, "cannot run in a program that uses a GPU")
+
+    def _nests(self, launches: Sequence[Launch]) -> list[Kernel]:
+        """Those of a band whose code differs only in its sizes become one launch, which is told them."""
+
+        def generate(launch: Launch, options: Options) -> Kernel:
+            return generate_nest(launch, options, list(map(self.device.number_of, launch.checks)))
+
+        if len(launches) == 1:
+            return self._noted(launches, [generate(launches[0], self._options)])
+        alike: dict[str, dict[Launch, Kernel]] = {}
+        for launch in launches:
+            kernel = generate(launch, self._options._replace(bake=False))
+            alike.setdefault(kernel.body, {})[launch] = kernel
+        kernels = []
+        for group in alike.values():
+            members = list(group)
+            kernels += self._noted(members, joined(list(group.values()))) if members[1:] else self._nests(members)
+        return kernels
+
+    def _noted(self, launches: Sequence[Launch], kernels: list[Kernel]) -> list[Kernel]:
+        self.sources.update(dict.fromkeys(launches, f"KERNEL {launches[0].origin.name}{kernels[0].text}"))
         return kernels
 
     def _kernel(self, kernel: Kernel, function: Any) -> Step:
@@ -106,7 +155,7 @@ class Steps:
     def _branch(self, launch: Launch) -> Step:
         """The host reads the condition. The other operands are the arena and the buffers of either side."""
         device, options, places = self.device, self._options._replace(guarded=0), list(map(place_of, launch.operands))
-        sides = [Steps(device, plan, options, self._tf32) for plan in launch.branches]
+        sides = [Steps(device, plan, options) for plan in launch.branches]
         self.workspace_bytes = max(self.workspace_bytes, *[side.workspace_bytes for side in sides])
         self.waits = True
 
