@@ -78,8 +78,9 @@ def test_state_is_read_before_it_is_overwritten_and_kept_if_a_check_fails(gpu):
         return picked, *doubled, *products
 
     state = [anfold.arange(8.0 + 4 * n) for n in range(3)]
-    on_gpu, compiled = [x.cuda() for x in state], anfold.jit(step)
+    on_gpu = [x.cuda() for x in state]
+    compiled = anfold.jit(lambda index: step(on_gpu, index))
     with pytest.raises(IndexError):
-        compiled(on_gpu, anfold.tensor([99]).cuda())[0].item()
-    found, wanted = compiled(on_gpu, anfold.tensor([1]).cuda()), step(state, anfold.tensor([1]))
+        compiled(anfold.tensor([99]).cuda())[0].item()
+    found, wanted = compiled(anfold.tensor([1]).cuda()), step(state, anfold.tensor([1]))
     assert_close([x.cpu() for x in (*found, *on_gpu)], [*wanted, *state])

@@ -83,6 +83,11 @@ class CudaProgram(Program):
         kept = {output: inputs[place] for place, output in self._donated.items()}
         return [kept.get(n) or moved(array, self._results_on_gpu[n]) for n, array in enumerate(results)]
 
+    def confirm(self) -> None:
+        """Raise now if the last call failed. For a caller who is about to write its results into existing tensors."""
+        if self._may_fail:
+            gpu().synchronize()
+
     def _run(self, addresses: list[int]) -> None:
         device, count, last = gpu(), len(self._forms), self._last_addresses
         if self._replays:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import re
 from typing import TypeAlias
 
-from anfold._core.backends.cuda.driver import started
+from anfold._core.backends.cuda.driver import device_index, take_device
 from anfold._core.frontend.arguments import integer, refuse
 from anfold._core.frontend.promotion import arranged_like
 from anfold._core.frontend.tensor import Tensor
@@ -48,20 +49,28 @@ class device:
         return f"device(type={self.type!r}" + (")" if self.index is None else f", index={self.index})")
 
 
-CPU, GPU = device("cpu"), device("cuda", 0)
+CPU, GPU = device("cpu"), device("cuda")
+
+
+def own_gpu() -> device:
+    """The GPU with its index."""
+    return _numbered(device_index())
+
+
+@functools.cache
+def _numbered(index: int) -> device:
+    return device("cuda", index)
 
 
 def is_gpu(wanted: DeviceLike | None, default: bool = False) -> bool:
-    """Whether a device, which must be usable, is the GPU."""
+    """Whether a device, which must be usable, is the GPU. The first that is named becomes this process's."""
     if wanted is None:
         return default
     if wanted is CPU or (chosen := device(wanted)).type == "cpu":
         return False
     if chosen.type != "cuda":
         raise refuse(f"the device '{chosen}' is not available: tensors can only be on 'cpu' or 'cuda'")
-    started()
-    if chosen.index:
-        raise refuse(f"the device '{chosen}' is not available: a process uses one GPU. Set CUDA_VISIBLE_DEVICES")
+    take_device(chosen.index)
     return True
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anfold._core.backends.arrays import Array, as_numpy, copy_from_numpy, form_of, on_host, share_numpy
-from anfold._core.backends.cuda.driver import gpu
+from anfold._core.backends.cuda.driver import device_index, gpu, take_device
 from anfold._core.compiler.eager import copy_as
 from anfold._core.differentiation.mode import mode
 from anfold._core.frontend.arguments import public, refuse
@@ -105,7 +105,7 @@ def _shared(x: Tensor, op: str, kind: type[Exception] = RuntimeError) -> NDArray
 def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
     """A NumPy array on the same memory. bfloat16 becomes the type of that name in `ml_dtypes`."""
     if input._on_gpu and not force:
-        raise error(TypeError, "numpy", "can't convert a tensor on cuda:0 to NumPy. Use Tensor.cpu() first")
+        raise error(TypeError, "numpy", "can't convert a tensor on cuda to NumPy. Use Tensor.cpu() first")
     return _shared(Tensor._alias(input)._placed(False) if force else input, "numpy")
 
 
@@ -161,13 +161,20 @@ def _description(capsule: object) -> int:
     return int(_capsule_pointer(capsule, name) + DLPACK_TENSOR_OFFSETS[name])
 
 
-def _relabel(capsule: object, old: int, new: int) -> bool:
-    """Change the kind of a capsule's first device, since NumPy's DLPack support knows only the CPU."""
-    kind_and_index = (ctypes.c_int32 * 2).from_address(_description(capsule) + DLPACK_DEVICE_OFFSET)
-    found = list(kind_and_index) == [old, 0]
-    if found:
-        kind_and_index[0] = new
-    return found
+def dlpack_device(on_gpu: bool) -> tuple[int, int]:
+    return (DLPACK_CUDA, device_index()) if on_gpu else (DLPACK_CPU, 0)
+
+
+def _device_of(capsule: object) -> Any:
+    """The kind and index of a capsule's device, to be changed, since NumPy's DLPack support knows only the CPU."""
+    return (ctypes.c_int32 * 2).from_address(_description(capsule) + DLPACK_DEVICE_OFFSET)
+
+
+def _takes_gpu(kind: int, index: int) -> bool:
+    """Whether a DLPack device is a GPU, which must then be this process's."""
+    if kind == DLPACK_CUDA:
+        take_device(index)
+    return kind == DLPACK_CUDA
 
 
 def _retype(capsule: object, old: int, new: int) -> bool:
@@ -188,10 +195,12 @@ def _gpu_capsule(
     x: Tensor, *, stream: object = None, max_version: object = None, dl_device: Any = None, copy: bool | None = None
 ) -> object:
     """All queued work has ended by the time this returns, so it is ordered before that of any `stream`."""
-    if dl_device is not None and tuple(dl_device) != (DLPACK_CUDA, 0):
-        raise error(BufferError, "__dlpack__", f"cannot export from cuda:0 to the device {dl_device}. Use Tensor.to")
+    if dl_device is not None and tuple(dl_device) != dlpack_device(True):
+        raise error(
+            BufferError, "__dlpack__", f"cannot export from {x.device} to the device {dl_device}. Use Tensor.to"
+        )
     capsule = _capsule(x.clone() if copy else x, max_version=max_version)
-    _relabel(capsule, DLPACK_CPU, DLPACK_CUDA)
+    _device_of(capsule)[:] = dlpack_device(True)
     gpu().synchronize()
     return capsule
 
@@ -221,7 +230,7 @@ def from_dlpack(ext_tensor: Any, *, device: DeviceLike | None = None, copy: bool
     is_gpu(device)
     capsule = ext_tensor
     if hasattr(ext_tensor, "__dlpack__"):
-        is_cuda = hasattr(ext_tensor, "__dlpack_device__") and ext_tensor.__dlpack_device__()[0] == DLPACK_CUDA
+        is_cuda = hasattr(ext_tensor, "__dlpack_device__") and _takes_gpu(*ext_tensor.__dlpack_device__())
         order = {"stream": int(gpu().stream)} if is_cuda else {}
         try:
             capsule = ext_tensor.__dlpack__(max_version=(1, 0), **order)
@@ -229,7 +238,8 @@ def from_dlpack(ext_tensor: Any, *, device: DeviceLike | None = None, copy: bool
             capsule = ext_tensor.__dlpack__(**order)
     if type(capsule).__name__ != "PyCapsule":
         raise refuse(f"expected an object with __dlpack__ or a capsule, got {type(ext_tensor).__name__}", TypeError)
-    on_gpu = _relabel(capsule, DLPACK_CUDA, DLPACK_CPU)
+    if on_gpu := _takes_gpu(*_device_of(capsule)):
+        _device_of(capsule)[:] = dlpack_device(False)
     is_bfloat = _retype(capsule, DLPACK_BFLOAT, DLPACK_UNSIGNED)
     has_flags = _capsule_name(capsule) != b"dltensor"
     array = np.from_dlpack(_Offer(capsule))

@@ -13,7 +13,7 @@ from anfold._core.backends.cuda.driver import is_inherited
 from anfold._core.differentiation.mode import mode
 from anfold._core.frontend.arguments import integer, public, refuse
 from anfold._core.frontend.cells import RandomCell, drawing
-from anfold._core.frontend.devices import CPU, GPU, DeviceLike, is_gpu
+from anfold._core.frontend.devices import CPU, DeviceLike, device, is_gpu, own_gpu
 from anfold._core.frontend.exchange import values_of
 from anfold._core.frontend.tensor import Tensor, apply_all
 from anfold._core.ir import dtypes
@@ -50,10 +50,14 @@ class Generator:
 
     def __init__(self, device: DeviceLike = "cpu") -> None:
         _check_eager("Generator")
-        self.device = GPU if public(is_gpu, "Generator")(device) else CPU
+        self._on_gpu = public(is_gpu, "Generator")(device)
         self._seed = 0
         self._state = _key_and_counter(_first_state(0))
         self._state._cell = RandomCell(self._state._read())
+
+    @property
+    def device(self) -> device:
+        return own_gpu() if self._on_gpu else CPU
 
     def _restore(self, state: bytes, op: str) -> Self:
         _check_eager(op)
@@ -65,13 +69,13 @@ class Generator:
 
     def _switched(self, state: bytes) -> bytes:
         """To or from this stream's key. A seed or a saved state belongs to no stream, so any rank can take it."""
-        stream = self._stream ^ (GPU_STREAM if self.device is GPU else 0)
+        stream = self._stream ^ (GPU_STREAM if self._on_gpu else 0)
         return (int.from_bytes(state[:4], "little") ^ stream).to_bytes(4, "little") + state[4:]
 
     def _current(self) -> Tensor:
         """The state to draw from. It moves to a GPU only now, so that seeding needs none."""
         cell = self._state._cell
-        if self.device is GPU:
+        if self._on_gpu:
             with drawing:
                 cell.value = moved(cast("Array", cell.value), True)
         return self._state
@@ -111,14 +115,14 @@ class Generator:
         return self._restore(values_of(new_state, "set_state").tobytes(), "set_state")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Generator, (str(self.device),), self._state_bytes()
+        return Generator, (self.device.type,), self._state_bytes()
 
     def __setstate__(self, state: bytes) -> None:
         self._restore(state, "Generator")
 
 
 default_generator, gpu_generator = Generator(), Generator()
-gpu_generator.device = GPU
+gpu_generator._on_gpu = True
 gpu_generator.manual_seed(default_generator.seed())
 
 

@@ -36,7 +36,7 @@ class Methods(Functions, GradientMethods):
 
     @property
     def device(self: Tensor) -> devices.device:
-        return devices.GPU if self._on_gpu else devices.CPU
+        return devices.own_gpu() if self._on_gpu else devices.CPU
 
     @property
     def is_cuda(self: Tensor) -> bool:
@@ -172,7 +172,7 @@ class Methods(Functions, GradientMethods):
     __dlpack__ = exchange.to_dlpack
 
     def __dlpack_device__(self: Tensor) -> tuple[int, int]:
-        return exchange.DLPACK_CUDA if self._on_gpu else exchange.DLPACK_CPU, 0
+        return exchange.dlpack_device(self._on_gpu)
 
     def __array__(self: Tensor, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(exchange.numpy(self), dtype, copy=copy)

@@ -108,7 +108,7 @@ def describe(x: Tensor, name: str = "tensor") -> str:
         return f"{name}(<traced>, size={x._shape}, dtype={x._dtype})"
     indent, empty = len(name) + 1, 0 in x._shape
     text = f"{name}({'[]' if empty else _elements(x, indent)}"
-    notes = ["device='cuda:0'"] if x._on_gpu else []
+    notes = [f"device='{x.device}'"] if x._on_gpu else []
     notes += [f"size={x._shape}"] if empty and len(x._shape) != 1 else []
     if x._dtype is not defaults.dtype and (empty or x._dtype not in (int64, bool_)):
         notes.append(f"dtype={x._dtype}")

@@ -101,10 +101,11 @@ def take_device(index: int | None = None) -> None:
     """Make a GPU this process's one, for good. Without an index, that is the one it has, or else the first."""
     global _index
     started()
-    with lock:
-        if _index is None:
-            device_at(index or 0)
-            _index = index or 0
+    if _index is None:  # a forked child, which may inherit the lock held, has its parent's index
+        with lock:
+            if _index is None:
+                device_at(index or 0)
+                _index = index or 0
     if index is not None and index != _index:
         message = (
             f"cannot use cuda:{index}, since a process has one GPU and this one has taken cuda:{_index}. "
