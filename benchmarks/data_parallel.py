@@ -1,6 +1,6 @@
 """Throughput of the yardstick's resnet in one process and in several, each with one thread and a batch of its own.
 
-    python benchmarks/data_parallel.py [--ranks 2] [--seconds 4]
+    python benchmarks/data_parallel.py [--ranks 2] [--seconds 12]
 
 Needs the `mpi` extra, and PyTorch for the rows that compare with it. Give each rank an idle core.
 """
@@ -21,10 +21,12 @@ from yardstick import workloads
 
 BATCH = workloads.SIZES["cpu"]["resnet"]["batch"]
 WARM_UP_STEPS = 3
-STEPS_PER_TURN = 4  # the variants of one job take turns, so that a drifting machine treats them alike
+STEPS_PER_TURN = 4  # the rows of one job take turns, so that a drifting machine treats them alike
+ALONE = "alone"  # the row of a model that is not distributed, which the first rank trains while the others wait
 
 # For each row: synchronised batch norm, and the passes to turn off.
 VARIANTS = {
+    ALONE: (False, ()),
     "Anfold, synchronised batch norm": (True, ()),
     "Anfold, the same without overlap": (True, ("overlap_gradients",)),
     "Anfold, the same without buckets": (True, ("bucket_gradients",)),
@@ -55,13 +57,13 @@ def anfold_rows(store):
         job = workloads.build(anfold, "resnet")
         if synchronised:
             anfold.nn.SyncBatchNorm.convert_sync_batchnorm(job.model)
-        job.model, job.loss = anfold.nn.parallel.DistributedDataParallel(job.model), anfold.nn.functional.cross_entropy
+        if name != ALONE:
+            job.model = anfold.nn.parallel.DistributedDataParallel(job.model)
+        job.loss = anfold.nn.functional.cross_entropy
         step, advance = stepper(job, anfold.optim.AdamW(job.model.parameters(), lr=1e-3), anfold.jit)
         settings.disabled_passes = frozenset(disabled)
         advance()
         rows[name] = advance, anfold.explain(step).collectives
-        if anfold.distributed.get_world_size() == 1:
-            break  # alone, all variants are the same program
     return anfold, rows
 
 
@@ -70,14 +72,17 @@ def pytorch_rows(store):
 
     rank, size = int(os.environ.get("PMI_RANK", 0)), int(os.environ.get("PMI_SIZE", 1))
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
-    job = workloads.build(torch, "resnet")
-    job.model.to(memory_format=torch.channels_last)
-    job.batches = [(x.contiguous(memory_format=torch.channels_last), y) for x, y in job.batches]
-    job.loss = torch.nn.functional.cross_entropy
-    if size > 1:
-        job.model = torch.nn.parallel.DistributedDataParallel(job.model)
-    _, advance = stepper(job, torch.optim.AdamW(job.model.parameters(), lr=1e-3, fused=True), lambda step: step)
-    return torch, {"PyTorch on gloo, ordinary batch norm": (advance, None)}
+    rows = {}
+    for name in (ALONE, "PyTorch on gloo, ordinary batch norm"):
+        job = workloads.build(torch, "resnet")
+        job.model.to(memory_format=torch.channels_last)
+        job.batches = [(x.contiguous(memory_format=torch.channels_last), y) for x, y in job.batches]
+        job.loss = torch.nn.functional.cross_entropy
+        if name != ALONE:
+            job.model = torch.nn.parallel.DistributedDataParallel(job.model)
+        _, advance = stepper(job, torch.optim.AdamW(job.model.parameters(), lr=1e-3, fused=True), lambda step: step)
+        rows[name] = advance, None
+    return torch, rows
 
 
 def work(runner, store, seconds):
@@ -91,7 +96,7 @@ def work(runner, store, seconds):
         for name, (advance, _) in rows.items():
             dist.barrier()
             start = time.perf_counter()
-            for _ in range(STEPS_PER_TURN):
+            for _ in range(STEPS_PER_TURN if name != ALONE or dist.get_rank() == 0 else 0):
                 advance()
             times[name].append((time.perf_counter() - start) / STEPS_PER_TURN)
         dist.broadcast(go_on.fill_(time.perf_counter() < end), 0)
@@ -114,8 +119,9 @@ def main(ranks, seconds):
     print(f"| | images/s, 1 rank | images/s, {ranks} ranks | speed-up | collectives per step |")
     print("| --- | --- | --- | --- | --- |")
     for runner in ("anfold", "pytorch"):
-        ((alone, _),) = launch(runner, 1, seconds).values()
-        for name, (together, count) in launch(runner, ranks, seconds).items():
+        rows = launch(runner, ranks, seconds)
+        alone, _ = rows.pop(ALONE)
+        for name, (together, count) in rows.items():
             one, many = BATCH / alone, BATCH * ranks / together
             print(f"| {name} | {one:.0f} | {many:.0f} | {many / one:.2f} | {count or ''} |", flush=True)
 
@@ -123,7 +129,7 @@ def main(ranks, seconds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=4, help="how long each row is timed")
+    parser.add_argument("--seconds", type=float, default=12, help="how long each row is timed")
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     work(*options.worker, options.seconds) if options.worker else main(options.ranks, options.seconds)
