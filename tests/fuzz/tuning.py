@@ -11,6 +11,8 @@ from anfold._core.support.settings import settings
 SMALL = {
     "passes.bands": dict(PARALLEL_COST=16, CACHE_BYTES=256, FINE_UNITS=1),
     "passes.tasks": dict(PARALLEL_COST=16, TASK_COST=8, CACHE_BYTES=256, PRODUCT_ROWS=2),
+    "compiler.program": dict(PAUSE_COST=200),
+    "passes.donate": dict(PAUSE_COST=200, SMALL_STATE=8),
     "passes.lower": dict(FAR_STRIDE=128),
     "passes.nests": dict(LONG_ROW=12),
     "passes.placement": dict(PART_ELEMENTS=8, LEAST_PART_ROWS=4),

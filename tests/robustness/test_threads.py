@@ -1,5 +1,6 @@
 """Threads, forks, interrupts and the end of the process."""
 
+import signal
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +11,10 @@ from robustness.processes import run_python
 
 import anfold
 from anfold import nn
-from anfold._core.compiler import eager
+from anfold._core.backends.cpu.pool import the_pool
+from anfold._core.compiler import eager, program
 from anfold._core.differentiation import backward_cache
+from anfold._core.passes import donate
 from anfold.nn import functional
 
 PRELUDE = """
@@ -158,6 +161,33 @@ def test_an_interrupt_leaves_a_step_whole_or_undone():
             except KeyboardInterrupt:
                 assert first.amin().item() == first.amax().item() == second.item() and anfold.is_grad_enabled()
     """)
+
+
+@pytest.mark.parametrize("early", [4, 200], ids=["small state", "large state"])
+def test_ctrl_c_stops_a_long_step_until_it_writes(early, monkeypatch):
+    for module in (program, donate):
+        monkeypatch.setattr(module, "PAUSE_COST", 200_000)
+    first, last, x = anfold.zeros(early, 200), anfold.zeros(()), anfold.eye(200)
+
+    @anfold.jit
+    def step():
+        y = x * (first.add_(1) @ x).mean()
+        for _ in range(8):
+            y = (x @ y).T
+        last.add_(y.sum())
+
+    step()
+    pool, native_calls = the_pool(), []
+
+    def run_then_interrupt(*arguments, run=pool.run):
+        native_calls.append(run(*arguments))
+        signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(pool, "run", run_then_interrupt)
+        step()
+    assert len(native_calls) == 1
+    assert (first.mean().item(), last.item()) == ((1, 200) if early == 4 else (2, 600))
 
 
 def test_no_interrupt_is_lost_in_eager_mode():

@@ -12,15 +12,16 @@ from numpy.typing import NDArray
 
 from anfold._core.backends.arrays import Array, Form, form_of
 from anfold._core.backends.cpu.arguments import ARENA, FAILED_CHECK, FAILED_VALUE, FIRST_BUFFER
-from anfold._core.backends.cpu.machine_code import generate
+from anfold._core.backends.cpu.machine_code import generate, load_kernels
 from anfold._core.backends.cpu.pool import scratch
 from anfold._core.backends.cpu.tables import Table
 from anfold._core.backends.memory import GuardedBuffer, allocate
 from anfold._core.ir.op import Op
-from anfold._core.loops.launches import Band, Launch, Operand, Plan
+from anfold._core.loops.launches import PAUSE_COST, Band, Launch, Operand, Plan, Storage
 from anfold._core.ops.control import Host
 from anfold._core.passes.cluster import Refusal
 from anfold._core.passes.plan_memory import unused_ranges
+from anfold._core.support import interrupts
 from anfold._core.support.errors import error
 from anfold._core.support.observers import observers
 
@@ -45,10 +46,9 @@ class Program:
             assert storage.slot is not None
             form = None if number in in_place else form_of(storage.dtype, layout)
             self._outputs.append(_Output(storage.slot, layout.offset * storage.dtype.itemsize, form))
-        self._steps: list[Table | Launch] = []
-        for on_host, group in itertools.groupby(plan.bands, _is_on_host):
-            bands = list(group)
-            self._steps += [band.launches[0] for band in bands] if on_host else [Table(bands)]
+        # Loaded at once, so that they compile side by side whichever table they are in.
+        self._kernels = load_kernels(each.kernel for each in plan.launches if not isinstance(each.kernel, Op))
+        self._steps = list(_steps(plan, {plan.inputs[place] for place in donated}))
         self._timed_steps: list[Table | Launch] = []  # one for each band, made when a profiler first asks
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
@@ -70,6 +70,8 @@ class Program:
                     if bases[FAILED_CHECK]:
                         check, source = step.checks[bases[FAILED_CHECK] - 1]
                         raise error(check.kind, check.op, check.message.format(bases[FAILED_VALUE]), source)
+                elif step is None:
+                    interrupts.deliver()
                 else:
                     _run_on_host(step, addresses, (arena, buffers, inputs))
         results = []
@@ -95,6 +97,25 @@ class Program:
             shares = {launch: elapsed * own / (sum(times) or 1) for launch, own in zip(band.launches, times)}
             for observer in observers:
                 observer.ran(self.plan, start, shares)
+
+
+def _steps(plan: Plan, state: set[Storage]) -> Iterator[Table | Launch | None]:
+    """Native calls, ops for the host, and None wherever Ctrl-C may stop a call, which has changed no `state` yet."""
+    cost, untouched = 0, True
+    for on_host, group in itertools.groupby(plan.bands, _is_on_host):
+        bands: list[Band] = []
+        for band in group:
+            if untouched and cost > PAUSE_COST:
+                yield from [Table(bands), None] if bands else [None]
+                bands, cost = [], 0
+            cost += sum(launch.cost for launch in band.launches)
+            untouched = untouched and state.isdisjoint(o.storage for x in band.launches for o in x.operands if o.writes)
+            if on_host:
+                yield band.launches[0]
+            else:
+                bands.append(band)
+        if bands:
+            yield Table(bands)
 
 
 def _is_on_host(band: Band) -> bool:

@@ -13,6 +13,8 @@ from anfold._core.loops.kernels import Kernel, Nest, Schedule
 from anfold._core.loops.scalars import Check
 from anfold._core.support.errors import Source
 
+PAUSE_COST = 400_000_000  # cycles between two chances for Ctrl-C: about a tenth of a second of one core
+
 
 @dataclass(eq=False, slots=True)
 class Storage:

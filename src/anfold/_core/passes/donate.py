@@ -1,14 +1,17 @@
 """Writes new state into the memory of the old."""
 
+import itertools
 from collections.abc import Mapping
 
 from anfold._core.ir.graph import GraphEmitter
 from anfold._core.loops.kernels import Nest, Schedule
-from anfold._core.loops.launches import Launch, Operand, Plan, Result, Storage
+from anfold._core.loops.launches import PAUSE_COST, Launch, Operand, Plan, Result, Storage
 from anfold._core.ops.arithmetic import Copy
 from anfold._core.ops.physical import Fused, Loop, flat
 from anfold._core.passes.nests import Home, lower_nest
 from anfold._core.passes.placement import over_domain
+
+SMALL_STATE = 1 << 14  # elements, whose copying costs next to nothing in a long program
 
 Uses = list[tuple[int, Operand]]  # the operands that touch one storage, each with the place of its launch
 
@@ -19,13 +22,16 @@ def donate(plan: Plan, homes: Mapping[int, Result], in_place: bool = True) -> Pl
     new = update(old, ...); ...; old[:] = new   ->   old = update(old, ...)
 
     The kernel that computes it writes there directly if nothing reads the old value later and no check is still to
-    come, so that a call that fails changes nothing. Otherwise it is copied there at the very end.
+    come, so that a call that fails changes nothing. Otherwise it is copied there at the very end. So is small state
+    that a long program computes early, such as running statistics: Ctrl-C can stop a call only until its first write.
     """
     uses: dict[Storage | None, Uses] = {}
     for place, launch in enumerate(plan.launches):
         for operand in launch.operands:
             uses.setdefault(operand.storage, []).append((place, operand))
     last_check = max((place for place, launch in enumerate(plan.launches) if launch.may_fail), default=-1)
+    to_come = itertools.accumulate(launch.cost for launch in reversed(plan.launches))
+    last_pause = max(last_check, sum(cost > PAUSE_COST for cost in to_come) - 2)
     for output, home in homes.items():
         new, plan.results[output] = plan.results[output], home
         if not home.layout.size or (new.storage is home.storage and new.layout.same_places(home.layout)):
@@ -33,7 +39,8 @@ def donate(plan: Plan, homes: Mapping[int, Result], in_place: bool = True) -> Pl
         fits = new.storage.slot is None and new.storage.size == home.layout.size and home.layout.is_dense()
         if in_place and fits and new.layout.same_places(home.layout):
             first, writer = uses[new.storage][0]
-            if first > last_check and _read_in_time(uses.get(home.storage, []), first, writer, plan.launches[first]):
+            late = first > (last_pause if new.storage.size <= SMALL_STATE else last_check)
+            if late and _read_in_time(uses.get(home.storage, []), first, writer, plan.launches[first]):
                 for _, operand in uses[new.storage]:
                     operand.storage = home.storage
                 continue
