@@ -149,6 +149,7 @@ class Holder:
         theirs, mine = old.buffer, (GpuBuffer if old.form.on_gpu else allocate)(old.buffer.nbytes)
         (gpu().copy if old.form.on_gpu else ctypes.memmove)(mine.address, theirs.address, theirs.nbytes)
         mine.block, mine.address, theirs.block, theirs.address = theirs.block, theirs.address, mine.block, mine.address
+        mine.capacity, theirs.capacity = theirs.capacity, mine.capacity
         self.value = Array(mine, old.offset, old.form)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import types
@@ -16,11 +17,13 @@ from anfold._core.support.settings import settings
 
 ALIGNMENT = 128  # processors fetch cache lines in pairs, so threads that split a row must split it between pairs
 POOL_ALLOWANCE = 32 << 20  # free bytes that may always stay pooled
+LARGE_BLOCK = 16 << 20  # bytes, whose page faults take milliseconds
 GUARD_BYTE = 0x7B  # a huge number in every dtype, so that reading one shows
 
+Block = tuple[NDArray[np.uint8], int]  # what owns some memory, and the address to use
 
-def aligned_block(nbytes: int) -> tuple[NDArray[np.uint8], int]:
-    """New memory: its owner, and the address to use."""
+
+def aligned_block(nbytes: int) -> Block:
     block = np.empty(nbytes + ALIGNMENT, np.uint8)
     return block, -(-block.ctypes.data // ALIGNMENT) * ALIGNMENT
 
@@ -29,7 +32,7 @@ class Pool:
     """Free blocks by size. Reuse spares the page faults that fresh memory costs on every training step."""
 
     def __init__(self) -> None:
-        self.free: dict[int, list[tuple[NDArray[np.uint8], int]]] = {}
+        self.free: dict[int, list[Block]] = {}
         self.dropped: list[Buffer] = []  # that nothing refers to any more, and whose blocks are not yet in `free`
         self.lent_bytes = 0  # of live and dropped buffers
         self.peak_bytes = 0
@@ -49,7 +52,15 @@ class Pool:
             except (IndexError, AttributeError):  # another thread took the last, or the buffer never got a block
                 continue
 
-    def new_block(self, capacity: int) -> tuple[NDArray[np.uint8], int]:
+    def larger_block(self, capacity: int) -> tuple[int, Block] | None:
+        """A free block of up to twice a large capacity, with its own. A smaller batch then needs no new arena."""
+        for larger in sorted(self.free) if capacity >= LARGE_BLOCK else ():
+            if capacity < larger <= 2 * capacity:
+                with contextlib.suppress(KeyError, IndexError):
+                    return larger, self.free[larger].pop()
+        return None
+
+    def new_block(self, capacity: int) -> tuple[int, Block]:
         if self.held_bytes > self.peak_bytes * 3 // 2 + POOL_ALLOWANCE:
             self.release()
         try:
@@ -63,7 +74,7 @@ class Pool:
                 MemoryError, "allocate", f"no room for {capacity:,} bytes beside the {self.live_bytes:,} in use"
             ) from None
         self.held_bytes += capacity
-        return block
+        return capacity, block
 
     def release(self) -> int:
         """Give the free blocks back to the system, and say how many bytes they were."""
@@ -105,7 +116,7 @@ class PooledBuffer(Buffer):
         try:
             self.block, self.address = pool.free[capacity].pop()
         except (KeyError, IndexError):
-            self.block, self.address = pool.new_block(capacity)
+            self.capacity, (self.block, self.address) = pool.larger_block(capacity) or pool.new_block(capacity)
         self.nbytes = nbytes
         self.pins = 0
         pool.lent_bytes += nbytes

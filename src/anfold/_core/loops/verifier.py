@@ -21,9 +21,8 @@ def verify_nest(nest: Nest) -> None:
             common = types[-1] if function in COMPARISONS else dtype
             expected = [bool_, common, common] if function == "select" else [common] * FUNCTIONS.get(function, -1)
         else:
-            expected = {"load": [int64], "store": [dtype, int64], "check": [bool_, int64]}.get(action, types)[
-                : len(types)
-            ]
+            fullest = {"load": [int64], "store": [dtype, int64], "check": [bool_, int64]}.get(action, types)
+            expected = fullest[: len(types)]
         if types != expected:
             raise MalformedError(f"statement {number} ({function or action}) has operands of the wrong types")
 
@@ -44,8 +43,7 @@ def _verify_bounds(launch: Launch, plan: Plan) -> None:
     for operand in launch.operands:
         storage, (low, high) = operand.storage, operand.layout.span()
         if storage is not None and operand.layout.size:
-            given = storage.slot is not None and storage.slot < len(
-                plan.inputs
-            )  # its first element need not lie lowest
+            # The first element of an input need not lie lowest.
+            given = storage.slot is not None and storage.slot < len(plan.inputs)
             if (high - low if given else high) > storage.size or (low < 0 and not given):
                 raise MalformedError(f"{launch.origin.name} leaves its memory: {operand.layout} in {storage.size}")

@@ -91,13 +91,8 @@ class _Lowering:
 
     def arranged(self, view: Layout) -> Layout:
         """A loop's view over the kernel's loops: at least one outer loop, the inner ones, and the lanes."""
-        shape = (
-            self.op.domain
-            if view.size == self.size
-            else self.row_shape
-            if view.size > 1
-            else (1,) * len(self.row_shape)
-        )
+        partial = self.row_shape if view.size > 1 else (1,) * len(self.row_shape)
+        shape = self.op.domain if view.size == self.size else partial
         fine = view.reshape(shape)
         assert fine is not None, "the domain has every boundary that its loops need"
         order = [*(self.loops.outer or [None]), *self.loops.inner, self.loops.lane]

@@ -105,12 +105,8 @@ def _store_tile(tile: Tile, column: Register, sums: list[list[Variable]], last: 
 
 class _Driver:
     def __init__(self, arguments: Arguments, vector: Type) -> None:
-        self.arguments, self.function, self.vector, self.element = (
-            arguments,
-            arguments.function,
-            vector,
-            vector.times(1),
-        )
+        self.arguments, self.function = arguments, arguments.function
+        self.vector, self.element = vector, vector.times(1)
         self.first_row_axis, row_axes, depth_axes, self.panel_pitch = (arguments.detail(n) for n in range(4))
         self.first_depth_axis = self.first_row_axis + row_axes
         self.run_axis = self.first_depth_axis + depth_axes - 1
