@@ -262,3 +262,41 @@ def test_adamw_stays_decoupled_after_loading_the_state_of_adam(fw):
     optimizer = fw.optim.AdamW(weights)
     optimizer.load_state_dict(fw.optim.Adam(weights).state_dict())
     assert optimizer.param_groups[0]["decoupled_weight_decay"]
+
+
+@pytest.mark.parametrize("made", ["inside", "copied", "emptied", "lazily"])
+def test_state_that_the_function_starts_afresh(made):
+    def train(fw, jit):
+        weight = fw.tensor([1.0, 2.0], requires_grad=True)
+        held = {"optimizer": None if made == "lazily" else fw.optim.SGD([weight], 0.1, 0.9, 0.5)}
+
+        def inside(start):
+            own = start.clone().requires_grad_()
+            return fw.optim.SGD([own], 0.1, 0.9, 0.5)
+
+        def lazily(start):
+            held["optimizer"] = held["optimizer"] or fw.optim.SGD([weight], 0.1, 0.9, 0.5)
+            return held["optimizer"]
+
+        def emptied(start):
+            held["optimizer"].state.clear()
+            return held["optimizer"]
+
+        def copied(start):
+            return copy.deepcopy(held["optimizer"])
+
+        make = {"inside": inside, "copied": copied, "emptied": emptied, "lazily": lazily}[made]
+
+        @jit
+        def steps(start):
+            optimizer = make(start)
+            (own,) = optimizer.param_groups[0]["params"]
+            for _ in range(2):
+                optimizer.zero_grad(), own.square().sum().backward(), optimizer.step()
+            return own.detach().clone()
+
+        return [steps(fw.ones(2)).tolist() for _ in range(4)]
+
+    before = anfold.stats()["traces"]
+    np.testing.assert_allclose(train(anfold, anfold.jit), train(torch, lambda f: f), atol=1e-6)
+    assert made != "inside" or anfold.stats()["traces"] == before + 1

@@ -310,3 +310,13 @@ def test_what_cannot_be_compiled_is_refused():
     for use in (lambda: escaped[0] + 1, af.jit(lambda: escaped[0] + 1), lambda: af.jit(abs)(escaped[0])):
         with pytest.raises(RuntimeError, match="escaped"):
             use()
+
+
+def test_a_dataclass_whose_tensors_are_nested():
+    @dataclasses.dataclass
+    class Batch:
+        parts: list
+
+    f, before = af.jit(lambda batch: Batch([{"x": batch.parts[0]["x"] * 2}])), af.stats()["traces"]
+    assert [f(Batch([{"x": T(n)}])).parts[0]["x"].item() for n in (1, 2)] == [2, 4]
+    assert af.stats()["traces"] == before + 1

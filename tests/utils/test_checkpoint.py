@@ -80,3 +80,17 @@ def test_a_compiled_step_needs_less_memory():
         return step._last_program.plan.arena_bytes
 
     assert scratch(checkpoint) < 0.6 * scratch(lambda f, x: f(x))
+
+
+def test_the_second_run_gets_arguments_like_the_first(jit):
+    def function(first, second):
+        return first * (getattr(first, "scale", 1) if first is second else 0)
+
+    def step(x):
+        y = x * 2
+        y.scale = 3
+        checkpoint(function, y, y).backward()
+
+    x = af.tensor(1.0, requires_grad=True)
+    jit(step)(x)
+    assert x.grad.item() == 6

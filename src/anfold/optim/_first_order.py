@@ -6,7 +6,6 @@ compiled, so any value of them is already satisfied.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from anfold._core.frontend.tensor import Tensor, apply_in_place
 from anfold._core.ir.dtypes import float32, float64
 from anfold._core.ops.updates import AdagradUpdate, AdamUpdate, AdamwUpdate, OptimizerUpdate, RmspropUpdate, SgdUpdate
 from anfold._core.support.errors import error
-from anfold._core.tracing.protocols import outside_trace, unwatched
+from anfold._core.tracing.protocols import add_slots, unwatched
 from anfold.optim.optimizer import Optimizer, ParamsT
 
 Group = dict[str, Any]
@@ -62,25 +61,18 @@ class _FirstOrder(Optimizer):
                 apply_in_place(update, "step", 1 + len(names), parameter, *slots, grad, *settings)
 
     def _slots(self, parameter: Tensor, names: Sequence[str], group: Group) -> list[Tensor]:
-        """New slots are real tensors even in a trace, so the first step is the same graph as every later one."""
         state = self.state.get(parameter, {})
         try:
             return [state[name] for name in names]
         except KeyError:
             values = {name: self._first_value(name, group, state) for name in names if name not in state}
-        with outside_trace(functools.partial(self._forget, parameter, list(values))):
-            state = self.state[parameter]
-            for name, value in values.items():
-                shape, dtype = ((), float32) if name == "step" else (parameter._shape, parameter._dtype)
-                state[name] = repeated(value, dtype, shape, parameter)
-        return [state[name] for name in names]
 
-    def _forget(self, parameter: Tensor, names: Sequence[str]) -> None:
-        state = self.state[parameter]
-        for name in names:
-            state.pop(name, None)
-        if not state:
-            del self.state[parameter]
+        def make(name: str) -> Tensor:
+            dtype, shape = (float32, ()) if name == "step" else (parameter._dtype, parameter._shape)
+            return repeated(values[name], dtype, shape, parameter)
+
+        add_slots(self, parameter, values, make)
+        return [self.state[parameter][name] for name in names]
 
 
 def _as_setting(number: Operand) -> Tensor:

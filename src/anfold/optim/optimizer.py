@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.support.errors import error
-from anfold._core.tracing.protocols import note_module, optimizer_step, unwatched
+from anfold._core.tracing.protocols import note_module, note_new_optimizer, optimizer_step, unwatched
 
 __all__ = ["Optimizer", "ParamsT", "required"]
 
@@ -45,6 +45,7 @@ class Optimizer:
         name = type(self).__name__
         if isinstance(params, Tensor):
             raise error(TypeError, name, "params must be an iterable of tensors or of dicts, got one tensor")
+        note_new_optimizer(self)
         self.defaults = defaults
         self.state: defaultdict[Tensor, Any] = defaultdict(dict)
         self.param_groups: list[dict[str, Any]] = []
@@ -60,6 +61,8 @@ class Optimizer:
             cls.step = _seen_by_traces(cls.step)  # type: ignore[method-assign]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if not vars(self):  # a copy is being made
+            note_new_optimizer(self)
         self.__dict__.update(state)
 
     def __repr__(self) -> str:

@@ -12,6 +12,7 @@ from anfold._core.differentiation.tape import TapeNode, Tracked, freed_error, fr
 from anfold._core.frontend.generators import default_states
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.support.errors import error
+from anfold._core.tracing.guards import user_attributes
 from anfold._core.tracing.trees import flatten, unflatten
 
 __all__ = ["checkpoint", "checkpoint_sequential"]
@@ -70,9 +71,16 @@ def checkpoint_sequential(
 
 
 def _handle(like: Tensor, value: Payload, edge: Any) -> Tensor:
-    tensor = Tensor._wrap(value, edge)
-    tensor._layout = like._layout
+    tensor = type(like)._wrap(value, edge)
+    vars(tensor).update({name: getattr(like, name) for name in ("_layout", *user_attributes(like))})
     return tensor
+
+
+def _with_values(leaves: Sequence[Any], change: Callable[[Payload], Payload]) -> list[Any]:
+    """`leaves` with a new handle for each tensor, and the same one wherever a tensor comes again."""
+    tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
+    handles = {key: _handle(tensor, change(tensor._read()), tensor._history()) for key, tensor in tensors.items()}
+    return [handles.get(id(leaf), leaf) for leaf in leaves]
 
 
 class _Replay:
@@ -81,7 +89,7 @@ class _Replay:
     def __init__(self, function: Callable[..., Any], arguments: Any, preserve_rng_state: bool) -> None:
         leaves: list[Any] = []
         self._function, self._structure = function, flatten(arguments, leaves)
-        self._leaves = [_handle(x, frozen(x._read()), x._history()) if isinstance(x, Tensor) else x for x in leaves]
+        self._leaves = _with_values(leaves, frozen)
         on_gpu = any(isinstance(leaf, Tensor) and leaf._on_gpu for leaf in leaves)
         self._generators = default_states(on_gpu) if preserve_rng_state else []
         self._random_states = [state._read() for state in self._generators]
@@ -98,8 +106,7 @@ class _Replay:
             """A compiler would otherwise share this work with the first run, and so keep all of that alive."""
             return value if mode.trace is None else cast("Tracked", Tracked(value).after(Tracked(gradient.value))).value
 
-        arguments = (_handle(x, late(x._read()), x._edge) if isinstance(x, Tensor) else x for x in self._leaves)
-        args, kwargs = unflatten(self._structure, arguments)
+        args, kwargs = unflatten(self._structure, iter(_with_values(self._leaves, late)))
         leaves: list[Any] = []
         earlier = list(map(late, self._random_states))
         with grad_mode(True), autocast_mode(self._autocast), _random_states(self._generators, earlier):

@@ -146,7 +146,7 @@ def _variant(
         effects=effects,
         tape=tape,
         draws=any(isinstance(cell, RandomCell) for cell in trace.written),
-        single_use=f"it draws from or writes to {advanced}" if advanced else planner.single_use,
+        single_use=f"it draws from or writes to {advanced}" if advanced else trace.single_use,
         freed=[output for output, edge in enumerate(edges) if histories.is_freed(edge)],
     )
 

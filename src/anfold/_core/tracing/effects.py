@@ -20,6 +20,7 @@ from anfold._core.tracing.guards import Probe, Snapshot, is_immutable
 from anfold._core.tracing.handles import Places
 from anfold._core.tracing.trace import Trace, refusal
 from anfold._core.tracing.trees import Structure, flatten, unflatten
+from anfold._core.tracing.watcher import Change
 
 # A *reference* is the place of an older handle, or else `~n` for the handle that recipe `n` makes.
 
@@ -135,9 +136,8 @@ class Planner:
         self._numbers: dict[int, int] = {}
         self.effects = Effects(len(inputs))
         self.outputs: list[Tracked] = []
-        self.single_use: str | None = None
 
-    def plan(self, result: Any, changes: Sequence[tuple[Probe | Snapshot, Any]]) -> None:
+    def plan(self, result: Any, changes: Sequence[Change]) -> None:
         trace, effects = self._trace, self.effects
         self.outputs += map(Tracked, trace.written.values())
         effects.result = self._tree(result)
@@ -177,7 +177,7 @@ class Planner:
         if tree.tensors or tree.scalars:
             return tree
         if not all(map(is_immutable, value if isinstance(location, Snapshot) else [value])):
-            self.single_use = f"it stores an object in {location.label}"
+            self._trace.single_use = f"it stores an object in {location.label}"
         return Tree(None, [value], [], [])
 
     def check_leaves(self) -> None:

@@ -59,16 +59,32 @@ def unwatched(function: F) -> F:
 _expose = unwatched(Watcher.expose)
 
 
-@contextlib.contextmanager
-def outside_trace(undo: Callable[[], object]) -> Iterator[None]:
-    """Inside, ops run eagerly, to make lasting state such as an optimiser's slots. `undo` runs if the call fails."""
-    trace = running_trace()
-    if trace is None:
-        yield
-        return
-    trace.root.undo.append(undo)
+def note_new_optimizer(optimizer: object) -> None:
+    if trace := running_trace():
+        trace.root.new_optimizers.add(optimizer)
+
+
+def add_slots(optimizer: Any, parameter: Tensor, values: dict[str, float], make: Callable[[str], Tensor]) -> None:
+    """Put the tensors that `make` fills with these values into the optimiser's state.
+
+    They are real even in a trace, so that the first step is the same graph as every later one.
+    """
+
+    def forget() -> None:
+        for name in values:
+            optimizer.state[parameter].pop(name, None)
+        if not optimizer.state[parameter]:
+            del optimizer.state[parameter]
+
+    if trace := running_trace():
+        trace.root.undo.append(forget)
     with recording(None):
-        yield
+        optimizer.state[parameter].update({name: make(name) for name in values})
+    if trace and optimizer in trace.root.new_optimizers:
+        for name, value in values.items():
+            optimizer.state[parameter][name].fill_(value)
+    elif trace and trace.watcher.may_use(optimizer, "state"):  # emptying what was empty would not have shown
+        trace.root.single_use = "it uses an optimizer's state, which was empty"
 
 
 @contextlib.contextmanager
@@ -94,7 +110,8 @@ def refuse_in_trace(what: str, advice: str) -> None:
 def _stand_ins(trace: Trace, optimizer: Any) -> list[tuple[dict[Any, Any], object, object, object]]:
     """Watch an optimiser, and give each of its numbers as a dict, a key, the number and what is to stand in for it."""
     watcher = trace.watcher
-    watcher.roots.append(optimizer)
+    if optimizer not in trace.new_optimizers:
+        watcher.roots.append(optimizer)
     name = type(optimizer).__name__
     watcher.expose(optimizer, name)
     watcher.expose(watcher.probe(dict.get, vars(optimizer), "state", f"{name}.state"), f"{name}.state")

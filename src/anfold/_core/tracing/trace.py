@@ -75,6 +75,8 @@ class Trace:
         self.differentiated = False
         self.unrelated: list[tuple[list[Edge], list[Edge]]] = []  # older histories that must not lead to older targets
         self.undo: list[Callable[[], object]] = []
+        self.new_optimizers: set[object] = set()  # made by the function, and so made anew by each call
+        self.single_use: str | None = None  # why the trace can serve no later call, if so
         self.script: Script = Script() if parent is None else parent.script
         self.watcher: Watcher = Watcher() if parent is None else parent.watcher
         self.siblings: Container[object] = ()  # the emitters of other parts, whose values it may take as inputs

@@ -29,13 +29,27 @@ def flatten(tree: Any, leaves: list[Any]) -> Structure:
 
 def _record_fields(tree: Any) -> dict[str, Any] | None:
     """The fields of a dataclass or namespace that carries tensors. One that holds only settings is a leaf."""
+    fields = _fields(tree)
+    pending, seen = list(fields.values()) if fields else [], {id(tree)}
+    while pending:
+        member = pending.pop()
+        if isinstance(member, Tensor):
+            return fields
+        if not isinstance(member, (int, float, str)) and id(member) not in seen:
+            seen.add(id(member))
+            inner = member if isinstance(member, (tuple, list, dict)) else _fields(member)
+            pending += inner.values() if isinstance(inner, dict) else inner or ()
+    return None
+
+
+def _fields(tree: Any) -> dict[str, Any] | None:
     if isinstance(tree, SimpleNamespace):
-        fields = vars(tree)
-    elif dataclasses.is_dataclass(tree) and not callable(tree):
-        fields = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
-    else:
-        return None
-    return fields if any(isinstance(member, Tensor) for member in fields.values()) else None
+        return vars(tree)
+    if dataclasses.is_dataclass(tree) and not callable(tree):
+        return {
+            field.name: getattr(tree, field.name) for field in dataclasses.fields(tree) if hasattr(tree, field.name)
+        }
+    return None
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from sys import getrefcount
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,8 +34,9 @@ _SCALAR = form_of(float64, Layout((), ()))
 _form = operator.attrgetter("form")
 _value = operator.attrgetter("value")
 _cell = operator.attrgetter("_cell")
-_buffer = operator.attrgetter("value.buffer")
-_pins_and_density = operator.attrgetter("value.buffer.pins", "value.form.dense")
+_lone: Any = Cell(empty(_SCALAR))
+_LONE_REFERENCES = getrefcount(_lone.value) + getrefcount(_lone.value.buffer)
+del _lone
 
 
 class Match(NamedTuple):
@@ -128,7 +129,7 @@ class Variant:
         return self.program
 
     def _scalar_arrays(self, numbers: list[Any]) -> list[Array]:
-        wanted = [numbers[place] for place in self.scalars]
+        wanted = list(map(numbers.__getitem__, self.scalars))
         if len(wanted) != len(self._packed[0]) or not all(map(operator.is_, wanted, self._packed[0])):
             buffer = copy_from_numpy(np.array(wanted, np.float64)).buffer
             self._packed = wanted, [Array(buffer, place * float64.itemsize, _SCALAR) for place in range(len(wanted))]
@@ -151,30 +152,19 @@ class Variant:
         return edges
 
 
-def _ownership(cells: list[Cell]) -> set[object]:
-    """What decides whether cells can be overwritten, gathered without a Python step for each."""
-    references = map(sys.getrefcount, map(_value, cells)), map(sys.getrefcount, map(_buffer, cells))
-    return {*references[0], *references[1], *map(_pins_and_density, cells)}
-
-
-_SOLE_OWNERSHIP = _ownership([Cell(empty(_SCALAR))])
-
-
 def _make_writable(cells: list[Cell], count: int) -> list[tuple[Array, int]]:
     """Make sure that nothing else can read the first `count` cells.
 
     One whose memory another library holds is replaced by a copy, and is listed with its place to be written later.
     """
-    written: list[Any] = cells[:count]
-    for cell in written:
-        cell.version += 1
-    if _ownership(written) == _SOLE_OWNERSHIP:
-        return []
     pinned = []
-    for place, cell in enumerate(written):
-        if cell.is_sole_owner() and cell.value.form.dense:
-            continue
+    cell: Any
+    for place, cell in enumerate(cells[:count]):
+        cell.version += 1
+        references = getrefcount(cell.value) + getrefcount(cell.value.buffer)  # `is_sole_owner`, without its calls
         array = cell.value
+        if references == _LONE_REFERENCES and array.form.dense and not array.buffer.pins:
+            continue
         if array.buffer.pins:
             pinned.append((array, place))
             cells[place] = cell = Cell(array)

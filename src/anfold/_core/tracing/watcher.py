@@ -348,6 +348,10 @@ class Watcher:
         probes = self.probes.values()
         return found + [(at, new) for at in probes if (new := at.read()) is not at.before and not same(new, at.before)]
 
+    def may_use(self, owner: object, name: str) -> bool:
+        """Whether the code that has been entered so far can have got at this attribute."""
+        return name in self._attributes or id(getattr(owner, name)) in self._read
+
     def unrepeatable(self) -> str | None:
         """The label of something that the trace has advanced and a call cannot, such as a random generator."""
         moved = [label for read, before, label in self._gauges + self._generators if read() != before]
