@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import numbers
 import os
 import random
 import sys
@@ -403,6 +404,19 @@ class HandWrittenAdam(af.optim.Optimizer):
                 if state["step"] <= group["warmup"]:
                     rate = rate / 2
                 p.addcdiv_(state["mean"], state["square"].sqrt() + 1e-8, value=-rate)
+
+
+def test_a_setting_is_a_float_to_a_hand_written_optimizer(jit):
+    class Picky(af.optim.Optimizer):
+        def step(self):
+            rate = self.param_groups[0]["lr"]
+            return T(1.0) * (rate if isinstance(rate, float) and isinstance(rate, numbers.Real) else 0)
+
+    optimizer = Picky([T(0.0)], {"lr": 1.0})
+    step = jit(optimizer.step)
+    for rate in (0.5, 0.25):
+        optimizer.param_groups[0]["lr"] = rate
+        assert step().item() == rate
 
 
 def test_a_hand_written_optimizer():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir.dtypes import DType, encode
 from anfold._core.ops.arithmetic import Cast
 from anfold._core.ops.sources import Constant
+from anfold._core.support.errors import PACKAGE_FOLDER
 
 
 class Script:
@@ -106,6 +108,14 @@ class HostScalar:
     @property
     def value(self) -> Any:
         return self.script.values[self.place]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """The number's class, for `isinstance` in the user's code. A source has to keep its type."""
+        frame = sys._getframe(1)
+        while frame.f_back is not None and frame.f_globals.get("__name__") == "abc":
+            frame = frame.f_back
+        return HostScalar if frame.f_code.co_filename.startswith(PACKAGE_FOLDER) else type(self.value)
 
     def pinned(self) -> Any:
         """The value, which later calls must then share."""

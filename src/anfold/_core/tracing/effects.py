@@ -71,6 +71,10 @@ class Effects:
         self.stores: list[tuple[Probe | Snapshot, Tree]] = []
         self.result = Tree(None, [None], [], [])
 
+    def overwrites(self) -> bool:
+        """Whether results take the place of an argument's elements, or of a tensor that Python state holds."""
+        return bool(self.assigned or self.rebound) or any(tree.tensors for _, tree in self.stores)
+
     def toggle(self, tensors: list[Tensor]) -> None:
         for place, requires_grad in self.toggled:
             tensors[place]._become_leaf() if requires_grad else tensors[place]._set_history(None)

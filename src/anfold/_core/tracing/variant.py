@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anfold._core.backends.arrays import Array, Form, copy_from_numpy, empty, form_of
+from anfold._core.compiler.cuda_program import CudaProgram
 from anfold._core.compiler.eager import copy_as, copy_into
 from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.compiler.program import Program
@@ -112,6 +113,8 @@ class Variant:
         program = self._program_for(list(map(_form, arrays)))
         with InterruptsHeld():
             results = program(arrays)
+            if isinstance(program, CudaProgram) and (pinned or effects.overwrites()):
+                program.confirm()
             finished()
             del arrays
             result = effects.carry_out(tensors, results, self._histories(tensors, results), numbers)
