@@ -8,7 +8,7 @@ from anfold._core.frontend import products as _products
 from anfold._core.frontend import statistics as _statistics
 from anfold._core.frontend.products import matmul, matrix_power
 from anfold._core.frontend.tensor import Tensor as _Tensor
-from anfold._core.ir.dtypes import DType as _DType
+from anfold._core.ir import dtypes as _dtypes
 
 __all__ = ["cross", "diagonal", "matmul", "matrix_norm", "matrix_power", "multi_dot", "norm", "vecdot", "vector_norm"]
 
@@ -23,7 +23,7 @@ def norm(
     dim: _arguments.Dims | None = None,
     keepdim: bool = False,
     *,
-    dtype: _DType | None = None,
+    dtype: _dtypes.DType | None = None,
 ) -> _Tensor:
     """A vector norm over one axis or a matrix norm over two. Without `ord`, the Euclidean norm over any number."""
     if ord is None:
@@ -48,7 +48,8 @@ def diagonal(A: _Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> 
 def vecdot(x: _Tensor, y: _Tensor, *, dim: int = -1) -> _Tensor:
     _arguments.check_floating(x)
     _arguments.check_same_dtype(x, y)
-    return (x * y).sum(dim)
+    wide = _dtypes.widened(x._dtype)
+    return (x.to(wide) * y.to(wide)).sum(dim).to(x._dtype)
 
 
 @_arguments.public

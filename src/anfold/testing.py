@@ -35,7 +35,7 @@ def _mismatch(
         rtol = max((_RELATIVE[dtype] for dtype in floats), default=0.0)
         atol = max((1e-7 if dtype is _api.float64 else 1e-5 for dtype in floats), default=0.0)
     dtype = _api.promote_types(actual.dtype, expected.dtype)
-    actual, expected = actual.to(dtype), expected.to(dtype)
+    actual, expected = actual.to(dtype), expected.to(actual.device, dtype)
     apart = ~actual.isclose(expected, rtol, atol, equal_nan) if rtol or atol or equal_nan else actual != expected
     if not apart.any():
         return ""

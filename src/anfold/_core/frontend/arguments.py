@@ -49,7 +49,8 @@ def public(function: F, name: str = "") -> F:
     The outermost name wins, so public functions can be built from each other and from `refuse`.
     """
     name = name or function.__name__
-    variadic = inspect.getfullargspec(function).varargs
+    spec = inspect.getfullargspec(function)
+    variadic, takes_dtype = spec.varargs, "dtype" in spec.kwonlyargs or spec.varkw == "options"
     special = frozenset({"out", variadic, *SYNONYMS})
 
     @functools.wraps(function)
@@ -58,6 +59,8 @@ def public(function: F, name: str = "") -> F:
             return call_autocast(mode.autocast, name, call, args, kwargs)
         try:
             if kwargs and not special.isdisjoint(kwargs):
+                if takes_dtype and kwargs.get("dtype") is None and isinstance(kwargs.get("out"), Tensor):
+                    kwargs["dtype"] = kwargs["out"]._dtype
                 return _call_with_keywords(function, name, variadic, args, kwargs)
             return function(*args, **kwargs)
         except AttributeError as failure:
@@ -99,7 +102,7 @@ def _call_with_keywords(
             target.data = source.to(target._dtype, copy=True)
         else:
             target._assign(source.to(target._dtype), name)
-    return out
+    return result._make(targets) if hasattr(result, "_make") else out
 
 
 def check_storable(result: Tensor, target: Tensor, resizable: bool = False) -> None:

@@ -139,7 +139,12 @@ def float_power(input: Operand, exponent: Operand) -> Tensor:
 
 @public
 def ldexp(input: Tensor, other: Tensor) -> Tensor:
-    return convert(input * pow(2.0, convert(other, float64)), result_dtype((input, other), floats=True))
+    wide, exponent = convert(input, float64), convert(other, float64)
+    if not other._dtype.is_floating_point:  # in three factors, each of which is finite and not zero
+        exponent = exponent.clamp(-3000, 3000)
+        third = (exponent / 3).trunc()
+        wide, exponent = wide * pow(2.0, third) * pow(2.0, third), exponent - 2 * third
+    return convert(wide * pow(2.0, exponent), result_dtype((input, other), floats=True))
 
 
 @public
@@ -167,12 +172,9 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
     if not bounds:
         raise refuse("at least one of min and max must not be None")
     dtype = result_dtype((input, *bounds))
+    low, high = extremes(dtype)
     for bound in bounds:
-        if (
-            isinstance(bound, int)
-            and not dtype.is_floating_point
-            and not extremes(dtype)[0] <= bound <= extremes(dtype)[1]
-        ):
+        if isinstance(bound, int) and not dtype.is_floating_point and not low <= bound <= high:
             raise refuse(f"the bound {bound} cannot be converted to {dtype.name} without overflow")
     formula = formulas.clamp_max if min is None else formulas.clamp_min if max is None else formulas.clamp
     return evaluate(formula, input, *bounds)

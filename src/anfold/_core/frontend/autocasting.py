@@ -12,7 +12,7 @@ from anfold._core.ops.arithmetic import Cast
 F = TypeVar("F", bound=Callable[..., Any])
 
 _PRODUCTS = """addbmm addmm baddbmm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d einsum
-    linear matmul mm multi_dot prelu scaled_dot_product_attention tensordot vecdot"""
+    inner linear matmul matrix_power mm multi_dot prelu scaled_dot_product_attention tensordot vecdot"""
 _LOSSES = """binary_cross_entropy binary_cross_entropy_with_logits cdist cosine_embedding_loss cross_entropy
     hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss nll_loss poisson_nll_loss prod
     smooth_l1_loss soft_margin_loss triplet_margin_loss"""

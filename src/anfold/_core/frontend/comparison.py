@@ -12,7 +12,7 @@ from anfold._core.frontend.exchange import number_of
 from anfold._core.frontend.pointwise import floating, unary
 from anfold._core.frontend.promotion import Operand, arranged_like, binary, convert, element, evaluate, result_dtype
 from anfold._core.frontend.tensor import Tensor, apply
-from anfold._core.ir.dtypes import bool_, float64
+from anfold._core.ir.dtypes import HALVES, bool_, float64
 from anfold._core.ops import formulas, logic
 from anfold._core.ops.arithmetic import Where
 from anfold._core.ops.elementwise import Elementwise
@@ -77,7 +77,7 @@ def isnan(input: Tensor) -> Tensor:
 
 @public
 def isinf(input: Tensor) -> Tensor:
-    return evaluate(formulas.isinf, floating(input)) if input._dtype.is_floating_point else isnan(input)
+    return evaluate(formulas.isinf, input) if input._dtype.is_floating_point else isnan(input)
 
 
 @public
@@ -105,6 +105,8 @@ def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8
     check_same_dtype(input, other)
     if rtol < 0 or atol < 0:
         raise refuse(f"rtol and atol cannot be negative, got {rtol} and {atol}")
+    if not (rtol or atol or input._dtype.is_floating_point):  # float64 cannot tell all integers apart
+        return eq(input, other)
     x, y = (each if each._dtype.is_floating_point else convert(each, float64) for each in (input, other))
     close = evaluate(formulas.isclose, x, y, then=[rtol, atol])
     return close | (isnan(x) & isnan(y)) if equal_nan else close
@@ -132,7 +134,8 @@ def where(condition: Tensor, input: Operand | None = None, other: Operand | None
     if input is None or other is None:
         raise refuse("expected both input and other, or neither", TypeError)
     dtype = result_dtype((input, other))
-    choices = [convert(each, dtype) if isinstance(each, Tensor) else element(each, dtype) for each in (input, other)]
+    unchecked = dtype in HALVES  # a large number, such as a mask's -1e9, becomes infinite
+    choices = [(convert if unchecked or isinstance(x, Tensor) else element)(x, dtype) for x in (input, other)]
     return arranged_like(apply(Where(), condition, *choices), (condition, input, other))
 
 

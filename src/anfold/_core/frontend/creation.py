@@ -122,14 +122,8 @@ def _assembled(data: Any, dtype: DType) -> Tensor:
     if isinstance(data, Tensor):
         return convert(Tensor._alias(data), dtype)
     if isinstance(data, list | tuple):
-        parts = [_assembled(member, dtype) for member in data]
-        return apply(
-            Stack(0),
-            *[
-                fresh(part, ()) if part._shape == (1,) and isinstance(member, Tensor) else part
-                for part, member in zip(parts, data)
-            ],
-        )
+        parts = [(_assembled(member, dtype), isinstance(member, Tensor)) for member in data]
+        return apply(Stack(0), *[fresh(part, ()) if given and part._shape == (1,) else part for part, given in parts])
     return element(data, dtype) if isinstance(data, HostScalar) else tensor(data, dtype=dtype)
 
 
@@ -257,28 +251,35 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Opt
     whole = not any(isinstance(value, float) for value in bounds)
 
     def make(dtype: DType) -> Tensor:
-        count = -((start - end) // step) if whole else math.ceil((end - start) / step)
+        first, last, stride = bounds if whole or dtype.is_floating_point else map(int, bounds)
+        if not stride:
+            raise refuse(f"a step of {step} is zero in {dtype.name}", ValueError)
+        # As in PyTorch, only int64 also counts its elements between the bounds that it can hold.
+        count = -((first - last) // stride) if whole or dtype is dtypes.int64 else math.ceil((end - start) / step)
         steps = iota(count, None) if whole else convert(iota(count, None), dtypes.float64)
-        steps = steps if step == 1 else steps * step
-        return convert(steps + start if start else steps, dtype)
+        steps = steps if stride == 1 else steps * stride
+        return convert(steps + first if first else steps, dtype)
 
     return created(make, dtypes.int64 if whole else defaults.dtype, **options)
 
 
-def _evenly_spaced(start: Operand, end: Operand, steps: int) -> Tensor:
+def _evenly_spaced(start: Operand, end: Operand, steps: int, whole_ends: bool = False) -> Tensor:
     if integer(steps, "steps") < 0:
         raise refuse(f"the number of steps cannot be negative, got {steps}")
     first, last = (Tensor._alias(element(value, dtypes.float64)) for value in (start, end))
-    places, step = (
-        convert(iota(steps, first if first._on_gpu else last), dtypes.float64),
-        (last - first) / max(steps - 1, 1),
-    )
+    if whole_ends:
+        first, last = first.trunc(), last.trunc()
+    places = convert(iota(steps, first if first._on_gpu else last), dtypes.float64)
+    step = (last - first) / max(steps - 1, 1)
     return (first + step * places).where(places < max(steps // 2, 1), last - step * (steps - 1 - places))
 
 
 @public
 def linspace(start: Operand, end: Operand, steps: int, **options: Unpack[Options]) -> Tensor:
-    return created(lambda dtype: convert(_evenly_spaced(start, end, steps), dtype), defaults.dtype, **options)
+    def make(dtype: DType) -> Tensor:
+        return convert(_evenly_spaced(start, end, steps, not dtype.is_floating_point), dtype)
+
+    return created(make, defaults.dtype, **options)
 
 
 @public

@@ -153,4 +153,7 @@ def einsum(*args: Any) -> Tensor:
         first, second = pair = min(itertools.combinations(range(len(factors)), 2), key=result_size)
         needed = needed_after(pair)
         factors[first] = _contracted(factors[first], factors.pop(second), needed, extents)
-    return factors[0].summed_except(set(output)).ordered(output)
+    (last,) = factors
+    if len(last.labels) > len(output) and not dtype.is_floating_point:  # a lone operand is summed as by `sum`
+        last = last._replace(tensor=last.tensor.long())
+    return last.summed_except(set(output)).ordered(output)

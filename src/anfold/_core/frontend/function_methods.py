@@ -1,4 +1,4 @@
-"""The functions that are also methods of `Tensor`, and their in-place forms."""
+"""The functions that are also methods of `Tensor`. They are spelt out so that type checkers and editors see them."""
 
 from anfold._core.frontend import (
     arithmetic,
@@ -22,7 +22,6 @@ from anfold._core.frontend import (
     subscripts,
     typed_tensors,
 )
-from anfold._core.frontend.mutation import accumulating, in_place
 from anfold._core.ir import dtypes
 
 
@@ -222,7 +221,6 @@ class FunctionMethods:
     conj = properties.conj
     dim = properties.dim
     element_size = properties.element_size
-    get_device = properties.get_device
     is_complex = properties.is_complex
     is_contiguous = properties.is_contiguous
     is_floating_point = properties.is_floating_point
@@ -283,7 +281,6 @@ class FunctionMethods:
 
     argwhere = selection.argwhere
     bincount = selection.bincount
-    histc = selection.histc
     masked_select = selection.masked_select
     nonzero = selection.nonzero
     unique = selection.unique
@@ -330,6 +327,7 @@ class FunctionMethods:
     cov = statistics.cov
     diff = statistics.diff
     dist = statistics.dist
+    histc = statistics.histc
     norm = statistics.norm
     renorm = statistics.renorm
     std = statistics.std
@@ -343,120 +341,6 @@ class FunctionMethods:
     type = typed_tensors.type_method
     ndimension = dim
     nelement = numel
-
-    add_ = accumulating(add, arithmetic.ADD)
-    sub_ = subtract_ = accumulating(sub, arithmetic.SUB)
-    mul_ = multiply_ = accumulating(mul, arithmetic.MUL)
-    div_ = divide_ = true_divide_ = accumulating(div, arithmetic.DIV)
-    addcdiv_ = in_place(addcdiv)
-    addcmul_ = in_place(addcmul)
-    arctan2_ = in_place(arctan2)
-    atan2_ = in_place(atan2)
-    clamp_ = in_place(clamp)
-    clamp_max_ = in_place(clamp_max)
-    clamp_min_ = in_place(clamp_min)
-    clip_ = in_place(clip)
-    copysign_ = in_place(copysign)
-    float_power_ = in_place(float_power)
-    floor_divide_ = in_place(floor_divide)
-    fmod_ = in_place(fmod)
-    heaviside_ = in_place(heaviside)
-    hypot_ = in_place(hypot)
-    ldexp_ = in_place(ldexp)
-    lerp_ = in_place(lerp)
-    pow_ = in_place(pow)
-    remainder_ = in_place(remainder)
-    xlogy_ = in_place(xlogy)
-    bitwise_and_ = in_place(bitwise_and)
-    bitwise_left_shift_ = in_place(bitwise_left_shift)
-    bitwise_not_ = in_place(bitwise_not)
-    bitwise_or_ = in_place(bitwise_or)
-    bitwise_right_shift_ = in_place(bitwise_right_shift)
-    bitwise_xor_ = in_place(bitwise_xor)
-    eq_ = in_place(eq)
-    ge_ = in_place(ge)
-    greater_ = in_place(greater)
-    greater_equal_ = in_place(greater_equal)
-    gt_ = in_place(gt)
-    le_ = in_place(le)
-    less_ = in_place(less)
-    less_equal_ = in_place(less_equal)
-    logical_and_ = in_place(logical_and)
-    logical_not_ = in_place(logical_not)
-    logical_or_ = in_place(logical_or)
-    logical_xor_ = in_place(logical_xor)
-    lt_ = in_place(lt)
-    masked_fill_ = in_place(masked_fill)
-    ne_ = in_place(ne)
-    not_equal_ = in_place(not_equal)
-    index_fill_ = in_place(index_fill)
-    masked_scatter_ = in_place(masked_scatter)
-    abs_ = in_place(abs)
-    absolute_ = in_place(absolute)
-    acos_ = in_place(acos)
-    acosh_ = in_place(acosh)
-    arccos_ = in_place(arccos)
-    arccosh_ = in_place(arccosh)
-    arcsin_ = in_place(arcsin)
-    arcsinh_ = in_place(arcsinh)
-    arctan_ = in_place(arctan)
-    arctanh_ = in_place(arctanh)
-    asin_ = in_place(asin)
-    asinh_ = in_place(asinh)
-    atan_ = in_place(atan)
-    atanh_ = in_place(atanh)
-    ceil_ = in_place(ceil)
-    cos_ = in_place(cos)
-    cosh_ = in_place(cosh)
-    deg2rad_ = in_place(deg2rad)
-    digamma_ = in_place(digamma)
-    erf_ = in_place(erf)
-    erfc_ = in_place(erfc)
-    erfinv_ = in_place(erfinv)
-    exp_ = in_place(exp)
-    exp2_ = in_place(exp2)
-    expm1_ = in_place(expm1)
-    fix_ = in_place(fix)
-    floor_ = in_place(floor)
-    frac_ = in_place(frac)
-    lgamma_ = in_place(lgamma)
-    log_ = in_place(log)
-    log10_ = in_place(log10)
-    log1p_ = in_place(log1p)
-    log2_ = in_place(log2)
-    logit_ = in_place(logit)
-    nan_to_num_ = in_place(nan_to_num)
-    neg_ = in_place(neg)
-    negative_ = in_place(negative)
-    rad2deg_ = in_place(rad2deg)
-    reciprocal_ = in_place(reciprocal)
-    round_ = in_place(round)
-    rsqrt_ = in_place(rsqrt)
-    sgn_ = in_place(sgn)
-    sigmoid_ = in_place(sigmoid)
-    sign_ = in_place(sign)
-    sin_ = in_place(sin)
-    sinc_ = in_place(sinc)
-    sinh_ = in_place(sinh)
-    sqrt_ = in_place(sqrt)
-    square_ = in_place(square)
-    tan_ = in_place(tan)
-    tanh_ = in_place(tanh)
-    trunc_ = in_place(trunc)
-    addbmm_ = in_place(addbmm)
-    addmm_ = in_place(addmm)
-    addmv_ = in_place(addmv)
-    addr_ = in_place(addr)
-    baddbmm_ = in_place(baddbmm)
-    tril_ = in_place(tril)
-    triu_ = in_place(triu)
-    cumprod_ = in_place(cumprod)
-    cumsum_ = in_place(cumsum)
-    renorm_ = in_place(renorm)
-    squeeze_ = shapes.in_place_view(squeeze)
-    unsqueeze_ = shapes.in_place_view(unsqueeze)
-    transpose_ = shapes.in_place_view(transpose)
-    t_ = shapes.in_place_view(t)
 
     bool = conversion.converter(dtypes.bool_)
     byte = conversion.converter(dtypes.uint8)

@@ -15,6 +15,7 @@ from anfold._core.frontend import arithmetic, comparison, copying, devices, exch
 from anfold._core.frontend.creation import as_tensor, from_sizes_or_data
 from anfold._core.frontend.function_methods import FunctionMethods as Functions
 from anfold._core.frontend.gradients import GradientMethods
+from anfold._core.frontend.in_place_methods import InPlaceMethods as InPlace
 from anfold._core.frontend.operators import direct, forward, reflected
 from anfold._core.frontend.promotion import defaults
 from anfold._core.frontend.properties import Size
@@ -23,7 +24,7 @@ from anfold._core.ir.dtypes import DType
 from anfold._core.support.errors import error
 
 
-class Methods(Functions, GradientMethods):
+class Methods(Functions, InPlace, GradientMethods):
     def __new__(cls, *args: Any, device: devices.DeviceLike | None = None) -> Self:
         """`Tensor(*sizes)` or `Tensor(data)`, in the default dtype; or `Tensor(tensor)`, a view."""
         dtype = args[0]._dtype if len(args) == 1 and isinstance(args[0], Tensor) else defaults.dtype
@@ -89,38 +90,38 @@ class Methods(Functions, GradientMethods):
 
     __add__ = direct(arithmetic.ADD, arithmetic.add)
     __radd__ = reflected(arithmetic.add)
-    __iadd__ = forward(Functions.add_)
+    __iadd__ = forward(InPlace.add_)
     __sub__ = direct(arithmetic.SUB, arithmetic.sub)
     __rsub__ = reflected(arithmetic.sub)
-    __isub__ = forward(Functions.sub_)
+    __isub__ = forward(InPlace.sub_)
     __mul__ = __rmul__ = direct(arithmetic.MUL, arithmetic.mul)
-    __imul__ = forward(Functions.mul_)
+    __imul__ = forward(InPlace.mul_)
     __truediv__ = direct(arithmetic.DIV, arithmetic.div)
     __rtruediv__ = reflected(arithmetic.div)
-    __itruediv__ = forward(Functions.div_)
+    __itruediv__ = forward(InPlace.div_)
     __floordiv__ = forward(arithmetic.floor_divide)
     __rfloordiv__ = reflected(arithmetic.floor_divide)
-    __ifloordiv__ = forward(Functions.floor_divide_)
+    __ifloordiv__ = forward(InPlace.floor_divide_)
     __mod__ = forward(arithmetic.remainder)
     __rmod__ = reflected(arithmetic.remainder)
-    __imod__ = forward(Functions.remainder_)
+    __imod__ = forward(InPlace.remainder_)
     __pow__ = forward(arithmetic.pow)
     __rpow__ = reflected(arithmetic.pow)
-    __ipow__ = forward(Functions.pow_)
+    __ipow__ = forward(InPlace.pow_)
     __matmul__ = forward(Functions.matmul)
     __rmatmul__ = reflected(Functions.matmul)
     __and__ = __rand__ = forward(comparison.bitwise_and)
-    __iand__ = forward(Functions.bitwise_and_)
+    __iand__ = forward(InPlace.bitwise_and_)
     __or__ = __ror__ = forward(comparison.bitwise_or)
-    __ior__ = forward(Functions.bitwise_or_)
+    __ior__ = forward(InPlace.bitwise_or_)
     __xor__ = __rxor__ = forward(comparison.bitwise_xor)
-    __ixor__ = forward(Functions.bitwise_xor_)
+    __ixor__ = forward(InPlace.bitwise_xor_)
     __lshift__ = forward(comparison.bitwise_left_shift)
     __rlshift__ = reflected(comparison.bitwise_left_shift)
-    __ilshift__ = forward(Functions.bitwise_left_shift_)
+    __ilshift__ = forward(InPlace.bitwise_left_shift_)
     __rshift__ = forward(comparison.bitwise_right_shift)
     __rrshift__ = reflected(comparison.bitwise_right_shift)
-    __irshift__ = forward(Functions.bitwise_right_shift_)
+    __irshift__ = forward(InPlace.bitwise_right_shift_)
     __eq__ = forward(comparison.eq)  # type: ignore[assignment]
     __ne__ = forward(comparison.ne)  # type: ignore[assignment]
     __lt__ = forward(comparison.lt)

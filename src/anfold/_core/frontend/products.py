@@ -96,10 +96,12 @@ def inner(input: Tensor, other: Tensor) -> Tensor:
 
 
 def _plus(input: Tensor, product: Any, first: Tensor, second: Tensor, beta: Operand, alpha: Operand) -> Tensor:
-    """beta * input + alpha * product(first, second), rounded once. With beta zero, NaN in the input does not spread."""
+    """beta * input + alpha * product(first, second), rounded once. A zero beta or alpha keeps out NaN, as in BLAS."""
     check_same_dtype(input, first, second)
     wide = widened(input._dtype)
     term: Tensor = product(convert(first, wide), convert(second, wide))
+    if isinstance(alpha, int | float) and not alpha and product is not outer:
+        term = term.masked_fill(constant(True, bool_), 0)
     start = stretched(convert(input, wide), term._shape)
     if isinstance(beta, int | float) and beta in (0, 1):
         start = start if beta else start.masked_fill(constant(True, bool_), 0)
@@ -135,7 +137,7 @@ def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Operand = 1, 
 
 @public
 def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] | Tensor = 2) -> Tensor:
-    named: Any = dims.tolist() if isinstance(dims, Tensor) else dims
+    named: Any = (dims.item() if dims.numel() == 1 else dims.tolist()) if isinstance(dims, Tensor) else dims
     if not isinstance(named, tuple | list):
         if not 0 <= integer(named, "dims") <= min(len(a._shape), len(b._shape)):
             raise refuse(f"cannot contract {named} dimensions of {list(a._shape)} and {list(b._shape)}")

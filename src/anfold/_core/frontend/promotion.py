@@ -136,9 +136,7 @@ def result_dtype(operands: Sequence[Operand], floats: bool = False) -> DType:
 
 def elementwise(op: Elementwise, *operands: Operand, floats: bool = False) -> Tensor:
     """Promote the operands, to a floating dtype at least if `floats`, and apply `op`."""
-    dtype = common_dtype(op.name, operands)
-    if floats and dtype.kind is not Kind.FLOAT:
-        dtype = defaults.dtype
+    dtype = result_dtype(operands, floats)
     if dtype in dtypes.HALVES and not isinstance(op, Comparison) and not all(_has(each, dtype) for each in operands):
         return _fused(Promoted(dtype, op), operands)
     return arranged_like(apply(op, *[convert(operand, dtype) for operand in operands]), operands)
@@ -167,10 +165,8 @@ def evaluate(formula: type[Formula], *operands: Operand, floats: bool = False, t
     """Apply `formula` to the promoted operands, followed by those in `then`, which have no say in the dtype."""
     dtype = result_dtype(operands, floats)
     for extra in then:
-        if (
-            not isinstance(extra, Tensor)
-            and number_dtype(extra, formula.name).is_floating_point > dtype.is_floating_point
-        ):
+        fractional = not isinstance(extra, Tensor) and number_dtype(extra, formula.name).is_floating_point
+        if fractional and not dtype.is_floating_point:
             raise refuse(f"the factor {extra} must not be a floating-point number for tensors of {dtype.name}")
     return _fused(formula(dtype), (*operands, *then))
 

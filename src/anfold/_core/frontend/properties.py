@@ -121,4 +121,4 @@ def conj(input: Tensor) -> Tensor:
 
 def get_device(input: Tensor) -> int:
     """The index of the tensor's GPU, or -1 for the CPU."""
-    return -1 if input.device.index is None else input.device.index
+    return input.get_device()

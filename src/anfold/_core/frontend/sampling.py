@@ -23,7 +23,7 @@ from anfold._core.frontend.generators import Generator, draw
 from anfold._core.frontend.promotion import Operand, convert, defaults, result_dtype
 from anfold._core.frontend.sorting import search_sorted
 from anfold._core.frontend.tensor import Tensor, apply
-from anfold._core.ir.dtypes import DType, Kind, extremes, float32, float64, int64, widened
+from anfold._core.ir.dtypes import DType, Kind, extremes, float16, float32, float64, int64, widened
 from anfold._core.ir.layout import Ints
 from anfold._core.ops.random import PRECISION, Draw, Normal, RandomBits, Uniform
 from anfold._core.ops.reductions import Argsort
@@ -34,6 +34,7 @@ __all__ = [
 ]  # fmt: skip
 
 LOW_63_BITS = 2**63 - 1
+LARGEST_HALF = 65504
 
 Source: TypeAlias = Callable[[Draw, Ints], Tensor]
 
@@ -60,6 +61,8 @@ def _integers(low: int, high: int, shape: Ints, source: Source) -> Callable[[DTy
 
     def make(dtype: DType) -> Tensor:
         least, most = _whole_numbers(dtype) if dtype.kind is not Kind.FLOAT else extremes(int64)
+        if dtype is float16:  # the only float that is too narrow for some
+            least, most = -LARGEST_HALF, LARGEST_HALF
         if not least <= low < high <= most + 1:
             raise refuse(f"expected low < high, both within the range of {dtype.name}, got {low} and {high}")
         span = high - low

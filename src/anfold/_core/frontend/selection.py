@@ -2,20 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Literal, overload
 
-from anfold._core.frontend.arguments import axis_of, check_floating, integer, joint_shape, public, refuse
-from anfold._core.frontend.building import (
-    at_least_1d,
-    flattened,
-    iota,
-    moved,
-    repeated,
-    reshaped,
-    sliced,
-    stretched,
-)
+from anfold._core.frontend.arguments import axis_of, integer, joint_shape, public, refuse
+from anfold._core.frontend.building import at_least_1d, flattened, iota, moved, repeated, reshaped, sliced, stretched
 from anfold._core.frontend.comparison import truth, where
 from anfold._core.frontend.exchange import check_not_traced, item
 from anfold._core.frontend.joining import cat, stack
@@ -25,7 +15,7 @@ from anfold._core.ir.dtypes import INTEGERS, bool_, float32, float64, int64
 from anfold._core.ir.layout import Ints, dense_strides
 from anfold._core.ops.indexing import Gather, Scatter
 
-__all__ = ["argwhere", "bincount", "histc", "masked_select", "nonzero", "unique", "unique_consecutive"]
+__all__ = ["argwhere", "bincount", "masked_select", "nonzero", "unique", "unique_consecutive"]
 
 
 def check_eager(op: str) -> None:
@@ -60,11 +50,9 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, 
     places = true_places(truth(input), "nonzero")
     if as_tuple:
         return tuple(coordinates(places, input._shape or (1,)))
-    return (
-        stack(coordinates(places, input._shape), 1)
-        if input._shape
-        else repeated(0, int64, (places._shape[0], 0), input)
-    )
+    if not input._shape:
+        return repeated(0, int64, (places._shape[0], 0), input)
+    return stack(coordinates(places, input._shape), 1)
 
 
 @public
@@ -141,22 +129,3 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
         weights = convert(weights, float64)
     bins = max(minlength, item(input.max()) + 1 if input._shape[0] else 0)
     return apply(Scatter(0, False, "add"), repeated(0, weights._dtype, (bins,), input), weights, convert(input, int64))
-
-
-@public
-def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    """Counts in equal bins from `min` to `max`, or over the data's range if those are equal."""
-    check_floating(input)
-    x, low, high = Tensor._alias(flattened(input)), min, max
-    if low == high and x._shape[0]:
-        check_eager("histc")
-        low, high = item(x.min()), item(x.max())
-    if low == high:
-        low, high = low - 1, high + 1
-    if integer(bins, "bins") <= 0 or not -math.inf < low < high < math.inf:
-        raise refuse(f"cannot divide the range from {low} to {high} into {bins} bins")
-    inside = (x >= low) & (x <= high)
-    places = convert(where(inside, (x - low) * bins / (high - low), 0), int64).clamp(0, bins - 1)
-    return convert(
-        apply(Scatter(0, False, "add"), repeated(0, int64, (bins,), x), convert(inside, int64), places), x._dtype
-    )

@@ -283,7 +283,7 @@ def in_place_view(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callabl
     name = function.__name__ + "_"
 
     def become(input: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
-        input._check_not_leaf(name)
+        input._check_changeable(name)
         result, base = function(input, *args, **kwargs), input._base
         if not mode.grad and input._history() is not None:
             input.data = result

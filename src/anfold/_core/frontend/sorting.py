@@ -98,6 +98,8 @@ def _median(input: Tensor, dim: int | None, keepdim: bool, skip_nan: bool) -> An
 
     if dim is not None:
         return _ranked(input, dim, keepdim, rank)
+    if keepdim:
+        raise refuse("keepdim needs a dim", TypeError)
     if 0 in input._shape:
         return input.sum(dtype=input._dtype) * (math.nan if input._dtype.is_floating_point else 0)
     middle = _ranked(Tensor._alias(flattened(input)), 0, False, rank).values
@@ -154,9 +156,7 @@ def _quantile(
     if interpolation in ("linear", "midpoint"):
         result = at(ranks).lerp(at(ranks.ceil()), ranks.frac() if interpolation == "linear" else 0.5)
     else:
-        result = at(
-            ranks.ceil() if interpolation == "higher" else ranks.round() if interpolation == "nearest" else ranks
-        )
+        result = at({"lower": Tensor.floor, "higher": Tensor.ceil, "nearest": Tensor.round}[interpolation](ranks))
     axes = tuple(range(len(input._shape))) if dim is None else (axis,)
     return fresh(moved(result, last, 0), fractions._shape + reduced_shape(input._shape, axes, keepdim))
 

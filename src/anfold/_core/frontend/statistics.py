@@ -1,4 +1,4 @@
-"""Variances, norms, distances and differences."""
+"""Variances, norms, distances, differences and histograms."""
 
 from __future__ import annotations
 
@@ -18,18 +18,20 @@ from anfold._core.frontend.arguments import (
     reduced_axes,
     refuse,
 )
-from anfold._core.frontend.building import fresh, require, reshaped, sliced
+from anfold._core.frontend.building import flattened, fresh, repeated, require, reshaped, sliced
+from anfold._core.frontend.exchange import check_not_traced, item
 from anfold._core.frontend.joining import cat
 from anfold._core.frontend.pointwise import floating
 from anfold._core.frontend.promotion import constant, convert
 from anfold._core.frontend.reductions import amax, amin, mean, reduced_shape, sum
 from anfold._core.frontend.tensor import Tensor, apply
-from anfold._core.ir.dtypes import DType, bool_, widened
+from anfold._core.ir.dtypes import DType, bool_, int64, widened
+from anfold._core.ops.indexing import Scatter
 from anfold._core.ops.measures import Deviation, EuclideanNorm, PowerNorm, Variance
 
 __all__ = [
-    "cdist", "corrcoef", "cov", "cumulative_trapezoid", "diff", "dist", "norm", "renorm", "std", "std_mean",
-    "trapezoid", "trapz", "var", "var_mean",
+    "cdist", "corrcoef", "cov", "cumulative_trapezoid", "diff", "dist", "histc", "norm", "renorm", "std",
+    "std_mean", "trapezoid", "trapz", "var", "var_mean",
 ]  # fmt: skip
 
 
@@ -177,6 +179,8 @@ def _trapezoids(y: Tensor, x: Tensor | None, dx: Any, dim: int) -> Tensor:
     check_rank(y, 1)
     axis = axis_of(dim, len(y._shape))
     if x is not None:
+        if dx != 1:
+            raise refuse("expected x or dx, not both", TypeError)
         if len(x._shape) == 1:
             x = reshaped(x, x._shape + (1,) * (len(y._shape) - 1 - axis))
         dx = diff(reshaped(x, (1,) * (len(y._shape) - len(x._shape)) + x._shape), dim=dim)
@@ -224,3 +228,22 @@ def corrcoef(input: Tensor) -> Tensor:
         return covariances / covariances
     deviations = covariances.diagonal().sqrt()
     return (covariances / deviations[:, None] / deviations).clamp(-1, 1)
+
+
+@public
+def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """Counts in equal bins from `min` to `max`, or over the data's range if those are equal."""
+    check_floating(input)
+    x, low, high = Tensor._alias(flattened(input)), min, max
+    if low == high and x._shape[0]:
+        check_not_traced("histc", "without min and max, its bins depend on a tensor's value")
+        low, high = item(x.min()), item(x.max())
+    if low == high:
+        low, high = low - 1, high + 1
+    if integer(bins, "bins") <= 0 or not -math.inf < low < high < math.inf:
+        raise refuse(f"cannot divide the range from {low} to {high} into {bins} bins")
+    inside = (x >= low) & (x <= high)
+    places = convert(((x - low) * bins / (high - low)).where(inside, 0), int64).clamp(0, bins - 1)
+    return convert(
+        apply(Scatter(0, False, "add"), repeated(0, int64, (bins,), x), convert(inside, int64), places), x._dtype
+    )

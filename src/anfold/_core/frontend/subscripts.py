@@ -45,11 +45,8 @@ def _entry(part: Any) -> Any:
         return part
     if isinstance(part, list | tuple | range | np.ndarray | np.bool_):
         part = tensor(part)
-        part = (
-            convert(part, int64)
-            if part._dtype not in (bool_, uint8) and (0 in part._shape or not part._dtype.is_floating_point)
-            else part
-        )
+        if part._dtype not in (bool_, uint8) and (0 in part._shape or not part._dtype.is_floating_point):
+            part = convert(part, int64)
     if not isinstance(part, Tensor):
         if not hasattr(part, "__index__"):
             raise refuse(
@@ -202,9 +199,8 @@ def _put(x: Tensor, tensors: dict[int, Tensor], value: Tensor, accumulate: bool,
     value, ((axis, first), *others) = beside(value, x), tensors.items()
     if first._dtype is bool_ and not others and not accumulate:
         after = x._shape[axis + len(first._shape) :]
-        if (
-            math.prod(value._shape[: max(len(value._shape) - len(after), 0)]) == 1
-        ):  # so the count of places is no matter
+        before = value._shape[: max(len(value._shape) - len(after), 0)]
+        if math.prod(before) == 1:  # every place gets the same, so their count is no matter
             mask = reshaped(first, first._shape + (1,) * len(after))
             x._assign(_fitted(value, after).where(mask, x), op)
             return

@@ -39,6 +39,13 @@ class Tensor(Methods):
     _base_edge: Edge | None = None  # that history when `_edge` was derived from it
     _cached: tuple[object, Any] = (None, None)  # a view's last value, and the state of the cell that it came from
     _grad: Tensor | None = None
+    _cut_off: bool = False  # a view, taken under `no_grad`, of a tensor whose history it therefore does not follow
+
+    def __init_subclass__(cls) -> None:
+        if hasattr(cls, "__torch_function__") or hasattr(cls, "__torch_dispatch__"):
+            raise error(
+                NotImplementedError, cls.__name__, "__torch_function__ and __torch_dispatch__ are not supported"
+            )
 
     @classmethod
     def _wrap(cls, value: Payload, edge: Edge | None = None) -> Self:
@@ -65,7 +72,7 @@ class Tensor(Methods):
             trace.will_change(self)
             trace.note(other)
         self._cell, self._type, self._view, self._layout = other._cell, other._type, other._view, other._layout
-        self._base, self._cached = None, (None, None)
+        self._base, self._cut_off, self._cached = None, False, (None, None)
 
     @property
     def _shape(self) -> Ints:
@@ -163,8 +170,13 @@ class Tensor(Methods):
         edge = self._history()
         return edge is None or isinstance(edge[0], Leaf)
 
-    def _check_not_leaf(self, op: str) -> None:
-        edge = (self if self._base is None else self._base)._edge
+    def _check_changeable(self, op: str) -> None:
+        """Refuse a change that no gradient could account for."""
+        base = self if self._base is None else self._base
+        if base._cut_off and mode.grad and base._edge is None:
+            message = "this view was taken under no_grad(), so its base's gradient would miss the write"
+            raise error(RuntimeError, op, f"{message}. Take it and write to it in the same mode")
+        edge = base._edge
         if edge is not None and mode.grad and isinstance(edge[0], Leaf):
             raise error(
                 RuntimeError,
@@ -180,7 +192,7 @@ class Tensor(Methods):
         return [axis for axis, stride in enumerate(self._layout.strides) if not stride and self._shape[axis] > 1]
 
     def _check_writable(self, op: str) -> None:
-        self._check_not_leaf(op)
+        self._check_changeable(op)
         if self._repeated_axes():
             raise error(RuntimeError, op, "several elements of the written tensor share one place. Clone it first")
 
@@ -287,6 +299,8 @@ def _new_view(x: Tensor, step: Step, layout: Layout, whole: Payload, value: Payl
     tensor._cell, tensor._type, tensor._edge, tensor._view, tensor._layout = x._cell, value.type, edge, step, layout
     if mode.grad or base._edge is None:
         tensor._base, tensor._base_edge = base, base._edge
+    else:
+        tensor._cut_off = True
     tensor._remember(whole, value)
     if trace := current_trace():
         trace.adopt(tensor)

@@ -1,0 +1,66 @@
+"""Functions in corners where a wrong result would pass unnoticed."""
+
+import math
+
+import pytest
+
+import anfold
+
+NAN = math.nan
+PROGRAMS = {
+    "arange of integers with fractional bounds": lambda fw: [
+        fw.arange(0.5, 3.7, dtype=fw.int64),
+        fw.arange(0.5, 4, 1.5, dtype=fw.int32),
+    ],
+    "linspace of integers with fractional ends": lambda fw: fw.linspace(-3.7, 3.7, 6, dtype=fw.int32),
+    "isclose of large integers": lambda fw: fw.tensor([2**60 + 1]).isclose(fw.tensor([2**60]), 0, 0),
+    "ldexp beyond the range of a power": lambda fw: fw.ldexp(
+        fw.tensor([0, 1e-300, 1e300], dtype=fw.float64), fw.tensor([5000, 1500, -1500])
+    ),
+    "addmm without its product": lambda fw: fw.addmm(fw.ones(2, 2), fw.full((2, 2), NAN), fw.ones(2, 2), alpha=0),
+    "einsum counts": lambda fw: [fw.einsum("i->", fw.full((2,), 100).to(dtype)) for dtype in (fw.bool, fw.int8)],
+    "vecdot of halves": lambda fw: fw.linalg.vecdot(fw.tensor([300.0, -300]).half(), fw.full((2,), 300).half()),
+    "where with a number too large": lambda fw: fw.where(fw.tensor([True, False]), fw.ones(2).half(), -1e9),
+    "out decides the dtype": lambda fw: [
+        fw.sum(fw.tensor([2**-40, 1]), 0, out=fw.zeros((), dtype=fw.float64)) - 1,
+        fw.full((1,), 0.1, out=fw.zeros(1, dtype=fw.float64)) == 0.1,
+        fw.ones(2, out=fw.zeros(2, dtype=fw.int64)),
+    ],
+    "out keeps the names": lambda fw: fw.max(fw.eye(2), 0, out=(fw.zeros(2), fw.zeros(2).long())).indices,
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_corners(name, agree, jit):
+    agree(PROGRAMS[name], jit)
+
+
+def test_tensordot_with_a_count_in_a_tensor(agree):
+    agree(lambda fw: fw.tensordot(fw.ones(2, 3), fw.ones(3), fw.tensor([1])))
+
+
+REFUSED = {
+    "is zero in int64": lambda: anfold.arange(0, 3, 0.5, dtype=anfold.int64),
+    "x or dx": lambda: anfold.trapezoid(anfold.ones(2), anfold.ones(2), dx=2),
+    "keepdim needs a dim": lambda: anfold.ones(2).median(keepdim=True),
+    "range of float16": lambda: anfold.randint(2**30, (1,), dtype=anfold.float16),
+    "__torch_function__": lambda: type("Logged", (anfold.Tensor,), {"__torch_function__": print}),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_would_be_ignored_is_refused(message):
+    with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
+        REFUSED[message]()
+
+
+def test_a_write_that_the_gradient_would_miss_is_refused(jit):
+    def program(x):
+        y = x * 1
+        with anfold.no_grad():
+            part = y[:1]
+            part.add_(1)
+        part[0].mul_(2)
+
+    with pytest.raises(RuntimeError, match="taken under no_grad"):
+        jit(program)(anfold.ones(2, requires_grad=True))
