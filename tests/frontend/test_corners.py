@@ -64,3 +64,42 @@ def test_a_write_that_the_gradient_would_miss_is_refused(jit):
 
     with pytest.raises(RuntimeError, match="taken under no_grad"):
         jit(program)(anfold.ones(2, requires_grad=True))
+
+
+def test_a_frozen_tensor_keeps_its_hooks(agree, jit):
+    def program(fw):
+        x = fw.ones(2, requires_grad=True)
+        handle = x.register_hook(lambda grad: grad * 10)
+        x.requires_grad_(False).requires_grad_().sum().backward()
+        hooked, x.grad, x.data = x.grad, None, x.data.double()
+        handle.remove()
+        x.sum().backward()
+        return hooked, x.grad
+
+    agree(program, jit)
+
+
+def test_a_frozen_tensor_keeps_its_place_in_earlier_histories(agree):
+    def program(fw):
+        x = fw.ones(2, requires_grad=True)
+        earlier = x * 2
+        return fw.autograd.grad((earlier + x.requires_grad_(False).requires_grad_()).sum(), x)
+
+    agree(program)
+
+
+def test_a_gradient_follows_a_change_of_dtype_but_not_of_shape():
+    x = anfold.ones(2, requires_grad=True)
+    loss = x.sum()
+    x.data = x.data.double()
+    loss.backward()
+    assert (x.grad.dtype, x.grad.tolist()) == (anfold.float64, [1, 1])
+    x.data = x.data.repeat(3, 1)
+    with pytest.raises(RuntimeError, match="a tensor became"):
+        x.sum().backward()
+
+
+def test_random_with_one_bound():
+    x = anfold.zeros(200, dtype=anfold.int8)
+    assert x.random_(125, None).unique().tolist() == [125, 126, 127]
+    assert x.random_(2).unique().tolist() == x.random_(to=2).unique().tolist() == [0, 1]

@@ -30,7 +30,7 @@ class Parameter(Tensor):
     def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
         pass
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:  # type: ignore[override]
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Unlike another tensor's, the copy has no gradient and shares its elements with no other copy."""
         twin = memo[id(self)] = self._alias(arranged_like(fresh(self.detach()), [self]))
         vars(twin).update(copy.deepcopy(user_attributes(self), memo))

@@ -47,8 +47,8 @@ def backward(
     reached = {id(owner) for owner, edge in owners if edge in found} if backward_observers else ()
     with grad_mode(create_graph):
         for owner, edge in owners:
-            if owner is not None and owner._edge is not None and edge in found and owner._type == found[edge].type:
-                _accumulate(owner, tensor_of(found.pop(edge).placed(owner._on_gpu)), create_graph)
+            if owner is not None and owner._edge is not None and edge in found:
+                _accumulate(owner, found.pop(edge), create_graph)
     for observer in list(backward_observers) if reached else ():
         observer._after_backward(reached)
 
@@ -117,8 +117,13 @@ def set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
         tensor._grad = gradient
 
 
-def _accumulate(tensor: Tensor, gradient: Tensor, create_graph: bool) -> None:
+def _accumulate(tensor: Tensor, found: Tracked, create_graph: bool) -> None:
+    """`tensor.data` may have been set since the forward pass, or since `.grad` was."""
     total = get_grad(tensor)
+    gradient = tensor_of(cast("Tracked", found.cast(tensor._dtype)).placed(tensor._on_gpu))
+    for stale in (gradient, total):
+        if stale is not None and stale._type != tensor._type:
+            raise error(RuntimeError, "backward", f"a tensor became {tensor._type}, but its gradient is {stale._type}")
     if total is None:
         if not create_graph:
             gradient._edge = None

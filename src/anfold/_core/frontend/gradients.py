@@ -16,11 +16,13 @@ from anfold._core.support.errors import error
 class HookHandle:
     """Takes a tensor's hook off again: by `remove`, or at the end of a `with` block."""
 
-    def __init__(self, node: TapeNode, hook: Hook) -> None:
-        self._node, self._hook = weakref.ref(node), weakref.ref(hook)
+    def __init__(self, tensor: Tensor, node: TapeNode, hook: Hook) -> None:
+        self._tensor, self._node, self._hook = weakref.ref(tensor), weakref.ref(node), weakref.ref(hook)
 
     def remove(self) -> None:
-        if (node := self._node()) is not None:
+        tensor = self._tensor()  # whose hooks move on to another leaf when its type changes
+        later = () if tensor is None else (tensor._edge, tensor._former_leaf)
+        for node in filter(None, (self._node(), *(edge[0] for edge in later if edge))):
             node.hooks = tuple(pair for pair in node.hooks if pair[1] is not self._hook())
 
     def __enter__(self) -> Self:
@@ -108,7 +110,6 @@ class GradientMethods:
         self._share(source)
         if edge is not None and retyped:
             self._become_leaf()
-            self._edge[0].hooks = edge[0].hooks
 
     def detach(self: Any) -> Tensor:
         """Another handle on the same elements, without a history."""
@@ -158,7 +159,7 @@ class GradientMethods:
             return result._tracked()
 
         node.hooks += ((index, on_gradient),)
-        return HookHandle(node, on_gradient)
+        return HookHandle(self, node, on_gradient)
 
 
 def _required_history(tensor: Tensor, op: str) -> Edge:

@@ -138,7 +138,7 @@ class Scattering(NamedTuple):
         if not x._shape:
             return fresh(self.applied_to(at_least_1d(x)), ())
         if (reach := self._reach(x)) != x._shape:
-            result = x.clone()
+            result = fresh(x)
             result[tuple(map(slice, reach))] = self.applied_to(_corner(x, reach))
             return result
         if not self.include_self:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, Unpack
@@ -298,11 +299,19 @@ def exponential_(input: Tensor, lambd: float = 1.0, *, generator: Generator | No
     return _redrawn(input, lambda dtype: _exponential(input._shape, _source(generator, input._on_gpu)) / lambd)
 
 
-@public
-def random_(
+def _random(
     input: Tensor, low: int | None = None, to: int | None = None, *, generator: Generator | None = None
 ) -> Tensor:
-    """`random_()`, `random_(to)` or `random_(from, to)`: fill with whole numbers."""
-    if to is None:
-        low, to = 0, _whole_numbers(input._dtype)[1] + 1 if low is None else low
-    return _redrawn(input, _integers(low or 0, to, input._shape, _source(generator, input._on_gpu)))
+    """`random_()`, `random_(to)` or `random_(from, to)`: fill with whole numbers, by default all that fit."""
+    end = _whole_numbers(input._dtype)[1] + 1 if to is None else to
+    return _redrawn(input, _integers(low or 0, end, input._shape, _source(generator, input._on_gpu)))
+
+
+@functools.wraps(_random)
+def _lone_bound_is_upper(input: Tensor, *bounds: int | None, **options: Any) -> Tensor:
+    if len(bounds) + ("low" in options) == 1 and "to" not in options:
+        bounds = (0, *bounds) if bounds else (0, options.pop("low"))
+    return _random(input, *bounds, **options)  # type: ignore[misc]
+
+
+random_ = public(_lone_bound_is_upper, "random_")

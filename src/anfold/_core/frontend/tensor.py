@@ -39,13 +39,12 @@ class Tensor(Methods):
     _base_edge: Edge | None = None  # that history when `_edge` was derived from it
     _cached: tuple[object, Any] = (None, None)  # a view's last value, and the state of the cell that it came from
     _grad: Tensor | None = None
+    _former_leaf: Edge | None = None  # its history before it stopped requiring grad, with the hooks on it
     _cut_off: bool = False  # a view, taken under `no_grad`, of a tensor whose history it therefore does not follow
 
     def __init_subclass__(cls) -> None:
         if hasattr(cls, "__torch_function__") or hasattr(cls, "__torch_dispatch__"):
-            raise error(
-                NotImplementedError, cls.__name__, "__torch_function__ and __torch_dispatch__ are not supported"
-            )
+            raise error(NotImplementedError, cls.__name__, "cannot define __torch_function__ or __torch_dispatch__")
 
     @classmethod
     def _wrap(cls, value: Payload, edge: Edge | None = None) -> Self:
@@ -156,14 +155,21 @@ class Tensor(Methods):
         if trace := current_trace():
             trace.will_change(self)
         old, self._edge = self._edge, edge
+        if old is not None and edge is None:
+            self._former_leaf = old if isinstance(old[0], Leaf) else None
         if old is not None and edge is not None and old[0].retained and not isinstance(old[0], Leaf):
             moved = [pair for pair in old[0].retained if pair[1]() is self]
             old[0].retained = tuple(pair for pair in old[0].retained if pair[1]() is not self)
             edge[0].retained += tuple((edge[1], owner) for _, owner in moved)
 
     def _become_leaf(self) -> None:
+        """Freezing a tensor for a while loses neither its hooks nor its place in earlier results' histories."""
         self._set_history(None)
-        self._base, self._edge = None, (Leaf(weakref.ref(self), (self._type,)), 0)
+        edge = former = self._former_leaf
+        if former is None or former[0].types != (self._type,) or mode.trace is not None:
+            edge = (Leaf(weakref.ref(self), (self._type,)), 0)
+            edge[0].hooks = () if former is None else former[0].hooks
+        self._base, self._edge = None, edge
 
     def _is_leaf(self) -> bool:
         self._note()

@@ -67,7 +67,7 @@ def embedding(
         _shorten_rows(weight, index.flatten(), max_norm, norm_type)
     rows = apply(Gather(0, False), weight, index)
     if scale_grad_by_freq:
-        uses = weight.new_zeros(count).index_add(0, index.flatten(), weight.new_ones(index.numel()))
+        uses = index.new_zeros(count).index_add(0, index.flatten(), index.new_ones(index.numel()))
         rows = apply(Reroute(), rows.detach(), rows / uses[index].unsqueeze(-1))
     if padding_idx is not None and rows.requires_grad:
         rows = api.where((index == padding_idx % count).unsqueeze(-1), rows.detach(), rows)

@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 from anfold._core.frontend import api
 from anfold._core.frontend.autocasting import autocasting
-from anfold._core.frontend.promotion import common_dtype, convert
+from anfold._core.frontend.promotion import common_dtype, convert, result_dtype
 from anfold._core.frontend.tensor import Tensor, apply
+from anfold._core.ir.dtypes import widened
 from anfold._core.ir.extents import broadcast_shapes
 from anfold._core.ir.op import Op
 from anfold._core.ops import losses
@@ -219,8 +220,10 @@ def cosine_embedding_loss(
     if target.ndim > 1 or input1.ndim != target.ndim + 1:
         shapes = f"inputs of {list(input1.shape)} and a target of {list(target.shape)}"
         raise error(RuntimeError, op, f"expected one target for each vector, got {shapes}")
-    first, second = (x.square().sum(-1) + 1e-12 for x in (input1, input2))  # PyTorch's guard against a length of zero
-    cosine = (input1 * input2).sum(-1) / (first * second).sqrt()
+    dtype = result_dtype((input1, input2), floats=True)
+    x, y = (convert(each, widened(dtype)) for each in (input1, input2))
+    first, second = ((each.square().sum(-1) + 1e-12).sqrt() for each in (x, y))  # PyTorch's guard against length zero
+    cosine = convert((x * y).sum(-1) / (first * second), dtype)
     return reduced(
         api.where(target.abs() == 1, _by_sign(target, 1 - cosine, (cosine - margin).clamp(min=0)), 0), reduction
     )
