@@ -99,3 +99,42 @@ def test_unravel_index(agree, jit):
 
 def test_triangle_indices(agree, jit):
     agree(lambda fw: [f(3, 4, k) for f in (fw.tril_indices, fw.triu_indices) for k in (-1, 2, 5)], jit)
+
+
+THROUGH_A_TENSOR_INDEX = {
+    "written": lambda x, i: x[i].add_(1),
+    "two indices": lambda x, i: x[i, 1:, i].zero_(),
+    "a view of it": lambda x, i: x.mT[:, i][i, ::2].mul_(2),
+    "sees later writes": lambda x, i: (x[i], x.neg_())[0],
+    "keeps its place": lambda x, i: (x[i], i.zero_())[0].zero_(),
+    "assigned into": lambda x, i: x[i].__setitem__(([0, 2], 1), -1) or x[i],
+    "in a branch": lambda x, i: (anfold.cond(i > 0, lambda: x[i].add_(1).sum(), lambda: x[i].zero_().sum()), x[i])[1],
+}
+
+
+@pytest.mark.parametrize("name", THROUGH_A_TENSOR_INDEX)
+def test_a_0d_index_makes_a_view_under_jit(name):
+    def outcome(function, place):
+        x = table(anfold)
+        picked = function(x, anfold.tensor(place))
+        inside = x.tolist()
+        picked.sub_(1000)
+        return inside, x.tolist(), picked.tolist(), picked.stride(), picked.storage_offset()
+
+    function = THROUGH_A_TENSOR_INDEX[name]
+    compiled = anfold.jit(function)
+    for place in (1, -1, 0):
+        assert outcome(compiled, place) == outcome(function, place)
+
+
+def test_gradients_through_a_write_at_a_0d_index(agree, jit):
+    def program(fw):
+        w, i = table(fw).requires_grad_(), fw.tensor(1)
+        y = w * 2
+        row = y[:, i]
+        y[i].add_(w[0].square())
+        y[i] += 1
+        ((y * y).sum() + row.sum()).backward()
+        return y.detach(), w.grad
+
+    agree(program, jit)

@@ -27,7 +27,7 @@ from anfold._core.frontend.mutation import overwrite
 from anfold._core.frontend.promotion import convert, element
 from anfold._core.frontend.selection import coordinates, true_places
 from anfold._core.frontend.shapes import place_in, viewed_as
-from anfold._core.frontend.tensor import Tensor, apply, apply_in_place, view
+from anfold._core.frontend.tensor import Tensor, apply, apply_in_place, traced_select, view
 from anfold._core.ir.dtypes import bool_, int64, uint8
 from anfold._core.ir.layout import Ints, inverse_order
 from anfold._core.ops.indexing import Gather, Scatter
@@ -180,6 +180,11 @@ def _getitem(x: Tensor, key: Any) -> Tensor:
     picked, tensors = _basic_view(x, key)
     if not tensors:
         return viewed_as(x, shape) if picked is x else picked
+    if not any(index._shape for index in tensors.values()):  # in a trace: eagerly these are ints, and make a view
+        for dropped, (axis, index) in enumerate(tensors.items()):
+            place = checked(index, picked._shape[axis - dropped], "index", wrap=True)
+            picked = traced_select(picked, axis - dropped, place)
+        return picked
     addressing = _addressing(picked._shape, tensors)
     check_limits(addressing.picked_shape)
     return apply(Gather(addressing.axis, False), addressing.table(picked), addressing.places)
