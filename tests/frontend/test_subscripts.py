@@ -108,6 +108,7 @@ THROUGH_A_TENSOR_INDEX = {
     "sees later writes": lambda x, i: (x[i], x.neg_())[0],
     "keeps its place": lambda x, i: (x[i], i.zero_())[0].zero_(),
     "assigned into": lambda x, i: x[i].__setitem__(([0, 2], 1), -1) or x[i],
+    "one twin assigned": lambda x, i: x.expand(2, 3, 4, 5).__setitem__(i, -x) or x[i],
     "in a branch": lambda x, i: (anfold.cond(i > 0, lambda: x[i].add_(1).sum(), lambda: x[i].zero_().sum()), x[i])[1],
 }
 

@@ -142,3 +142,22 @@ def test_gradients_through_a_write_to_one_window(agree, jit):
         return y.detach(), w.grad
 
     agree(program, jit)
+
+
+def test_overlapping_windows_must_agree(jit):
+    x = anfold.arange(4.0)
+    with pytest.raises(RuntimeError, match="different values for one place"):
+        jit(lambda: x.unfold(0, 2, 1).__setitem__([0], -1))()
+    assert x.tolist() == [0, 1, 2, 3]
+
+
+def test_a_write_to_overlapping_windows_counts_each_element_once(jit):
+    def doubled(x):
+        y = x.clone()
+        y.unfold(0, 2, 1).mul_(2)
+        return y
+
+    x = anfold.arange(4.0, requires_grad=True)
+    y = jit(doubled)(x)
+    y.sum().backward()
+    assert (y.tolist(), x.grad.tolist()) == ([0, 2, 4, 6], [2, 2, 2, 2])

@@ -15,14 +15,18 @@ from anfold._core.ir.emitter import Term
 from anfold._core.ir.extents import Shape, known
 from anfold._core.ir.graph import Value
 from anfold._core.ir.layout import Layout
+from anfold._core.ir.types import TensorType
 from anfold._core.ops.indexing import Gather, Scatter
-from anfold._core.ops.movement import Broadcast, Movement, Slice
+from anfold._core.ops.logic import Require
+from anfold._core.ops.movement import Broadcast, Movement, Slice, Windows
 from anfold._core.ops.sources import Iota
 from anfold._core.support.errors import error
 
 if TYPE_CHECKING:
     from anfold._core.frontend.host_scalars import HostScalar
     from anfold._core.frontend.tensor import Tensor
+
+TWINS_AGREE = Require(RuntimeError, "view", "windows that overlap got different values for one place. Clone first")
 
 
 class Trace(Recorder, Protocol):
@@ -132,6 +136,13 @@ def steps_between(start: Step | None, end: Step | None) -> list[Step]:
     return steps[::-1]
 
 
+def has_windows(view: Step | None) -> bool:
+    """Whether elements of a view may share a place although none of its strides is zero."""
+    while view is not None and type(view.op) is not Windows:
+        view = view.parent
+    return view is not None
+
+
 def with_places(view: Step | None, layout: Layout, places: Iterable[int]) -> tuple[Step | None, Layout]:
     """A view that leaves a trace, and its layout, once the `places` of its steps are known."""
     end, numbers = None, iter(places)
@@ -174,9 +185,20 @@ def write_through(base: Tracked, steps: list[Step], new: Tracked) -> Tracked:
 
 
 def _scattered(base: Tracked, steps: list[Step], new: Tracked) -> Tracked:
-    """`write_through`, element by element."""
+    """`write_through`, element by element. Twins must get one value, and only one of them passes a gradient on."""
     if not new.type.size:
         return base
     flat = (base.type.size,)
     places = look_through(cast("Tracked", eager(Iota(), sizes=flat).reshape(base.shape)), steps)
-    return cast("Tracked", eager(Scatter(0, False, ""), base.reshape(flat), new, places).reshape(base.shape))
+
+    def put(into: Term, values: Term) -> Term:
+        return eager(Scatter(0, False, ""), into, values, places)
+
+    def landed(values: Term) -> Term:
+        return eager(Gather(0, False), put(eager.full(TensorType(values.dtype, flat), 0), values), places)
+
+    plain, writers = Tracked(new.value), eager(Iota(), sizes=(new.type.size,)).reshape(new.shape)
+    last = landed(plain)
+    agreed = last.eq(plain) | (last.ne(last) & plain.ne(plain))
+    values = eager(TWINS_AGREE, landed(writers).eq(writers).select(new, plain), agreed)
+    return cast("Tracked", put(base.reshape(flat), values).reshape(base.shape))

@@ -311,7 +311,7 @@ def _random(
 def _lone_bound_is_upper(input: Tensor, *bounds: int | None, **options: Any) -> Tensor:
     if len(bounds) + ("low" in options) == 1 and "to" not in options:
         bounds = (0, *bounds) if bounds else (0, options.pop("low"))
-    return _random(input, *bounds, **options)  # type: ignore[misc]
+    return _random(input, *bounds, **options)
 
 
 random_ = public(_lone_bound_is_upper, "random_")

@@ -20,6 +20,7 @@ from anfold._core.frontend.arguments import (
     with_extent,
 )
 from anfold._core.frontend.building import at_least_1d, beside, fresh, permuted, repeated, reshaped, stretched
+from anfold._core.frontend.cells import has_windows
 from anfold._core.frontend.creation import tensor
 from anfold._core.frontend.exchange import item
 from anfold._core.frontend.indexing import checked
@@ -173,18 +174,21 @@ def _addressing(shape: Ints, tensors: dict[int, Tensor]) -> Addressing:
     return Addressing((*kept[:at], *indices, *kept[at:]), (*extents[:at], merged, *extents[at:]), at, places)
 
 
+def _selected(x: Tensor, places: dict[int, Tensor]) -> Tensor:
+    """The view at 0-d tensors, by their axis. Only a trace has any: eagerly they have become ints."""
+    for dropped, (axis, place) in enumerate(places.items()):
+        x = traced_select(x, axis - dropped, checked(place, x._shape[axis - dropped], "index", wrap=True))
+    return x
+
+
 def _getitem(x: Tensor, key: Any) -> Tensor:
     shape = x._shape
     if type(key) is int and shape:
         return view(FIRST_AXIS, x, (place_in(key, shape[0], 0), 1, 1))
     picked, tensors = _basic_view(x, key)
-    if not tensors:
+    if not any(index._shape for index in tensors.values()):
+        picked = _selected(picked, tensors)
         return viewed_as(x, shape) if picked is x else picked
-    if not any(index._shape for index in tensors.values()):  # in a trace: eagerly these are ints, and make a view
-        for dropped, (axis, index) in enumerate(tensors.items()):
-            place = checked(index, picked._shape[axis - dropped], "index", wrap=True)
-            picked = traced_select(picked, axis - dropped, place)
-        return picked
     addressing = _addressing(picked._shape, tensors)
     check_limits(addressing.picked_shape)
     return apply(Gather(addressing.axis, False), addressing.table(picked), addressing.places)
@@ -225,9 +229,12 @@ def _setitem(x: Tensor, key: Any, value: Any) -> None:
         value = tensor(value, dtype=x._dtype)
     source = convert(value, x._dtype) if isinstance(value, Tensor) else element(value, x._dtype)
     picked, tensors = _basic_view(x, key)
-    if tensors:
+    # One scatter is cheaper than a write through views, but only the views can pick one of several twins.
+    twins = picked._repeated_axes() or has_windows(picked._view)
+    if any(index._shape for index in tensors.values()) or (tensors and not twins):
         _put(picked, tensors, source, False, "setitem")
     else:
+        picked = _selected(picked, tensors)
         overwrite(picked, _fitted(source, picked._shape), "setitem")
 
 

@@ -11,7 +11,15 @@ from anfold._core.compiler.eager import copy_into, run
 from anfold._core.differentiation import tape
 from anfold._core.differentiation.mode import Payload, grad_mode, is_on_gpu, mode
 from anfold._core.differentiation.tape import Edge, Leaf, Tracked, edge_of, frozen
-from anfold._core.frontend.cells import Cell, Step, current_trace, look_through, steps_between, write_through
+from anfold._core.frontend.cells import (
+    Cell,
+    Step,
+    current_trace,
+    has_windows,
+    look_through,
+    steps_between,
+    write_through,
+)
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.layout import Ints, Layout
@@ -227,6 +235,8 @@ class Tensor(Methods):
 
     def _write_in_place(self, source: Tensor) -> bool:
         """Copy straight into a view's elements, if nothing else reads them or if that is what was asked for."""
+        if has_windows(self._view):
+            return False
         cell, new = self._cell, cast("Array", frozen(source._read()))
         if not cast("Array", cell.read()).buffer.pins and not (cell.is_sole_owner() and cell.value.form.dense):  # type: ignore[union-attr]
             return False
