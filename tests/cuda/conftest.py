@@ -17,7 +17,7 @@ def gpu(monkeypatch):
     if driver.is_available():
         yield None
         return
-    if not shutil.which("g++") or not all(map(importlib.util.find_spec, ("cuda", "nvmath"))):
+    if not shutil.which("g++") or not all(map(importlib.util.find_spec, ("cuda", "nccl", "nvmath"))):
         pytest.skip("needs a GPU, or else g++ and the dev extra")
     fake = importlib.import_module("stand_in").install(monkeypatch)
     yield fake

@@ -32,7 +32,7 @@ def test_nothing_works_without_a_group():
 @pytest.mark.parametrize(
     ("options", "kind", "message"),
     [
-        (dict(backend="nccl"), ValueError, "backend must be"),
+        (dict(backend="ucc"), ValueError, "backend must be"),
         (dict(init_method="file:///tmp/store"), NotImplementedError, "init_method is not supported"),
         (dict(world_size=2), ValueError, "world_size is 2, but the launcher made it 1"),
         (dict(timeout=5), TypeError, "timedelta"),
@@ -86,7 +86,7 @@ def test_a_trace_depends_on_the_default_group():
 
 def test_the_wrapper_has_pytorchs_keys_and_refuses_what_it_cannot_do(group):
     assert list(DistributedDataParallel(nn.Linear(1, 1)).state_dict()) == ["module.weight", "module.bias"]
-    with pytest.raises(NotImplementedError, match="device_ids"):
+    with pytest.raises(ValueError, match="device_ids"):
         DistributedDataParallel(nn.Linear(1, 1), device_ids=[0])
     with pytest.raises(RuntimeError, match="no parameter"):
         DistributedDataParallel(nn.ReLU())

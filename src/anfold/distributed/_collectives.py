@@ -26,7 +26,7 @@ from anfold._core.ir.types import TensorType
 from anfold._core.ops.collectives import AllGather, AllReduce, BroadcastFrom, Collective, Elements, ReduceScatter
 from anfold._core.support.errors import user_line
 from anfold._core.tracing.protocols import refuse_in_trace
-from anfold.distributed._groups import OUTSIDE, Group, get_rank, resolve
+from anfold.distributed._groups import OUTSIDE, Group, get_rank, resolve, take_gpu
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -113,10 +113,10 @@ def _check_joined(name: str, whole: Tensor, count: int, part: Tensor) -> None:
 
 
 @_collective
-def barrier(group: Group = None, async_op: bool = False, device_ids: None = None) -> Work | None:
+def barrier(group: Group = None, async_op: bool = False, device_ids: Sequence[int] | None = None) -> Work | None:
     """Wait until every rank of the group has come here."""
-    if device_ids is not None:
-        raise refuse("device_ids is not supported", NotImplementedError)
+    for device in device_ids or ():
+        take_gpu(device, "device_ids")
     apply(AllGather(_communicator(group), "barrier"), constant(0, dtypes.uint8))
     return _done(async_op)
 

@@ -6,15 +6,18 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, Self, TypeAlias
 
+from anfold._core.backends.cuda import driver, nccl
 from anfold._core.backends.mpi import Alone, MpiCommunicator
 from anfold._core.backends.mpi_job import join_job
 from anfold._core.frontend.arguments import integers, public, refuse
+from anfold._core.frontend.devices import DeviceLike, is_gpu
 from anfold._core.frontend.generators import default_generator, gpu_generator
 from anfold._core.support.errors import error
 from anfold._core.tracing.protocols import note_module, refuse_in_trace
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)  # lets one rank evaluate or write a checkpoint while the others wait
 NON_GROUP_MEMBER = -100
+BACKENDS = {None: True, "nccl": True, "cpu:gloo,cuda:nccl": True, "mpi": False, "gloo": False}  # may it use NCCL?
 OUTSIDE = "Call it outside the jitted function"
 
 Group: TypeAlias = "ProcessGroup | int | None"  # None is the default group, and the int is `NON_GROUP_MEMBER`
@@ -23,8 +26,9 @@ Group: TypeAlias = "ProcessGroup | int | None"  # None is the default group, and
 class ProcessGroup:
     """Some of the job's processes, which run collectives together. Get one from `new_group`."""
 
-    def __init__(self, communicator: MpiCommunicator | Alone) -> None:
-        self._communicator = communicator
+    def __init__(self, communicator: MpiCommunicator | Alone, backend: str | None = None) -> None:
+        self._communicator, self._backend = communicator, backend
+        communicator.uses_nccl = BACKENDS[backend]
         self._twin: MpiCommunicator | Alone | None = None
 
     def rank(self) -> int:
@@ -90,9 +94,23 @@ def joined(group: Group, op: str) -> ProcessGroup:
     return found
 
 
-def _check_options(backend: str | None, **unsupported: object) -> None:
-    if backend is not None and str(backend).lower() not in ("mpi", "gloo"):
-        raise refuse(f"backend must be None, 'mpi' or 'gloo', which all mean MPI, got {backend!r}", ValueError)
+def _backend(given: str | None) -> str | None:
+    name = None if given is None else str(given).lower()
+    if name not in BACKENDS:
+        raise refuse(f"backend must be one of {', '.join(map(repr, BACKENDS))}, got {given!r}", ValueError)
+    if name == "nccl":
+        driver.started()
+        nccl.library()
+    return name
+
+
+def take_gpu(device: DeviceLike | None, name: str) -> None:
+    """For an argument that, if given, must name this process's GPU."""
+    if not is_gpu(device, default=True):
+        raise refuse(f"{name} must be a cuda device, got {device}", ValueError)
+
+
+def _check_options(**unsupported: object) -> None:
     for name, value in unsupported.items():
         if value:
             raise refuse(f"{name} is not supported: the MPI launcher connects the processes", NotImplementedError)
@@ -116,7 +134,7 @@ def init_process_group(
     store: None = None,
     group_name: str = "",
     pg_options: None = None,
-    device_id: None = None,
+    device_id: DeviceLike | None = None,
 ) -> None:
     """Join the processes that `mpiexec` started. Without a launcher, the job is this one process.
 
@@ -124,9 +142,9 @@ def init_process_group(
     """
     refuse_in_trace("init_process_group", OUTSIDE)
     method = None if init_method == "env://" else init_method
-    _check_options(
-        backend, init_method=method, store=store, group_name=group_name, pg_options=pg_options, device_id=device_id
-    )
+    _check_options(init_method=method, store=store, group_name=group_name, pg_options=pg_options)
+    backend = _backend(backend)
+    take_gpu(device_id, "device_id")
     seconds = _seconds(DEFAULT_TIMEOUT if timeout is None else timeout)
     if is_initialized():
         raise refuse("the default process group is already initialised", ValueError)
@@ -135,7 +153,7 @@ def init_process_group(
     for name, given, real in (("world_size", world_size, communicator.size), ("rank", rank, communicator.rank)):
         if given not in (-1, real):
             raise refuse(f"{name} is {given}, but the launcher made it {real}. Start the job with mpiexec", ValueError)
-    _state["world"] = ProcessGroup(communicator)
+    _state["world"] = ProcessGroup(communicator, backend)
     for generator in (default_generator, gpu_generator):
         generator._take_stream(communicator.rank)
 
@@ -148,24 +166,20 @@ def new_group(
     pg_options: None = None,
     use_local_synchronization: bool = False,
     group_desc: str | None = None,
-    device_id: None = None,
+    device_id: DeviceLike | None = None,
 ) -> ProcessGroup | int:
     """A group of these ranks. Every process calls it; those outside get `GroupMember.NON_GROUP_MEMBER`."""
     refuse_in_trace("new_group", OUTSIDE)
-    _check_options(
-        backend,
-        pg_options=pg_options,
-        use_local_synchronization=use_local_synchronization,
-        group_desc=group_desc,
-        device_id=device_id,
-    )
-    everyone = joined(None, "new_group")._communicator
+    _check_options(pg_options=pg_options, use_local_synchronization=use_local_synchronization, group_desc=group_desc)
+    default = joined(None, "new_group")
+    backend, everyone = _backend(backend) or default._backend, default._communicator
+    take_gpu(device_id, "device_id")
     members = everyone.ranks if ranks is None else tuple(sorted(integers(list(ranks), "ranks")))
     if not members or len(set(members)) < len(members) or not set(members) <= set(everyone.ranks):
         raise refuse(f"expected distinct ranks from 0 to {everyone.size - 1}, got {list(members)}", ValueError)
     seconds = everyone.timeout if timeout is None else _seconds(timeout)
     communicator = everyone.subgroup(f"new_group({list(members)})", members, seconds)
-    return NON_GROUP_MEMBER if communicator is None else ProcessGroup(communicator)
+    return NON_GROUP_MEMBER if communicator is None else ProcessGroup(communicator, backend)
 
 
 def destroy_process_group(group: Group = None) -> None:
@@ -178,6 +192,14 @@ def destroy_process_group(group: Group = None) -> None:
 
 
 def is_available() -> bool:
+    return True
+
+
+def is_nccl_available() -> bool:
+    try:
+        nccl.library()
+    except driver.UnavailableError:
+        return False
     return True
 
 
@@ -203,8 +225,7 @@ def get_process_group_ranks(group: Group) -> list[int]:
 
 
 def get_backend(group: Group = None) -> str:
-    joined(group, "get_backend")
-    return "mpi"
+    return "nccl" if joined(group, "get_backend")._backend == "nccl" else "mpi"
 
 
 def get_node_local_rank(fallback_rank: int | None = None) -> int:

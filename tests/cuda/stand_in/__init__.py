@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from anfold._core.backends.cuda import machine_code
 from stand_in import libraries
 from stand_in.driver import Driver
+from stand_in.nccl import Nccl
 
 
 @functools.cache
@@ -15,7 +16,7 @@ def parts():
     """There is one for the whole process, since Anfold keeps its memory, kernels and programs."""
     importlib.import_module("cuda.bindings.nvrtc")  # it reads types from the real driver module
     driver = Driver()
-    return SimpleNamespace(driver=driver, blas=libraries.Blas(driver), dnn=libraries.Dnn(driver))
+    return SimpleNamespace(driver=driver, blas=libraries.Blas(driver), dnn=libraries.Dnn(driver), nccl=Nccl(driver))
 
 
 def install(patch):
@@ -25,8 +26,8 @@ def install(patch):
         "cuda.bindings.driver": fake.driver,
         "nvmath.bindings.cublasLt": fake.blas,
         "cudnn": fake.dnn,
+        "nccl.bindings.nccl": fake.nccl,
     }
-    patch.setenv("CUDNN_FRONTEND_CUDART_LIB_NAME", "libcudart.so.13")
     for name, module in modules.items():
         patch.setitem(sys.modules, name, module)
     patch.setattr(machine_code, "compile_unit", lambda source, target: compile_unit(source, target) and source.encode())

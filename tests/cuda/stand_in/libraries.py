@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
-import torch
 from nvmath.bindings import cublasLt
 
 from stand_in.signatures import check_call
@@ -104,6 +103,8 @@ class Tensor:
 
 
 def convolve(x, weight, pre_padding, post_padding, stride, dilation):
+    import torch  # only here, since each rank of a job would take seconds over it
+
     padded = torch.nn.functional.pad(x, [n for pair in zip(pre_padding[::-1], post_padding[::-1]) for n in pair])
     function = torch.conv2d if x.ndim == 4 else torch.conv3d
     return function(padded, weight, None, stride, 0, dilation, x.shape[1] // weight.shape[1])
@@ -111,10 +112,13 @@ def convolve(x, weight, pre_padding, post_padding, stride, dilation):
 
 def scores_of(query, key, attn_scale, use_causal_mask):
     scores = query @ key.mT * attn_scale
-    return scores.masked_fill(torch.ones_like(scores).triu(1) > 0, -math.inf) if use_causal_mask else scores
+    return scores.masked_fill(scores.new_ones(scores.shape).triu(1) > 0, -math.inf) if use_causal_mask else scores
 
 
-def compute(method, operands, like, options):
+def compute(method, arrays, like, options):
+    import torch
+
+    operands = [torch.from_numpy(x.astype(np.float64)) for x in arrays]
     if method == "sdpa":
         assert options.pop("generate_stats")
         scores = scores_of(*operands[:2], **options)
@@ -167,7 +171,7 @@ class Graph:
 
         def work():
             arrays = {x: view(driver, address, x.data_type, x.dim, x.stride) for x, address in addresses.items()}
-            given = [torch.from_numpy(arrays[x].astype(np.float64)) for x in operands]
+            given = [arrays[x] for x in operands]
             use_workspace(driver, workspace)
             for x, result in zip(self.results, compute(method, given, self.results[0], dict(options))):
                 assert x.output is True and list(result.shape) == x.dim

@@ -2,20 +2,24 @@
 
 Every collective begins with the exchange of an envelope of fixed size, which holds the call's signature and, if they
 fit, its elements. MPI never sees a call on whose sizes the ranks disagree, and a small one takes a single round.
+Its last byte says whether the rank offers to leave the elements on its GPU, which takes the offers of all.
 """
 
 from __future__ import annotations
 
 import functools
 import hashlib
+import math
 import os
 import time
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
 
 from anfold._core.ops.collectives import Elements
+from anfold._core.support import interrupts
 from anfold._core.support.errors import Source, error, user_line
 
 SIGNATURE_BYTES = 192
@@ -23,6 +27,7 @@ MOST_ENCLOSED_BYTES = 4096  # sending this much more costs less than a second ro
 MOST_ENVELOPES_BYTES = 64 << 10  # what a rank receives in all, however large the group
 SPIN_SECONDS = 0.02  # ranks in step arrive within this; a longer wait leaves the core to others
 NAP_SECONDS = 0.0002
+SKIPPED = "Another rank has skipped it, or needs a longer timeout in init_process_group"
 FAREWELL = "no more collectives, since it is exiting or has destroyed the group"
 
 
@@ -36,10 +41,12 @@ class MpiCommunicator:
     def __init__(self, mpi: Any, handle: Any, ranks: tuple[int, ...], timeout: float) -> None:
         self.rank: int = handle.Get_rank()
         self.size, self.ranks, self.timeout = len(ranks), ranks, timeout
+        self.uses_nccl = False
+        self.link: Any = None  # NCCL's communicator, once there is one
         self._failure: str | None = None  # why the ranks can never get back in step
         self._mpi, self._handle = mpi, handle
         self._room = min(MOST_ENCLOSED_BYTES, MOST_ENVELOPES_BYTES // self.size)
-        self._sent = np.zeros(SIGNATURE_BYTES + self._room, np.uint8)
+        self._sent = np.zeros(SIGNATURE_BYTES + self._room + 1, np.uint8)
         self._received = np.zeros((self.size, self._sent.size), np.uint8)
         self._count = 0
         self._request: Any = None  # keeps the buffers of a call that was given up, to which MPI may still write
@@ -81,8 +88,23 @@ class MpiCommunicator:
 
     def finish_sum(self, out: Elements) -> None:
         self._awaited = True
-        if future := self._started.pop(out.ctypes.data, None):
-            future.result()
+        if future := self._started.get(out.ctypes.data):
+            _join([future])
+            self._started.pop(out.ctypes.data).result()
+
+    def offer_gpu(self, label: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:
+        """Whether all ranks make this call on their GPUs. If not, it is still to be made through host memory.
+
+        No offer is made for elements that fit into the envelope, which must travel anyway.
+        """
+        if not self.uses_nccl or math.prod(shape) * dtype.itemsize <= self._room:
+            return False
+        self._drain()
+        self._check_usable(label)
+        self._exchange(label, _signature(label, dtype, shape), True)
+        taken = bool(self._received[:, -1].all())
+        self._count -= not taken
+        return taken
 
     def _sum(self, label: str, x: Elements, out: Elements) -> None:
         """Each element is added up by one rank, so all get the same bits, which MPI's all-reduce does not promise."""
@@ -97,7 +119,7 @@ class MpiCommunicator:
         """Let the worker end what was started, even by a program that has failed since."""
         if self._started:
             self._awaited = True
-            wait(self._started.values())
+            _join(self._started.values())
         self._source = None
 
     def subgroup(self, label: str, ranks: tuple[int, ...], timeout: float) -> MpiCommunicator | None:
@@ -109,6 +131,7 @@ class MpiCommunicator:
         if not member:
             return None
         self._children.append(MpiCommunicator(self._mpi, handle, ranks, timeout))
+        self._children[-1].uses_nccl = self.uses_nccl
         return self._children[-1]
 
     def close(self) -> None:
@@ -126,26 +149,38 @@ class MpiCommunicator:
             raise DistError(self._failure)
         if done := bool(self._request.Test()):
             self._compare("exit", _signature(FAREWELL))
+            if self.link is not None:  # only now is it certain that no rank waits for what this one has sent
+                self.link.close()
         return all([done, *[child.is_closed_by_all() for child in self._children]])
 
     def _agree(self, label: str, x: Elements | None = None, contents: Elements | None = None) -> Elements | None:
         """Check that all ranks make this call on this type. Gives the `contents` of each, if they could be enclosed."""
-        if self._failure is not None:
-            raise self._error(label, f"the group cannot be used after an earlier failure: {self._failure}")
-        if self._closed:
-            raise self._error(label, "its process group has been destroyed")
+        self._check_usable(label)
         signature = _signature(label) if x is None else _signature(label, x.dtype, x.shape)
         place = None
         if contents is not None and contents.size <= self._room:
             place = slice(SIGNATURE_BYTES, SIGNATURE_BYTES + contents.size)
             self._sent[place] = contents
-        self._wait(label, self._post(signature))
-        self._compare(label, signature)
+        self._exchange(label, signature)
+        if self._received[:, -1].any():  # those whose offer failed come again
+            self._count -= 1
+            self._exchange(label, signature)
         return None if place is None else self._received[:, place]
 
-    def _post(self, signature: bytes) -> Any:
+    def _check_usable(self, label: str) -> None:
+        if self._failure is not None:
+            raise self._error(label, f"the group cannot be used after an earlier failure: {self._failure}")
+        if self._closed:
+            raise self._error(label, "its process group has been destroyed")
+
+    def _exchange(self, label: str, signature: bytes, offers: bool = False) -> None:
+        self._wait(label, self._post(signature, offers))
+        self._compare(label, signature)
+
+    def _post(self, signature: bytes, offers: bool = False) -> Any:
         self._count += 1
         self._sent.data[:SIGNATURE_BYTES] = signature
+        self._sent[-1] = offers
         return self._handle.Iallgather(self._sent, self._received)
 
     def _compare(self, label: str, signature: bytes) -> None:
@@ -162,21 +197,31 @@ class MpiCommunicator:
         raise failure
 
     def _wait(self, label: str, request: Any) -> None:
-        self._request, start = request, time.monotonic()
+        self._request = request
+        self.wait(label, request.Test, SKIPPED)
+        self._request = None
+
+    def wait(self, label: str, is_done: Callable[[], bool], advice: str) -> None:
+        """Poll until the time limit. Whatever ends the wait early leaves the ranks out of step for good."""
+        start = time.monotonic()
         try:
-            while not request.Test():
+            while not is_done():
+                interrupts.deliver()
                 waited = time.monotonic() - start
                 if waited > self.timeout:
+                    place = f"collective {self._count} of its group"
                     raise self._error(
-                        label,
-                        f"rank {self.ranks[self.rank]} waited {self.timeout:g} s in collective {self._count} of its "
-                        "group. Another rank has skipped it, or needs a longer timeout in init_process_group",
+                        label, f"rank {self.ranks[self.rank]} waited {self.timeout:g} s in {place}. {advice}"
                     )
                 os.sched_yield() if self._awaited and waited < SPIN_SECONDS else time.sleep(NAP_SECONDS)
         except BaseException as cause:
             self._failure = str(cause) or repr(cause)
             raise
-        self._request = None
+
+    def give_up(self, label: str, message: str) -> DistError:
+        """The error for a failure after which the group cannot be used."""
+        self._failure = self._failure or message
+        return self._error(label, message)
 
     def _error(self, label: str, message: str) -> DistError:
         return error(DistError, label, message, self._source)
@@ -191,6 +236,11 @@ def _signature(label: str, dtype: np.dtype[Any] | None = None, shape: tuple[int,
     return text.ljust(SIGNATURE_BYTES)
 
 
+def _join(futures: Collection[Future[None]]) -> None:
+    while wait(futures, SPIN_SECONDS).not_done:
+        interrupts.deliver()
+
+
 def _bytes(array: Elements) -> Elements:
     return array.reshape(-1).view(np.uint8)
 
@@ -198,7 +248,7 @@ def _bytes(array: Elements) -> Elements:
 class Alone:
     """The communicator of a job of one process, which needs no MPI."""
 
-    rank, size, ranks, timeout = 0, 1, (0,), 0.0
+    rank, size, ranks, timeout, uses_nccl = 0, 1, (0,), 0.0, False
 
     def all_gather(self, label: str, x: Elements, out: Elements, root: int = 0) -> None:
         out.reshape(x.shape)[...] = x

@@ -48,7 +48,7 @@ class Methods(Functions, InPlace, GradientMethods):
         return not self._on_gpu
 
     def get_device(self: Tensor) -> int:
-        return 0 if self._on_gpu else -1
+        return -1 if self.device.index is None else self.device.index
 
     @property
     def shape(self: Tensor) -> Size:

@@ -11,6 +11,7 @@ from typing import Any
 from anfold._core.differentiation.mode import grad_mode, mode
 from anfold._core.frontend import api
 from anfold._core.frontend.backward import backward_observers
+from anfold._core.frontend.devices import DeviceLike
 from anfold._core.frontend.tensor import Tensor, apply, apply_all
 from anfold._core.ops.collectives import (
     AllGather,
@@ -22,7 +23,9 @@ from anfold._core.ops.collectives import (
 )
 from anfold._core.support.errors import StaleTraceError, error
 from anfold._core.tracing.protocols import note_module, refuse_in_trace
-from anfold.distributed._groups import OUTSIDE, Group, joined
+from anfold._core.tracing.trees import flatten, unflatten
+from anfold.cuda import current_device
+from anfold.distributed._groups import OUTSIDE, Group, joined, take_gpu
 from anfold.nn.modules.module import Module
 from anfold.nn.modules.sync_batchnorm import SyncBatchNorm
 
@@ -38,14 +41,15 @@ class DistributedDataParallel(Module):
     """Starts every rank's `module` from the first rank's state, and averages its gradients after each `backward`.
 
     With `broadcast_buffers`, the ranks then also take the first rank's buffers. `gradient_as_bucket_view` is a hint,
-    and `static_graph` allows unused parameters as `find_unused_parameters` does.
+    and `static_graph` allows unused parameters as `find_unused_parameters` does. With `device_ids`, which names the
+    module's GPU, the arguments of `forward` are moved there.
     """
 
     def __init__(
         self,
         module: Module,
-        device_ids: None = None,
-        output_device: None = None,
+        device_ids: Sequence[DeviceLike] | None = None,
+        output_device: DeviceLike | None = None,
         dim: int = 0,
         broadcast_buffers: bool = True,
         init_sync: bool = True,
@@ -57,9 +61,8 @@ class DistributedDataParallel(Module):
         static_graph: bool = False,
     ) -> None:
         refuse_in_trace(NAME, OUTSIDE)
-        given = dict(device_ids=device_ids, output_device=output_device, dim=dim, check_reduction=check_reduction)
-        for name, value in given.items():
-            if value or (name == "output_device" and value is not None):
+        for name, value in dict(dim=dim, check_reduction=check_reduction).items():
+            if value:
                 raise error(NotImplementedError, NAME, f"{name}={value!r} is not supported")
         if not isinstance(module, Module):
             raise error(TypeError, NAME, f"expected a module, got {type(module).__name__}")
@@ -67,6 +70,8 @@ class DistributedDataParallel(Module):
             raise error(RuntimeError, NAME, "is not needed, since no parameter of the module requires a gradient")
         if bucket_cap_mb is not None and not bucket_cap_mb >= 0:
             raise error(ValueError, NAME, f"bucket_cap_mb must not be negative, got {bucket_cap_mb}")
+        _check_devices(module, device_ids or (), output_device)
+        self.device_ids = [current_device()] if device_ids else None
         self.module, self.process_group = module, joined(process_group, NAME)
         self.broadcast_buffers, self.find_unused_parameters = broadcast_buffers, find_unused_parameters or static_graph
         self.bucket_bytes_cap = int((BUCKET_CAP_MB if bucket_cap_mb is None else bucket_cap_mb) * 2**20)
@@ -82,6 +87,11 @@ class DistributedDataParallel(Module):
         backward_observers[self] = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.device_ids:
+            leaves: list[Any] = []
+            structure = flatten((args, kwargs), leaves)
+            if any(isinstance(leaf, Tensor) and not leaf.is_cuda for leaf in leaves):
+                args, kwargs = unflatten(structure, (x.cuda() if isinstance(x, Tensor) else x for x in leaves))
         return self.module(*args, **kwargs)
 
     @contextlib.contextmanager
@@ -152,6 +162,16 @@ class DistributedDataParallel(Module):
             shared = apply_all(BroadcastTogether(peers, f"{NAME}(buffers)"), *buffers.values())
             for buffer, value in zip(buffers.values(), shared):
                 buffer._assign(value, NAME)
+
+
+def _check_devices(module: Module, device_ids: Sequence[DeviceLike], output_device: DeviceLike | None) -> None:
+    named = [*device_ids, *([] if output_device is None else [output_device])]
+    if len(device_ids) > 1:
+        raise error(ValueError, NAME, f"device_ids can name only this process's GPU, got {list(device_ids)}")
+    if named and not all(parameter.is_cuda for parameter in module.parameters()):
+        raise error(ValueError, NAME, "device_ids and output_device are only for a module that is on the GPU")
+    for device in named:
+        take_gpu(device, "each of device_ids and output_device")
 
 
 def _check_usage(known: dict[Usage, Usage], own: Usage, gathered: Elements) -> None:

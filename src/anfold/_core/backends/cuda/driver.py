@@ -14,6 +14,7 @@ INSTALL = "Install NVIDIA's packages with: pip install 'anfold[cuda]'"
 LEAST_DRIVER = 13_000  # code from NVRTC 13 loads on any driver for CUDA 13
 LEAST_ARCHITECTURE = 75  # the oldest that NVRTC 13 compiles for
 OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
+NOT_READY = 600  # CUDA_ERROR_NOT_READY
 FAILED_CHECK, FAILED_VALUE, CALL_FAILED, STATUS_WORDS = range(4)  # the prelude's Status
 
 lock = threading.RLock()  # held while queueing work that shares scratch memory or kernel arguments
@@ -153,6 +154,12 @@ class Gpu:
                 self.call(function, target, source, nbytes, self.stream)
                 if not to_gpu:
                     self.wait()
+
+    def is_idle(self) -> bool:
+        (status,) = self.api.cuStreamQuery(self.stream)
+        if status and status != NOT_READY:
+            raise error(RuntimeError, "cuda", f"cuStreamQuery failed with {status.name}")
+        return not status
 
     def wait(self) -> None:
         with lock:

@@ -12,14 +12,18 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from anfold._core.backends.cuda import nccl
 from anfold._core.backends.cuda.blas import LibraryCall
 from anfold._core.backends.cuda.builder import BLOCK, STATUS, Kernel, Place, joined, place_of
 from anfold._core.backends.cuda.driver import Gpu
 from anfold._core.backends.cuda.machine_code import load_kernels
 from anfold._core.backends.cuda.nests import Options, generate_nest
 from anfold._core.backends.cuda.routines import generate_product, generate_sort
+from anfold._core.ir.extents import known
+from anfold._core.ir.types import TensorType
 from anfold._core.loops.kernels import Branch, Nest, Sort
 from anfold._core.loops.launches import Launch, Plan
+from anfold._core.ops.collectives import Collective
 from anfold._core.ops.control import Host
 from anfold._core.ops.routines import MatrixProduct, Routine
 from anfold._core.support.errors import error
@@ -134,15 +138,19 @@ class Steps:
         return lambda bases, workspace: call.run(_addresses(places, bases), workspace)
 
     def _on_host(self, launch: Launch, op: Host) -> Step:
-        """Runs `op` on copies in host memory, unless a check has failed: its operands might then be anything."""
+        """Runs `op` by NCCL or on copies in host memory, unless a check has failed: its operands might be anything."""
         device, operands, places = self.device, launch.operands, list(map(place_of, launch.operands))
+        types = [TensorType(o.storage.dtype, o.layout.shape) for o in operands if o.storage]
+        result = sum(not operand.writes for operand in operands)  # the place of the first
         self.waits = True
 
         def step(bases: Sequence[int], workspace: int) -> None:
             device.synchronize()
             device.may_have_failed = True  # the rest of the program may hold more checks
-            copies = [np.empty(o.layout.shape, o.storage.dtype.numpy) for o in operands if o.storage]
-            parts = list(zip(operands, copies, _addresses(places, bases)))
+            addresses = _addresses(places, bases)
+            if isinstance(op, Collective) and nccl.exchange(device, op, types[0], addresses[0], addresses[result]):
+                return
+            parts = list(zip(operands, [np.empty(known(type.shape), type.dtype.numpy) for type in types], addresses))
             inputs, outputs = ([(x, at) for o, x, at in parts if o.writes is side] for side in (False, True))
             for x, address in inputs:
                 device.copy(x.ctypes.data, address, x.nbytes, to_gpu=False)
