@@ -18,8 +18,14 @@ _type_of = operator.attrgetter("type")
 _node_of = operator.attrgetter("node")
 
 
+def inferred(op: Op, inputs: Iterable[Term], sizes: Shape) -> Types:
+    """The types of an op's results. Layers repeat, and a composite has to be expanded to learn them."""
+    types = tuple(map(_type_of, inputs))
+    return _remembered_types(op, types, sizes) if op.interned else op.infer(types, sizes)
+
+
 @functools.lru_cache(maxsize=4096)
-def _inferred(op: Op, inputs: Types, sizes: Shape) -> Types:
+def _remembered_types(op: Op, inputs: Types, sizes: Shape) -> Types:
     return op.infer(inputs, sizes)
 
 
@@ -79,8 +85,7 @@ class GraphEmitter(Emitter):
         return self.inputs[-1]
 
     def emit(self, op: Op, inputs: Sequence[Term], sizes: Shape = ()) -> Sequence[Term]:
-        types = tuple(map(_type_of, inputs))
-        return self.add(op, inputs, sizes, _inferred(op, types, sizes) if op.interned else op.infer(types, sizes))
+        return self.add(op, inputs, sizes, inferred(op, inputs, sizes))
 
     def add(self, op: Op, inputs: Sequence[Term], sizes: Shape, results: Sequence[TensorType]) -> tuple[Value, ...]:
         """Append a node whose result types are already known."""

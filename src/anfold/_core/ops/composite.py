@@ -9,9 +9,6 @@ from anfold._core.ir.graph import Graph, GraphEmitter, Value, build_graph, repla
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import Types
 from anfold._core.ops.arithmetic import present
-from anfold._core.support.lru import LruCache
-
-_inferred: LruCache[Types] = LruCache(1024)  # layers repeat, and each would be expanded only to learn its types
 
 
 class Composite(Op):
@@ -30,12 +27,7 @@ class Composite(Op):
         return build_graph(lambda emit, *terms: self.expand(emit, terms, sizes), inputs)
 
     def infer(self, inputs: Types, sizes: Shape) -> Types:
-        key = (self, inputs, sizes)
-        if (types := _inferred.get(key)) is None:
-            types = tuple([value.type for value in self.expansion(inputs, sizes).outputs])
-            if self.interned:
-                _inferred.put(key, types)
-        return types
+        return tuple(value.type for value in self.expansion(inputs, sizes).outputs)
 
     def backward(self, use: Use) -> Gradients:
         graph = self.expansion(tuple(term.type for term in use.inputs), use.sizes)

@@ -16,7 +16,7 @@ from anfold._core.frontend.host_scalars import HostScalar, Script
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.dtypes import float64
 from anfold._core.ir.extents import Shape
-from anfold._core.ir.graph import GraphEmitter, Node, Value
+from anfold._core.ir.graph import GraphEmitter, Node, Value, inferred
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType
@@ -121,7 +121,7 @@ class Trace:
             operands = [self.own(value) for value in values]
             if any_on_gpu := not self.on_gpu.isdisjoint(operands):
                 check_one_device(op, [(value.type, value in self.on_gpu) for value in operands])
-            results = emit.add(op, operands, sizes, op.infer(tuple([value.type for value in operands]), sizes))
+            results = emit.add(op, operands, sizes, inferred(op, operands, sizes))
             if results_on_gpu(op, any_on_gpu):
                 self.on_gpu.update(results)
             entry = None if edges is None else entry_for(op, sizes, operands, results, edges)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from sys import getrefcount
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from anfold._core.backends.arrays import Array, Form, copy_from_numpy, empty, form_of
+from anfold._core.backends.arrays import Array, Form, copy_from_numpy, form_of
 from anfold._core.compiler.cuda_program import CudaProgram
 from anfold._core.compiler.eager import copy_as, copy_into
 from anfold._core.compiler.pipeline import compile_graph
@@ -35,9 +34,6 @@ _SCALAR = form_of(float64, Layout((), ()))
 _form = operator.attrgetter("form")
 _value = operator.attrgetter("value")
 _cell = operator.attrgetter("_cell")
-_lone: Any = Cell(empty(_SCALAR))
-_LONE_REFERENCES = getrefcount(_lone.value) + getrefcount(_lone.value.buffer)
-del _lone
 
 
 class Match(NamedTuple):
@@ -164,10 +160,9 @@ def _make_writable(cells: list[Cell], count: int) -> list[tuple[Array, int]]:
     cell: Any
     for place, cell in enumerate(cells[:count]):
         cell.version += 1
-        references = getrefcount(cell.value) + getrefcount(cell.value.buffer)  # `is_sole_owner`, without its calls
-        array = cell.value
-        if references == _LONE_REFERENCES and array.form.dense and not array.buffer.pins:
+        if cell.is_sole_owner() and cell.value.form.dense:
             continue
+        array = cell.value
         if array.buffer.pins:
             pinned.append((array, place))
             cells[place] = cell = Cell(array)
