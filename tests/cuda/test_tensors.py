@@ -58,6 +58,18 @@ def test_moving(gpu):
         host.to("cuda:1")
 
 
+def test_other_gpus_can_be_asked_about(stand_in):
+    x, count = numbers(2), anfold.cuda.device_count()
+    assert [bool(anfold.cuda.memory_allocated(index)) for index in range(count)] == [True, False, False, False]
+    assert {anfold.cuda.get_device_capability(index) for index in range(count)} == {(9, 0)}
+    anfold.cuda.synchronize(1)
+    with pytest.raises(RuntimeError, match="invalid device ordinal 4"):
+        anfold.cuda.get_device_name(count)
+    with pytest.raises(RuntimeError, match="has taken cuda:0"):
+        anfold.cuda.set_device(1)
+    assert x.device.index == anfold.cuda.current_device() == 0
+
+
 def test_what_is_made_beside_a_gpu_tensor_is_on_the_gpu(gpu, jit):
     @jit
     def make(x):

@@ -109,6 +109,7 @@ def main(sharing, *faults):
         fake = importlib.import_module("stand_in").install(pytest.MonkeyPatch())
     dist.init_process_group("nccl", timeout=timedelta(minutes=3))
     rank, own = dist.get_rank(), sharing == "own"
+    assert anfold.backends.cudnn.version() and not anfold.cuda.memory_allocated(0)  # which take no GPU
     anfold.cuda.set_device(index := dist.get_node_local_rank() * own)
     for fault in faults:
         suffer(fault, fake, rank)

@@ -4,8 +4,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from anfold._core.backends.cuda import dnn
-from anfold._core.backends.cuda.driver import UnavailableError
+from anfold._core.backends.cuda import driver
 from anfold._core.support.settings import settings
 
 __all__ = ["allow_tf32", "benchmark", "deterministic", "enabled", "is_available", "version"]
@@ -18,8 +17,8 @@ benchmark = False  # a hint about speed; engines are always chosen by cuDNN's he
 
 def version() -> int | None:
     try:
-        return int(dnn.library()[0].backend_version())
-    except UnavailableError:
+        return int(driver.package("cudnn").backend_version()) if driver.is_available() else None
+    except RuntimeError:  # the package or its library is missing
         return None
 
 

@@ -30,13 +30,20 @@ def _index(device: DeviceLike | None) -> int:
     return driver.device_index() if named.index is None else named.index
 
 
-def _check(device: DeviceLike | None) -> None:
+def _is_own(device: DeviceLike | None) -> bool:
+    """Whether a visible GPU is the one that this process uses or would take. It has nothing on the others."""
     if device is not None:
+        driver.device_at(_index(device))
+    return _index(device) == driver.device_index()
+
+
+def _check(device: DeviceLike) -> None:
+    if not _is_own(device):
         driver.take_device(_index(device))
 
 
-def _gpu(device: DeviceLike | None = None) -> driver.Gpu:
-    _check(device)
+def _gpu(device: DeviceLike | None) -> driver.Gpu:
+    driver.take_device(_index(device))
     return driver.gpu()
 
 
@@ -66,29 +73,27 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
 
 def synchronize(device: DeviceLike | None = None) -> None:
     """Wait for all queued work. Raises the error of any check that failed in it, such as that of an index."""
-    _gpu(device).synchronize()
+    if _is_own(device):
+        _gpu(device).synchronize()
 
 
 def memory_allocated(device: DeviceLike | None = None) -> int:
     """The bytes that tensors and tapes hold."""
-    _check(device)
-    return pool.live_bytes
+    return pool.live_bytes * _is_own(device)
 
 
 def max_memory_allocated(device: DeviceLike | None = None) -> int:
-    _check(device)
-    return pool.peak_bytes
+    return pool.peak_bytes * _is_own(device)
 
 
 def reset_peak_memory_stats(device: DeviceLike | None = None) -> None:
-    _check(device)
-    pool.peak_bytes = pool.live_bytes
+    if _is_own(device):
+        pool.peak_bytes = pool.live_bytes
 
 
 def memory_reserved(device: DeviceLike | None = None) -> int:
     """The bytes taken from the driver: for tensors, for the scratch memory of programs, and kept for reuse."""
-    _check(device)
-    return pool.held_bytes
+    return pool.held_bytes * _is_own(device)
 
 
 def mem_get_info(device: DeviceLike | None = None) -> tuple[int, int]:

@@ -31,7 +31,7 @@ class Request(NamedTuple):
 
 
 @functools.cache
-def library() -> tuple[Any, Any]:
+def _library() -> tuple[Any, Any]:
     stream, api = int(gpu().stream), package("cudnn")
     try:
         # The frontend looks for the runtime only on the system's library path, which does not lead to its wheel.
@@ -69,7 +69,7 @@ def describe(api: Any, handle: Any, request: Request) -> tuple[Any, list[Any]]:
 @functools.lru_cache(maxsize=1024)
 def plan(request: Request, tf32: bool, deterministic: bool) -> LibraryCall | None:
     """None if the library has no engine for the request."""
-    api, handle = library()
+    api, handle = _library()
     notes = api.numerical_note
     barred = [notes.DOWN_CONVERT_INPUTS, notes.REDUCED_PRECISION_REDUCTION]
     barred += [notes.TENSOR_CORE] if request.operands[0].dtype is float32 and not tf32 else []
