@@ -10,7 +10,7 @@ import contextlib
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from anfold._core.backends.cpu import elements, lanes
+from anfold._core.backends.cpu import elements, lanes, vector_math
 from anfold._core.backends.cpu.arguments import FAILED_CHECK, FAILED_VALUE, OFFSET, PITCH, SCRATCH_BYTES, Arguments
 from anfold._core.backends.cpu.builder import F64, I8, I32, I64, Module, Register, Type, Variable
 from anfold._core.backends.cpu.lanes import Lanes, Place
@@ -20,7 +20,9 @@ from anfold._core.loops.kernels import LEAST_LANES, LONG_ROW, Nest, Schedule, Va
 
 CACHE_LINE = 64
 PREFETCH_DISTANCE = 12  # steps of a scatter, which together take about as long as a read from memory
-SMALL_BODY = 48  # statements; a reduction this small waits on its accumulator, so it takes two vectors at a time
+# A loop of so few statements waits on its accumulator or on a long chain of arithmetic, so it takes two vectors a step.
+SMALL_BODY = 48
+LONG_CHAINS = frozenset({*vector_math.FUNCTIONS, "sigmoid"})
 KEEP_WORK = 6  # a value that took this much work is kept for later passes rather than computed again
 WORK = dict.fromkeys(("add", "sub", "mul", "neg", "abs", "max", "min", "select", "cast", "eq", "ne", "lt", "le"), 1)
 
@@ -54,7 +56,8 @@ class _Generator:
         self.varies, self.stages = variation(nest), stages(nest)
         self.arguments = Arguments(module, len(nest.accesses), sum(s.action == "constant" for s in nest.body))
         self.function = self.arguments.function
-        small = nest.schedule is not Schedule.MAP and len(nest.body) <= SMALL_BODY
+        waits = nest.schedule is not Schedule.MAP or any(each.function in LONG_CHAINS for each in nest.body)
+        small = waits and len(nest.body) <= SMALL_BODY
         self.width = max(processor.vector_bytes // 4, LEAST_LANES) * (2 if small else 1) if nest.vector else 1
         self.along_row = int(Varies.INNER | (Varies.LANE if nest.schedule is not Schedule.COLUMNS else 0))
         self.effects = [number for number, statement in enumerate(nest.body) if statement.action in ("store", "check")]
