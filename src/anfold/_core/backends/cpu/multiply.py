@@ -11,7 +11,7 @@ from typing import NamedTuple
 from anfold._core.backends.cpu.arguments import Arguments
 from anfold._core.backends.cpu.builder import I1, I64, POINTER, VOID, Function, Module, Register, Type, Variable
 from anfold._core.backends.cpu.elements import memory_type
-from anfold._core.backends.cpu.target import TILE_ROWS, TILE_VECTORS, Processor
+from anfold._core.backends.cpu.target import CACHE_LINE, TILE_ROWS, TILE_VECTORS, Processor
 from anfold._core.loops.kernels import FAR_STRIDE, Multiply
 
 LEFT, RIGHT, OUT = range(3)
@@ -21,6 +21,7 @@ BLOCK_DEPTH = 256  # sums are cut at this depth whatever the threads, and a tile
 RIGHT_BLOCK_BYTES = 192 << 10  # of the right operand, to stay in the second cache while the tiles pass
 PACKED_ROWS = 8  # a tile's rows, when packed, take this many places for each step of depth
 PREFETCH_STEPS = 8  # how far ahead packing asks for memory, since each step lies in another page
+PREFETCH_LINES = 4  # of each row of the next tile
 
 
 class Tile(NamedTuple):
@@ -112,11 +113,13 @@ class _Driver:
         self.run_axis = self.first_depth_axis + depth_axes - 1
         self.row_offsets = self.function.reserve(I64, BLOCK_ROWS)
         self.left_segments, self.right_segments = (self.function.reserve(I64, BLOCK_DEPTH) for _ in range(2))
-        far = arguments.stride(self.run_axis, LEFT) >= FAR_STRIDE * 8 // self.element.bits
         wide = arguments.column_end - arguments.column > 2 * TILE_VECTORS * vector.lanes
         last = self.first_depth_axis - 1
         whole_tiles = row_axes.eq(1) | (arguments.extent(last) % TILE_ROWS | arguments.row % TILE_ROWS).eq(0)
-        self.packs = whole_tiles & arguments.stride(last, LEFT).eq(1) & far & wide
+        down, along = arguments.stride(last, LEFT), arguments.stride(self.run_axis, LEFT)
+        far = FAR_STRIDE * 8 // self.element.bits
+        self.packs = whole_tiles & down.eq(1) & (along >= far) & wide
+        self.rows_apart = along.eq(1) & (down >= far)
 
     def generate(self) -> None:
         arguments, function, element = self.arguments, self.function, self.element
@@ -179,6 +182,7 @@ class _Driver:
             narrow = count % panel
             narrow = (narrow <= self.vector.lanes).select(narrow, 0)
             with function.loop(0, block.rows, TILE_ROWS, at_least_once=True) as row:
+                self.prefetch_rows(block, row + TILE_ROWS)
                 for vectors, start, width in (
                     (TILE_VECTORS, first, count - narrow),
                     (1, first + count - narrow, narrow),
@@ -192,6 +196,14 @@ class _Driver:
                             columns=width,
                         )
                         self.call_tile(tile, vectors)
+
+    def prefetch_rows(self, block: Tile, first: Register) -> None:
+        """Ask for the beginnings of a tile's rows if they lie far apart, since the processor foresees only the rest."""
+        function, element, line = self.function, self.element, 8 * CACHE_LINE // self.element.bits
+        with function.when(self.rows_apart), function.loop(first, (first + TILE_ROWS).at_most(block.rows)) as row:
+            start = block.left.at(element, block.row_offsets[row] + block.left_segments[0])
+            with function.loop(0, block.run.at_most(PREFETCH_LINES * line), line, at_least_once=True) as step:
+                start.at(element, step).prefetch()
 
     def call_tile(self, tile: Tile, vectors: int) -> None:
         needed = ((tile.rows + 1) & -2).at_most(TILE_ROWS)

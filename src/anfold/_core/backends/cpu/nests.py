@@ -14,11 +14,10 @@ from anfold._core.backends.cpu import elements, lanes, vector_math
 from anfold._core.backends.cpu.arguments import FAILED_CHECK, FAILED_VALUE, OFFSET, PITCH, SCRATCH_BYTES, Arguments
 from anfold._core.backends.cpu.builder import F64, I8, I32, I64, Module, Register, Type, Variable
 from anfold._core.backends.cpu.lanes import Lanes, Place
-from anfold._core.backends.cpu.target import Processor
+from anfold._core.backends.cpu.target import CACHE_LINE, Processor
 from anfold._core.ir.dtypes import float64, identity_of
 from anfold._core.loops.kernels import LEAST_LANES, LONG_ROW, Nest, Schedule, Varies, stages, variation
 
-CACHE_LINE = 64
 PREFETCH_DISTANCE = 12  # steps of a scatter, which together take about as long as a read from memory
 # A loop of so few statements waits on its accumulator or on a long chain of arithmetic, so it takes two vectors a step.
 SMALL_BODY = 48
