@@ -3,6 +3,7 @@
 import argparse
 import faulthandler
 import random
+import re
 import sys
 import traceback
 
@@ -46,6 +47,16 @@ def reduced(program, error):
     return program, error
 
 
+def in_float64(program):
+    """A failure that comes from rounding goes away in this form, and one that comes from the compiler seldom does."""
+
+    def widened(text):
+        return re.sub("b?float(16|32)", "float64", text)
+
+    inputs = tuple(spec._replace(dtype=widened(spec.dtype)) for spec in program.inputs)
+    return program._replace(inputs=inputs, lines=tuple(x._replace(text=widened(x.text)) for x in program.lines))
+
+
 def main():
     parser = argparse.ArgumentParser(description="Compare random programs on Anfold and on PyTorch.")
     parser.add_argument("--count", type=int, default=1000, help="how many programs")
@@ -61,11 +72,10 @@ def main():
             compared += check(program)
         except Exception as error:
             failed += 1
+            verdict = "fails in float64 too" if failure(in_float64(program)) else "agrees in float64"
             program, error = reduced(program, error)
-            print(
-                f"\n## seed {seed}\n{program}\n{''.join(traceback.format_exception(error, limit=-3, chain=False))}",
-                flush=True,
-            )
+            report = "".join(traceback.format_exception(error, limit=-3, chain=False))
+            print(f"\n## seed {seed}, which {verdict}\n{program}\n{report}", flush=True)
     print(f"\n{compared} agreed, {failed} failed")
     return bool(failed)
 

@@ -134,7 +134,7 @@ class _Builder:
                 result = exec(text, self.scope) if writes else eval(text, self.scope)
         except (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError):
             return
-        if maker is _Builder.convolve and 0 in x.shape[1:] + result.shape[1:]:
+        if ("conv" in text or "pool" in text) and 0 in x.shape[1:] + result.shape[1:]:
             return  # PyTorch lets a few of these through
         if writes:
             self.lines.append(Line(text[:3], text, rounds))
@@ -404,7 +404,17 @@ class _Builder:
         functions = ", ".join(f"lambda p, q: ({side}).clone()" for side in sides)
         return f"cond({condition}, {functions}, ({a}, {self.like(x.shape, x.dtype)}))", True
 
+    def repeat(self, a, x):
+        """One line that does the same to several tensors, as a loop over layers or steps does."""
+        names = (a, self.like(x.shape, x.dtype), self.like(x.shape, x.dtype))
+        if self.chance(30):
+            axis = self.axis(x)
+            return " + ".join(f"({name} + {number}).sum({axis})" for number, name in enumerate(names)), True
+        text, _ = self.one_of(self.reduce, self.reduce, self.layer, self.unary, self.scatter, self.convolve)(a, x)
+        form = self.one_of("({}) + ({}) + ({})", "fw.stack([{}, {}, {}])", "({}).flip(-1) * ({}) - ({})")
+        return form.format(*[text.replace(a, name) for name in names]), True
+
     MAKERS = (
         (unary, 4), (binary, 8), (convert, 1), (view, 7), (join, 2), (reduce, 6), (gather, 2), (scatter, 2),
-        (product, 4), (convolve, 3), (layer, 2), (write, 5), (assign, 3), (branch, 1),
+        (product, 4), (convolve, 3), (layer, 2), (write, 5), (assign, 3), (branch, 1), (repeat, 3),
     )  # fmt: skip

@@ -14,6 +14,7 @@ SMALL = {
     "compiler.program": dict(PAUSE_COST=200),
     "passes.donate": dict(PAUSE_COST=200, SMALL_STATE=8),
     "passes.lower": dict(FAR_STRIDE=128),
+    "passes.merge_sums": dict(LEAST_SUMS=2),
     "passes.nests": dict(LONG_ROW=12),
     "passes.placement": dict(PART_ELEMENTS=8, LEAST_PART_ROWS=4),
     "passes.products": dict(LEAST_PART_DEPTH=4, LEAST_PARTS=2, OPERAND_SHARE=1, DEEP=1),
