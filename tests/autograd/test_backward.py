@@ -169,3 +169,19 @@ def test_a_view_outlives_a_change_of_its_base(jit):
     assert (x.tolist(), view.tolist(), grad(view.sum(), row)[0].tolist()) == ([1, 1, 1], [1, 2], [1, 1])
     with pytest.raises(RuntimeError, match="Take the view again"):
         jit(write)(af.Tensor.t_, row)
+
+
+@pytest.mark.parametrize("walk", [grad, lambda loss, x: loss.backward(inputs=[x])])
+def test_retain_grad_is_filled_wherever_a_walk_passes(walk, jit):
+    a, b = leaf(2.0), leaf(3.0)
+
+    @jit
+    def f():
+        passed, beside = a * 1, b * 1
+        passed.retain_grad(), beside.retain_grad()
+        walk((passed * beside).sum(), a)
+        return passed.grad, beside.grad
+
+    found, missed = f()
+    assert (found.item(), missed, b.grad) == (3, None, None)
+    assert (a.grad is None) == (walk is grad)

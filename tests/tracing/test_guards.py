@@ -9,7 +9,6 @@ import functools
 import itertools
 import math
 import numbers
-import os
 import random
 import sys
 import threading
@@ -499,11 +498,12 @@ def test_a_closure_for_an_eager_optimizer_is_traced_once():
     assert losses[2] < losses[0] and traces() == before + 1
 
 
-def test_check_mode_finds_state_that_no_guard_sees(monkeypatch):
-    monkeypatch.setenv("SCALE", "1")
-    f = af.jit(check=True)(lambda x: x * float(os.getenv("SCALE")))
+def test_check_mode_finds_state_that_no_guard_sees(tmp_path):
+    file = tmp_path / "scale"
+    file.write_text("1")
+    f = af.jit(check=True)(lambda x: x * float(file.read_text()))
     assert [f(T(3.0)).item() for _ in range(2)] == [3, 3]
-    monkeypatch.setenv("SCALE", "2")
+    file.write_text("2")
     with pytest.raises(RuntimeError, match=r"(?s)no guard sees.*1\.0.*2\.0.*test_guards\.py"):
         f(T(3.0))
 

@@ -94,3 +94,22 @@ def test_the_second_run_gets_arguments_like_the_first(jit):
     x = af.tensor(1.0, requires_grad=True)
     jit(step)(x)
     assert x.grad.item() == 6
+
+
+def test_a_closure_made_in_a_loop_runs_again_with_its_own_turn(jit):
+    x, runs = af.ones(1, requires_grad=True), 0
+
+    def step():
+        y = x
+        for factor in (2.0, 3.0):
+
+            def scale(h):
+                nonlocal runs
+                runs += 1
+                return h * factor  # noqa: B023
+
+            y = checkpoint(scale, y)
+        y.backward()
+
+    jit(step)()
+    assert (x.grad.item(), runs) == (6, 4)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dis
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import CellType, CodeType, FunctionType
 from typing import Any, cast
 
 from anfold._core.differentiation.engine import backpropagate, frontier
@@ -83,12 +86,32 @@ def _with_values(leaves: Sequence[Any], change: Callable[[Payload], Payload]) ->
     return [handles.get(id(leaf), leaf) for leaf in leaves]
 
 
+def _as_it_is_now(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A closure that keeps its variables' present values, so that one made in a loop does not see a later turn's."""
+    if not isinstance(function, FunctionType) or not function.__closure__:
+        return function
+    code, cells = function.__code__, list(function.__closure__)
+    for place, name in enumerate(code.co_freevars):
+        if name not in _assigned_by(code):
+            with contextlib.suppress(ValueError):  # not bound yet
+                cells[place] = CellType(cells[place].cell_contents)
+    twin = FunctionType(code, function.__globals__, None, function.__defaults__, tuple(cells))
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+@functools.lru_cache(maxsize=256)
+def _assigned_by(code: CodeType) -> frozenset[str]:
+    own = frozenset(each.argval for each in dis.get_instructions(code) if each.opname == "STORE_DEREF")
+    return own.union(*[_assigned_by(inner) for inner in code.co_consts if isinstance(inner, CodeType)])
+
+
 class _Replay:
     """A call that is about to be made, such that it can be made again."""
 
     def __init__(self, function: Callable[..., Any], arguments: Any, preserve_rng_state: bool) -> None:
         leaves: list[Any] = []
-        self._function, self._structure = function, flatten(arguments, leaves)
+        self._function, self._structure = _as_it_is_now(function), flatten(arguments, leaves)
         self._leaves = _with_values(leaves, frozen)
         on_gpu = any(isinstance(leaf, Tensor) and leaf._on_gpu for leaf in leaves)
         self._generators = default_states(on_gpu) if preserve_rng_state else []

@@ -22,7 +22,7 @@ def backpropagate(
     create_graph: bool,
     floor: int = -1,
 ) -> dict[Edge, Tracked]:
-    """Send the gradients in `roots` down the tape, and give what reaches `targets`, or else all that is retained.
+    """Send the gradients in `roots` down the tape, and give what reaches `targets` or is retained on the way.
 
     Nodes run newest first, so each has all its gradients by its turn, and each lets go of its saved values at once.
     Those older than `floor` do not run at all, and what reaches them is given too.
@@ -56,10 +56,10 @@ def backpropagate(
             for index, hook in node.hooks:
                 if dout := douts[index]:
                     douts[index] = hook(dout)
+            for index, _ in node.retained:
+                if dout := douts[index]:
+                    found[node, index] = dout
             if targets is None:
-                for index, _ in node.retained:
-                    if dout := douts[index]:
-                        found[node, index] = dout
                 wants = tuple([edge is not None for edge in node.edges])
             else:
                 found.update({(node, i): dout for i, dout in enumerate(douts) if dout and (node, i) in targets})

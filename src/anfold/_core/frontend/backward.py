@@ -8,7 +8,7 @@ from typing import Protocol, TypeAlias, cast
 
 from anfold._core.differentiation.engine import backpropagate
 from anfold._core.differentiation.mode import grad_mode
-from anfold._core.differentiation.tape import Edge, Tracked, eager
+from anfold._core.differentiation.tape import Edge, Leaf, Tracked, eager
 from anfold._core.frontend.cells import current_trace
 from anfold._core.frontend.tensor import Tensor, apply, apply_in_place
 from anfold._core.ir.types import TensorType
@@ -39,16 +39,14 @@ def backward(
     retain = create_graph if retain_graph is None else retain_graph
     if inputs is None:
         found = backpropagate(roots, None, retain, create_graph)
-        owners = [(owner(), edge) for edge in found for index, owner in edge[0].retained if index == edge[1]]
+        owners = _retainers(found)
     else:
         chosen = _tensors("backward", "inputs", inputs)
-        owners = list({id(x): (x, edge) for x, edge in zip(chosen, _edges("backward", "inputs", chosen))}.values())
-        found = backpropagate(roots, {edge for _, edge in owners}, retain, create_graph)
+        edges = _edges("backward", "inputs", chosen)
+        found = backpropagate(roots, set(edges), retain, create_graph)
+        owners = list({id(x): (x, edge) for x, edge in [*zip(chosen, edges), *_retainers(found, False)]}.values())
     reached = {id(owner) for owner, edge in owners if edge in found} if backward_observers else ()
-    with grad_mode(create_graph):
-        for owner, edge in owners:
-            if owner is not None and owner._edge is not None and edge in found:
-                _accumulate(owner, found.pop(edge), create_graph)
+    _fill(owners, found, create_graph)
     for observer in list(backward_observers) if reached else ():
         observer._after_backward(reached)
 
@@ -64,7 +62,7 @@ def grad(
     is_grads_batched: bool = False,
     materialize_grads: bool = False,
 ) -> tuple[Tensor, ...]:
-    """The gradients of `outputs` with respect to `inputs`. No `.grad` changes."""
+    """The gradients of `outputs` with respect to `inputs`. No `.grad` changes, but for `retain_grad`."""
     if is_grads_batched or not only_inputs:
         name = "is_grads_batched=True" if is_grads_batched else "only_inputs=False"
         raise error(NotImplementedError, "autograd.grad", f"{name} is not supported")
@@ -90,7 +88,21 @@ def grad(
                 "autograd.grad",
                 f"input {place} appears to not have been used in the graph. Pass allow_unused=True to get None for it",
             )
+    _fill(_retainers(found, False), found, create_graph)
     return cast("tuple[Tensor, ...]", tuple(gradients))
+
+
+def _retainers(edges: Iterable[Edge], leaves: bool = True) -> list[tuple[Tensor | None, Edge]]:
+    """The tensors whose `.grad` keeps what reaches these edges."""
+    edges = [edge for edge in edges if leaves or not isinstance(edge[0], Leaf)]
+    return [(owner(), edge) for edge in edges for index, owner in edge[0].retained if index == edge[1]]
+
+
+def _fill(owners: Iterable[tuple[Tensor | None, Edge]], found: dict[Edge, Tracked], create_graph: bool) -> None:
+    with grad_mode(create_graph):
+        for owner, edge in owners:
+            if owner is not None and owner._edge is not None and edge in found:
+                _accumulate(owner, found.pop(edge), create_graph)
 
 
 def tensor_of(term: Tracked) -> Tensor:

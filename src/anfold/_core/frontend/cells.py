@@ -42,6 +42,9 @@ class Trace(Recorder, Protocol):
     def adopt(self, tensor: Tensor) -> None:
         """`tensor` is a new handle, though its cell may be old."""
 
+    def is_argument(self, cell: Cell) -> bool:
+        """Whether `cell` only stands in for that of an argument."""
+
     def note(self, tensor: Tensor) -> None:
         """The trace depends on the handle `tensor`."""
 

@@ -28,6 +28,7 @@ class Reads(NamedTuple):
     optional: frozenset[str]  # attributes that it looks for, and may not find
     strings: frozenset[str]
     imports: frozenset[str]  # with leading dots if they are relative
+    compares: bool  # whether it asks which object something is
 
 
 @functools.lru_cache(maxsize=4096)
@@ -72,7 +73,11 @@ def reads_of(code: CodeType) -> Reads:
         optional |= attributes | methods
     if "globals" in code.co_names:
         chains |= {Chain("global", name, ()): None for name in sorted(identifiers)}
-    return Reads(tuple(chains), frozenset(attributes), frozenset(methods), optional, strings, frozenset(imports))
+    compares = "id" in code.co_names or any(
+        each.opname == "IS_OP" and operand.opname != "LOAD_CONST" for operand, each in itertools.pairwise(instructions)
+    )
+    named = frozenset(attributes), frozenset(methods), optional
+    return Reads(tuple(chains), *named, strings, frozenset(imports), compares)
 
 
 def _is_literal_name(instructions: list[dis.Instruction], place: int) -> bool:

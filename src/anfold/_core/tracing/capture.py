@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType
@@ -20,8 +21,8 @@ from anfold._core.support.interrupts import InterruptsHeld
 from anfold._core.tracing.arguments import Arguments, stand_in
 from anfold._core.tracing.calls import Differentiable
 from anfold._core.tracing.effects import Planner
-from anfold._core.tracing.guards import Snapshot
-from anfold._core.tracing.handles import Aliasing, Handles, Places, Replaced
+from anfold._core.tracing.guards import Probe, Snapshot
+from anfold._core.tracing.handles import Aliasing, Handles, Identities, Places, Replaced
 from anfold._core.tracing.subgraphs import Histories, Operand, Subgraph, side_effect_error, subgraph_of, type_of
 from anfold._core.tracing.trace import Trace, refusal
 from anfold._core.tracing.trees import flatten, unflatten
@@ -30,13 +31,19 @@ from anfold._core.tracing.variant import Tape, Variant
 from anfold._core.tracing.watcher import Change, may_interrupt
 
 
+class _IdentityMattersError(Exception):
+    """The function may have acted on which very tensor an argument is, which its stand-in hid."""
+
+
 def capture(
     function: Callable[..., Any], arguments: Arguments, use_stand_ins: bool, undo: list[Callable[[], object]]
 ) -> Variant:
     """Trace `function`, leaving everything as it was but for the lasting state whose removal is added to `undo`."""
     # The collector's callbacks and finalisers would be taken for the traced function's doing.
     with tracing.lock, InterruptsHeld(may_interrupt), collector_paused():
-        return _capture(function, arguments, use_stand_ins, undo)
+        with contextlib.suppress(_IdentityMattersError):
+            return _capture(function, arguments, use_stand_ins, undo)
+        return _capture(function, arguments, False, undo)
 
 
 def _capture(
@@ -66,13 +73,25 @@ def _capture(
         for location, _ in settle() if final is None else final:
             location.write(location.before)
 
+    def identify(changes: list[Change]) -> Identities:
+        identified = trace.watcher.identified(changes)
+        found = Identities(identified, trace.watcher.compares, given)
+        if inputs and (found.differ(arguments.tensors) or not stand_ins.isdisjoint(identified)):
+            raise _IdentityMattersError
+        return found
+
     with restoring(restore), trace.active():
-        with trace.watcher.watching():
-            result = _call(function, arguments, given)
+        try:
+            with trace.watcher.watching():
+                result = _call(function, arguments, given)
+        except Exception:
+            identify(settle())
+            raise
         changes = settle()
+        identities = identify(changes)
         if labels := trace.watcher.changed_in_branch():
             raise refusal(f"changing {labels[0]} in a branch of cond", "Return the new value, or write into a tensor")
-        replaced = [found for change in changes if (found := Replaced.of(*change))]
+        replaced = _replaced(trace, changes)
         for tensor in [tensor for each in replaced for tensor in each.tensors]:
             trace.note(tensor)
         planner.plan(result, changes)
@@ -82,7 +101,7 @@ def _capture(
         if histories.followed and (late := _labelled(settle()) - _labelled(changes)):
             raise side_effect_error(f"a change to {min(late)[0]}")
         final = changes
-    return _variant(trace, places, planner, subgraph, histories, arguments.tensors, inputs, replaced)
+    return _variant(trace, places, planner, subgraph, histories, arguments.tensors, inputs, replaced, identities)
 
 
 def _call(function: Callable[..., Any], arguments: Arguments, given: Sequence[Tensor]) -> Any:
@@ -94,6 +113,14 @@ def _call(function: Callable[..., Any], arguments: Arguments, given: Sequence[Te
     if flatten((args, kwargs), after) != arguments.structure or list(map(id, after)) != list(map(id, leaves)):
         raise refusal("changing a list or dict that was passed as an argument", "Return the new values instead")
     return result
+
+
+def _replaced(trace: Trace, changes: Sequence[Change]) -> list[Replaced]:
+    """A list or tuple that was also edited, or that has another name, has to be the very same one in a later call."""
+    fixed = {id(at.container) for at, _ in changes if isinstance(at, Snapshot)}
+    if any(isinstance(at, Probe) and isinstance(at.before, list | tuple) for at, _ in changes):
+        fixed |= {place for place, count in trace.watcher.occurrences(list, tuple).items() if count > 1}
+    return [found for at, new in changes if id(at.before) not in fixed and (found := Replaced.of(at, new))]
 
 
 def _labelled(changes: Sequence[Change]) -> set[tuple[str, int]]:
@@ -118,6 +145,7 @@ def _variant(
     arguments: Sequence[Tensor],
     inputs: Sequence[Value],
     replaced: Sequence[Replaced],
+    identities: Identities,
 ) -> Variant:
     effects, ports, anchors = planner.effects, subgraph.ports, places.of_cells()
     read = set(subgraph.operands)
@@ -142,6 +170,7 @@ def _variant(
         guards=trace.watcher.guards([each.location for each in replaced]),
         script=trace.script,
         aliasing=Aliasing(trace, places, len(inputs), effects.written + [place for place, _, _ in effects.assigned]),
+        identities=identities,
         handles=Handles(trace, places, arguments, len(inputs), replaced),
         effects=effects,
         tape=tape,

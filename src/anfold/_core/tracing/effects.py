@@ -16,7 +16,7 @@ from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.graph import Value
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.types import TensorType
-from anfold._core.tracing.guards import Probe, Snapshot, is_immutable
+from anfold._core.tracing.guards import MISSING, Probe, Snapshot, is_immutable, same, user_attributes
 from anfold._core.tracing.handles import Places
 from anfold._core.tracing.trace import Trace, refusal
 from anfold._core.tracing.trees import Structure, flatten, unflatten
@@ -68,6 +68,7 @@ class Effects:
         self.histories: list[tuple[int, int]] = []  # an older handle, and the output that carries its new history
         self.rebound: list[tuple[int, int]] = []  # an older handle, and what its `.data` becomes
         self.grads: list[tuple[int, int | None]] = []
+        self.attributes: list[tuple[int, str, Tree]] = []  # what the user has put on arguments and new handles
         self.stores: list[tuple[Probe | Snapshot, Tree]] = []
         self.result = Tree(None, [None], [], [])
 
@@ -114,6 +115,8 @@ class Effects:
             handles[place].data = handles[reference]
         for reference, grad in self.grads:
             handles[reference]._grad = None if grad is None else handles[grad]
+        for reference, name, tree in self.attributes:
+            Probe(dict.get, vars(handles[reference]), name, MISSING, name).write(tree.build(handles, numbers))
         for location, tree in self.stores:
             location.write(tree.build(handles, numbers))
         return self.result.build(handles, numbers)
@@ -136,6 +139,7 @@ class Planner:
     def __init__(self, trace: Trace, places: Places, inputs: Sequence[Value]) -> None:
         """`inputs` are the first values of the arguments' stand-ins."""
         self._trace, self._places, self._inputs = trace, places, inputs
+        self._arguments = [(x, {name: vars(x)[name] for name in user_attributes(x)}) for x in places.tensors]
         self._new: list[Tensor] = []
         self._numbers: dict[int, int] = {}
         self.effects = Effects(len(inputs))
@@ -148,6 +152,8 @@ class Planner:
         effects.stores = [(location, self._stored(location, value)) for location, value in changes]
         for owner, grad in trace.grads_written.items():
             effects.grads.append((self._refer(trace.noted[owner].tensor), None if grad is None else self._refer(grad)))
+        for tensor, before in self._arguments:
+            self._plan_attributes(tensor, before)
         self._plan_older_handles()
         owners = self._places.of_cells()
         effects.written = [owners[cell] for cell in trace.written]
@@ -166,7 +172,13 @@ class Planner:
             self._new.append(tensor)
             if tensor._grad is not None:
                 self.effects.grads.append((self._refer(tensor), self._refer(tensor._grad)))
+            self._plan_attributes(tensor, {})
         return ~self._numbers[id(tensor)]
+
+    def _plan_attributes(self, tensor: Tensor, before: dict[str, Any]) -> None:
+        for name in dict.fromkeys([*before, *user_attributes(tensor)]):
+            if not same(value := vars(tensor).get(name, MISSING), before.get(name, MISSING)):
+                self.effects.attributes.append((self._refer(tensor), name, self._tree(value)))
 
     def _tree(self, value: Any) -> Tree:
         leaves: list[Any] = []

@@ -6,7 +6,7 @@ import enum
 import operator
 import reprlib
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, repeat
 from types import BuiltinMethodType, MethodType
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ class _Missing:
 MISSING = _Missing()
 _TENSOR_FIELDS = frozenset(Tensor.__annotations__)
 
-Reader = Callable[[Any, Any, Any], Any]  # `dict.get` or `getattr`: a holder, a key and a default
+Reader = Callable[[Any, Any, Any], Any]  # such as `dict.get` or `getattr`: a holder, a key and a default
 
 
 class Probe(NamedTuple):
@@ -64,6 +64,10 @@ class Snapshot(NamedTuple):
         return len(self.container) != len(self.before) or not all(map(same, self.container, self.before))
 
     def write(self, members: list[Any]) -> None:
+        if isinstance(self.container, dict):  # probes write its entries, so only their order is left
+            for key in filter(self.container.__contains__, members):
+                self.container[key] = self.container.pop(key)
+            return
         self.container.clear()
         (self.container.update if isinstance(self.container, set) else self.container.extend)(members)
 
@@ -111,6 +115,10 @@ def fingerprint(value: Any) -> object:
 
 def same(first: Any, second: Any) -> bool:
     return first is second or fingerprint(first) == fingerprint(second)
+
+
+def members_of(value: object) -> Sequence[Any]:
+    return value if isinstance(value, tuple | list) else [value]
 
 
 def user_attributes(tensor: Tensor) -> list[str]:

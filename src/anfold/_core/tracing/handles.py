@@ -11,7 +11,7 @@ from anfold._core.differentiation.engine import leading_to
 from anfold._core.differentiation.tape import Edge
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.tracing.arguments import history_kind
-from anfold._core.tracing.guards import Probe, Snapshot
+from anfold._core.tracing.guards import Probe, Snapshot, members_of
 from anfold._core.tracing.trace import Trace, outer_history_error
 
 Fetch: TypeAlias = Callable[[list[Tensor]], Any]
@@ -28,7 +28,9 @@ class Replaced(NamedTuple):
 
     @staticmethod
     def of(location: Probe | Snapshot, new: object) -> Replaced | None:
-        old, fresh = _members(location.before), _members(new)
+        if isinstance(location, Snapshot) and isinstance(location.container, dict | set):
+            return None
+        old, fresh = members_of(location.before), members_of(new)
         alike = type(new) is type(location.before) or isinstance(new, Tensor) & isinstance(location.before, Tensor)
         if alike and old and len(old) == len(fresh) and all(isinstance(each, Tensor) for each in (*old, *fresh)):
             return Replaced(location, list(old))
@@ -39,10 +41,6 @@ class Replaced(NamedTuple):
         if issubclass(kind, Tensor):
             return lambda _: read()
         return lambda _: found[index] if type(found := read()) is kind and len(found) == count else None
-
-
-def _members(value: object) -> Sequence[Any]:
-    return value if isinstance(value, tuple | list) else [value]
 
 
 class Places:
@@ -87,7 +85,7 @@ class Handles:
             places.of(trace.noted[owner].tensor) for owner, grad in trace.grads_read.items() if grad is None
         ]
         # A handle that the function can also reach by name has to be that very one.
-        seen = trace.watcher.tensors()
+        seen = trace.watcher.occurrences(Tensor)
         seen.subtract(id(tensor) for each in replaced for tensor in each.tensors)
         moving = [*range(proxied, len(arguments)), *self._fetches]
         tensors += [tensors[place] for place in moving if seen[id(tensors[place])] > 0]
@@ -169,6 +167,24 @@ def _describe(tensors: list[Tensor]) -> list[tuple[Any, ...]]:
         )
         for x in tensors
     ]
+
+
+class Identities:
+    """Says when the function could tell which very tensors it gets, and they are not those of the trace."""
+
+    def __init__(self, identified: set[int], compares: bool, given: Sequence[Tensor]) -> None:
+        self._identified, self._compares = identified, compares
+        self._traced = self._pattern(given)
+
+    def _pattern(self, tensors: Sequence[Tensor]) -> object:
+        """None if each is a stranger, as stand-ins are."""
+        places = list(map(id, tensors))
+        if self._identified.isdisjoint(places) and not (self._compares and len(set(places)) < len(places)):
+            return None
+        return [place if place in self._identified else ~places.index(place) for place in places]
+
+    def differ(self, arguments: Sequence[Tensor]) -> bool:
+        return (self._compares or bool(self._identified)) and self._pattern(arguments) != self._traced
 
 
 class Aliasing:

@@ -86,7 +86,7 @@ class Jitted:
         aliased = False
         for place, variant in enumerate(variants):
             if match := variant.match(arguments.tensors):
-                if variant.aliasing.matters(match.tensors):
+                if variant.aliasing.matters(match.tensors) or variant.identities.differ(arguments.tensors):
                     aliased = True
                     continue
                 if place:

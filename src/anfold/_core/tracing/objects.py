@@ -4,6 +4,7 @@ import array
 import contextvars
 import functools
 import gc
+import operator
 import os
 import pickle
 import random
@@ -13,7 +14,15 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Container, Iterable, MappingView
-from types import BuiltinMethodType, FrameType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    FrameType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -26,6 +35,7 @@ SEARCH_LIMIT = 1024  # larger containers hold data, not the objects that a funct
 
 _LIBRARIES = (PACKAGE_FOLDER, os.path.dirname(np.__file__) + os.sep, "<frozen ")
 _GENERATED_IN = ("anfold.", "namedtuple_")  # generated constructors have no file, only the name of a module
+_IMMUTABLE_TYPE = 1 << 8  # CPython's flag for a class whose attributes cannot be set
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -42,7 +52,9 @@ def is_user_frame(frame: FrameType) -> bool:
 
 def is_user_class(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
-    return kind.__module__ == "__main__" or is_user_file(getattr(module, "__file__", None) or PACKAGE_FOLDER)
+    if module is None or kind.__module__ in ("__main__", "builtins"):  # as when a file is loaded without `import`
+        return not kind.__flags__ & _IMMUTABLE_TYPE
+    return is_user_file(getattr(module, "__file__", None) or PACKAGE_FOLDER)
 
 
 def is_module(value: object) -> bool:
@@ -66,7 +78,7 @@ def attributes_of(owner: object) -> dict[str, Any] | None:
 def reached_through(value: Any) -> list[Any]:
     """What a built-in wrapper or view gives access to."""
     match value:
-        case MethodType() | BuiltinMethodType():
+        case MethodType() | BuiltinMethodType() | MethodWrapperType():
             return [] if isinstance(value.__self__, ModuleType) else [value.__self__]
         case functools.partial():
             return [value.func, value.args, value.keywords]
@@ -81,10 +93,20 @@ def reached_through(value: Any) -> list[Any]:
     return []
 
 
+def names_read_by(value: object) -> set[str]:
+    """The attributes that an `attrgetter` or a `methodcaller` looks up."""
+    if not isinstance(value, operator.attrgetter | operator.methodcaller):
+        return set()
+    held = [each for found in gc.get_referents(value) for each in (found if type(found) is tuple else [found])]
+    return {name for each in held for name in (each if type(each) is tuple else [each]) if type(name) is str}
+
+
 def gauge_of(value: Any) -> Callable[[], object] | None:
     """For an object whose state is in no attribute or entry, a function that reads that state."""
     match value:
-        case np.ndarray() | array.array():
+        case np.ndarray():
+            return lambda: (value.shape, value.tobytes())
+        case array.array():
             return value.tobytes
         case bytearray():
             return value.copy

@@ -204,6 +204,10 @@ class Trace:
         """Whether this trace made the handle."""
         return id(tensor) not in self.noted and (id(tensor) in self._adopted or self.is_own(tensor._cell))
 
+    def is_argument(self, cell: Cell) -> bool:
+        root = self.root
+        return root.is_own(cell) and any(noted.before.cell is cell for noted in root.noted.values())
+
     def note(self, tensor: Tensor) -> None:
         if id(tensor) not in self.noted and id(tensor) not in self._adopted and not self.is_own(tensor._cell):
             self.remember(tensor)

@@ -1,15 +1,30 @@
 """Nested containers, taken apart into their leaves and put together again."""
 
 import dataclasses
-from collections import defaultdict
+import functools
+import numbers
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from anfold._core.frontend.tensor import Tensor
+from anfold._core.tracing.guards import MISSING, fingerprint
+from anfold._core.tracing.objects import attributes_of
 
-# None for a leaf. Otherwise the container's class, its keys, its members' structures and a defaultdict's factory.
-Structure: TypeAlias = "tuple[type, tuple[Any, ...] | None, tuple[Structure, ...], Any] | None"
+_STRINGS = frozenset({str})
+
+# None for a leaf. Otherwise the container's class, its keys, its members' structures, and a dict's particulars.
+Structure: TypeAlias = "tuple[type, tuple[Any, ...] | None, tuple[Structure, ...], _Particulars | None] | None"
+
+
+class _Particulars(NamedTuple):
+    """What tells a dict from others of its class and keys."""
+
+    numbers: tuple[object, ...]  # the fingerprints of keys such as 1, 1.0 and True, which are equal but not alike
+    factory: Any
+    attributes: tuple[str, ...]  # their structures follow those of the entries
+    mirrored: tuple[str, ...] | None  # the attributes that repeat an entry; None if the dict is its own `__dict__`
 
 
 def flatten(tree: Any, leaves: list[Any]) -> Structure:
@@ -23,8 +38,25 @@ def flatten(tree: Any, leaves: list[Any]) -> Structure:
     if members is None:
         leaves.append(tree)
         return None
+    inner = tuple([flatten(member, leaves) for member in members.values()])
+    if tree is not members or (type(tree) is dict and _STRINGS.issuperset(map(type, tree))):
+        return type(tree), tuple(members), inner, None
+    particulars = _particulars(tree)
+    for name in particulars.attributes:
+        if isinstance(value := vars(tree)[name], dict):  # it may be the dict that holds this one
+            leaves.append(value)
+        inner += (None if isinstance(value, dict) else flatten(value, leaves),)
+    return type(tree), tuple(members), inner, particulars
+
+
+def _particulars(tree: dict[Any, Any]) -> _Particulars:
+    keys = tuple([fingerprint(key) for key in tree if isinstance(key, numbers.Number | tuple)])
     factory = tree.default_factory if isinstance(tree, defaultdict) else None
-    return type(tree), tuple(members), tuple([flatten(member, leaves) for member in members.values()]), factory
+    own = {} if type(tree) is OrderedDict else attributes_of(tree)
+    if own is tree:
+        return _Particulars(keys, factory, (), None)
+    mirrored = tuple([name for name, value in (own or {}).items() if dict.get(tree, name, MISSING) is value])
+    return _Particulars(keys, factory, tuple([name for name in own or () if name not in mirrored]), mirrored)
 
 
 def _record_fields(tree: Any) -> dict[str, Any] | None:
@@ -46,22 +78,42 @@ def _fields(tree: Any) -> dict[str, Any] | None:
     if isinstance(tree, SimpleNamespace):
         return vars(tree)
     if dataclasses.is_dataclass(tree) and not callable(tree):
-        return {
-            field.name: getattr(tree, field.name) for field in dataclasses.fields(tree) if hasattr(tree, field.name)
-        }
+        names = [field.name for field in dataclasses.fields(tree)]
+        for name in attributes_of(tree) or ():
+            if name not in names and not isinstance(getattr(type(tree), name, None), functools.cached_property):
+                names.append(name)
+        return {name: getattr(tree, name) for name in names if hasattr(tree, name)}
     return None
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
-    kind, keys, inner, factory = structure
+    kind, keys, inner, particulars = structure
     members = [unflatten(member, leaves) for member in inner]
     if keys is None:
         return kind(*members) if hasattr(kind, "_fields") else kind(members)
-    if issubclass(kind, dict):
-        return kind(factory, zip(keys, members)) if issubclass(kind, defaultdict) else kind(zip(keys, members))
-    record = kind.__new__(kind)
+    if kind is dict:
+        return dict(zip(keys, members))
+    if particulars is not None:
+        return _rebuild_dict(kind, keys, members, particulars)
+    record = cast("Any", kind).__new__(kind)
     for key, member in zip(keys, members):
         object.__setattr__(record, key, member)
     return record
+
+
+def _rebuild_dict(kind: Any, keys: tuple[Any, ...], members: list[Any], particulars: _Particulars) -> Any:
+    """Runs none of a subclass's code, whose constructor may take anything."""
+    entries = kind.__new__(kind)
+    base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
+    for key, member in zip(keys, members):
+        base.__setitem__(entries, key, member)
+    if particulars.factory is not None:
+        object.__setattr__(entries, "default_factory", particulars.factory)
+    if particulars.mirrored is None:
+        object.__setattr__(entries, "__dict__", entries)
+    elif particulars.mirrored or particulars.attributes:
+        vars(entries).update({name: base.__getitem__(entries, name) for name in particulars.mirrored})
+        vars(entries).update(zip(particulars.attributes, members[len(keys) :]))
+    return entries

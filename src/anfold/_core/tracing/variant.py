@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anfold._core.backends.arrays import Array, Form, copy_from_numpy, form_of
+from anfold._core.backends.arrays import Array, Form, as_numpy, copy_from_numpy, form_of
 from anfold._core.compiler.cuda_program import CudaProgram
 from anfold._core.compiler.eager import copy_as, copy_into
 from anfold._core.compiler.pipeline import compile_graph
@@ -26,7 +26,8 @@ from anfold._core.support.lru import LruCache
 from anfold._core.tracing.calls import Call, Differentiable, Freed
 from anfold._core.tracing.effects import Effects
 from anfold._core.tracing.guards import Guards
-from anfold._core.tracing.handles import Aliasing, Handles
+from anfold._core.tracing.handles import Aliasing, Handles, Identities
+from anfold._core.tracing.trace import refusal
 
 PROGRAMS_PER_TRACE = 8  # one for each arrangement in memory of the inputs
 
@@ -65,6 +66,7 @@ class Variant:
     script: Script
     handles: Handles
     aliasing: Aliasing
+    identities: Identities
     effects: Effects
     tape: Tape | None
     freed: list[int]  # the outputs whose history the function has used up
@@ -91,6 +93,8 @@ class Variant:
             return (
                 "a tensor that it uses changed in type, requires_grad, hooks or aliasing, or gained or lost its .grad"
             )
+        if self.identities.differ(arguments):
+            return "it tells tensors apart by identity, as keys of a dict or with `is`, and an argument is another one"
         return "an argument shares elements with another tensor, and one of them is changed"
 
     def run(self, tensors: list[Tensor], numbers: list[Any], finished: Callable[[], object]) -> Any:
@@ -106,6 +110,11 @@ class Variant:
         arrays += [tensor._read() for tensor in tensors[: effects.proxied]]
         arrays += self._scalar_arrays(numbers)
         arrays += self.constants
+        if pinned or effects.assigned:
+            written = {place: target for target, place in pinned}
+            written |= {len(cells) + place: arrays[len(cells) + place] for place, _, _ in effects.assigned}
+            _refuse_overlap(arrays, written)
+            del written
         program = self._program_for(list(map(_form, arrays)))
         with InterruptsHeld():
             results = program(arrays)
@@ -149,6 +158,31 @@ class Variant:
         for output in self.freed:
             edges[output] = (Freed((), (results[output].type,)), 0)
         return edges
+
+
+def _refuse_overlap(arrays: Sequence[Array], written: dict[int, Array]) -> None:
+    """Tensors that came from another library separately can share memory, which the program takes to be apart."""
+    if not any(array.buffer.pins for array in written.values()):
+        return
+    shared = {place: array for place, array in (dict(enumerate(arrays)) | written).items() if array.buffer.pins}
+    spans = {place: [array.address + end for end in array.form.byte_span()] for place, array in shared.items()}
+    begun: list[int] = []
+    for place in sorted(spans, key=spans.__getitem__):
+        begun = [other for other in begun if spans[other][1] > spans[place][0]]
+        for other in begun:
+            if (place in written or other in written) and _overlap(shared[place], shared[other]):
+                raise refusal(
+                    "writing to a tensor that shares memory with another through NumPy or DLPack",
+                    "Make one tensor on that memory, and take views of it",
+                )
+        begun.append(place)
+
+
+def _overlap(first: Array, second: Array) -> bool:
+    """For arrays whose spans of addresses do, which may still interleave."""
+    if first.form.on_gpu or second.form.on_gpu:
+        return first.form.on_gpu == second.form.on_gpu
+    return bool(np.shares_memory(as_numpy(first), as_numpy(second)))
 
 
 def _make_writable(cells: list[Cell], count: int) -> list[tuple[Array, int]]:

@@ -13,13 +13,24 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, TypeAlias
 
+from anfold._core.backends.arrays import Array
 from anfold._core.frontend.host_scalars import HostScalar
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.support.errors import PACKAGE_FOLDER
 from anfold._core.support.interrupts import deliver
 from anfold._core.tracing import objects
 from anfold._core.tracing.bytecode import Chain, Reads, reads_of
-from anfold._core.tracing.guards import MISSING, Gauge, Guards, Probe, Reader, Snapshot, same, user_attributes
+from anfold._core.tracing.guards import (
+    MISSING,
+    Gauge,
+    Guards,
+    Probe,
+    Reader,
+    Snapshot,
+    members_of,
+    same,
+    user_attributes,
+)
 from anfold._core.tracing.objects import attributes_of, is_module, is_user_class, is_user_file
 
 Change: TypeAlias = tuple[Probe | Snapshot, Any]  # a watched place, and what it holds now
@@ -29,6 +40,7 @@ _ATOMS = (int, float, str, bytes, type(None), CodeType, type(MISSING))
 _APPENDERS = frozenset({"append", "appendleft", "extend", "add"})  # they read nothing of their container
 _STATELESS_MODULES = sys.stdlib_module_names - {"random"}
 _COMPUTED = object()
+_LIBRARY_READS = frozenset({"_Environ.__getitem__", "Queue.get", "SimpleQueue.get"})
 
 
 class Watcher:
@@ -45,10 +57,12 @@ class Watcher:
         self.stepping = False
         self.settings: set[tuple[int, Any]] = set()  # optimisers' numbers, which are either fed anew or not used
         self.roots: list[object] = []  # what certainly outlives the trace, beside globals and classes
+        self.compares = False  # whether user code asks which object something is, by `is` or `id`
         self._gauges: list[Gauge] = []
         self._generators: list[Gauge] = []  # they need no guard if the trace has not drawn from them
         self._exposed: dict[int, object] = {}
         self._objects: list[tuple[object, str]] = []  # the exposed ones that have attributes
+        self._tensors: dict[int, tuple[Tensor, str]] = {}  # the exposed ones that have elements
         self._attributes: set[str] = set()
         self._methods: set[str] = set()
         self._optional: set[str] = set()
@@ -59,6 +73,7 @@ class Watcher:
         self._importing: FrameType | None = None
         self._imports: set[str] = set()
         self._iterators: dict[int, str] = {}  # with their labels
+        self._idle: dict[int, str] = {}  # those that are attributes of a module, which no code may name
         self._entered: set[tuple[CodeType, int]] = set()
         self._branched: dict[tuple[int, Any], str] = {}  # the places that a branch has changed, with their labels
 
@@ -110,14 +125,25 @@ class Watcher:
 
     def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
         if event == "call":
-            if self._importing is not None or not is_user_file(frame.f_code.co_filename):
+            if self._importing is not None:
                 return
-            if frame.f_code.co_name == "<module>":  # it runs once, whether traced or not
+            if not is_user_file(frame.f_code.co_filename):
+                if frame.f_code.co_qualname in _LIBRARY_READS:
+                    self._enter_library(frame.f_locals)
+            elif frame.f_code.co_name == "<module>":  # it runs once, whether traced or not
                 self._importing = frame
             elif objects.is_user_frame(frame):
                 self._enter(frame)
         elif frame is self._importing and event == "return":
             self._importing = None
+
+    def _enter_library(self, variables: dict[str, Any]) -> None:
+        """User code takes from a queue, or looks up an environment variable."""
+        owner: Any = variables["self"]
+        if "key" not in variables:
+            self._generators.append(Gauge(object, None, "a queue"))  # no reading equals the one before
+        elif isinstance(key := variables["key"], str):
+            self.probe(dict.get, owner._data, owner.encodekey(key), _item_label("os.environ", key))
 
     def _enter(self, frame: FrameType) -> None:
         deliver()
@@ -130,6 +156,7 @@ class Watcher:
         if not known:
             self._entered.add((code, id(namespace)))
             self._lasting[id(namespace)] = namespace
+            self.compares |= reads.compares
             self._add_names(reads.attributes, reads.methods, reads.optional)
             for name in reads.imports:
                 with contextlib.suppress(ImportError):
@@ -180,10 +207,9 @@ class Watcher:
                 break
             value, label = found, inner
         self._read.add(id(value))
-        if isinstance(value, Iterator) and not isinstance(value, io.IOBase) and not label.startswith("."):
-            self._iterators[id(value)] = label
         self.expose(value, label)
         if isinstance(value, Tensor):
+            value._note()
             for name in reads.optional:
                 if not hasattr(Tensor, name):
                     self.probe(dict.get, vars(value), name, f"{label}.{name}")
@@ -209,12 +235,15 @@ class Watcher:
                 self._lasting[id(own)] = own
             if (value := self.probe(dict.get, own, name, label)) is not MISSING:
                 return value
-        if home is None:
-            return _COMPUTED
-        if is_user_class(home):
-            for each in classes[: classes.index(home) + 1]:
+        is_forward = name == "forward"  # which users replace on our own layers too
+        if not isinstance(owner, type) and (is_forward or is_user_class(classes[0])):
+            self.probe(_class_of, owner, "__class__", f"the class of {label.rpartition('.')[0]}")
+        for each in classes[: len(classes) if home is None else classes.index(home) + 1]:
+            if is_forward or is_user_class(each):
                 self._lasting[id(each)] = each
                 self.probe(_class_attribute, each, name, label)
+        if home is None:
+            return _COMPUTED
         if isinstance(inherited, FunctionType) and is_user_file(inherited.__code__.co_filename):
             return inherited  # a method, which is looked at when it is entered
         return _COMPUTED if hasattr(inherited, "__get__") else inherited
@@ -226,6 +255,8 @@ class Watcher:
             if isinstance(value, _ATOMS) or value is _COMPUTED or id(value) in self._exposed:
                 continue
             if isinstance(value, Tensor):
+                if type(value._cell.value) is Array:
+                    self._tensors[id(value)] = value, label
                 names = user_attributes(value)
                 pending += [(self.probe(dict.get, vars(value), name, f"{label}.{name}"), label) for name in names]
                 continue
@@ -245,11 +276,17 @@ class Watcher:
             if is_user_file(value.__code__.co_filename) and "<" not in value.__qualname__:  # reloading edits these
                 self.probe(getattr, value, "__code__", f"the code of {label}")
                 self.probe(getattr, value, "__defaults__", f"the defaults of {label}")
-            return []
+            if not vars(value):
+                return []
         elif is_module(value) or hasattr(type(value), "get_last_lr"):
+            self._attribute(value, "forward", f"{label}.forward")
             return self._watch_attributes(value, label) + [(type(value), label)] * is_user_class(type(value))
         else:
             found = [(inner, label) for inner in objects.reached_through(value)]
+            if isinstance(value, Iterator) and not isinstance(value, io.IOBase) and not label.startswith("."):
+                self._iterators[id(value)] = label
+            if names := objects.names_read_by(value):
+                self._add_names(names)
             if read := objects.gauge_of(value):
                 self._gauges.append(Gauge(read, read(), label))
             elif read := objects.draws_of(value):
@@ -268,6 +305,7 @@ class Watcher:
         if own is None or id(own) in self._exposed:
             return []
         self._exposed[id(own)] = own
+        self._idle.update({id(value): name for name, value in own.items() if hasattr(type(value), "__next__")})
         return self._watch_dict(own, label, False)
 
     def _parameter_groups(self, optimizer: object, label: str) -> tuple[Any, str]:
@@ -323,8 +361,10 @@ class Watcher:
             if holder in unwatched or (snapshot.ordered and snapshot.before and any_traced(snapshot.before)):
                 del self.snapshots[holder]
         changes = self.changes()
-        changed = {id(at.holder if isinstance(at, Probe) else at.container) for at, _ in changes}
-        if passing := self._unreachable(changed - set(self._lasting)):
+        holders = [id(at.holder if isinstance(at, Probe) else at.container) for at, _ in changes]
+        passing = self._unreachable(set(holders) - set(self._lasting))
+        dropped = [at.before for (at, _), holder in zip(changes, holders) if holder not in passing]  # but there before
+        if passing := objects.unreachable(passing, dropped, self._lasting, self._exposed):
             self.probes = {place: probe for place, probe in self.probes.items() if place[0] not in passing}
             self.snapshots = {place: each for place, each in self.snapshots.items() if place not in passing}
             return self.changes()
@@ -338,15 +378,23 @@ class Watcher:
     def changes(self) -> list[Change]:
         """The watched places that the trace has changed, with what they hold now."""
         found: list[Change] = []
+        reordered: list[Change] = []
+        for tensor, label in self._tensors.values():
+            for name in user_attributes(tensor):
+                added = Probe(dict.get, vars(tensor), name, MISSING, f"{label}.{name}")
+                self.probes.setdefault((id(vars(tensor)), name), added)
         for snapshot in self.snapshots.values():
             container = snapshot.container
             if not isinstance(container, dict):
                 found += [(snapshot, list(container))] if snapshot.changed() else []
-            elif container:
-                added = [key for key in container if (id(container), key) not in self.probes]
-                found += [(Probe(dict.get, container, key, MISSING, snapshot.label), container[key]) for key in added]
+            else:
+                keys = [key for key in container if (id(container), key) not in self.probes]
+                found += [(Probe(dict.get, container, key, MISSING, snapshot.label), container[key]) for key in keys]
+                if snapshot.ordered and not all(map(same, snapshot.before, [*container, MISSING])):
+                    reordered.append((snapshot, list(container)))
         probes = self.probes.values()
-        return found + [(at, new) for at in probes if (new := at.read()) is not at.before and not same(new, at.before)]
+        found += [(at, new) for at in probes if (new := at.read()) is not at.before and not same(new, at.before)]
+        return found + reordered
 
     def may_use(self, owner: object, name: str) -> bool:
         """Whether the code that has been entered so far can have got at this attribute."""
@@ -355,15 +403,27 @@ class Watcher:
     def unrepeatable(self) -> str | None:
         """The label of something that the trace has advanced and a call cannot, such as a random generator."""
         moved = [label for read, before, label in self._gauges + self._generators if read() != before]
-        passing = self._unreachable(set(self._iterators))
-        return next(iter(moved + [label for place, label in self._iterators.items() if place not in passing]), None)
+        idle = {place for place, name in self._idle.items() if name not in self._attributes} - self._read
+        idle |= self._unreachable(self._iterators.keys() - idle)
+        return next(iter(moved + [label for place, label in self._iterators.items() if place not in idle]), None)
 
-    def tensors(self) -> Counter[int]:
-        """In how many watched places each tensor was found, by its id."""
+    def occurrences(self, *kinds: type) -> Counter[int]:
+        """In how many watched places each object of these kinds was found, by its id."""
         places = [probe.before for probe in self.probes.values()]
         places += [x for each in self._exposed.values() if isinstance(each, tuple) for x in each]
         places += [x for each in self.snapshots.values() if not isinstance(each.container, dict) for x in each.before]
-        return Counter(id(value) for value in places if isinstance(value, Tensor))
+        return Counter(id(value) for value in places if isinstance(value, kinds))
+
+    def identified(self, changes: Sequence[Change]) -> set[int]:
+        """The ids of the tensors that the code may have told from others like them, as by finding them in a dict."""
+        keys = [key for _, key in self.probes] + [at.key for at, _ in changes if isinstance(at, Probe)]
+        members = [(each, each.before) for each in self.snapshots.values()] + list(changes)
+        keys += [x for at, held in members if isinstance(at, Snapshot) and isinstance(at.container, set) for x in held]
+        found = {id(key) for key in keys if isinstance(key, Tensor)}
+        if self.compares:
+            found |= {key for key in keys if type(key) is int}
+            found |= self.occurrences(Tensor).keys() - {id(x) for at, _ in changes for x in members_of(at.before)}
+        return found
 
     def guards(self, replaced: Sequence[Probe | Snapshot]) -> Guards:
         """A setting needs no guard, unless the user's own code names it and so may have read it."""
@@ -393,6 +453,10 @@ def _cells(closures: Iterable[tuple[FrameType, dict[str, Any]]]) -> Iterator[Pro
                 for (name, value), cell in zip(values.items(), function.__closure__ or ()):
                     yield Probe(getattr, cell, "cell_contents", value, name)
                 break
+
+
+def _class_of(owner: object, name: str, default: object) -> type:
+    return type(owner)
 
 
 def _class_attribute(owner: type, name: str, default: object) -> Any:
