@@ -7,16 +7,17 @@ from anfold._core.frontend import arguments as _arguments
 from anfold._core.frontend import products as _products
 from anfold._core.frontend import statistics as _statistics
 from anfold._core.frontend.products import matmul, matrix_power
+from anfold._core.frontend.public import public as _public
 from anfold._core.frontend.tensor import Tensor as _Tensor
 from anfold._core.ir import dtypes as _dtypes
 
 __all__ = ["cross", "diagonal", "matmul", "matrix_norm", "matrix_power", "multi_dot", "norm", "vecdot", "vector_norm"]
 
-vector_norm = _arguments.public(_statistics.vector_norm)
-matrix_norm = _arguments.public(_statistics.matrix_norm)
+vector_norm = _public(_statistics.vector_norm)
+matrix_norm = _public(_statistics.matrix_norm)
 
 
-@_arguments.public
+@_public
 def norm(
     input: _Tensor,
     ord: float | str | None = None,
@@ -34,17 +35,17 @@ def norm(
     return matrix_norm(input, ord, axes, keepdim, dtype=dtype)
 
 
-@_arguments.public
+@_public
 def cross(input: _Tensor, other: _Tensor, *, dim: int = -1) -> _Tensor:
     return _products.cross(input, other, dim)
 
 
-@_arguments.public
+@_public
 def diagonal(A: _Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> _Tensor:
     return _Tensor.diagonal(A, offset, dim1, dim2)
 
 
-@_arguments.public
+@_public
 def vecdot(x: _Tensor, y: _Tensor, *, dim: int = -1) -> _Tensor:
     _arguments.check_floating(x)
     _arguments.check_same_dtype(x, y)
@@ -52,7 +53,7 @@ def vecdot(x: _Tensor, y: _Tensor, *, dim: int = -1) -> _Tensor:
     return (x.to(wide) * y.to(wide)).sum(dim).to(x._dtype)
 
 
-@_arguments.public
+@_public
 def multi_dot(tensors: _Sequence[_Tensor]) -> _Tensor:
     """The product of matrices, from the left. The first and the last may be vectors."""
     if len(_arguments.tensors_of(tensors)) < 2:

@@ -357,3 +357,11 @@ def test_a_checkpoint_on_the_cpu_stays_there_once_the_gpu_is_in_use(gpu):
     x = anfold.ones(3, requires_grad=True)
     anfold.jit(lambda: checkpoint(anfold.square, x).sum().backward())()
     assert x.grad.device.type == "cpu" and x.grad.tolist() == [2, 2, 2]
+
+
+def test_assert_close_across_devices(gpu):
+    x = numbers(3)
+    for first, second in ((x, x.cpu()), (x.cpu(), x)):
+        assert_close(first, second, check_device=False)
+        with pytest.raises(AssertionError, match="3 of 3 elements"):
+            assert_close(first, second + 1, check_device=False)

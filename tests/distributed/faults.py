@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 from datetime import timedelta
 
@@ -49,6 +50,23 @@ def skips_backward(faulty):
     group = dist.new_group(timeout=timedelta(seconds=5))
     model = anfold.nn.parallel.DistributedDataParallel(anfold.nn.Linear(1, 1), process_group=group, init_sync=False)
     dist.barrier() if faulty else anfold.jit(lambda x: model(x).backward())(anfold.ones(1))
+
+
+def is_interrupted_while_waiting(faulty):
+    step = anfold.jit(dist.all_reduce)
+    step(anfold.ones(2))
+    if faulty:
+        time.sleep(FOREVER)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a launcher may have it ignored
+    main = threading.get_ident()
+
+    def press_once():
+        while not sys._current_frames()[main].f_code.co_filename.endswith("mpi.py"):
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=press_once, daemon=True).start()
+    step(anfold.ones(2))
 
 
 def has_another_shape(faulty):

@@ -129,3 +129,11 @@ def test_assert_close():
     for other, message in ((x + 1e-3, "2 of 2 elements"), (x.double(), "dtypes"), (x[:1], "shapes")):
         with pytest.raises(AssertionError, match=message):
             anfold.testing.assert_close([x], [other])
+
+
+def test_a_pickle_keeps_the_order_of_strides():
+    x = anfold.arange(24.0).view(1, 2, 3, 4).contiguous(memory_format=anfold.channels_last)
+    for original in (anfold.nn.Parameter(x), anfold.arange(6).view(2, 3).t()):
+        twin = pickle.loads(pickle.dumps(original))
+        assert type(twin) is type(original) and anfold.equal(twin, original)
+        assert twin.stride()[1:] == original.stride()[1:]

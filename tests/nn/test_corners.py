@@ -11,6 +11,7 @@ import anfold
 EXPRESSIONS = """
 F.interpolate(X(1, 1, 5, 5), scale_factor=(1.1, 2.1))
 F.cosine_embedding_loss(W(2, 3) * 1e-6, X(2, 3), fw.tensor([1, -1]), reduction='none')
+F.cosine_similarity(W(2, 3), X(2, 3), eps=5.0)
 F.embedding(fw.tensor([0, 0, 1]), V([[inf], [1]]), scale_grad_by_freq=True)
 [F.mse_loss(X(2), X(2), 0), F.mse_loss(X(2), X(2), None, 0)]
 (AlphaDropout(0.5, True)(x := W(4)), x)[1]

@@ -16,10 +16,11 @@ from anfold._core.backends.arrays import copy_from_numpy
 from anfold._core.backends.mpi import Alone, MpiCommunicator
 from anfold._core.differentiation.mode import grad_mode
 from anfold._core.frontend import api
-from anfold._core.frontend.arguments import integer, public, refuse
+from anfold._core.frontend.arguments import integer, refuse
 from anfold._core.frontend.building import reshaped
 from anfold._core.frontend.exchange import values_of
 from anfold._core.frontend.promotion import constant
+from anfold._core.frontend.public import public
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir import dtypes
 from anfold._core.ir.types import TensorType

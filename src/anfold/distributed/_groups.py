@@ -9,9 +9,10 @@ from typing import Any, Self, TypeAlias
 from anfold._core.backends.cuda import driver, nccl
 from anfold._core.backends.mpi import Alone, MpiCommunicator
 from anfold._core.backends.mpi_job import join_job
-from anfold._core.frontend.arguments import integers, public, refuse
+from anfold._core.frontend.arguments import integers, refuse
 from anfold._core.frontend.devices import DeviceLike, is_gpu
 from anfold._core.frontend.generators import default_generator, gpu_generator
+from anfold._core.frontend.public import public
 from anfold._core.support.errors import error
 from anfold._core.tracing.protocols import note_module, refuse_in_trace
 

@@ -36,7 +36,7 @@ class Parameter(Tensor):
         vars(twin).update(copy.deepcopy(user_attributes(self), memo))
         return twin.requires_grad_(self.requires_grad)
 
-    def __repr__(self) -> str:  # type: ignore[override]
+    def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from anfold._core.frontend.arguments import check_choice, check_floating, check_same_dtype, public, refuse
+from anfold._core.frontend.arguments import check_choice, check_floating, check_same_dtype, refuse
 from anfold._core.frontend.conversion import clone
 from anfold._core.frontend.promotion import (
     PLAIN_NUMBERS,
@@ -18,6 +18,7 @@ from anfold._core.frontend.promotion import (
     evaluate,
     result_dtype,
 )
+from anfold._core.frontend.public import public
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.dtypes import bool_, extremes, float64
 from anfold._core.ops import formulas, special

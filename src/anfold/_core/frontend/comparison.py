@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable
 from typing import overload
 
-from anfold._core.frontend.arguments import check_same_dtype, public, refuse
+from anfold._core.frontend.arguments import check_same_dtype, refuse
 from anfold._core.frontend.arithmetic import binary_function
 from anfold._core.frontend.exchange import number_of
 from anfold._core.frontend.pointwise import floating, unary
 from anfold._core.frontend.promotion import Operand, arranged_like, binary, convert, element, evaluate, result_dtype
+from anfold._core.frontend.public import public
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir.dtypes import HALVES, bool_, float64
 from anfold._core.ops import formulas, logic

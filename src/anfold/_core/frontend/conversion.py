@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from anfold._core.frontend.arguments import PYTHON_DTYPES, dtype_of, public, refuse
+from anfold._core.frontend.arguments import PYTHON_DTYPES, dtype_of, refuse
 from anfold._core.frontend.building import fresh
 from anfold._core.frontend.devices import (
     DeviceLike,
@@ -16,6 +16,7 @@ from anfold._core.frontend.devices import (
     preserve_format,
 )
 from anfold._core.frontend.properties import is_contiguous
+from anfold._core.frontend.public import public
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir.dtypes import DType
 from anfold._core.ops.arithmetic import Cast, Copy

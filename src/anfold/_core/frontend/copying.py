@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +14,7 @@ from anfold._core.frontend.cells import Cell
 from anfold._core.frontend.exchange import values_of
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.dtypes import DType
-from anfold._core.ir.layout import Ints
+from anfold._core.ir.layout import Ints, Layout
 from anfold._core.support.errors import error
 
 T = TypeVar("T", bound=Tensor)
@@ -55,6 +56,16 @@ def rebuild_on_gpu(cls: type[T], dtype: DType, shape: Ints, elements: bytes, req
     return cls._alias(rebuild(cls, dtype, shape, elements, False)._placed(True)).requires_grad_(requires_grad)
 
 
+def rebuild_in_order(order: Ints, build: Callable[..., T], *arguments: Any) -> T:
+    """What `build` gives, with its strides in that order. As lasting as `rebuild`."""
+    tensor = build(*arguments)
+    tensor._layout = Layout.dense(tensor._shape, order)
+    return tensor
+
+
 def reduce(x: Tensor) -> tuple[Any, ...]:
     arguments = type(x), x._dtype, x._shape, values_of(x, "pickle").tobytes(), x.requires_grad
-    return rebuild_on_gpu if x._on_gpu else rebuild, arguments, user_attributes(x) or None
+    build, order = rebuild_on_gpu if x._on_gpu else rebuild, tuple(x._logical_layout().order())
+    if Layout.dense(x._shape, order).is_row_major():
+        return build, arguments, user_attributes(x) or None
+    return rebuild_in_order, (order, build, *arguments), user_attributes(x) or None

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from anfold._core.backends.arrays import copy_from_numpy
 from anfold._core.differentiation.mode import mode
 from anfold._core.frontend import devices
-from anfold._core.frontend.arguments import Dims, dtype_of, integer, public, refuse, shape_of
+from anfold._core.frontend.arguments import Dims, dtype_of, integer, refuse, shape_of
 from anfold._core.frontend.building import filled, fresh, iota
 from anfold._core.frontend.conversion import to
 from anfold._core.frontend.devices import GPU, DeviceLike, MemoryFormat, arranged, is_gpu
@@ -20,6 +20,7 @@ from anfold._core.frontend.exchange import can_share, dtype_of_array, from_numpy
 from anfold._core.frontend.host_scalars import HostScalar
 from anfold._core.frontend.promotion import Operand, convert, defaults, element, number_dtype, promote_types
 from anfold._core.frontend.properties import Size
+from anfold._core.frontend.public import public
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir import dtypes
 from anfold._core.ir.dtypes import DType, Kind

@@ -10,8 +10,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from anfold._core.frontend.arguments import check_limits, public, refuse, tensors_of
+from anfold._core.frontend.arguments import check_limits, refuse, tensors_of
 from anfold._core.frontend.promotion import convert, result_dtype
+from anfold._core.frontend.public import public
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ops.contraction import Contract
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import builtins
 
 from anfold._core.frontend import promotion
-from anfold._core.frontend.arguments import dtype_of, public, refuse
+from anfold._core.frontend.arguments import dtype_of, refuse
 from anfold._core.frontend.promotion import Operand, defaults
+from anfold._core.frontend.public import public
 from anfold._core.ir import dtypes
 from anfold._core.ir.dtypes import DType
 from anfold._core.support.errors import error

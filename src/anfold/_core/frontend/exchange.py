@@ -13,9 +13,10 @@ from anfold._core.backends.arrays import Array, as_numpy, copy_from_numpy, form_
 from anfold._core.backends.cuda.driver import device_index, gpu, take_device
 from anfold._core.compiler.eager import copy_as
 from anfold._core.differentiation.mode import mode
-from anfold._core.frontend.arguments import public, refuse
+from anfold._core.frontend.arguments import refuse
 from anfold._core.frontend.cells import Cell, steps_between
 from anfold._core.frontend.devices import DeviceLike, is_gpu
+from anfold._core.frontend.public import public
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir import dtypes
 from anfold._core.ir.dtypes import DType

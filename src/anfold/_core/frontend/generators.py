@@ -11,10 +11,11 @@ import numpy as np
 from anfold._core.backends.arrays import Array, copy_from_numpy, moved
 from anfold._core.backends.cuda.driver import is_inherited
 from anfold._core.differentiation.mode import mode
-from anfold._core.frontend.arguments import integer, public, refuse
+from anfold._core.frontend.arguments import integer, refuse
 from anfold._core.frontend.cells import RandomCell, drawing
 from anfold._core.frontend.devices import CPU, DeviceLike, device, is_gpu, own_gpu
 from anfold._core.frontend.exchange import values_of
+from anfold._core.frontend.public import public
 from anfold._core.frontend.tensor import Tensor, apply_all
 from anfold._core.ir import dtypes
 from anfold._core.ir.layout import Ints

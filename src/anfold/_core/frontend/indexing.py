@@ -14,13 +14,13 @@ from anfold._core.frontend.arguments import (
     check_limits,
     check_same_dtype,
     joint_shape,
-    public,
     refuse,
     shape_of,
     with_extent,
 )
 from anfold._core.frontend.building import at_least_1d, beside, flattened, fresh, repeated, reshaped, sliced, stretched
 from anfold._core.frontend.promotion import Operand, constant, convert, element, evaluate
+from anfold._core.frontend.public import public
 from anfold._core.frontend.selection import check_mask, coordinates
 from anfold._core.frontend.tensor import Tensor, apply, apply_in_place
 from anfold._core.ir.dtypes import bool_, extremes, int32, int64

@@ -16,7 +16,6 @@ from anfold._core.frontend.arguments import (
     check_same_dtype,
     integer,
     integers,
-    public,
     refuse,
     tensors_of,
     with_extent,
@@ -24,6 +23,7 @@ from anfold._core.frontend.arguments import (
 from anfold._core.frontend.building import flattened, repeated, reshaped
 from anfold._core.frontend.exchange import tolist
 from anfold._core.frontend.promotion import convert, promote_types
+from anfold._core.frontend.public import public
 from anfold._core.frontend.shapes import atleast_1d, atleast_2d, atleast_3d, expand, viewed_as
 from anfold._core.frontend.tensor import Tensor, apply, views
 from anfold._core.ir.layout import Ints

@@ -137,6 +137,9 @@ class Methods(Functions, InPlace, GradientMethods):
     __getitem__ = subscripts.getitem
     __setitem__ = subscripts.setitem
 
+    def __repr__(self: Tensor) -> str:
+        return printing.describe(self)
+
     def __len__(self: Tensor) -> int:
         if not self._shape:
             raise error(TypeError, "len", "a 0-d tensor has no length")
@@ -163,7 +166,6 @@ class Methods(Functions, InPlace, GradientMethods):
         return float(exchange.number_of(self, "float", ValueError))
 
     __index__ = exchange.as_index
-    __repr__ = printing.describe
     __format__ = printing.formatted
     __copy__ = copying.shallow_copy
     __deepcopy__ = copying.deep_copy

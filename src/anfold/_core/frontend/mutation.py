@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec
 
 from anfold._core.differentiation.mode import mode
-from anfold._core.frontend.arguments import axis_of, check_storable, joint_shape, public, refuse
+from anfold._core.frontend.arguments import axis_of, check_storable, joint_shape, refuse
 from anfold._core.frontend.building import filled, stretched
 from anfold._core.frontend.promotion import FULL_FLOATS, PLAIN_NUMBERS, Operand, constant, convert, element
+from anfold._core.frontend.public import public
 from anfold._core.frontend.tensor import Tensor, apply, apply_in_place, view
 from anfold._core.ir.dtypes import bool_
 from anfold._core.ops.arithmetic import Where

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from anfold._core.frontend.arguments import check_floating, integer, public, refuse
+from anfold._core.frontend.arguments import check_floating, integer, refuse
 from anfold._core.frontend.arithmetic import clamp, pow
 from anfold._core.frontend.element_types import finfo
 from anfold._core.frontend.mutation import in_place
 from anfold._core.frontend.promotion import arranged_like, convert, defaults, evaluate
+from anfold._core.frontend.public import public
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir.dtypes import bool_
 from anfold._core.ops import activations, arithmetic, formulas, special, transcendental

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from anfold._core.backends.arrays import Array
 from anfold._core.differentiation.mode import mode
-from anfold._core.frontend.arguments import check_choice, integer, public, refuse
+from anfold._core.frontend.arguments import check_choice, integer, refuse
 from anfold._core.frontend.exchange import item, values_of
 from anfold._core.frontend.promotion import defaults
+from anfold._core.frontend.public import public
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.dtypes import bool_, int64
 

@@ -13,12 +13,12 @@ from anfold._core.frontend.arguments import (
     check_same_dtype,
     integer,
     joint_shape,
-    public,
     refuse,
 )
 from anfold._core.frontend.building import fresh, permuted, reshaped, stretched
 from anfold._core.frontend.creation import eye
 from anfold._core.frontend.promotion import Operand, constant, convert, evaluate
+from anfold._core.frontend.public import public
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir.dtypes import bool_, widened
 from anfold._core.ops import formulas

@@ -6,8 +6,10 @@ import math
 import operator
 from typing import Any, SupportsIndex, TypeGuard, overload
 
-from anfold._core.frontend.arguments import axis_of, public, refuse
+from anfold._core.frontend.arguments import axis_of, refuse
+from anfold._core.frontend.cells import current_trace, steps_between
 from anfold._core.frontend.devices import MemoryFormat, contiguous_format, order_of
+from anfold._core.frontend.public import public
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.layout import Ints
 
@@ -69,7 +71,12 @@ def stride(input: Tensor, dim: int | None = None) -> Ints | int:
     return strides if dim is None else _entry(strides, dim)
 
 
+@public
 def storage_offset(input: Tensor) -> int:
+    input._note()
+    traced = any(step.place is not None for step in steps_between(None, input._view))
+    if (trace := current_trace()) and (traced or trace.is_argument(input._cell)):
+        raise refuse("the offset of an argument, or of a view at a tensor's index, is not known while jit traces")
     return input._logical_layout().offset
 
 

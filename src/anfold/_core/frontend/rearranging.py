@@ -14,7 +14,6 @@ from anfold._core.frontend.arguments import (
     check_rank,
     integer,
     integers,
-    public,
     refuse,
     shape_of,
     with_extent,
@@ -24,6 +23,7 @@ from anfold._core.frontend.creation import Options, created
 from anfold._core.frontend.exchange import check_not_traced, item
 from anfold._core.frontend.joining import stack
 from anfold._core.frontend.promotion import Operand, convert
+from anfold._core.frontend.public import public
 from anfold._core.frontend.selection import coordinates, true_places_of_count
 from anfold._core.frontend.shapes import diagonal, transpose
 from anfold._core.frontend.sorting import search_sorted

@@ -7,12 +7,13 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, overload
 
-from anfold._core.frontend.arguments import Dims, axis_of, check_floating, dtype_of, public, reduced_axes, refuse
+from anfold._core.frontend.arguments import Dims, axis_of, check_floating, dtype_of, reduced_axes, refuse
 from anfold._core.frontend.arithmetic import maximum, minimum
 from anfold._core.frontend.building import at_least_1d, flattened, fresh, iota, repeated, reshaped, sliced
 from anfold._core.frontend.comparison import isnan, truth, where
 from anfold._core.frontend.pointwise import floating
 from anfold._core.frontend.promotion import convert
+from anfold._core.frontend.public import public
 from anfold._core.frontend.tensor import Tensor, apply, apply_all
 from anfold._core.ir.dtypes import DType, bool_, int64, uint8, widened
 from anfold._core.ir.layout import Ints

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from anfold._core.frontend.arguments import check_choice, integer, public, refuse
+from anfold._core.frontend.arguments import check_choice, integer, refuse
 from anfold._core.frontend.devices import CPU, DeviceLike, device, is_gpu
+from anfold._core.frontend.public import public
 from anfold._core.support.settings import MAX_THREADS, settings
 
 __all__ = [

@@ -7,21 +7,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, Unpack
 
-from anfold._core.frontend.arguments import (
-    Dims,
-    check_floating,
-    check_rank,
-    integer,
-    joint_shape,
-    public,
-    refuse,
-    shape_of,
-)
+from anfold._core.frontend.arguments import Dims, check_floating, check_rank, integer, joint_shape, refuse, shape_of
 from anfold._core.frontend.building import fresh, require, sliced, stretched
 from anfold._core.frontend.creation import Options, created, like
 from anfold._core.frontend.devices import MemoryFormat, arranged, is_gpu
 from anfold._core.frontend.generators import Generator, draw
 from anfold._core.frontend.promotion import Operand, convert, defaults, result_dtype
+from anfold._core.frontend.public import public
 from anfold._core.frontend.sorting import search_sorted
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir.dtypes import DType, Kind, extremes, float16, float32, float64, int64, widened

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Literal, overload
 
-from anfold._core.frontend.arguments import axis_of, integer, joint_shape, public, refuse
+from anfold._core.frontend.arguments import axis_of, integer, joint_shape, refuse
 from anfold._core.frontend.building import at_least_1d, flattened, iota, moved, repeated, reshaped, sliced, stretched
 from anfold._core.frontend.comparison import truth, where
 from anfold._core.frontend.exchange import check_not_traced, item
 from anfold._core.frontend.joining import cat, stack
 from anfold._core.frontend.promotion import convert
+from anfold._core.frontend.public import public
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir.dtypes import INTEGERS, bool_, float32, float64, int64
 from anfold._core.ir.layout import Ints, dense_strides

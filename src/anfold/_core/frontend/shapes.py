@@ -17,12 +17,12 @@ from anfold._core.frontend.arguments import (
     integer,
     integers,
     joint_shape,
-    public,
     refuse,
     shape_of,
     with_extent,
 )
 from anfold._core.frontend.properties import Size
+from anfold._core.frontend.public import public
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.layout import Ints

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from anfold._core.frontend.arguments import axis_of, check_choice, check_floating, check_rank, integer, public, refuse
+from anfold._core.frontend.arguments import axis_of, check_choice, check_floating, check_rank, integer, refuse
 from anfold._core.frontend.building import (
     at_least_1d,
     beside,
@@ -20,6 +20,7 @@ from anfold._core.frontend.building import (
 )
 from anfold._core.frontend.comparison import isnan, where
 from anfold._core.frontend.promotion import Operand, convert, result_dtype
+from anfold._core.frontend.public import public
 from anfold._core.frontend.reductions import ValuesAndIndices, amax, check_not_empty, reduced_shape
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir.dtypes import bool_, int32, int64

@@ -14,7 +14,6 @@ from anfold._core.frontend.arguments import (
     check_rank,
     dtype_of,
     integer,
-    public,
     reduced_axes,
     refuse,
 )
@@ -23,6 +22,7 @@ from anfold._core.frontend.exchange import check_not_traced, item
 from anfold._core.frontend.joining import cat
 from anfold._core.frontend.pointwise import floating
 from anfold._core.frontend.promotion import constant, convert
+from anfold._core.frontend.public import public
 from anfold._core.frontend.reductions import amax, amin, mean, reduced_shape, sum
 from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir.dtypes import DType, bool_, int64, widened

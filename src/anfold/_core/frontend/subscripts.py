@@ -10,15 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anfold._core.differentiation.mode import mode
-from anfold._core.frontend.arguments import (
-    check_limits,
-    check_same_dtype,
-    joint_shape,
-    public,
-    refuse,
-    tensors_of,
-    with_extent,
-)
+from anfold._core.frontend.arguments import check_limits, check_same_dtype, joint_shape, refuse, tensors_of, with_extent
 from anfold._core.frontend.building import at_least_1d, beside, fresh, permuted, repeated, reshaped, stretched
 from anfold._core.frontend.cells import has_windows
 from anfold._core.frontend.creation import tensor
@@ -26,6 +18,7 @@ from anfold._core.frontend.exchange import item
 from anfold._core.frontend.indexing import checked
 from anfold._core.frontend.mutation import overwrite
 from anfold._core.frontend.promotion import convert, element
+from anfold._core.frontend.public import public
 from anfold._core.frontend.selection import coordinates, true_places
 from anfold._core.frontend.shapes import place_in, viewed_as
 from anfold._core.frontend.tensor import Tensor, apply, apply_in_place, traced_select, view

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from anfold._core.frontend.arguments import public, refuse
+from anfold._core.frontend.arguments import refuse
 from anfold._core.frontend.conversion import to
 from anfold._core.frontend.creation import from_sizes_or_data
 from anfold._core.frontend.devices import DeviceLike
+from anfold._core.frontend.public import public
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir import dtypes
 from anfold._core.ir.dtypes import DType

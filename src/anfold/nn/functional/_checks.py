@@ -4,9 +4,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from anfold._core.frontend.arguments import BadValueError, F, public
+from anfold._core.frontend.arguments import BadValueError
 from anfold._core.frontend.building import reshaped
 from anfold._core.frontend.promotion import constant
+from anfold._core.frontend.public import F, public
 from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.dtypes import widened
 from anfold._core.ir.layout import Ints

@@ -104,7 +104,13 @@ def normalize(input: Tensor, p: float = 2.0, dim: int | tuple[int, ...] = 1, eps
 
 @composed
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    first, second = (normalize(x, 2, dim, eps) for x in api.broadcast_tensors(x1, x2))
+    def direction(x: Tensor) -> Tensor:
+        """As in PyTorch, a norm that is raised to `eps` keeps its gradient."""
+        check_floats("cosine_similarity", x)
+        norm = x.norm(2, dim=dim, keepdim=True)
+        return x / api.where(norm < eps, norm - norm.detach() + eps, norm)
+
+    first, second = map(direction, api.broadcast_tensors(x1, x2))
     return (first * second).sum(dim)
 
 
