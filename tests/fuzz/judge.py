@@ -78,6 +78,8 @@ def run(program, fw, wrap=lambda function: function, shake=None):
         for spec in program.inputs:
             seen[f"call {call}: input {spec.name}"] = _snapshot(tensors[spec.name])
             if spec.wants_gradient:
+                if fw is torch and tensors[spec.name].grad is not None:  # it can give several leaves one `.grad`
+                    tensors[spec.name].grad = tensors[spec.name].grad.clone()
                 seen[f"call {call}: gradient {spec.name}"] = _snapshot(tensors[spec.name].grad)
             elif tensors[spec.name].requires_grad:  # a write gave it a history, which backward has freed
                 tensors[spec.name] = tensors[spec.name].detach()

@@ -28,7 +28,8 @@ from anfold._core.tracing.trace import Trace, refusal
 from anfold._core.tracing.trees import flatten, unflatten
 from anfold._core.tracing.turns import restoring, tracing
 from anfold._core.tracing.variant import Tape, Variant
-from anfold._core.tracing.watcher import Change, may_interrupt
+from anfold._core.tracing.watched import Change
+from anfold._core.tracing.watcher import may_interrupt
 
 
 class _IdentityMattersError(Exception):

@@ -20,7 +20,7 @@ from anfold._core.tracing.guards import MISSING, Probe, Snapshot, is_immutable, 
 from anfold._core.tracing.handles import Places
 from anfold._core.tracing.trace import Trace, refusal
 from anfold._core.tracing.trees import Structure, flatten, unflatten
-from anfold._core.tracing.watcher import Change
+from anfold._core.tracing.watched import Change
 
 # A *reference* is the place of an older handle, or else `~n` for the handle that recipe `n` makes.
 
