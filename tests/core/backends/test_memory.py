@@ -13,14 +13,22 @@ def test_a_large_request_borrows_a_free_block_of_up_to_twice_its_size():
     assert memory.PooledBuffer(size).address == address
 
 
+def test_a_large_block_grows_to_twice_its_size():
+    memory.pool.release()
+    size, held = memory.LARGE_BLOCK, memory.pool.held_bytes
+    address = memory.PooledBuffer(size).address
+    assert memory.PooledBuffer(2 * size).address == address and memory.pool.held_bytes == held + 2 * size
+    larger = memory.PooledBuffer(3 * size)
+    assert larger.address != address and len(larger.block) > 3 * size
+
+
 def test_a_block_keeps_its_capacity_when_a_step_claims_it(monkeypatch):
     monkeypatch.setattr(memory, "LARGE_BLOCK", 1024)
     memory.pool.release()
+    source = anfold.ones(1000).exp()
     memory.PooledBuffer(6000)
-    state = anfold.ones(1000).exp()
+    state = source.exp()
     kept = state._cell.value
     anfold.jit(lambda: state.add_(1))()
     assert kept.buffer is not state._cell.value.buffer
-    assert {x.buffer.capacity for x in (kept, state._cell.value)} == {4096, 6144}
-    for buffer in (kept.buffer, state._cell.value.buffer):
-        assert buffer.capacity + memory.ALIGNMENT == len(buffer.block)
+    assert (state._cell.value.buffer.capacity, kept.buffer.capacity) == (6144, 4096)

@@ -28,6 +28,14 @@ def aligned_block(nbytes: int) -> Block:
     return block, -(-block.ctypes.data // ALIGNMENT) * ALIGNMENT
 
 
+def _with_room_to_grow(capacity: int) -> Block:
+    """Addresses cost no memory until they are used."""
+    if LARGE_BLOCK <= capacity <= _installed_memory() // 4:
+        with contextlib.suppress(MemoryError):
+            return aligned_block(2 * capacity)
+    return aligned_block(capacity)
+
+
 class Pool:
     """Free blocks by size. Reuse spares the page faults that fresh memory costs on every training step."""
 
@@ -52,12 +60,19 @@ class Pool:
             except (IndexError, AttributeError):  # another thread took the last, or the buffer never got a block
                 continue
 
-    def larger_block(self, capacity: int) -> tuple[int, Block] | None:
-        """A free block of up to twice a large capacity, with its own. A smaller batch then needs no new arena."""
-        for larger in sorted(self.free) if capacity >= LARGE_BLOCK else ():
-            if capacity < larger <= 2 * capacity:
+    def similar_block(self, capacity: int) -> tuple[int, Block] | None:
+        """For a large capacity, a free block of half to twice that with room for it, and its capacity from now on.
+
+        A step on a batch of another size then takes over the last one's arena, and has few page faults to pay for.
+        """
+        for other in sorted(self.free, reverse=True) if capacity >= LARGE_BLOCK else ():
+            if capacity // 2 <= other <= 2 * capacity:
                 with contextlib.suppress(KeyError, IndexError):
-                    return larger, self.free[larger].pop()
+                    block = self.free[other].pop()
+                    if len(block[0]) >= capacity + ALIGNMENT:
+                        self.held_bytes += max(capacity - other, 0)
+                        return max(capacity, other), block
+                    self.free.setdefault(other, []).append(block)
         return None
 
     def new_block(self, capacity: int) -> tuple[int, Block]:
@@ -66,7 +81,7 @@ class Pool:
         try:
             if capacity > _installed_memory():
                 raise MemoryError  # the system may promise such a block, and kill the process when it is used
-            block = aligned_block(capacity)
+            block = _with_room_to_grow(capacity)
         except MemoryError:
             if self.release():
                 return self.new_block(capacity)
@@ -116,7 +131,7 @@ class PooledBuffer(Buffer):
         try:
             self.block, self.address = pool.free[capacity].pop()
         except (KeyError, IndexError):
-            self.capacity, (self.block, self.address) = pool.larger_block(capacity) or pool.new_block(capacity)
+            self.capacity, (self.block, self.address) = pool.similar_block(capacity) or pool.new_block(capacity)
         self.nbytes = nbytes
         self.pins = 0
         pool.lent_bytes += nbytes
