@@ -46,8 +46,10 @@ class MpiCommunicator:
         self._failure: str | None = None  # why the ranks can never get back in step
         self._mpi, self._handle = mpi, handle
         self._room = min(MOST_ENCLOSED_BYTES, MOST_ENVELOPES_BYTES // self.size)
-        self._sent = np.zeros(SIGNATURE_BYTES + self._room + 1, np.uint8)
-        self._received = np.zeros((self.size, self._sent.size), np.uint8)
+        # Plain bytes, since between two kernels each kind of NumPy call is slow for not being in the processor's cache.
+        self._sent = bytearray(SIGNATURE_BYTES + self._room + 1)
+        self._received = bytearray(self.size * len(self._sent))
+        self._starts = range(0, len(self._received), len(self._sent))  # of each rank's envelope
         self._count = 0
         self._request: Any = None  # keeps the buffers of a call that was given up, to which MPI may still write
         self._closed = False
@@ -59,15 +61,15 @@ class MpiCommunicator:
 
     def all_gather(self, label: str, x: Elements, out: Elements) -> None:
         self._drain()
-        if (enclosed := self._agree(label, x, _bytes(x))) is None:
+        if (enclosed := self._agree(label, x, True)) is None:
             self._wait(label, self._handle.Iallgather(_bytes(x), _bytes(out)))
         else:
-            _bytes(out).reshape(enclosed.shape)[...] = enclosed
+            _fill(out, b"".join(enclosed))
 
     def broadcast(self, label: str, x: Elements, out: Elements, root: int) -> None:
         self._drain()
-        if (enclosed := self._agree(label, x, _bytes(x))) is not None:
-            _bytes(out)[...] = enclosed[root]
+        if (enclosed := self._agree(label, x, True)) is not None:
+            _fill(out, enclosed[root])
             return
         if self.rank == root:
             out[...] = x
@@ -102,7 +104,7 @@ class MpiCommunicator:
         self._drain()
         self._check_usable(label)
         self._exchange(label, _signature(label, dtype, shape), True)
-        taken = bool(self._received[:, -1].all())
+        taken = all(self._offers())
         self._count -= not taken
         return taken
 
@@ -153,19 +155,25 @@ class MpiCommunicator:
                 self.link.close()
         return all([done, *[child.is_closed_by_all() for child in self._children]])
 
-    def _agree(self, label: str, x: Elements | None = None, contents: Elements | None = None) -> Elements | None:
-        """Check that all ranks make this call on this type. Gives the `contents` of each, if they could be enclosed."""
+    def _agree(self, label: str, x: Elements | None = None, enclose: bool = False) -> list[bytearray] | None:
+        """Check that all ranks make this call on this type. With `enclose`, gives each one's `x` if that fits."""
         self._check_usable(label)
         signature = _signature(label) if x is None else _signature(label, x.dtype, x.shape)
-        place = None
-        if contents is not None and contents.size <= self._room:
-            place = slice(SIGNATURE_BYTES, SIGNATURE_BYTES + contents.size)
-            self._sent[place] = contents
+        contents = x.tobytes() if x is not None and enclose and x.nbytes <= self._room else None
+        if contents is not None:
+            self._sent[SIGNATURE_BYTES : SIGNATURE_BYTES + len(contents)] = contents
         self._exchange(label, signature)
-        if self._received[:, -1].any():  # those whose offer failed come again
+        if any(self._offers()):  # those whose offer failed come again
             self._count -= 1
             self._exchange(label, signature)
-        return None if place is None else self._received[:, place]
+        return None if contents is None else self._parts(SIGNATURE_BYTES, len(contents))
+
+    def _parts(self, offset: int, length: int) -> list[bytearray]:
+        """The same part of each rank's envelope."""
+        return [self._received[start + offset : start + offset + length] for start in self._starts]
+
+    def _offers(self) -> bytearray:
+        return self._received[len(self._sent) - 1 :: len(self._sent)]
 
     def _check_usable(self, label: str) -> None:
         if self._failure is not None:
@@ -179,17 +187,17 @@ class MpiCommunicator:
 
     def _post(self, signature: bytes, offers: bool = False) -> Any:
         self._count += 1
-        self._sent.data[:SIGNATURE_BYTES] = signature
+        self._sent[:SIGNATURE_BYTES] = signature
         self._sent[-1] = offers
         return self._handle.Iallgather(self._sent, self._received)
 
     def _compare(self, label: str, signature: bytes) -> None:
-        signatures = self._received[:, :SIGNATURE_BYTES]
-        if signatures.tobytes() == signature * self.size:
+        signatures = self._parts(0, SIGNATURE_BYTES)
+        if b"".join(signatures) == signature * self.size:
             return
         callers: dict[str, list[int]] = {}
         for rank, each in zip(self.ranks, signatures):
-            callers.setdefault(each.tobytes().decode().rstrip(), []).append(rank)
+            callers.setdefault(each.decode().rstrip(), []).append(rank)
         calls = "".join(f"\n  rank {', '.join(map(str, ranks))}: {call}" for call, ranks in callers.items())
         failure = self._error(label, f"the ranks disagree about collective {self._count} of their group:{calls}")
         if FAREWELL in callers or self._source is not None:  # the worker may have more sums before it
@@ -243,6 +251,10 @@ def _join(futures: Collection[Future[None]]) -> None:
 
 def _bytes(array: Elements) -> Elements:
     return array.reshape(-1).view(np.uint8)
+
+
+def _fill(array: Elements, contents: bytes | bytearray) -> None:
+    _bytes(array).data[:] = contents
 
 
 class Alone:

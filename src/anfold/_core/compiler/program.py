@@ -1,10 +1,12 @@
 """A compiled program: gives a plan its buffers and runs it."""
 
+from __future__ import annotations
+
 import array
 import ctypes
 import itertools
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,7 +51,7 @@ class Program:
         # Loaded at once, so that they compile side by side whichever table they are in.
         self._kernels = load_kernels(each.kernel for each in plan.launches if not isinstance(each.kernel, Op))
         self._steps = list(_steps(plan, {plan.inputs[place] for place in donated}))
-        self._timed_steps: list[Table | Launch] = []  # one for each band, made when a profiler first asks
+        self._timed_steps: list[Table | _HostCall] = []  # one for each band, made when a profiler first asks
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         buffers = [allocate(nbytes) for nbytes in self._buffer_bytes]
@@ -73,7 +75,7 @@ class Program:
                 elif step is None:
                     interrupts.deliver()
                 else:
-                    _run_on_host(step, addresses, (arena, buffers, inputs))
+                    step(addresses, (arena, buffers, inputs))
         results = []
         for slot, offset, form in self._outputs:
             if slot >= len(inputs):
@@ -86,10 +88,11 @@ class Program:
     def source_of(self, launch: Launch) -> str:
         return "" if isinstance(launch.kernel, Op) else str(generate(launch.kernel))
 
-    def _observed_steps(self) -> Iterator[Table | Launch]:
+    def _observed_steps(self) -> Iterator[Table | _HostCall]:
         """The steps band by band, each timed while the caller runs it."""
         bands = self.plan.bands
-        self._timed_steps = self._timed_steps or [b.launches[0] if _is_on_host(b) else Table([b], True) for b in bands]
+        if not self._timed_steps:
+            self._timed_steps = [_HostCall(b.launches[0]) if _is_on_host(b) else Table([b], True) for b in bands]
         for band, step in zip(bands, self._timed_steps):
             start = time.perf_counter_ns()
             yield step
@@ -99,7 +102,7 @@ class Program:
                 observer.ran(self.plan, start, shares)
 
 
-def _steps(plan: Plan, state: set[Storage]) -> Iterator[Table | Launch | None]:
+def _steps(plan: Plan, state: set[Storage]) -> Iterator[Table | _HostCall | None]:
     """Native calls, ops for the host, and None wherever Ctrl-C may stop a call, which has changed no `state` yet."""
     cost, untouched = 0, True
     for on_host, group in itertools.groupby(plan.bands, _is_on_host):
@@ -111,7 +114,7 @@ def _steps(plan: Plan, state: set[Storage]) -> Iterator[Table | Launch | None]:
             cost += sum(launch.cost for launch in band.launches)
             untouched = untouched and state.isdisjoint(o.storage for x in band.launches for o in x.operands if o.writes)
             if on_host:
-                yield band.launches[0]
+                yield _HostCall(band.launches[0])
             else:
                 bands.append(band)
         if bands:
@@ -122,18 +125,28 @@ def _is_on_host(band: Band) -> bool:
     return isinstance(band.launches[0].kernel, Op)
 
 
-def _run_on_host(launch: Launch, addresses: Sequence[int], owner: object) -> None:
-    def view(operand: Operand) -> NDArray[Any]:
-        storage = operand.storage
-        assert storage is not None
-        start = addresses[ARENA] + storage.offset if storage.slot is None else addresses[FIRST_BUFFER + storage.slot]
-        dtype, layout = storage.dtype, operand.layout
-        memory: Any = (ctypes.c_char * (layout.size * dtype.itemsize)).from_address(
-            start + layout.offset * dtype.itemsize
-        )
-        memory.owner = owner  # work that was started may outlast a call that fails
-        return np.ndarray(layout.shape, dtype.numpy, memory)
+class _HostCall:
+    """Runs an op in Python, on arrays that are views of a call's buffers."""
 
-    assert isinstance(launch.kernel, Host)
-    inputs, outputs = ([view(o) for o in launch.operands if o.writes is side] for side in (False, True))
-    launch.kernel.run(inputs, outputs)
+    def __init__(self, launch: Launch) -> None:
+        assert isinstance(launch.kernel, Host)
+        self._run = launch.kernel.run
+        self._inputs, self._outputs = ([_viewer(o) for o in launch.operands if o.writes is w] for w in (False, True))
+
+    def __call__(self, addresses: Sequence[int], owner: object) -> None:
+        self._run([view(addresses, owner) for view in self._inputs], [view(addresses, owner) for view in self._outputs])
+
+
+def _viewer(operand: Operand) -> Callable[[Sequence[int], object], NDArray[Any]]:
+    storage, layout = operand.storage, operand.layout
+    assert storage is not None
+    base, start = (ARENA, storage.offset) if storage.slot is None else (FIRST_BUFFER + storage.slot, 0)
+    dtype, shape = storage.dtype.numpy, layout.shape
+    offset, span = start + layout.offset * dtype.itemsize, ctypes.c_char * (layout.size * dtype.itemsize)
+
+    def view(addresses: Sequence[int], owner: object) -> NDArray[Any]:
+        memory: Any = span.from_address(addresses[base] + offset)
+        memory.owner = owner  # work that was started may outlast a call that fails
+        return np.ndarray(shape, dtype, memory)
+
+    return view
