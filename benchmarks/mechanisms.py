@@ -7,8 +7,8 @@ import sys
 
 from harness import side_by_side, workloads
 
-PASSES = ("fuse", "bands", "split_batch_norm", "scatter_in_place", "merge_products", "update_in_place", "plan_memory")
-ONLY_FOR = {"split_batch_norm": "resnet", "scatter_in_place": "gnn", "merge_products": "lstm"}
+ONLY_FOR = {"split_batch_norm": "resnet", "scatter_in_place": "gnn", "merge_products": "lstm", "merge_sums": "lstm"}
+PASSES = ("fuse", "bands", *ONLY_FOR, "update_in_place", "plan_memory")
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or workloads.WORKLOADS:
