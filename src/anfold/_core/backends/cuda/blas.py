@@ -1,6 +1,7 @@
 """Matrix products by cuBLASLt."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -60,10 +61,9 @@ class _Descriptor:
     """One of the library's descriptors. Its `kind` begins the names of its functions."""
 
     def __init__(self, kind: str, *arguments: int, **attributes: int) -> None:
-        self.destroy = None
         api, _ = _library()
         self.address = getattr(api, f"{kind}_create")(*arguments)
-        self.destroy = getattr(api, f"{kind}_destroy")
+        weakref.finalize(self, getattr(api, f"{kind}_destroy"), self.address).atexit = False
         self._kind = kind
         self.set(**attributes)
 
@@ -73,10 +73,6 @@ class _Descriptor:
             attribute = getattr(api, kind.title().replace("_", "") + "Attribute")[name]
             word = np.array(value, getattr(api, f"get_{kind}_attribute_dtype")(attribute))
             getattr(api, f"{kind}_set_attribute")(self.address, attribute, word.ctypes.data, word.nbytes)
-
-    def __del__(self) -> None:
-        if self.destroy is not None:
-            self.destroy(self.address)
 
 
 def _describe(dtype: DType, matrices: Sequence[Matrix], tf32: bool) -> list[_Descriptor]:
