@@ -49,7 +49,7 @@ class Program:
             form = None if number in in_place else form_of(storage.dtype, layout)
             self._outputs.append(_Output(storage.slot, layout.offset * storage.dtype.itemsize, form))
         # Loaded at once, so that they compile side by side whichever table they are in.
-        self._kernels = load_kernels(each.kernel for each in plan.launches if not isinstance(each.kernel, Op))
+        load_kernels(each.kernel for each in plan.launches if not isinstance(each.kernel, Op))
         self._steps = list(_steps(plan, {plan.inputs[place] for place in donated}))
         self._timed_steps: list[Table | _HostCall] = []  # one for each band, made when a profiler first asks
 

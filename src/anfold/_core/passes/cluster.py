@@ -66,7 +66,6 @@ def cluster(graph: Graph, refusals: list[Refusal], fuse: bool = True) -> list[Re
 class _Clustering:
     def __init__(self, graph: Graph, refusals: list[Refusal]) -> None:
         self.nodes = [node for node in graph.nodes if not isinstance(node.op, Generated)]
-        self.generated = {node.output for node in graph.nodes if isinstance(node.op, Generated)}
         self.users = graph.users()
         self.refusals = refusals
         self.home: dict[Node, Region] = {}  # of the nodes whose results may be stored
@@ -93,9 +92,9 @@ class _Clustering:
                     region.after[reader] = reader.before[region] = None
                 self.home[node], self.roots[region], regions, chain[node] = region, [node], [region], 0
             hosts[node] = regions
-            for value in node.inputs:
-                for region in regions if value not in self.generated else ():
-                    region.reads[value] = None
+            reads = {value: None for value in node.inputs if not is_generated(value)}
+            for region in regions:
+                region.reads.update(reads)
 
     def domains_with(self, node: Node, regions: list[Region]) -> list[Domain] | None:
         """The domains of `regions` once each computes `node` for itself, if all can and should."""
