@@ -52,6 +52,11 @@ def skips_backward(faulty):
     dist.barrier() if faulty else anfold.jit(lambda x: model(x).backward())(anfold.ones(1))
 
 
+def has_other_gradients(faulty):
+    model = anfold.nn.parallel.DistributedDataParallel(anfold.nn.Linear(1, 1 + faulty), init_sync=False)
+    anfold.jit(lambda x: model(x).sum().backward())(anfold.ones(1))
+
+
 def is_interrupted_while_waiting(faulty):
     step = anfold.jit(dist.all_reduce)
     step(anfold.ones(2))

@@ -35,6 +35,7 @@ FAULTS = {
     "skips_and_stalls": r"all_reduce\(SUM\): rank 0 waited 1 s in collective 1.*at \S*faults.py",
     "skips_and_exits": r"rank 0: all_reduce\(SUM\) on float32\[2\]\s+rank 1: no more collectives",
     "skips_backward": r"DistributedDataParallel.*gradient bucket 0\): rank 0 waited 5 s.*at \S*faults.py",
+    "has_other_gradients": r"bucket 0\) on float32\[2\]\s+rank 1: .* on float32\[4\]\s+at \S*faults.py",
     "is_interrupted_while_waiting": r"in is_interrupted_while_waiting.*mpi\.py.*KeyboardInterrupt.*rank 0 failed",
     "has_another_shape": r"rank 0: all_reduce\(SUM\) on float32\[100000\]\s+rank 1: .* on float32\[100001\]",
     "hides_a_timeout": r"waited 1 s.*cannot be used after an earlier failure.*rank 0 failed",

@@ -57,10 +57,12 @@ class Reversed(Host):
     def evaluate(self, inputs, sizes):
         return [x[::-1] for x in inputs]
 
-    def run(self, inputs, outputs):
-        for x, out in zip(inputs, outputs):
-            assert x.flags.c_contiguous and out.flags.c_contiguous
-            out[...] = x[::-1]
+    def bind(self, types):
+        def run(inputs, outputs):
+            for type, x, out in zip(types, inputs, outputs):
+                out[:] = np.frombuffer(x, type.dtype.numpy).reshape(type.shape)[::-1].tobytes()
+
+        return run
 
 
 def _index(bound, *shape):

@@ -2,29 +2,30 @@
 
 Every collective begins with the exchange of an envelope of fixed size, which holds the call's signature and, if they
 fit, its elements. MPI never sees a call on whose sizes the ranks disagree, and a small one takes a single round.
-Its last byte says whether the rank offers to leave the elements on its GPU, which takes the offers of all.
+A byte after the signature says whether the rank offers to leave the elements on its GPU, which takes all offers.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
-import math
+import itertools
 import os
 import time
-from collections.abc import Callable, Collection
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from anfold._core.ops.collectives import Elements
+from anfold._core.backends.mpi_progress import Progress, Rounds
+from anfold._core.ops.collectives import Call
 from anfold._core.support import interrupts
 from anfold._core.support.errors import Source, error, user_line
 
-SIGNATURE_BYTES = 192
+SIGNATURE_BYTES = 191
+HEAD_BYTES = SIGNATURE_BYTES + 1
 MOST_ENCLOSED_BYTES = 4096  # sending this much more costs less than a second round
 MOST_ENVELOPES_BYTES = 64 << 10  # what a rank receives in all, however large the group
+QUICK_POLLS = 16  # enough for the rank that comes last, whose time is everyone's
 SPIN_SECONDS = 0.02  # ranks in step arrive within this; a longer wait leaves the core to others
 NAP_SECONDS = 0.0002
 SKIPPED = "Another rank has skipped it, or needs a longer timeout in init_process_group"
@@ -46,88 +47,84 @@ class MpiCommunicator:
         self._failure: str | None = None  # why the ranks can never get back in step
         self._mpi, self._handle = mpi, handle
         self._room = min(MOST_ENCLOSED_BYTES, MOST_ENVELOPES_BYTES // self.size)
-        # Plain bytes, since between two kernels each kind of NumPy call is slow for not being in the processor's cache.
-        self._sent = bytearray(SIGNATURE_BYTES + self._room + 1)
-        self._received = bytearray(self.size * len(self._sent))
-        self._starts = range(0, len(self._received), len(self._sent))  # of each rank's envelope
+        self._sent = memoryview(bytearray(HEAD_BYTES + self._room))
+        self._received = memoryview(bytearray(self.size * len(self._sent)))
+        envelopes = [self._received[start:] for start in range(0, len(self._received), len(self._sent))]
+        self._heads = [envelope[:HEAD_BYTES] for envelope in envelopes]
+        self._contents = [envelope[HEAD_BYTES:] for envelope in envelopes]
         self._count = 0
         self._request: Any = None  # keeps the buffers of a call that was given up, to which MPI may still write
         self._closed = False
         self._children: list[MpiCommunicator] = []
-        self._worker = ThreadPoolExecutor(1, "anfold-collectives")
-        self._started: dict[int, Future[None]] = {}  # by the address of their results
-        self._awaited = True  # false while the worker runs beside the caller, whose core it must not take
-        self._source: Source | None = None  # the line that the worker's errors point at
+        self._started = Progress(NAP_SECONDS)
+        self._source: Source | None = None  # the line that the errors of a started sum point at
 
-    def all_gather(self, label: str, x: Elements, out: Elements) -> None:
-        self._drain()
-        if (enclosed := self._agree(label, x, True)) is None:
-            self._wait(label, self._handle.Iallgather(_bytes(x), _bytes(out)))
+    def all_gather(self, call: Call, x: memoryview, out: memoryview) -> None:
+        if self._enclose(call, x):
+            length = len(x)
+            for rank, contents in enumerate(self._contents):
+                out[rank * length : (rank + 1) * length] = contents[:length]
         else:
-            _fill(out, b"".join(enclosed))
+            self._wait(call.label, self._handle.Iallgather(x, out))
 
-    def broadcast(self, label: str, x: Elements, out: Elements, root: int) -> None:
-        self._drain()
-        if (enclosed := self._agree(label, x, True)) is not None:
-            _fill(out, enclosed[root])
+    def broadcast(self, call: Call, x: memoryview, out: memoryview, root: int) -> None:
+        if self._enclose(call, x):
+            out[:] = self._contents[root][: len(x)]
             return
         if self.rank == root:
-            out[...] = x
-        self._wait(label, self._handle.Ibcast(_bytes(out), root))
+            out[:] = x
+        self._wait(call.label, self._handle.Ibcast(out, root))
 
-    def scatter_sum(self, label: str, x: Elements, out: Elements) -> None:
-        self._drain()
-        self._agree(label, x)
-        self._wait(label, self._handle.Ireduce_scatter_block(x, out, self._mpi.SUM))
+    def scatter_sum(self, call: Call, x: memoryview, out: memoryview) -> None:
+        self._run(call.label, self._agree(call.label, call.text))
+        self._wait(call.label, self._handle.Ireduce_scatter_block(call.elements(x), call.elements(out), self._mpi.SUM))
 
-    def all_sum(self, label: str, x: Elements, out: Elements) -> None:
-        self._drain()
-        self._sum(label, x, out)
+    def all_sum(self, call: Call, x: memoryview, out: memoryview) -> None:
+        self._run(call.label, self._sum(call, x, out))
 
-    def start_sum(self, label: str, x: Elements, out: Elements) -> None:
-        self._awaited, self._source = False, user_line()
-        self._started[out.ctypes.data] = self._worker.submit(self._sum, label, x, out)
+    def start_sum(self, call: Call, x: memoryview, out: memoryview) -> None:
+        self._check_usable(call.label)
+        self._source = user_line()
+        self._started.start(self._mpi.buffer(out).address, self._sum(call, x, out))
 
-    def finish_sum(self, out: Elements) -> None:
-        self._awaited = True
-        if future := self._started.get(out.ctypes.data):
-            _join([future])
-            self._started.pop(out.ctypes.data).result()
+    def finish_sum(self, call: Call, out: memoryview) -> None:
+        self.wait(call.label, functools.partial(self._started.is_done, self._mpi.buffer(out).address), SKIPPED)
 
-    def offer_gpu(self, label: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:
+    def offer_gpu(self, call: Call) -> bool:
         """Whether all ranks make this call on their GPUs. If not, it is still to be made through host memory.
 
         No offer is made for elements that fit into the envelope, which must travel anyway.
         """
-        if not self.uses_nccl or math.prod(shape) * dtype.itemsize <= self._room:
+        if not self.uses_nccl or call.type.nbytes <= self._room:
             return False
-        self._drain()
-        self._check_usable(label)
-        self._exchange(label, _signature(label, dtype, shape), True)
-        taken = all(self._offers())
+        self._drain(call.label)
+        self._check_usable(call.label)
+        self._wait(call.label, self._post(_head(call.text, offers=True)))
+        self._compare(call.label, call.text)
+        taken = all(head[-1] for head in self._heads)
         self._count -= not taken
         return taken
 
-    def _sum(self, label: str, x: Elements, out: Elements) -> None:
+    def _sum(self, call: Call, x: memoryview, out: memoryview) -> Rounds:
         """Each element is added up by one rank, so all get the same bits, which MPI's all-reduce does not promise."""
-        self._agree(label, x)
-        starts = [x.size * rank // self.size for rank in range(self.size + 1)]
-        counts, flat = np.diff(starts).tolist(), out.reshape(-1)
-        share = flat[starts[self.rank] : starts[self.rank + 1]]
-        self._wait(label, self._handle.Ireduce_scatter(x.reshape(-1), share, counts, self._mpi.SUM))
-        self._wait(label, self._handle.Iallgatherv(self._mpi.IN_PLACE, [flat, counts]))
+        yield from self._agree(call.label, call.text)
+        totals = call.elements(out)
+        starts = [totals.size * rank // self.size for rank in range(self.size + 1)]
+        counts = [end - start for start, end in itertools.pairwise(starts)]
+        share = totals[starts[self.rank] : starts[self.rank + 1]]
+        yield self._handle.Ireduce_scatter(call.elements(x), share, counts, self._mpi.SUM)
+        yield self._handle.Iallgatherv(self._mpi.IN_PLACE, [totals, counts])
 
-    def _drain(self) -> None:
-        """Let the worker end what was started, even by a program that has failed since."""
-        if self._started:
-            self._awaited = True
-            _join(self._started.values())
+    def _drain(self, label: str) -> None:
+        """End what was started, even by a program that has failed since. A failure is kept for the next call."""
+        if self._started.pending and self._failure is None:
+            with contextlib.suppress(DistError):
+                self.wait(label, self._started.is_done, SKIPPED)
         self._source = None
 
     def subgroup(self, label: str, ranks: tuple[int, ...], timeout: float) -> MpiCommunicator | None:
         """A communicator for those of the members that are in `ranks`. All members call this."""
-        self._drain()
-        self._agree(label)  # so all have arrived, and the blocking call cannot hang
+        self._run(label, self._agree(label, label))  # so all have arrived, and the blocking call cannot hang
         member = self.ranks[self.rank] in ranks
         handle = self._handle.Split(0 if member else self._mpi.UNDEFINED, self.rank)
         if not member:
@@ -140,9 +137,10 @@ class MpiCommunicator:
         """Tell the others, without waiting, so that one who expects another collective gets an error at once."""
         for child in self._children:
             child.close()
-        self._drain()
+        self._drain("destroy_process_group")
+        self._started.close()
         if not self._closed and self._failure is None:
-            self._request = self._post(_signature(FAREWELL))
+            self._request = self._post(_head(FAREWELL))
         self._closed = True
 
     def is_closed_by_all(self) -> bool:
@@ -150,30 +148,31 @@ class MpiCommunicator:
         if self._failure is not None:
             raise DistError(self._failure)
         if done := bool(self._request.Test()):
-            self._compare("exit", _signature(FAREWELL))
+            self._compare("exit", FAREWELL)
             if self.link is not None:  # only now is it certain that no rank waits for what this one has sent
                 self.link.close()
         return all([done, *[child.is_closed_by_all() for child in self._children]])
 
-    def _agree(self, label: str, x: Elements | None = None, enclose: bool = False) -> list[bytearray] | None:
-        """Check that all ranks make this call on this type. With `enclose`, gives each one's `x` if that fits."""
+    def _enclose(self, call: Call, x: memoryview) -> bool:
+        """Agree on the call, and say whether `x` was small enough to travel in the envelope."""
+        fits = len(x) <= self._room
+        self._run(call.label, self._agree(call.label, call.text, x if fits else b""))
+        return fits
+
+    def _run(self, label: str, rounds: Rounds) -> None:
+        self._drain(label)
+        for request in rounds:
+            self._wait(label, request)
+
+    def _agree(self, label: str, text: str, contents: memoryview | bytes = b"") -> Rounds:
+        """Check that all ranks make the call that `text` describes."""
         self._check_usable(label)
-        signature = _signature(label) if x is None else _signature(label, x.dtype, x.shape)
-        contents = x.tobytes() if x is not None and enclose and x.nbytes <= self._room else None
-        if contents is not None:
-            self._sent[SIGNATURE_BYTES : SIGNATURE_BYTES + len(contents)] = contents
-        self._exchange(label, signature)
-        if any(self._offers()):  # those whose offer failed come again
-            self._count -= 1
-            self._exchange(label, signature)
-        return None if contents is None else self._parts(SIGNATURE_BYTES, len(contents))
-
-    def _parts(self, offset: int, length: int) -> list[bytearray]:
-        """The same part of each rank's envelope."""
-        return [self._received[start + offset : start + offset + length] for start in self._starts]
-
-    def _offers(self) -> bytearray:
-        return self._received[len(self._sent) - 1 :: len(self._sent)]
+        self._sent[HEAD_BYTES : HEAD_BYTES + len(contents)] = contents
+        yield self._post(head := _head(text))
+        while b"".join(self._heads) != head * self.size:
+            self._compare(label, text)
+            self._count -= 1  # only the offers differ, and those whose offer failed come again
+            yield self._post(head)
 
     def _check_usable(self, label: str) -> None:
         if self._failure is not None:
@@ -181,26 +180,21 @@ class MpiCommunicator:
         if self._closed:
             raise self._error(label, "its process group has been destroyed")
 
-    def _exchange(self, label: str, signature: bytes, offers: bool = False) -> None:
-        self._wait(label, self._post(signature, offers))
-        self._compare(label, signature)
-
-    def _post(self, signature: bytes, offers: bool = False) -> Any:
+    def _post(self, head: bytes) -> Any:
         self._count += 1
-        self._sent[:SIGNATURE_BYTES] = signature
-        self._sent[-1] = offers
+        self._sent[:HEAD_BYTES] = head
         return self._handle.Iallgather(self._sent, self._received)
 
-    def _compare(self, label: str, signature: bytes) -> None:
-        signatures = self._parts(0, SIGNATURE_BYTES)
-        if b"".join(signatures) == signature * self.size:
+    def _compare(self, label: str, text: str) -> None:
+        signatures = [bytes(head[:-1]) for head in self._heads]
+        if set(signatures) == {_head(text)[:-1]}:
             return
         callers: dict[str, list[int]] = {}
         for rank, each in zip(self.ranks, signatures):
             callers.setdefault(each.decode().rstrip(), []).append(rank)
         calls = "".join(f"\n  rank {', '.join(map(str, ranks))}: {call}" for call, ranks in callers.items())
         failure = self._error(label, f"the ranks disagree about collective {self._count} of their group:{calls}")
-        if FAREWELL in callers or self._source is not None:  # the worker may have more sums before it
+        if FAREWELL in callers:
             self._failure = str(failure)
         raise failure
 
@@ -211,8 +205,11 @@ class MpiCommunicator:
 
     def wait(self, label: str, is_done: Callable[[], bool], advice: str) -> None:
         """Poll until the time limit. Whatever ends the wait early leaves the ranks out of step for good."""
-        start = time.monotonic()
         try:
+            for _ in range(QUICK_POLLS):
+                if is_done():
+                    return
+            start = time.monotonic()
             while not is_done():
                 interrupts.deliver()
                 waited = time.monotonic() - start
@@ -221,7 +218,7 @@ class MpiCommunicator:
                     raise self._error(
                         label, f"rank {self.ranks[self.rank]} waited {self.timeout:g} s in {place}. {advice}"
                     )
-                os.sched_yield() if self._awaited and waited < SPIN_SECONDS else time.sleep(NAP_SECONDS)
+                os.sched_yield() if waited < SPIN_SECONDS else time.sleep(NAP_SECONDS)
         except BaseException as cause:
             self._failure = str(cause) or repr(cause)
             raise
@@ -236,25 +233,12 @@ class MpiCommunicator:
 
 
 @functools.lru_cache(maxsize=4096)
-def _signature(label: str, dtype: np.dtype[Any] | None = None, shape: tuple[int, ...] = ()) -> bytes:
-    text = (label if dtype is None else f"{label} on {dtype.name}{list(shape)}").encode("ascii", "replace")
-    if len(text) > SIGNATURE_BYTES:
-        digest = b"... #" + hashlib.blake2b(text, digest_size=8).hexdigest().encode()
-        text = text[: SIGNATURE_BYTES - len(digest)] + digest
-    return text.ljust(SIGNATURE_BYTES)
-
-
-def _join(futures: Collection[Future[None]]) -> None:
-    while wait(futures, SPIN_SECONDS).not_done:
-        interrupts.deliver()
-
-
-def _bytes(array: Elements) -> Elements:
-    return array.reshape(-1).view(np.uint8)
-
-
-def _fill(array: Elements, contents: bytes | bytearray) -> None:
-    _bytes(array).data[:] = contents
+def _head(text: str, offers: bool = False) -> bytes:
+    signature = text.encode("ascii", "replace")
+    if len(signature) > SIGNATURE_BYTES:
+        digest = b"... #" + hashlib.blake2b(signature, digest_size=8).hexdigest().encode()
+        signature = signature[: SIGNATURE_BYTES - len(digest)] + digest
+    return signature.ljust(SIGNATURE_BYTES) + bytes([offers])
 
 
 class Alone:
@@ -262,15 +246,16 @@ class Alone:
 
     rank, size, ranks, timeout, uses_nccl = 0, 1, (0,), 0.0, False
 
-    def all_gather(self, label: str, x: Elements, out: Elements, root: int = 0) -> None:
-        out.reshape(x.shape)[...] = x
+    def all_gather(self, call: Call, x: memoryview, out: memoryview, root: int = 0) -> None:
+        out[:] = x
 
     broadcast = scatter_sum = all_sum = start_sum = all_gather
 
-    def finish_sum(self, out: Elements | None = None) -> None:
+    def finish_sum(self, call: Call, out: memoryview) -> None:
         pass
 
-    close = finish_sum
+    def close(self) -> None:
+        pass
 
     def subgroup(self, label: str, ranks: tuple[int, ...], timeout: float) -> Alone:
         return Alone()

@@ -6,19 +6,17 @@ import array
 import ctypes
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from anfold._core.backends.arrays import Array, Form, form_of
-from anfold._core.backends.cpu.arguments import ARENA, FAILED_CHECK, FAILED_VALUE, FIRST_BUFFER
+from anfold._core.backends.cpu.arguments import FAILED_CHECK, FAILED_VALUE, place_of
 from anfold._core.backends.cpu.machine_code import generate, load_kernels
 from anfold._core.backends.cpu.pool import scratch
 from anfold._core.backends.cpu.tables import Table
 from anfold._core.backends.memory import GuardedBuffer, allocate
 from anfold._core.ir.op import Op
+from anfold._core.ir.types import TensorType
 from anfold._core.loops.launches import PAUSE_COST, Band, Launch, Operand, Plan, Storage
 from anfold._core.ops.control import Host
 from anfold._core.passes.cluster import Refusal
@@ -51,6 +49,7 @@ class Program:
         # Loaded at once, so that they compile side by side whichever table they are in.
         load_kernels(each.kernel for each in plan.launches if not isinstance(each.kernel, Op))
         self._steps = list(_steps(plan, {plan.inputs[place] for place in donated}))
+        self._host_spans = _host_spans(plan)
         self._timed_steps: list[Table | _HostCall] = []  # one for each band, made when a profiler first asks
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
@@ -63,6 +62,9 @@ class Program:
             addresses += [each.buffer.address + each.offset for each in inputs]
             addresses += [buffer.address for buffer in buffers]
             bases = array.array("q", addresses)
+            if self._host_spans:
+                owner = arena, buffers, inputs
+                memories = {base: _memory(span, addresses[base], owner) for base, span in self._host_spans.items()}
             for step in self._observed_steps() if observers else self._steps:
                 if isinstance(step, Table):
                     pool = step.pool
@@ -75,7 +77,7 @@ class Program:
                 elif step is None:
                     interrupts.deliver()
                 else:
-                    step(addresses, (arena, buffers, inputs))
+                    step(memories)
         results = []
         for slot, offset, form in self._outputs:
             if slot >= len(inputs):
@@ -126,27 +128,33 @@ def _is_on_host(band: Band) -> bool:
 
 
 class _HostCall:
-    """Runs an op in Python, on arrays that are views of a call's buffers."""
+    """Runs an op in Python, on parts of the memory at a call's bases."""
 
     def __init__(self, launch: Launch) -> None:
         assert isinstance(launch.kernel, Host)
-        self._run = launch.kernel.run
-        self._inputs, self._outputs = ([_viewer(o) for o in launch.operands if o.writes is w] for w in (False, True))
+        inputs, outputs = ([o for o in launch.operands if o.writes is side] for side in (False, True))
+        self._run = launch.kernel.bind(tuple(TensorType(o.storage.dtype, o.layout.shape) for o in inputs if o.storage))
+        self._inputs, self._outputs = list(map(_bytes_of, inputs)), list(map(_bytes_of, outputs))
 
-    def __call__(self, addresses: Sequence[int], owner: object) -> None:
-        self._run([view(addresses, owner) for view in self._inputs], [view(addresses, owner) for view in self._outputs])
+    def __call__(self, memories: Mapping[int, memoryview]) -> None:
+        self._run([memories[b][part] for b, part in self._inputs], [memories[b][part] for b, part in self._outputs])
 
 
-def _viewer(operand: Operand) -> Callable[[Sequence[int], object], NDArray[Any]]:
-    storage, layout = operand.storage, operand.layout
-    assert storage is not None
-    base, start = (ARENA, storage.offset) if storage.slot is None else (FIRST_BUFFER + storage.slot, 0)
-    dtype, shape = storage.dtype.numpy, layout.shape
-    offset, span = start + layout.offset * dtype.itemsize, ctypes.c_char * (layout.size * dtype.itemsize)
+def _bytes_of(operand: Operand) -> tuple[int, slice]:
+    assert operand.storage is not None
+    base, start = place_of(operand)
+    return base, slice(start, start + operand.layout.size * operand.storage.dtype.itemsize)
 
-    def view(addresses: Sequence[int], owner: object) -> NDArray[Any]:
-        memory: Any = span.from_address(addresses[base] + offset)
-        memory.owner = owner  # work that was started may outlast a call that fails
-        return np.ndarray(shape, dtype, memory)
 
-    return view
+def _host_spans(plan: Plan) -> dict[int, type[ctypes.Array[ctypes.c_char]]]:
+    """For each base that an op for the host uses, a type that reaches as far as it does."""
+    ends: dict[int, int] = {}
+    for base, part in (_bytes_of(o) for each in plan.launches if isinstance(each.kernel, Op) for o in each.operands):
+        ends[base] = max(ends.get(base, 0), part.stop)
+    return {base: ctypes.c_char * end for base, end in ends.items()}
+
+
+def _memory(span: type[ctypes.Array[ctypes.c_char]], address: int, owner: object) -> memoryview:
+    memory: Any = span.from_address(address)
+    memory.owner = owner  # work that was started may outlast a call that fails
+    return memoryview(memory).cast("B")

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 from anfold._core.ir.dtypes import bool_, uint8
 from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
-from anfold._core.ir.extents import Shape
-from anfold._core.ir.op import Arrays
+from anfold._core.ir.extents import Shape, known
 from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.arithmetic import Copy
 from anfold._core.ops.composite import Composite
-from anfold._core.ops.control import Host
+from anfold._core.ops.control import Host, HostFunction
 from anfold._core.ops.movement import Split
 
 Elements: TypeAlias = NDArray[Any]
@@ -21,24 +21,34 @@ TOKEN = TensorType(uint8, (0,))
 GATHERED_BYTES = 64 << 10  # up to here, fetching everything in one round beats the two rounds of a shared-out sum
 
 
+class Call:
+    """A collective on an operand of one type. The ranks compare its `text`."""
+
+    def __init__(self, label: str, type: TensorType) -> None:
+        self.label, self.type, self.text = label, type, f"{label} on {type.dtype.name}{list(type.shape)}"
+
+    def elements(self, memory: memoryview) -> Elements:
+        return np.frombuffer(memory, self.type.dtype.numpy)
+
+
 class Communicator(Protocol):
-    """Connects the processes of a group. They must make the same calls, with the same `label`, dtype and shape."""
+    """Connects the processes of a group, which must make the same calls. Operands and results are row-major bytes."""
 
     rank: int
     size: int
 
-    def all_gather(self, label: str, x: Elements, out: Elements) -> None: ...
+    def all_gather(self, call: Call, x: memoryview, out: memoryview) -> None: ...
 
-    def broadcast(self, label: str, x: Elements, out: Elements, root: int) -> None: ...
+    def broadcast(self, call: Call, x: memoryview, out: memoryview, root: int) -> None: ...
 
-    def scatter_sum(self, label: str, x: Elements, out: Elements) -> None: ...
+    def scatter_sum(self, call: Call, x: memoryview, out: memoryview) -> None: ...
 
-    def all_sum(self, label: str, x: Elements, out: Elements) -> None: ...
+    def all_sum(self, call: Call, x: memoryview, out: memoryview) -> None: ...
 
-    def start_sum(self, label: str, x: Elements, out: Elements) -> None:
+    def start_sum(self, call: Call, x: memoryview, out: memoryview) -> None:
         """Begin `all_sum` and return. Calls take effect in the order in which they were made."""
 
-    def finish_sum(self, out: Elements) -> None: ...
+    def finish_sum(self, call: Call, out: memoryview) -> None: ...
 
 
 class Collective(Host):
@@ -58,6 +68,13 @@ class Collective(Host):
     def infer(self, inputs: Types, sizes: Shape) -> Types:
         return self.result(inputs[0]), TOKEN
 
+    def bind(self, types: Types) -> HostFunction:
+        run, call = self.run, Call(self.label, types[0])
+        return lambda inputs, outputs: run(call, inputs[0], outputs[0])
+
+    def run(self, call: Call, x: memoryview, out: memoryview) -> None:
+        raise NotImplementedError
+
 
 class AllGather(Collective):
     """The operands of all ranks, along a new first axis."""
@@ -65,8 +82,8 @@ class AllGather(Collective):
     def result(self, x: TensorType) -> TensorType:
         return TensorType(x.dtype, (self.group.size, *x.shape))
 
-    def run(self, inputs: Arrays, outputs: Arrays) -> None:
-        self.group.all_gather(self.label, inputs[0], outputs[0])
+    def run(self, call: Call, x: memoryview, out: memoryview) -> None:
+        self.group.all_gather(call, x, out)
 
 
 class CheckedGather(AllGather):
@@ -75,16 +92,16 @@ class CheckedGather(AllGather):
     check: Callable[[Elements], None]
     interned = False
 
-    def run(self, inputs: Arrays, outputs: Arrays) -> None:
-        super().run(inputs, outputs)
-        self.check(outputs[0])
+    def run(self, call: Call, x: memoryview, out: memoryview) -> None:
+        super().run(call, x, out)
+        self.check(call.elements(out).reshape(self.group.size, *known(call.type.shape)))
 
 
 class BroadcastFrom(Collective):
     root: int
 
-    def run(self, inputs: Arrays, outputs: Arrays) -> None:
-        self.group.broadcast(self.label, inputs[0], outputs[0], self.root)
+    def run(self, call: Call, x: memoryview, out: memoryview) -> None:
+        self.group.broadcast(call, x, out, self.root)
 
 
 class ScatterSum(Collective):
@@ -93,15 +110,15 @@ class ScatterSum(Collective):
     def result(self, x: TensorType) -> TensorType:
         return TensorType(x.dtype, x.shape[1:])
 
-    def run(self, inputs: Arrays, outputs: Arrays) -> None:
-        self.group.scatter_sum(self.label, inputs[0], outputs[0])
+    def run(self, call: Call, x: memoryview, out: memoryview) -> None:
+        self.group.scatter_sum(call, x, out)
 
 
 class AllSum(Collective):
     """The sum over the ranks, with the same bits on each. Half precision must be widened first."""
 
-    def run(self, inputs: Arrays, outputs: Arrays) -> None:
-        self.group.all_sum(self.label, inputs[0], outputs[0])
+    def run(self, call: Call, x: memoryview, out: memoryview) -> None:
+        self.group.all_sum(call, x, out)
 
 
 class SumBucket(AllSum):
@@ -111,8 +128,8 @@ class SumBucket(AllSum):
 class StartSum(Collective):
     """Its result may only be read through `FinishSum`."""
 
-    def run(self, inputs: Arrays, outputs: Arrays) -> None:
-        self.group.start_sum(self.label, inputs[0], outputs[0])
+    def run(self, call: Call, x: memoryview, out: memoryview) -> None:
+        self.group.start_sum(call, x, out)
 
 
 class FinishSum(Collective):
@@ -121,8 +138,8 @@ class FinishSum(Collective):
     communicates = False
     in_place = True
 
-    def run(self, inputs: Arrays, outputs: Arrays) -> None:
-        self.group.finish_sum(outputs[0])
+    def run(self, call: Call, x: memoryview, out: memoryview) -> None:
+        self.group.finish_sum(call, out)
 
 
 class Communicating(Composite):

@@ -1,7 +1,7 @@
 """Ops that steer differentiation and execution rather than compute."""
 
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Callable, Sequence
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from anfold._core.loops.scalars import LoopBuilder, Scalar
 from anfold._core.ops.composite import Composite, pullback
 from anfold._core.ops.elementwise import Elementwise
 from anfold._core.ops.movement import Slice
+
+HostFunction: TypeAlias = Callable[[Sequence[memoryview], Sequence[memoryview]], None]  # takes inputs and outputs
 
 
 class StopGradient(Composite):
@@ -108,9 +110,11 @@ class Host(Op):
     communicates: ClassVar[bool] = False  # it starts a collective
     in_place: ClassVar[bool] = False  # the first result is the memory of the first operand, which nothing else reads
 
-    def run(self, inputs: Arrays, outputs: Arrays) -> None:
-        """Fill `outputs`. All arrays are row-major views of memory that is theirs only while this op runs.
+    def bind(self, types: Types) -> HostFunction:
+        """The function that fills the outputs from inputs of these types.
 
-        Work that goes on after that must be ended by a later op that has the same arrays among its operands.
+        It gets the row-major bytes of each, which are theirs only while it runs. Work that goes on after that must be
+        ended by a later op with the same operands. The kernels before it have driven Python out of the processor's
+        caches, which makes it many times slower than usual, so do here whatever can be done once.
         """
         raise NotImplementedError

@@ -10,7 +10,7 @@ for each axis: its extent, and each operand's stride.
 from collections.abc import Sequence
 
 from anfold._core.backends.cpu.builder import I8, I64, POINTER, VOID, Function, Like, Module, Register, Variable
-from anfold._core.loops.launches import Launch
+from anfold._core.loops.launches import Launch, Operand
 
 # `bases` starts with these, and goes on with the inputs and the outputs.
 FAILED_CHECK, FAILED_VALUE, ARENA, FIRST_BUFFER = range(4)
@@ -19,16 +19,20 @@ ENTRY = "kernel"
 SCRATCH_BYTES = 2 << 20  # pages that no kernel touches cost nothing
 
 
+def place_of(operand: Operand) -> tuple[int, int]:
+    """The operand's base, and how many bytes after that it starts. A position has only a number to start from."""
+    storage, offset = operand.storage, operand.layout.offset
+    if storage is None:
+        return ARENA, offset
+    if storage.slot is None:
+        return ARENA, storage.offset + offset * storage.dtype.itemsize
+    return FIRST_BUFFER + storage.slot, offset * storage.dtype.itemsize
+
+
 def encode(launch: Launch, first_check: int) -> list[int]:
     words: list[int] = []
     for operand in launch.operands:
-        storage, offset, pitch = operand.storage, operand.layout.offset, operand.pitch or 0
-        if storage is None:
-            words += (ARENA, offset, 0, 0)
-        elif storage.slot is None:
-            words += (ARENA, storage.offset + offset * storage.dtype.itemsize, storage.slab, pitch)
-        else:
-            words += (FIRST_BUFFER + storage.slot, offset * storage.dtype.itemsize, 0, pitch)
+        words += (*place_of(operand), operand.storage.slab if operand.storage else 0, operand.pitch or 0)
     words += (first_check, *launch.details)
     strides = [(*operand.layout.strides, 0) for operand in launch.operands]
     for axis, extent in enumerate(launch.shape):

@@ -13,13 +13,11 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from anfold._core.backends.cuda.driver import INSTALL, Gpu, UnavailableError, package
 from anfold._core.backends.mpi import MpiCommunicator
-from anfold._core.ir.extents import known
+from anfold._core.ir.dtypes import uint8
 from anfold._core.ir.types import TensorType
-from anfold._core.ops.collectives import AllGather, AllSum, BroadcastFrom, CheckedGather, Collective, ScatterSum
+from anfold._core.ops.collectives import AllGather, AllSum, BroadcastFrom, Call, CheckedGather, Collective, ScatterSum
 from anfold._core.support.errors import error
 
 BUS_NAME_BYTES = 32
@@ -42,7 +40,7 @@ def exchange(device: Gpu, op: Collective, type: TensorType, source: int, target:
     suits = type.dtype.name in _SUMMED_TYPES if sums else not isinstance(op, CheckedGather)
     if not isinstance(group, MpiCommunicator) or not suits:
         return False
-    if not group.offer_gpu(op.label, type.dtype.numpy, known(type.shape)):
+    if not group.offer_gpu(Call(op.label, type)):
         return False
     if group.link is None:
         group.link = _connect(device, group, op.label)
@@ -62,12 +60,16 @@ def _connect(device: Gpu, group: MpiCommunicator, label: str) -> Link | None:
         warnings.warn(f"collectives go through host memory. {failure}", RuntimeWarning, stacklevel=1)
     bus = bytes(device.call("cuDeviceGetPCIBusId", BUS_NAME_BYTES, device.device)).partition(b"\0")[0]
     name = hashlib.blake2b(socket.gethostname().encode() + bus, digest_size=16).digest()
-    own = np.frombuffer(bytes([api is not None]) + name, np.uint8)
-    everyones = np.empty((group.size, own.size), np.uint8)
-    group.all_gather(f"{label}, finding the GPUs", own, everyones)
-    if not everyones[:, 0].all() or len({row.tobytes() for row in everyones}) < group.size:
+    everyones = _gathered(group, f"{label}, finding the GPUs", bytes([api is not None]) + name)
+    if not all(each[0] for each in everyones) or len(set(everyones)) < group.size:
         return None
     return Link(api, device, group, label)
+
+
+def _gathered(group: MpiCommunicator, label: str, own: bytes) -> list[bytes]:
+    out = memoryview(bytearray(group.size * len(own)))
+    group.all_gather(Call(label, TensorType(uint8, (len(own),))), memoryview(own), out)
+    return [bytes(out[start : start + len(own)]) for start in range(0, len(out), len(own))]
 
 
 class Link:
@@ -77,10 +79,10 @@ class Link:
         self._api, self._device, self._group = api, device, group
         self._handle: Any = None
         with self._completing(label):
-            own = np.frombuffer(bytes(api.UniqueId() if group.rank else api.get_unique_id()), np.uint8)
-            group.broadcast(f"{label}, starting NCCL", own, first := np.empty_like(own), 0)
+            own = bytes(api.UniqueId() if group.rank else api.get_unique_id())
+            first = _gathered(group, f"{label}, starting NCCL", own)[0]
             # Kept, since NCCL goes on starting in a thread of its own.
-            self._name, self._options = api.UniqueId.from_buffer(first.tobytes()), api.Config()
+            self._name, self._options = api.UniqueId.from_buffer(first), api.Config()
             self._options.blocking = 0
             self._handle = api.comm_init_rank_config(group.size, self._name.ptr, group.rank, self._options.ptr)
 

@@ -19,7 +19,6 @@ from anfold._core.backends.cuda.driver import Gpu
 from anfold._core.backends.cuda.machine_code import load_kernels
 from anfold._core.backends.cuda.nests import Options, generate_nest
 from anfold._core.backends.cuda.routines import generate_product, generate_sort
-from anfold._core.ir.extents import known
 from anfold._core.ir.types import TensorType
 from anfold._core.loops.kernels import Branch, Nest, Sort
 from anfold._core.loops.launches import Launch, Plan
@@ -142,6 +141,7 @@ class Steps:
         device, operands, places = self.device, launch.operands, list(map(place_of, launch.operands))
         types = [TensorType(o.storage.dtype, o.layout.shape) for o in operands if o.storage]
         result = sum(not operand.writes for operand in operands)  # the place of the first
+        run = op.bind(tuple(types[:result]))
         self.waits = True
 
         def step(bases: Sequence[int], workspace: int) -> None:
@@ -150,11 +150,11 @@ class Steps:
             addresses = _addresses(places, bases)
             if isinstance(op, Collective) and nccl.exchange(device, op, types[0], addresses[0], addresses[result]):
                 return
-            parts = list(zip(operands, [np.empty(known(type.shape), type.dtype.numpy) for type in types], addresses))
+            parts = list(zip(operands, [np.empty(type.nbytes, np.uint8) for type in types], addresses))
             inputs, outputs = ([(x, at) for o, x, at in parts if o.writes is side] for side in (False, True))
             for x, address in inputs:
                 device.copy(x.ctypes.data, address, x.nbytes, to_gpu=False)
-            op.run([x for x, _ in inputs], [x for x, _ in outputs])
+            run([x.data for x, _ in inputs], [x.data for x, _ in outputs])
             for x, address in outputs:
                 device.copy(address, x.ctypes.data, x.nbytes, from_gpu=False)
 
