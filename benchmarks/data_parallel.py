@@ -1,6 +1,6 @@
 """Throughput of the yardstick's resnet in one process and in several, each with one thread and a batch of its own.
 
-    python benchmarks/data_parallel.py [--ranks 2] [--seconds 12]
+    python benchmarks/data_parallel.py [--ranks 2] [--seconds 240]
 
 Needs the `mpi` extra, and PyTorch for the rows that compare with it. Give each rank an idle core.
 """
@@ -9,6 +9,7 @@ import argparse
 import itertools
 import json
 import os
+import random
 import shutil
 import statistics
 import subprocess
@@ -22,7 +23,10 @@ from yardstick import workloads
 BATCH = workloads.SIZES["cpu"]["resnet"]["batch"]
 WARM_UP_STEPS = 3
 STEPS_PER_TURN = 4  # the rows of one job take turns, so that a drifting machine treats them alike
-ALONE = "alone"  # the row of a model that is not distributed, which the first rank trains while the others wait
+TURNS = 2  # of each row, between two changes in the number of busy cores
+SETTLING_STEPS = 16  # not timed, after each such change: a virtual core that has idled is slow for a second or two
+ALONE = "alone"  # the row of a model that is not distributed, which one rank trains while the others wait
+APART = "Anfold, ranks that exchange nothing"  # all train such a model at once: the most that the machine allows
 
 # For each row: synchronised batch norm, and the passes to turn off.
 VARIANTS = {
@@ -32,6 +36,7 @@ VARIANTS = {
     "Anfold, the same without buckets": (True, ("bucket_gradients",)),
     "Anfold, the same without either": (True, ("bucket_gradients", "overlap_gradients")),
     "Anfold, ordinary batch norm": (False, ()),
+    APART: (False, ()),
 }
 
 
@@ -57,7 +62,7 @@ def anfold_rows(store):
         job = workloads.build(anfold, "resnet")
         if synchronised:
             anfold.nn.SyncBatchNorm.convert_sync_batchnorm(job.model)
-        if name != ALONE:
+        if name not in (ALONE, APART):
             job.model = anfold.nn.parallel.DistributedDataParallel(job.model)
         job.loss = anfold.nn.functional.cross_entropy
         step, advance = stepper(job, anfold.optim.AdamW(job.model.parameters(), lr=1e-3), anfold.jit)
@@ -85,23 +90,34 @@ def pytorch_rows(store):
     return torch, rows
 
 
+def turn(dist, advance, steps, takes_part):
+    """Seconds for a step, until the slowest rank is done."""
+    dist.barrier()
+    start = time.perf_counter()
+    for _ in range(steps if takes_part else 0):
+        advance()
+    dist.barrier()
+    return (time.perf_counter() - start) / steps
+
+
 def work(runner, store, seconds):
-    """One rank of a job. The first prints each row's median seconds for a step, and its collectives."""
+    """One rank of a job. The first prints each row's seconds for a step in each turn, and its collectives."""
     framework, rows = {"anfold": anfold_rows, "pytorch": pytorch_rows}[runner](store)
     dist, times = framework.distributed, {name: [] for name in rows}
     for (advance, _), _ in itertools.product(rows.values(), range(WARM_UP_STEPS)):
         advance()
-    end, go_on = time.perf_counter() + seconds * len(rows), framework.ones(1)
+    together, order = [name for name in rows if name != ALONE], random.Random(0)
+    end, go_on = time.perf_counter() + seconds, framework.ones(1)
     while go_on.item():
-        for name, (advance, _) in rows.items():
-            dist.barrier()
-            start = time.perf_counter()
-            for _ in range(STEPS_PER_TURN if name != ALONE or dist.get_rank() == 0 else 0):
-                advance()
-            times[name].append((time.perf_counter() - start) / STEPS_PER_TURN)
+        for lone in range(dist.get_world_size()):
+            order.shuffle(together)
+            for names, takes_part in (([ALONE], dist.get_rank() == lone), (together, True)):
+                turn(dist, rows[names[0]][0], SETTLING_STEPS, takes_part)
+                for name in names * TURNS:
+                    times[name].append(turn(dist, rows[name][0], STEPS_PER_TURN, takes_part))
         dist.broadcast(go_on.fill_(time.perf_counter() < end), 0)
     if dist.get_rank() == 0:
-        print(json.dumps({name: (statistics.median(times[name]), count) for name, (_, count) in rows.items()}))
+        print(json.dumps({name: (times[name], count) for name, (_, count) in rows.items()}))
     dist.destroy_process_group()
 
 
@@ -122,14 +138,15 @@ def main(ranks, seconds):
         rows = launch(runner, ranks, seconds)
         alone, _ = rows.pop(ALONE)
         for name, (together, count) in rows.items():
-            one, many = BATCH / alone, BATCH * ranks / together
+            # Means, since the median of a core that flips between two speeds is one or the other by chance.
+            one, many = BATCH / statistics.mean(alone), BATCH * ranks / statistics.mean(together)
             print(f"| {name} | {one:.0f} | {many:.0f} | {many / one:.2f} | {count or ''} |", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=12, help="how long each row is timed")
+    parser.add_argument("--seconds", type=float, default=240, help="how long each framework is timed")
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     work(*options.worker, options.seconds) if options.worker else main(options.ranks, options.seconds)
