@@ -9,6 +9,7 @@ import os
 import sys
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ import pytest
 import anfold
 from anfold import distributed as dist
 from anfold import nn
+from anfold._core.backends.mpi import MpiCommunicator
 from anfold._core.support.settings import settings
 from anfold.nn import functional as F
 from anfold.nn.parallel import DistributedDataParallel
@@ -181,6 +183,61 @@ def disagreement_is_an_error_on_every_rank_and_changes_nothing(jit, rank, size):
         with pytest.raises(dist.DistError, match=pattern):
             jit(call)(x)
         assert (x == 1).all()
+
+
+@check
+def small_gathers_need_no_python(jit, rank, size):
+    own = [dist.new_group([each]) for each in range(size)][rank]  # in which nobody can be late
+    with mock.patch.object(MpiCommunicator, "all_gather", side_effect=AssertionError):
+        jit(lambda x, out: dist.all_gather_into_tensor(out, x, own))(anfold.arange(5), out := anfold.zeros(5).long())
+    assert out.tolist() == [0, 1, 2, 3, 4]
+
+
+def three_sums(x):
+    for factor in (1, 2, 3):
+        dist.all_reduce(x := x * factor)
+    return x
+
+
+@contextlib.contextmanager
+def first_rank_late(rank, action=lambda: None):
+    """It comes only once the others' kernels have stopped waiting and called Python, which then does `action`."""
+    from mpi4py import MPI
+
+    def hand_over(*arguments):
+        patch.stop()
+        MPI.COMM_WORLD.Barrier()
+        action()
+        MpiCommunicator.all_gather(*arguments)
+
+    patch = mock.patch.object(MpiCommunicator, "all_gather", hand_over)
+    patch.start() if rank else MPI.COMM_WORLD.Barrier()
+    yield
+
+
+@check
+def a_program_goes_on_after_waiting_for_a_late_rank(jit, rank, size):
+    table, envelopes = anfold.arange(200.0), dist.group.WORLD._communicator._envelopes if size > 1 else None
+    step = jit(lambda x: table[three_sums(x)])
+    for own in (1, 0, 1) if envelopes else ():
+        before = envelopes.count
+        with first_rank_late(rank):
+            assert step(anfold.tensor([own])).item() == own * 6 * size**3
+        assert envelopes.count == before + 3
+    if envelopes:
+        with first_rank_late(rank), pytest.raises(IndexError):
+            step(anfold.tensor([100]))
+
+
+@check
+def a_call_that_is_interrupted_at_the_hand_over_can_be_repeated(jit, rank, size):
+    step, x = jit(three_sums), anfold.tensor([rank + 1])
+    if size > 1:
+        with first_rank_late(rank, mock.Mock(side_effect=KeyboardInterrupt)):
+            if rank:
+                with pytest.raises(KeyboardInterrupt):
+                    step(x)
+            assert step(x).item() == 6 * size**2 * sum(range(size + 1))
 
 
 @check

@@ -5,11 +5,16 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from datetime import timedelta
+from unittest import mock
 
 import anfold
 from anfold import distributed as dist
 from anfold._core.backends import mpi_job
+from anfold._core.backends.cpu.exchange import GroupWord
+from anfold._core.backends.mpi import MpiCommunicator
+from anfold._core.ops.collectives import Call
 
 FOREVER = 3600
 
@@ -72,6 +77,30 @@ def is_interrupted_while_waiting(faulty):
 
     threading.Thread(target=press_once, daemon=True).start()
     step(anfold.ones(2))
+
+
+def goes_on_after_an_interrupted_hand_over(faulty):
+    if faulty:
+        time.sleep(FOREVER)
+    with mock.patch.object(MpiCommunicator, "all_gather", side_effect=KeyboardInterrupt), suppress(KeyboardInterrupt):
+        dist.all_reduce(anfold.ones(2))
+    dist.all_reduce(anfold.zeros(2))
+
+
+def goes_on_after_an_interrupt_between_two_rounds(faulty):
+    if faulty:
+        with mock.patch.object(Call, "elements", side_effect=KeyboardInterrupt), suppress(KeyboardInterrupt):
+            dist.all_reduce(anfold.ones(100_000))
+    dist.all_reduce(anfold.ones(100_000))
+
+
+def is_refused_by_mpi(faulty):
+    from mpi4py import MPI
+
+    dist.barrier()  # leaves envelopes that agree
+    if faulty:
+        dist.group.WORLD._communicator._envelopes._words[GroupWord.BYTE] = MPI.DATATYPE_NULL.handle
+    dist.barrier()
 
 
 def has_another_shape(faulty):

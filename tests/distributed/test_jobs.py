@@ -37,6 +37,9 @@ FAULTS = {
     "skips_backward": r"DistributedDataParallel.*gradient bucket 0\): rank 0 waited 5 s.*at \S*faults.py",
     "has_other_gradients": r"bucket 0\) on float32\[2\]\s+rank 1: .* on float32\[4\]\s+at \S*faults.py",
     "is_interrupted_while_waiting": r"in is_interrupted_while_waiting.*mpi\.py.*KeyboardInterrupt.*rank 0 failed",
+    "goes_on_after_an_interrupted_hand_over": r"all_reduce\(SUM\): collective 1 of its group was interrupted",
+    "goes_on_after_an_interrupt_between_two_rounds": r"after an earlier failure: KeyboardInterrupt.*rank 1 failed",
+    "is_refused_by_mpi": r"in is_refused_by_mpi.*MPI.Exception: .*datatype.*rank 1 failed",
     "has_another_shape": r"rank 0: all_reduce\(SUM\) on float32\[100000\]\s+rank 1: .* on float32\[100001\]",
     "hides_a_timeout": r"waited 1 s.*cannot be used after an earlier failure.*rank 0 failed",
 }

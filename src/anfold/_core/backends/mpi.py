@@ -1,34 +1,25 @@
-"""Collectives over MPI, checked and with a time limit.
-
-Every collective begins with the exchange of an envelope of fixed size, which holds the call's signature and, if they
-fit, its elements. MPI never sees a call on whose sizes the ranks disagree, and a small one takes a single round.
-A byte after the signature says whether the rank offers to leave the elements on its GPU, which takes all offers.
-"""
+"""Collectives over MPI, checked and with a time limit."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import itertools
 import os
 import time
 from collections.abc import Callable
 from typing import Any
 
+from anfold._core.backends.cpu.exchange import SPIN_SECONDS
+from anfold._core.backends.mpi_envelopes import Envelopes, head_of
 from anfold._core.backends.mpi_progress import Progress, Rounds
 from anfold._core.ops.collectives import Call
 from anfold._core.support import interrupts
 from anfold._core.support.errors import Source, error, user_line
 
-SIGNATURE_BYTES = 191
-HEAD_BYTES = SIGNATURE_BYTES + 1
-MOST_ENCLOSED_BYTES = 4096  # sending this much more costs less than a second round
-MOST_ENVELOPES_BYTES = 64 << 10  # what a rank receives in all, however large the group
-QUICK_POLLS = 16  # enough for the rank that comes last, whose time is everyone's
-SPIN_SECONDS = 0.02  # ranks in step arrive within this; a longer wait leaves the core to others
 NAP_SECONDS = 0.0002
 SKIPPED = "Another rank has skipped it, or needs a longer timeout in init_process_group"
+CLOSING = "destroy_process_group"
 FAREWELL = "no more collectives, since it is exiting or has destroyed the group"
 
 
@@ -46,13 +37,7 @@ class MpiCommunicator:
         self.link: Any = None  # NCCL's communicator, once there is one
         self._failure: str | None = None  # why the ranks can never get back in step
         self._mpi, self._handle = mpi, handle
-        self._room = min(MOST_ENCLOSED_BYTES, MOST_ENVELOPES_BYTES // self.size)
-        self._sent = memoryview(bytearray(HEAD_BYTES + self._room))
-        self._received = memoryview(bytearray(self.size * len(self._sent)))
-        envelopes = [self._received[start:] for start in range(0, len(self._received), len(self._sent))]
-        self._heads = [envelope[:HEAD_BYTES] for envelope in envelopes]
-        self._contents = [envelope[HEAD_BYTES:] for envelope in envelopes]
-        self._count = 0
+        self._envelopes = Envelopes(mpi, handle)
         self._request: Any = None  # keeps the buffers of a call that was given up, to which MPI may still write
         self._closed = False
         self._children: list[MpiCommunicator] = []
@@ -60,24 +45,16 @@ class MpiCommunicator:
         self._source: Source | None = None  # the line that the errors of a started sum point at
 
     def all_gather(self, call: Call, x: memoryview, out: memoryview) -> None:
-        if self._enclose(call, x):
-            length = len(x)
-            for rank, contents in enumerate(self._contents):
-                out[rank * length : (rank + 1) * length] = contents[:length]
-        else:
-            self._wait(call.label, self._handle.Iallgather(x, out))
+        self._run(call.label, self._gather(call, x, out))
+
+    def kernel_details(self, call: Call) -> tuple[int, ...] | None:
+        return self._envelopes.kernel_details(head_of(call.text), call.type.nbytes)
 
     def broadcast(self, call: Call, x: memoryview, out: memoryview, root: int) -> None:
-        if self._enclose(call, x):
-            out[:] = self._contents[root][: len(x)]
-            return
-        if self.rank == root:
-            out[:] = x
-        self._wait(call.label, self._handle.Ibcast(out, root))
+        self._run(call.label, self._broadcast(call, x, out, root))
 
     def scatter_sum(self, call: Call, x: memoryview, out: memoryview) -> None:
-        self._run(call.label, self._agree(call.label, call.text))
-        self._wait(call.label, self._handle.Ireduce_scatter_block(call.elements(x), call.elements(out), self._mpi.SUM))
+        self._run(call.label, self._scatter_sum(call, x, out))
 
     def all_sum(self, call: Call, x: memoryview, out: memoryview) -> None:
         self._run(call.label, self._sum(call, x, out))
@@ -85,6 +62,7 @@ class MpiCommunicator:
     def start_sum(self, call: Call, x: memoryview, out: memoryview) -> None:
         self._check_usable(call.label)
         self._source = user_line()
+        self._envelopes.forbid_kernel()  # only Python can tell when they are free again
         self._started.start(self._mpi.buffer(out).address, self._sum(call, x, out))
 
     def finish_sum(self, call: Call, out: memoryview) -> None:
@@ -95,36 +73,17 @@ class MpiCommunicator:
 
         No offer is made for elements that fit into the envelope, which must travel anyway.
         """
-        if not self.uses_nccl or call.type.nbytes <= self._room:
+        if not self.uses_nccl or call.type.nbytes <= self._envelopes.room:
             return False
-        self._drain(call.label)
-        self._check_usable(call.label)
-        self._wait(call.label, self._post(_head(call.text, offers=True)))
-        self._compare(call.label, call.text)
-        taken = all(head[-1] for head in self._heads)
-        self._count -= not taken
+        self._run(call.label, self._exchange(call.label, head_of(call.text, offers=True)))
+        taken = all(self._envelopes.offers())
+        if not taken:
+            self._envelopes.uncount()
         return taken
-
-    def _sum(self, call: Call, x: memoryview, out: memoryview) -> Rounds:
-        """Each element is added up by one rank, so all get the same bits, which MPI's all-reduce does not promise."""
-        yield from self._agree(call.label, call.text)
-        totals = call.elements(out)
-        starts = [totals.size * rank // self.size for rank in range(self.size + 1)]
-        counts = [end - start for start, end in itertools.pairwise(starts)]
-        share = totals[starts[self.rank] : starts[self.rank + 1]]
-        yield self._handle.Ireduce_scatter(call.elements(x), share, counts, self._mpi.SUM)
-        yield self._handle.Iallgatherv(self._mpi.IN_PLACE, [totals, counts])
-
-    def _drain(self, label: str) -> None:
-        """End what was started, even by a program that has failed since. A failure is kept for the next call."""
-        if self._started.pending and self._failure is None:
-            with contextlib.suppress(DistError):
-                self.wait(label, self._started.is_done, SKIPPED)
-        self._source = None
 
     def subgroup(self, label: str, ranks: tuple[int, ...], timeout: float) -> MpiCommunicator | None:
         """A communicator for those of the members that are in `ranks`. All members call this."""
-        self._run(label, self._agree(label, label))  # so all have arrived, and the blocking call cannot hang
+        self._run(label, self._exchange(label, head_of(label)))  # so all have arrived, and `Split` cannot hang
         member = self.ranks[self.rank] in ranks
         handle = self._handle.Split(0 if member else self._mpi.UNDEFINED, self.rank)
         if not member:
@@ -137,10 +96,11 @@ class MpiCommunicator:
         """Tell the others, without waiting, so that one who expects another collective gets an error at once."""
         for child in self._children:
             child.close()
-        self._drain("destroy_process_group")
+        self._drain(CLOSING)
         self._started.close()
+        self._envelopes.forbid_kernel()
         if not self._closed and self._failure is None:
-            self._request = self._post(_head(FAREWELL))
+            self._request = self._post(CLOSING, head_of(FAREWELL))
         self._closed = True
 
     def is_closed_by_all(self) -> bool:
@@ -148,31 +108,95 @@ class MpiCommunicator:
         if self._failure is not None:
             raise DistError(self._failure)
         if done := bool(self._request.Test()):
-            self._compare("exit", FAREWELL)
+            self._compare("exit")
             if self.link is not None:  # only now is it certain that no rank waits for what this one has sent
                 self.link.close()
         return all([done, *[child.is_closed_by_all() for child in self._children]])
 
-    def _enclose(self, call: Call, x: memoryview) -> bool:
-        """Agree on the call, and say whether `x` was small enough to travel in the envelope."""
-        fits = len(x) <= self._room
-        self._run(call.label, self._agree(call.label, call.text, x if fits else b""))
-        return fits
+    def wait(self, label: str, is_done: Callable[[], bool], advice: str) -> None:
+        """Poll until the time limit. Whatever ends the wait early leaves the ranks out of step for good."""
+        start = time.monotonic()
+        try:
+            while not is_done():
+                interrupts.deliver()
+                waited = time.monotonic() - start
+                if waited > self.timeout:
+                    place = f"collective {self._envelopes.count} of its group"
+                    raise self._error(
+                        label, f"rank {self.ranks[self.rank]} waited {self.timeout:g} s in {place}. {advice}"
+                    )
+                os.sched_yield() if waited < SPIN_SECONDS else time.sleep(NAP_SECONDS)
+        except BaseException as cause:
+            self._fail(str(cause) or repr(cause))
+            raise
+
+    def give_up(self, label: str, message: str) -> DistError:
+        """The error for a failure after which the group cannot be used."""
+        self._fail(message)
+        return self._error(label, message)
+
+    def _gather(self, call: Call, x: memoryview, out: memoryview) -> Rounds:
+        enclosed = len(x) <= self._envelopes.room
+        yield from self._agree(call, x if enclosed else b"")
+        if enclosed:
+            out[:] = b"".join(self._envelopes.contents(len(x)))
+        else:
+            yield self._handle.Iallgather(x, out)
+
+    def _broadcast(self, call: Call, x: memoryview, out: memoryview, root: int) -> Rounds:
+        enclosed = len(x) <= self._envelopes.room
+        yield from self._agree(call, x if enclosed else b"")
+        if enclosed:
+            out[:] = self._envelopes.contents(len(x))[root]
+            return
+        if self.rank == root:
+            out[:] = x
+        yield self._handle.Ibcast(out, root)
+
+    def _scatter_sum(self, call: Call, x: memoryview, out: memoryview) -> Rounds:
+        yield from self._agree(call)
+        yield self._handle.Ireduce_scatter_block(call.elements(x), call.elements(out), self._mpi.SUM)
+
+    def _sum(self, call: Call, x: memoryview, out: memoryview) -> Rounds:
+        """Each element is added up by one rank, so all get the same bits, which MPI's all-reduce does not promise."""
+        yield from self._agree(call)
+        totals = call.elements(out)
+        starts = [totals.size * rank // self.size for rank in range(self.size + 1)]
+        counts = [end - start for start, end in itertools.pairwise(starts)]
+        share = totals[starts[self.rank] : starts[self.rank + 1]]
+        yield self._handle.Ireduce_scatter(call.elements(x), share, counts, self._mpi.SUM)
+        yield self._handle.Iallgatherv(self._mpi.IN_PLACE, [totals, counts])
+
+    def _agree(self, call: Call, contents: memoryview | bytes = b"") -> Rounds:
+        """Check that all ranks make this call."""
+        yield from self._exchange(call.label, head_of(call.text), contents)
+        if any(self._envelopes.offers()):  # those whose offer failed come again
+            self._envelopes.uncount()
+            yield from self._exchange(call.label, head_of(call.text), contents)
+
+    def _exchange(self, label: str, head: bytes, contents: memoryview | bytes = b"") -> Rounds:
+        self._check_usable(label)
+        yield self._post(label, head, contents)
+        self._compare(label)
 
     def _run(self, label: str, rounds: Rounds) -> None:
         self._drain(label)
-        for request in rounds:
-            self._wait(label, request)
+        try:
+            for self._request in rounds:
+                self.wait(label, self._request.Test, SKIPPED)
+            self._request = None
+        except DistError:  # after most disagreements the ranks are still in step
+            raise
+        except BaseException as cause:  # between two rounds, where the others have gone on
+            self._fail(str(cause) or repr(cause))
+            raise
 
-    def _agree(self, label: str, text: str, contents: memoryview | bytes = b"") -> Rounds:
-        """Check that all ranks make the call that `text` describes."""
-        self._check_usable(label)
-        self._sent[HEAD_BYTES : HEAD_BYTES + len(contents)] = contents
-        yield self._post(head := _head(text))
-        while b"".join(self._heads) != head * self.size:
-            self._compare(label, text)
-            self._count -= 1  # only the offers differ, and those whose offer failed come again
-            yield self._post(head)
+    def _drain(self, label: str) -> None:
+        """End what was started, even by a program that has failed since. A failure is kept for the next call."""
+        if self._started.pending and self._failure is None:
+            with contextlib.suppress(DistError):
+                self.wait(label, self._started.is_done, SKIPPED)
+        self._source = None
 
     def _check_usable(self, label: str) -> None:
         if self._failure is not None:
@@ -180,65 +204,28 @@ class MpiCommunicator:
         if self._closed:
             raise self._error(label, "its process group has been destroyed")
 
-    def _post(self, head: bytes) -> Any:
-        self._count += 1
-        self._sent[:HEAD_BYTES] = head
-        return self._handle.Iallgather(self._sent, self._received)
+    def _post(self, label: str, head: bytes, contents: memoryview | bytes = b"") -> Any:
+        if (request := self._envelopes.post(head, contents)) is None:
+            raise self.give_up(label, f"collective {self._envelopes.count} of its group was interrupted")
+        return request
 
-    def _compare(self, label: str, text: str) -> None:
-        signatures = [bytes(head[:-1]) for head in self._heads]
-        if set(signatures) == {_head(text)[:-1]}:
+    def _compare(self, label: str) -> None:
+        signatures = self._envelopes.signatures()
+        if len(set(signatures)) == 1:
             return
         callers: dict[str, list[int]] = {}
         for rank, each in zip(self.ranks, signatures):
             callers.setdefault(each.decode().rstrip(), []).append(rank)
         calls = "".join(f"\n  rank {', '.join(map(str, ranks))}: {call}" for call, ranks in callers.items())
-        failure = self._error(label, f"the ranks disagree about collective {self._count} of their group:{calls}")
-        if FAREWELL in callers:
-            self._failure = str(failure)
-        raise failure
+        message = f"the ranks disagree about collective {self._envelopes.count} of their group:{calls}"
+        raise self.give_up(label, message) if FAREWELL in callers else self._error(label, message)
 
-    def _wait(self, label: str, request: Any) -> None:
-        self._request = request
-        self.wait(label, request.Test, SKIPPED)
-        self._request = None
-
-    def wait(self, label: str, is_done: Callable[[], bool], advice: str) -> None:
-        """Poll until the time limit. Whatever ends the wait early leaves the ranks out of step for good."""
-        try:
-            for _ in range(QUICK_POLLS):
-                if is_done():
-                    return
-            start = time.monotonic()
-            while not is_done():
-                interrupts.deliver()
-                waited = time.monotonic() - start
-                if waited > self.timeout:
-                    place = f"collective {self._count} of its group"
-                    raise self._error(
-                        label, f"rank {self.ranks[self.rank]} waited {self.timeout:g} s in {place}. {advice}"
-                    )
-                os.sched_yield() if waited < SPIN_SECONDS else time.sleep(NAP_SECONDS)
-        except BaseException as cause:
-            self._failure = str(cause) or repr(cause)
-            raise
-
-    def give_up(self, label: str, message: str) -> DistError:
-        """The error for a failure after which the group cannot be used."""
+    def _fail(self, message: str) -> None:
         self._failure = self._failure or message
-        return self._error(label, message)
+        self._envelopes.forbid_kernel()
 
     def _error(self, label: str, message: str) -> DistError:
         return error(DistError, label, message, self._source)
-
-
-@functools.lru_cache(maxsize=4096)
-def _head(text: str, offers: bool = False) -> bytes:
-    signature = text.encode("ascii", "replace")
-    if len(signature) > SIGNATURE_BYTES:
-        digest = b"... #" + hashlib.blake2b(signature, digest_size=8).hexdigest().encode()
-        signature = signature[: SIGNATURE_BYTES - len(digest)] + digest
-    return signature.ljust(SIGNATURE_BYTES) + bytes([offers])
 
 
 class Alone:
@@ -253,6 +240,9 @@ class Alone:
 
     def finish_sum(self, call: Call, out: memoryview) -> None:
         pass
+
+    def kernel_details(self, call: Call) -> None:
+        return None
 
     def close(self) -> None:
         pass

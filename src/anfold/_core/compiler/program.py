@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import array
-import ctypes
 import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from anfold._core.backends.arrays import Array, Form, form_of
-from anfold._core.backends.cpu.arguments import FAILED_CHECK, FAILED_VALUE, place_of
+from anfold._core.backends.cpu.arguments import FAILED_CHECK, FAILED_VALUE
+from anfold._core.backends.cpu.host_calls import HostCall, HostMemory, shortcut
 from anfold._core.backends.cpu.machine_code import generate, load_kernels
 from anfold._core.backends.cpu.pool import scratch
-from anfold._core.backends.cpu.tables import Table
+from anfold._core.backends.cpu.tables import Detour, Table
 from anfold._core.backends.memory import GuardedBuffer, allocate
 from anfold._core.ir.op import Op
-from anfold._core.ir.types import TensorType
-from anfold._core.loops.launches import PAUSE_COST, Band, Launch, Operand, Plan, Storage
-from anfold._core.ops.control import Host
+from anfold._core.loops.launches import PAUSE_COST, Band, Launch, Plan, Storage
 from anfold._core.passes.cluster import Refusal
 from anfold._core.passes.plan_memory import unused_ranges
 from anfold._core.support import interrupts
@@ -49,8 +47,8 @@ class Program:
         # Loaded at once, so that they compile side by side whichever table they are in.
         load_kernels(each.kernel for each in plan.launches if not isinstance(each.kernel, Op))
         self._steps = list(_steps(plan, {plan.inputs[place] for place in donated}))
-        self._host_spans = _host_spans(plan)
-        self._timed_steps: list[Table | _HostCall] = []  # one for each band, made when a profiler first asks
+        self._host_memory = HostMemory(plan)
+        self._timed_steps: list[Table | HostCall] = []  # one for each band, made when a profiler first asks
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         buffers = [allocate(nbytes) for nbytes in self._buffer_bytes]
@@ -62,18 +60,21 @@ class Program:
             addresses += [each.buffer.address + each.offset for each in inputs]
             addresses += [buffer.address for buffer in buffers]
             bases = array.array("q", addresses)
-            if self._host_spans:
-                owner = arena, buffers, inputs
-                memories = {base: _memory(span, addresses[base], owner) for base, span in self._host_spans.items()}
+            if self._host_memory.spans:
+                memories = self._host_memory.open(addresses, (arena, buffers, inputs))
             for step in self._observed_steps() if observers else self._steps:
                 if isinstance(step, Table):
                     pool = step.pool
                     if pool.threads < step.threads:
                         pool.grow(step.threads)
                     pool.run(step.address, bases.buffer_info()[0], scratch.address)
-                    if bases[FAILED_CHECK]:
-                        check, source = step.checks[bases[FAILED_CHECK] - 1]
-                        raise error(check.kind, check.op, check.message.format(bases[FAILED_VALUE]), source)
+                    while bases[FAILED_CHECK]:
+                        failed, bases[FAILED_CHECK] = step.checks[bases[FAILED_CHECK] - 1], 0
+                        if not isinstance(failed, Detour):
+                            check, source = failed
+                            raise error(check.kind, check.op, check.message.format(bases[FAILED_VALUE]), source)
+                        failed.call(memories)
+                        pool.run(step.address + failed.offset, bases.buffer_info()[0], scratch.address)
                 elif step is None:
                     interrupts.deliver()
                 else:
@@ -90,11 +91,11 @@ class Program:
     def source_of(self, launch: Launch) -> str:
         return "" if isinstance(launch.kernel, Op) else str(generate(launch.kernel))
 
-    def _observed_steps(self) -> Iterator[Table | _HostCall]:
+    def _observed_steps(self) -> Iterator[Table | HostCall]:
         """The steps band by band, each timed while the caller runs it."""
         bands = self.plan.bands
         if not self._timed_steps:
-            self._timed_steps = [_HostCall(b.launches[0]) if _is_on_host(b) else Table([b], True) for b in bands]
+            self._timed_steps = [HostCall(b.launches[0]) if _is_on_host(b) else Table([b], True) for b in bands]
         for band, step in zip(bands, self._timed_steps):
             start = time.perf_counter_ns()
             yield step
@@ -104,7 +105,7 @@ class Program:
                 observer.ran(self.plan, start, shares)
 
 
-def _steps(plan: Plan, state: set[Storage]) -> Iterator[Table | _HostCall | None]:
+def _steps(plan: Plan, state: set[Storage]) -> Iterator[Table | HostCall | None]:
     """Native calls, ops for the host, and None wherever Ctrl-C may stop a call, which has changed no `state` yet."""
     cost, untouched = 0, True
     for on_host, group in itertools.groupby(plan.bands, _is_on_host):
@@ -116,7 +117,7 @@ def _steps(plan: Plan, state: set[Storage]) -> Iterator[Table | _HostCall | None
             cost += sum(launch.cost for launch in band.launches)
             untouched = untouched and state.isdisjoint(o.storage for x in band.launches for o in x.operands if o.writes)
             if on_host:
-                yield _HostCall(band.launches[0])
+                yield HostCall(band.launches[0])
             else:
                 bands.append(band)
         if bands:
@@ -124,37 +125,4 @@ def _steps(plan: Plan, state: set[Storage]) -> Iterator[Table | _HostCall | None
 
 
 def _is_on_host(band: Band) -> bool:
-    return isinstance(band.launches[0].kernel, Op)
-
-
-class _HostCall:
-    """Runs an op in Python, on parts of the memory at a call's bases."""
-
-    def __init__(self, launch: Launch) -> None:
-        assert isinstance(launch.kernel, Host)
-        inputs, outputs = ([o for o in launch.operands if o.writes is side] for side in (False, True))
-        self._run = launch.kernel.bind(tuple(TensorType(o.storage.dtype, o.layout.shape) for o in inputs if o.storage))
-        self._inputs, self._outputs = list(map(_bytes_of, inputs)), list(map(_bytes_of, outputs))
-
-    def __call__(self, memories: Mapping[int, memoryview]) -> None:
-        self._run([memories[b][part] for b, part in self._inputs], [memories[b][part] for b, part in self._outputs])
-
-
-def _bytes_of(operand: Operand) -> tuple[int, slice]:
-    assert operand.storage is not None
-    base, start = place_of(operand)
-    return base, slice(start, start + operand.layout.size * operand.storage.dtype.itemsize)
-
-
-def _host_spans(plan: Plan) -> dict[int, type[ctypes.Array[ctypes.c_char]]]:
-    """For each base that an op for the host uses, a type that reaches as far as it does."""
-    ends: dict[int, int] = {}
-    for base, part in (_bytes_of(o) for each in plan.launches if isinstance(each.kernel, Op) for o in each.operands):
-        ends[base] = max(ends.get(base, 0), part.stop)
-    return {base: ctypes.c_char * end for base, end in ends.items()}
-
-
-def _memory(span: type[ctypes.Array[ctypes.c_char]], address: int, owner: object) -> memoryview:
-    memory: Any = span.from_address(address)
-    memory.owner = owner  # work that was started may outlast a call that fails
-    return memoryview(memory).cast("B")
+    return isinstance(band.launches[0].kernel, Op) and shortcut(band.launches[0]) is None

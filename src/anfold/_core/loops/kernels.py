@@ -75,7 +75,12 @@ class Branch:
     """Runs one of two programs, by its first operand, on the operands after it."""
 
 
-Kernel: TypeAlias = Nest | Multiply | Pack | Sort | Branch
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """Gathers a small first operand from all ranks into the second."""
+
+
+Kernel: TypeAlias = Nest | Multiply | Pack | Sort | Branch | Exchange
 
 
 def variation(nest: Nest) -> list[int]:

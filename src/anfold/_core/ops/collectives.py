@@ -39,6 +39,9 @@ class Communicator(Protocol):
 
     def all_gather(self, call: Call, x: memoryview, out: memoryview) -> None: ...
 
+    def kernel_details(self, call: Call) -> tuple[int, ...] | None:
+        """What the exchange kernel needs in order to stand in for `all_gather`, if it can."""
+
     def broadcast(self, call: Call, x: memoryview, out: memoryview, root: int) -> None: ...
 
     def scatter_sum(self, call: Call, x: memoryview, out: memoryview) -> None: ...

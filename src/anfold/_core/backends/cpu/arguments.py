@@ -59,7 +59,7 @@ class Arguments:
         thread_offset, unit = self.function.parameters[7:]
         slab = self.field(operand, SLAB)
         offset = self.field(operand, OFFSET) + slab.ne(0).select(thread_offset - unit * slab, 0)
-        return self.bases.at(I64, self.field(operand, SLOT)).load(POINTER).at(I8, offset)
+        return self.bases.pointer(self.field(operand, SLOT)).at(I8, offset)
 
     def first_check(self) -> Register:
         return self.words[self._details - 1]

@@ -215,6 +215,10 @@ class Register:
     def __setitem__(self, index: Like, value: Like) -> None:
         self.at(I64, index).store(self.function.word(value))
 
+    def pointer(self, index: Like) -> Register:
+        """The word at this pointer, as an address."""
+        return self.at(I64, index).load(POINTER)
+
     def prefetch(self) -> None:
         """Ask for the cache line at this pointer, which need not be valid."""
         function = self.function

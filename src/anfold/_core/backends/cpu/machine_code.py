@@ -17,13 +17,14 @@ import llvmlite.binding as llvm
 from anfold._core.backends import kernel_cache
 from anfold._core.backends.cpu.arguments import ENTRY
 from anfold._core.backends.cpu.builder import Module
+from anfold._core.backends.cpu.exchange import generate_exchange
 from anfold._core.backends.cpu.multiply import generate_multiply
 from anfold._core.backends.cpu.nests import generate_nest
 from anfold._core.backends.cpu.pack import generate_pack
 from anfold._core.backends.cpu.scheduler import generate_branch
 from anfold._core.backends.cpu.sort import generate_sort
 from anfold._core.backends.cpu.target import Processor, host
-from anfold._core.loops.kernels import Kernel, Multiply, Nest, Pack, Sort
+from anfold._core.loops.kernels import Exchange, Kernel, Multiply, Nest, Pack, Sort
 from anfold._core.support.counters import counters
 from anfold._core.support.lru import LruCache
 from anfold._core.support.settings import settings
@@ -174,6 +175,8 @@ def generate(kernel: Kernel, processor: Processor = host) -> Module:
         generate_pack(module, kernel, processor)
     elif isinstance(kernel, Sort):
         generate_sort(module, kernel)
+    elif isinstance(kernel, Exchange):
+        generate_exchange(module)
     else:
         generate_branch(module)
     return module

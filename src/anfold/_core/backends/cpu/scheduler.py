@@ -64,8 +64,10 @@ def generate_scheduler(module: Module, processor: Processor) -> None:
     _work(module.function("work", VOID, [POINTER, POINTER, I64]), processor)
 
 
-def _pointer(words: Register, index: int) -> Register:
-    return words.at(I64, index).load(POINTER)
+def nanoseconds(function: Function) -> Register:
+    now = function.reserve(I64, 2)
+    function.call("clock_gettime", I32, function.constant(I32, time.CLOCK_MONOTONIC), now)
+    return now[0] * 10**9 + now[1]
 
 
 def _task(function: Function) -> None:
@@ -80,7 +82,7 @@ def _task(function: Function) -> None:
         column_end = (column + band[BandWord.COLUMN_GRAIN]).at_most(stage[StageWord.COLUMNS])
         _clock(band, stage, "sub")
         function.call(
-            _pointer(stage, StageWord.KERNEL),
+            stage.pointer(StageWord.KERNEL),
             VOID,
             *(stage.at(I64, StageWord.HEADER), bases, scratch),
             *(unit * rows, rows.ne(0).select(unit_end * rows, stage[StageWord.ROWS])),
@@ -94,14 +96,12 @@ def _task(function: Function) -> None:
 def _clock(band: Register, stage: Register, operation: str) -> None:
     function = band.function
     with function.when(band[BandWord.TIMED].ne(0)):
-        now = function.reserve(I64, 2)
-        function.call("clock_gettime", I32, function.constant(I32, time.CLOCK_MONOTONIC), now)
-        stage.at(I64, StageWord.NANOSECONDS).update_atomic(operation, now[0] * 10**9 + now[1])
+        stage.at(I64, StageWord.NANOSECONDS).update_atomic(operation, nanoseconds(function))
 
 
 def _claim(function: Function) -> None:
     pool, scratch, thread = function.parameters
-    band, bases = _pointer(pool, PoolWord.BAND), _pointer(pool, PoolWord.BASES)
+    band, bases = pool.pointer(PoolWord.BAND), pool.pointer(PoolWord.BASES)
     threads, tasks = band[BandWord.THREADS], band[BandWord.TASKS]
     with function.when(thread < threads), function.loop(0, threads) as step, function.repeat() as again:
         owner = (thread + step) % threads
@@ -151,7 +151,7 @@ def _share(function: Function, processor: Processor) -> None:
 def _run(function: Function) -> None:
     """A caller that finds the pool busy with another caller's job does all the tasks itself."""
     table, bases, scratch = function.parameters
-    pool, cursor = _pointer(table, TableWord.POOL), Variable(table.at(I64, TableWord.HEADER))
+    pool, cursor = table.pointer(TableWord.POOL), Variable(table.at(I64, TableWord.HEADER))
     with function.loop(0, table[TableWord.BANDS]):
         band, busy = cursor.get(), pool.at(I64, PoolWord.BUSY)
         shared = Variable(band[BandWord.THREADS] > 1)
@@ -202,9 +202,9 @@ def generate_branch(module: Module) -> None:
     with function.loop(0, words[0]) as number:
         operand = words.at(I64, number * OPERAND_WORDS + 5)
         inner[number + (ARENA - 1)] = bases[operand[SLOT]] + operand[OFFSET]
-    side = words.at(I64, _pointer(inner, ARENA - 1).load(I8).ne(0).select(1, 3))
-    table = _pointer(side, 0)
+    side = words.at(I64, inner.pointer(ARENA - 1).load(I8).ne(0).select(1, 3))
+    table = side.pointer(0)
     inner[FAILED_CHECK] = 0
-    function.call(_pointer(table, TableWord.RUN), VOID, table, inner, arguments.scratch)
+    function.call(table.pointer(TableWord.RUN), VOID, table, inner, arguments.scratch)
     with function.when(inner[FAILED_CHECK].ne(0)):
         bases[FAILED_CHECK], bases[FAILED_VALUE] = inner[FAILED_CHECK] + side[1], inner[FAILED_VALUE]

@@ -2,8 +2,10 @@
 
 import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from anfold._core.backends.cpu.arguments import OPERAND_WORDS, encode
+from anfold._core.backends.cpu.host_calls import HostCall, shortcut
 from anfold._core.backends.cpu.machine_code import load_kernels
 from anfold._core.backends.cpu.pool import the_pool
 from anfold._core.backends.cpu.scheduler import BandWord, StageWord, TableWord
@@ -15,20 +17,35 @@ from anfold._core.support.errors import Source
 ALL_COLUMNS = 1 << 60
 
 
+class Detour(NamedTuple):
+    """What to do when a shortcut fails: make `call`, and go on with the table at `offset` bytes from this one."""
+
+    call: HostCall
+    offset: int
+
+
 class Table:
-    """Bands that run in one native call. A failed check is reported as its place in `checks`, counted from one."""
+    """Bands that run in one native call. A failed check is reported as its place in `checks`, counted from one.
+
+    An op for the host can be among them if it has a shortcut.
+    """
 
     def __init__(self, bands: Sequence[Band], timed: bool = False) -> None:
         self.timed = timed
         self.pool = the_pool()
-        self.checks: list[tuple[Check, Source | None]] = []
+        self.checks: list[tuple[Check, Source | None] | Detour] = []
         self.threads = max((band.threads for band in bands), default=1)
-        kernels = [launch.kernel for band in bands for launch in band.launches if not isinstance(launch.kernel, Op)]
+        native = [Band([launch]) if (launch := shortcut(band.launches[0])) else band for band in bands]
+        kernels = [launch.kernel for band in native for launch in band.launches if not isinstance(launch.kernel, Op)]
         self._libraries = load_kernels(kernels)  # these and the branches' tables have their addresses among the words
         self._branch_tables: list[Table] = []
-        self._words = array.array("q", [len(bands), self.pool.address, self.pool.run_address])
-        for band in bands:
-            self._words.extend(self._band(band))
+        self._words = array.array("q", self._header(len(bands)))
+        for done, (band, original) in enumerate(zip(native, bands), 1):
+            rest = [] if band is original else self._header(len(bands) - done)
+            self._words.extend(self._band(band, rest))
+            if rest:
+                offset = (len(self._words) - len(rest)) * self._words.itemsize
+                self.checks.append(Detour(HostCall(original.launches[0]), offset))
         self.address = self._words.buffer_info()[0]
 
     def take_times(self) -> list[int]:
@@ -40,8 +57,12 @@ class Table:
             stage += self._words[stage + StageWord.WORDS]
         return times
 
-    def _band(self, band: Band) -> list[int]:
-        stages = [word for launch in band.launches for word in self._stage(launch, band.units)]
+    def _header(self, bands: int) -> list[int]:
+        return [bands, self.pool.address, self.pool.run_address]
+
+    def _band(self, band: Band, rest: list[int]) -> list[int]:
+        """A band that ends in the header `rest` makes a table of the bands after it."""
+        stages = [word for launch in band.launches for word in self._stage(launch, band.units)] + rest
         columns = (band.column_tasks, band.column_grain or ALL_COLUMNS)
         header = (len(band.launches), band.tasks, band.threads, band.units, band.grain, *columns, band.private_bytes)
         return [BandWord.HEADER + len(stages), *header, self.timed, *stages]
