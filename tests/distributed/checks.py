@@ -130,6 +130,18 @@ def collectives_write_through_views_and_into_parameters(jit, rank, size):
 
 
 @check
+def collectives_read_parts_of_flipped_tensors(jit, rank, size):
+    @jit
+    def gather(flipped, out):
+        dist.all_gather_into_tensor(out, flipped.flip(0)[2:])
+
+    for length in (5, LARGE):
+        data, out = per_rank(length), anfold.empty(size, length - 2)
+        gather(data[rank].flip(0), out)
+        assert anfold.equal(out, data[:, 2:])
+
+
+@check
 def collectives_are_neither_merged_dropped_nor_reordered(jit, rank, size):
     other = dist.new_group()
 
@@ -225,6 +237,9 @@ def a_program_goes_on_after_waiting_for_a_late_rank(jit, rank, size):
             assert step(anfold.tensor([own])).item() == own * 6 * size**3
         assert envelopes.count == before + 3
     if envelopes:
+        with first_rank_late(rank), anfold.profiler.profile() as profiler:
+            assert step(anfold.tensor([1])).item() == 6 * size**3
+        assert "all_gather" in profiler.key_averages().table()
         with first_rank_late(rank), pytest.raises(IndexError):
             step(anfold.tensor([100]))
 

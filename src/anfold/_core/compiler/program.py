@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from anfold._core.backends.arrays import Array, Form, form_of
 from anfold._core.backends.cpu.arguments import FAILED_CHECK, FAILED_VALUE
-from anfold._core.backends.cpu.host_calls import HostCall, HostMemory, shortcut
+from anfold._core.backends.cpu.host_calls import HostCall, shortcut
 from anfold._core.backends.cpu.machine_code import generate, load_kernels
 from anfold._core.backends.cpu.pool import scratch
 from anfold._core.backends.cpu.tables import Detour, Table
@@ -47,7 +47,6 @@ class Program:
         # Loaded at once, so that they compile side by side whichever table they are in.
         load_kernels(each.kernel for each in plan.launches if not isinstance(each.kernel, Op))
         self._steps = list(_steps(plan, {plan.inputs[place] for place in donated}))
-        self._host_memory = HostMemory(plan)
         self._timed_steps: list[Table | HostCall] = []  # one for each band, made when a profiler first asks
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
@@ -60,8 +59,6 @@ class Program:
             addresses += [each.buffer.address + each.offset for each in inputs]
             addresses += [buffer.address for buffer in buffers]
             bases = array.array("q", addresses)
-            if self._host_memory.spans:
-                memories = self._host_memory.open(addresses, (arena, buffers, inputs))
             for step in self._observed_steps() if observers else self._steps:
                 if isinstance(step, Table):
                     pool = step.pool
@@ -73,12 +70,12 @@ class Program:
                         if not isinstance(failed, Detour):
                             check, source = failed
                             raise error(check.kind, check.op, check.message.format(bases[FAILED_VALUE]), source)
-                        failed.call(memories)
+                        failed.call(addresses, (arena, buffers, inputs))
                         pool.run(step.address + failed.offset, bases.buffer_info()[0], scratch.address)
                 elif step is None:
                     interrupts.deliver()
                 else:
-                    step(memories)
+                    step(addresses, (arena, buffers, inputs))
         results = []
         for slot, offset, form in self._outputs:
             if slot >= len(inputs):

@@ -114,7 +114,7 @@ class Host(Op):
         """The function that fills the outputs from inputs of these types.
 
         It gets the row-major bytes of each, which are theirs only while it runs. Work that goes on after that must be
-        ended by a later op with the same operands. The kernels before it have driven Python out of the processor's
-        caches, which makes it many times slower than usual, so do here whatever can be done once.
+        ended by a later op with the same operands. It runs after kernels have driven the interpreter out of the
+        processor's caches, so do here whatever can be done once.
         """
         raise NotImplementedError

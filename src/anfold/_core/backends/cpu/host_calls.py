@@ -1,46 +1,28 @@
 """Runs the ops of a plan that need Python."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from anfold._core.backends.cpu.arguments import place_of
 from anfold._core.ir.types import TensorType, Types
 from anfold._core.loops.kernels import Exchange
-from anfold._core.loops.launches import Launch, Operand, Plan
+from anfold._core.loops.launches import Launch, Operand
 from anfold._core.ops.collectives import AllGather, Call
 from anfold._core.ops.control import Host
 
 
 class HostCall:
+    """Runs an op in Python, on views of a call's buffers."""
+
     def __init__(self, launch: Launch) -> None:
         assert isinstance(launch.kernel, Host)
         inputs, outputs = _sides(launch)
         self._run = launch.kernel.bind(_types(inputs))
-        self._inputs, self._outputs = list(map(_bytes_of, inputs)), list(map(_bytes_of, outputs))
+        self._inputs, self._outputs = list(map(_viewer, inputs)), list(map(_viewer, outputs))
 
-    def __call__(self, memories: Mapping[int, memoryview]) -> None:
-        self._run([memories[b][part] for b, part in self._inputs], [memories[b][part] for b, part in self._outputs])
-
-
-class HostMemory:
-    """Opens to Python the bases that a plan's ops for the host use."""
-
-    def __init__(self, plan: Plan) -> None:
-        ends: dict[int, int] = {}
-        for launch in plan.launches:
-            for base, part in map(_bytes_of, launch.operands if isinstance(launch.kernel, Host) else ()):
-                ends[base] = max(ends.get(base, 0), part.stop)
-        self.spans = {base: ctypes.c_char * end for base, end in ends.items()}
-
-    def open(self, addresses: Sequence[int], owner: object) -> dict[int, memoryview]:
-        """The views keep `owner` alive, since work that was started may outlast a call that fails."""
-        memories = {}
-        for base, span in self.spans.items():
-            memory: Any = span.from_address(addresses[base])
-            memory.owner = owner
-            memories[base] = memoryview(memory).cast("B")
-        return memories
+    def __call__(self, bases: Sequence[int], owner: object) -> None:
+        self._run([view(bases, owner) for view in self._inputs], [view(bases, owner) for view in self._outputs])
 
 
 def shortcut(launch: Launch) -> Launch | None:
@@ -61,7 +43,13 @@ def _types(operands: Sequence[Operand]) -> Types:
     return tuple(TensorType(operand.storage.dtype, operand.layout.shape) for operand in operands if operand.storage)
 
 
-def _bytes_of(operand: Operand) -> tuple[int, slice]:
+def _viewer(operand: Operand) -> Callable[[Sequence[int], object], memoryview]:
     assert operand.storage is not None
-    base, start = place_of(operand)
-    return base, slice(start, start + operand.layout.size * operand.storage.dtype.itemsize)
+    (base, offset), span = place_of(operand), ctypes.c_char * (operand.layout.size * operand.storage.dtype.itemsize)
+
+    def view(bases: Sequence[int], owner: object) -> memoryview:
+        memory: Any = span.from_address(bases[base] + offset)
+        memory.owner = owner  # work that was started may outlast a call that fails
+        return memoryview(memory).cast("B")
+
+    return view
