@@ -121,6 +121,7 @@ def test_the_key_covers_all_source_that_writes_kernels():
     others = {name for name in imported if not name.startswith(machine_code.GENERATING_FOLDERS)}
     assert others == {
         "backends",
+        "backends/host_calls",
         "backends/memory",
         "support/counters",
         "support/errors",

@@ -118,9 +118,9 @@ def test_branches_nest_and_share_the_threads(conditions):
 
 
 def test_host_ops_run_in_order_between_native_calls(monkeypatch):
-    seen, run = [], Reversed.run
+    seen, bind = [], Reversed.bind
     monkeypatch.setattr(
-        Reversed, "run", lambda op, inputs, outputs: (seen.append(inputs[0].shape), run(op, inputs, outputs))
+        Reversed, "bind", lambda op, types: lambda *sides: (seen.append(types[0].shape), bind(op, types)(*sides))
     )
 
     def function(emit, x, y):

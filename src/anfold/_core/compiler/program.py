@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from anfold._core.backends.arrays import Array, Form, form_of
 from anfold._core.backends.cpu.arguments import FAILED_CHECK, FAILED_VALUE
-from anfold._core.backends.cpu.host_calls import HostCall, shortcut
 from anfold._core.backends.cpu.machine_code import generate, load_kernels
 from anfold._core.backends.cpu.pool import scratch
 from anfold._core.backends.cpu.tables import Detour, Table
+from anfold._core.backends.host_calls import HostCall, shortcut
 from anfold._core.backends.memory import GuardedBuffer, allocate
 from anfold._core.ir.op import Op
 from anfold._core.loops.launches import PAUSE_COST, Band, Launch, Plan, Storage

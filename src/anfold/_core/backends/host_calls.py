@@ -1,4 +1,4 @@
-"""Runs the ops of a plan that need Python."""
+"""Runs the ops of a CPU program that need Python."""
 
 import ctypes
 from collections.abc import Callable, Sequence
