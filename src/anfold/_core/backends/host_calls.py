@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from anfold._core.backends.cpu.arguments import place_of
-from anfold._core.ir.types import TensorType, Types
 from anfold._core.loops.kernels import Exchange
 from anfold._core.loops.launches import Launch, Operand
 from anfold._core.ops.collectives import AllGather, Call
@@ -18,7 +17,7 @@ class HostCall:
     def __init__(self, launch: Launch) -> None:
         assert isinstance(launch.kernel, Host)
         inputs, outputs = _sides(launch)
-        self._run = launch.kernel.bind(_types(inputs))
+        self._run = launch.kernel.bind(tuple(operand.type for operand in inputs))
         self._inputs, self._outputs = list(map(_viewer, inputs)), list(map(_viewer, outputs))
 
     def __call__(self, bases: Sequence[int], owner: object) -> None:
@@ -31,7 +30,7 @@ def shortcut(launch: Launch) -> Launch | None:
     if type(op) is not AllGather:
         return None
     inputs, outputs = _sides(launch)
-    details = op.group.kernel_details(Call(op.label, _types(inputs)[0]))
+    details = op.group.kernel_details(Call(op.label, inputs[0].type))
     return Launch(Exchange(), (), [inputs[0], outputs[0]], launch.origin, 0, details=details) if details else None
 
 
@@ -39,13 +38,8 @@ def _sides(launch: Launch) -> list[list[Operand]]:
     return [[operand for operand in launch.operands if operand.writes is writes] for writes in (False, True)]
 
 
-def _types(operands: Sequence[Operand]) -> Types:
-    return tuple(TensorType(operand.storage.dtype, operand.layout.shape) for operand in operands if operand.storage)
-
-
 def _viewer(operand: Operand) -> Callable[[Sequence[int], object], memoryview]:
-    assert operand.storage is not None
-    (base, offset), span = place_of(operand), ctypes.c_char * (operand.layout.size * operand.storage.dtype.itemsize)
+    (base, offset), span = place_of(operand), ctypes.c_char * operand.type.nbytes
 
     def view(bases: Sequence[int], owner: object) -> memoryview:
         memory: Any = span.from_address(bases[base] + offset)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.layout import Ints, Layout
 from anfold._core.ir.op import Op
+from anfold._core.ir.types import TensorType
 from anfold._core.loops.kernels import Kernel, Nest, Schedule
 from anfold._core.loops.scalars import Check
 from anfold._core.support.errors import Source
@@ -39,6 +40,11 @@ class Operand:
     layout: Layout
     writes: bool = False
     pitch: int | None = None  # if an index moves it, by how many elements for each step
+
+    @property
+    def type(self) -> TensorType:
+        assert self.storage is not None
+        return TensorType(self.storage.dtype, self.layout.shape)
 
 
 class Origin(NamedTuple):

@@ -25,7 +25,7 @@ class Call:
     """A collective on an operand of one type. The ranks compare its `text`."""
 
     def __init__(self, label: str, type: TensorType) -> None:
-        self.label, self.type, self.text = label, type, f"{label} on {type.dtype.name}{list(type.shape)}"
+        self.label, self.type, self.text = label, type, f"{label} on {type}"
 
     def elements(self, memory: memoryview) -> Elements:
         return np.frombuffer(memory, self.type.dtype.numpy)

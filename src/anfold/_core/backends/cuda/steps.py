@@ -19,7 +19,6 @@ from anfold._core.backends.cuda.driver import Gpu
 from anfold._core.backends.cuda.machine_code import load_kernels
 from anfold._core.backends.cuda.nests import Options, generate_nest
 from anfold._core.backends.cuda.routines import generate_product, generate_sort
-from anfold._core.ir.types import TensorType
 from anfold._core.loops.kernels import Branch, Nest, Sort
 from anfold._core.loops.launches import Launch, Plan
 from anfold._core.ops.collectives import Collective
@@ -139,7 +138,7 @@ class Steps:
     def _on_host(self, launch: Launch, op: Host) -> Step:
         """Runs `op` by NCCL or on copies in host memory, unless a check has failed: its operands might be anything."""
         device, operands, places = self.device, launch.operands, list(map(place_of, launch.operands))
-        types = [TensorType(o.storage.dtype, o.layout.shape) for o in operands if o.storage]
+        types = [operand.type for operand in operands]
         result = sum(not operand.writes for operand in operands)  # the place of the first
         run = op.bind(tuple(types[:result]))
         self.waits = True
