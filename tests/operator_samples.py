@@ -90,7 +90,7 @@ def translate(framework, value):
 
 def shares_elements(a, b):
     if isinstance(a, anfold.Tensor):
-        return a._cell is b._cell
+        return a._storage is b._storage
     return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
 
 

@@ -3,13 +3,13 @@
 import functools as _functools
 from collections.abc import Sequence as _Sequence
 
-from anfold._core.frontend import arguments as _arguments
-from anfold._core.frontend import products as _products
-from anfold._core.frontend import statistics as _statistics
-from anfold._core.frontend.products import matmul, matrix_power
-from anfold._core.frontend.public import public as _public
-from anfold._core.frontend.tensor import Tensor as _Tensor
+from anfold._core.functions import products as _products
+from anfold._core.functions import statistics as _statistics
+from anfold._core.functions.products import matmul, matrix_power
 from anfold._core.ir import dtypes as _dtypes
+from anfold._core.tensor import arguments as _arguments
+from anfold._core.tensor.dispatch import public as _public
+from anfold._core.tensor.handle import Tensor as _Tensor
 
 __all__ = ["cross", "diagonal", "matmul", "matrix_norm", "matrix_power", "multi_dot", "norm", "vecdot", "vector_norm"]
 

@@ -1,11 +1,11 @@
 """Special mathematical functions."""
 
-from anfold._core.frontend import arithmetic as _arithmetic
-from anfold._core.frontend import pointwise as _pointwise
-from anfold._core.frontend.arithmetic import xlogy
-from anfold._core.frontend.pointwise import digamma, erf, erfc, erfinv, exp2, expm1, log1p, logit, round, sinc
-from anfold._core.frontend.reductions import log_softmax, logsumexp, softmax
-from anfold._core.ops import special as _ops
+from anfold._core.functions import arithmetic as _arithmetic
+from anfold._core.functions import pointwise as _pointwise
+from anfold._core.functions.arithmetic import xlogy
+from anfold._core.functions.pointwise import digamma, erf, erfc, erfinv, exp2, expm1, log1p, logit, round, sinc
+from anfold._core.functions.reductions import log_softmax, logsumexp, softmax
+from anfold._core.ops.composites import special as _ops
 
 __all__ = [
     "digamma", "entr", "erf", "erfc", "erfinv", "exp2", "expit", "expm1", "gammaln", "log1p", "log_softmax", "logit",

@@ -3,7 +3,7 @@
 from collections import abc as _abc
 from typing import Any as _Any
 
-from anfold._core.frontend import api as _api
+from anfold._core.functions import api as _api
 
 __all__ = ["assert_close"]
 

@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 from core.ops.samples import SAMPLES, type_of
 
-from anfold._core.backends.arrays import as_numpy, copy_from_numpy, moved
 from anfold._core.backends.cuda import blas, machine_code
-from anfold._core.backends.reference import interpret
+from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.ir import dtypes
 from anfold._core.ir.dtypes import ALL, FLOATS, INTEGERS, bfloat16, float16, float32, float64
 from anfold._core.ir.emitter import named
 from anfold._core.ir.graph import build_graph
-from anfold._core.ops.control import Host
-from anfold._core.passes.expand import expand
+from anfold._core.ops.primitives.control import Host
+from anfold._core.passes.graph.expand import expand
+from anfold._core.runtime.arrays import as_numpy, copy_from_numpy, moved
 from anfold._core.support.settings import GpuFlags, settings
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -29,7 +29,7 @@ def normal(*shape, dtype=float32):
 
 def on_cpu(graph, arrays):
     inputs, graph = [copy_from_numpy(array) for array in arrays], expand(graph)
-    return map(as_numpy, compile_graph(graph, [array.form for array in inputs])(inputs))
+    return map(as_numpy, compile_graph(graph, [array.meta for array in inputs])(inputs))
 
 
 def agree(cases, repeated=False, oracle=interpret):
@@ -45,9 +45,9 @@ def agree(cases, repeated=False, oracle=interpret):
 
     graph = build_graph(everything, tuple(map(type_of, arrays)))
     inputs = [moved(copy_from_numpy(array), True) for array in arrays]
-    program = compile_graph(graph, [array.form for array in inputs], None, repeated)
+    program = compile_graph(graph, [array.meta for array in inputs], None, repeated)
     for name, got, wanted in zip(names, program(inputs), oracle(graph, arrays), strict=True):
-        assert got.form.on_gpu and got.type == type_of(wanted)
+        assert got.meta.on_gpu and got.type == type_of(wanted)
         found, dtype = as_numpy(moved(got, False)), got.type.dtype
         if dtype.is_floating_point:
             found, wanted, bound = found.astype(np.float64), wanted.astype(np.float64), TOLERANCE[dtype]
@@ -155,7 +155,7 @@ def test_products_at_any_strides():
 
 def test_products_that_the_library_refuses(stand_in, monkeypatch):
     monkeypatch.setattr(stand_in.blas, "refuses", ("DEFAULT", "BIAS"))
-    monkeypatch.setattr("anfold._core.passes.call_libraries.plan_product", blas.plan_product.__wrapped__)
+    monkeypatch.setattr("anfold._core.backends.cuda.passes.call_libraries.plan_product", blas.plan_product.__wrapped__)
     agree(products(sorted(FLOATS, key=str)))
     assert not stand_in.blas.computed
 
@@ -172,7 +172,7 @@ def test_biases(stand_in, monkeypatch, refused):
         return [emit(named("linear"), x, weight, each) for each in biases]
 
     monkeypatch.setattr(stand_in.blas, "refuses", refused)
-    monkeypatch.setattr("anfold._core.passes.call_libraries.plan_product", blas.plan_product.__wrapped__)
+    monkeypatch.setattr("anfold._core.backends.cuda.passes.call_libraries.plan_product", blas.plan_product.__wrapped__)
     shapes = [(2, 3, 7), (5, 7), (10,)]
     agree([(str(kind), layers, [normal(*shape, dtype=kind) for shape in shapes]) for kind in (float32, bfloat16)])
     assert stand_in.blas.computed == ["COMPUTE_32F" + " BIAS" * (not refused)] * 8

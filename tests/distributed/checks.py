@@ -17,7 +17,7 @@ import pytest
 import anfold
 from anfold import distributed as dist
 from anfold import nn
-from anfold._core.backends.mpi import MpiCommunicator
+from anfold._core.communication.mpi import MpiCommunicator
 from anfold._core.support.settings import settings
 from anfold.nn import functional as F
 from anfold.nn.parallel import DistributedDataParallel

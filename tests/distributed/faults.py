@@ -11,10 +11,10 @@ from unittest import mock
 
 import anfold
 from anfold import distributed as dist
-from anfold._core.backends import mpi_job
 from anfold._core.backends.cpu.exchange import GroupWord
-from anfold._core.backends.mpi import MpiCommunicator
-from anfold._core.ops.collectives import Call
+from anfold._core.communication import job as mpi_job
+from anfold._core.communication.mpi import MpiCommunicator
+from anfold._core.ops.primitives.collectives import Call
 
 FOREVER = 3600
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from anfold._core.backends.mpi_progress import Progress
+from anfold._core.communication.progress import Progress
 
 LIMIT_SECONDS = 60  # only ever reached by a hang
 

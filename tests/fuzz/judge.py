@@ -11,10 +11,10 @@ from fuzz.generator import make_input, scope_for
 from fuzz.tuning import guard_bytes, replaced, tuned
 
 import anfold
-from anfold._core.backends import memory
-from anfold._core.backends.arrays import as_numpy, copy_from_numpy
-from anfold._core.backends.reference import interpret
+from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.compiler.pipeline import compile_graph
+from anfold._core.runtime import memory
+from anfold._core.runtime.arrays import as_numpy, copy_from_numpy
 from anfold._core.support.settings import settings
 
 CALLS = 4  # the second and the last find their arguments as the call before left them
@@ -29,7 +29,7 @@ class Mismatch(AssertionError):
 class _Interpreted:
     """Stands in for a compiled program."""
 
-    def __init__(self, graph, forms, donated=None, *others, **options):
+    def __init__(self, graph, metas, donated=None, *others, **options):
         self.graph, self.donated = graph, donated or {}
         self.may_fail = any(node.op.has_effect for node in graph.nodes)
 

@@ -5,7 +5,7 @@ import importlib
 import sys
 from unittest import mock
 
-from anfold._core.backends import memory
+from anfold._core.runtime import memory
 from anfold._core.support.settings import settings
 
 SMALL = {

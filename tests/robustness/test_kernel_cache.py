@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from robustness.processes import finish, run_python, start_python
 
-from anfold._core.backends import kernel_cache
 from anfold._core.backends.cpu import machine_code
 from anfold._core.backends.cpu.builder import I64
+from anfold._core.runtime import kernel_cache
 from anfold._core.support.counters import counters
 
 USE = """
@@ -116,13 +116,13 @@ def test_the_key_covers_all_source_that_writes_kernels():
     imported = {
         name.replace(".", "/")
         for file in (core / "backends/cpu").glob("*.py")
+        if file.stem not in ("program", "host_calls")  # they run kernels, and write none
         for name in re.findall(r"^from anfold\._core\.(\S+) import", file.read_text(), re.MULTILINE)
     }
     others = {name for name in imported if not name.startswith(machine_code.GENERATING_FOLDERS)}
     assert others == {
-        "backends",
-        "backends/host_calls",
-        "backends/memory",
+        "runtime",
+        "runtime/memory",
         "support/counters",
         "support/errors",
         "support/lru",

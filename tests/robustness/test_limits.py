@@ -10,8 +10,8 @@ from robustness.processes import run_python
 
 import anfold
 from anfold import nn
-from anfold._core.backends import memory
 from anfold._core.backends.cpu import machine_code
+from anfold._core.runtime import memory
 from anfold._core.support.settings import MAX_ELEMENTS, MAX_RANK, MAX_THREADS, settings
 
 

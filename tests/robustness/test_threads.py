@@ -11,10 +11,11 @@ from robustness.processes import run_python
 
 import anfold
 from anfold import nn
+from anfold._core.backends.cpu import program
 from anfold._core.backends.cpu.pool import the_pool
-from anfold._core.compiler import eager, program
+from anfold._core.compiler import eager
 from anfold._core.differentiation import backward_cache
-from anfold._core.passes import donate
+from anfold._core.passes.lowering import donate
 from anfold.nn import functional
 
 PRELUDE = """

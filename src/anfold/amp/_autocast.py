@@ -8,9 +8,9 @@ from typing import Any
 
 from anfold._core.backends.cuda.driver import is_available
 from anfold._core.differentiation.mode import Autocast, autocast_mode, mode
-from anfold._core.frontend.autocasting import cast_floats
 from anfold._core.ir.dtypes import HALVES, DType, bfloat16, float16
 from anfold._core.support.errors import error
+from anfold._core.tensor.autocasting import cast_floats
 
 _DEFAULTS = Autocast(bfloat16, float16)
 

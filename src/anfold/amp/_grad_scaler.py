@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from anfold._core.backends.cuda.driver import is_available
 from anfold._core.differentiation.mode import grad_mode, mode
-from anfold._core.frontend import api
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.functions import api
 from anfold._core.ir.dtypes import bool_, float32, float64, int32
 from anfold._core.support.errors import error
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing.protocols import refuse_in_trace, writes_kept_if
 
 _SETTINGS = ("growth_factor", "backoff_factor", "growth_interval")

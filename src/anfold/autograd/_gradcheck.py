@@ -7,12 +7,12 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from anfold._core.backends.arrays import Array, copy_from_numpy, on_host
 from anfold._core.differentiation.mode import grad_mode
-from anfold._core.frontend.backward import grad
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.dtypes import float64
+from anfold._core.runtime.arrays import Array, copy_from_numpy, on_host
 from anfold._core.support.errors import error
+from anfold._core.tensor.backward import grad
+from anfold._core.tensor.handle import Tensor
 
 Matrix = NDArray[np.float64]
 
@@ -86,7 +86,7 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 
 
 def _is_followed(value: object) -> bool:
-    return isinstance(value, Tensor) and value._history() is not None
+    return isinstance(value, Tensor) and value._grad_edge() is not None
 
 
 def _floats(result: object) -> list[Tensor]:

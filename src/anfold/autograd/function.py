@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 
 from anfold._core.differentiation.mode import Payload, grad_mode, mode
 from anfold._core.differentiation.tape import Edge, TapeNode, Tracked, edge_of, freed_error, frozen
-from anfold._core.frontend.backward import tensor_of, zeros
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.extents import broadcast_shapes
 from anfold._core.ir.types import TensorType
 from anfold._core.support.errors import error, user_line
+from anfold._core.tensor.backward import tensor_of, zeros
+from anfold._core.tensor.handle import Tensor
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]
 
@@ -86,7 +86,7 @@ class Function:
         if mode.grad and any(edges):
             outputs = _Application(cls, ctx, edges, types, outputs).attach(outputs, args)
         elif mode.grad:
-            outputs = tuple(Tensor._alias(x) if isinstance(x, Tensor) and x._history() else x for x in outputs)
+            outputs = tuple(Tensor._alias(x) if isinstance(x, Tensor) and x._grad_edge() else x for x in outputs)
         return outputs if isinstance(result, tuple) else outputs[0]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -121,7 +121,7 @@ class _Application(TapeNode):
         given = set(map(id, inputs)) - dirty
         made = {id(x): index for index, x in enumerate(tensors) if id(x) not in constant | given}
         self._saved = [
-            None if x is None else (frozen(x._read()), made[id(x)] if id(x) in made else x._history())
+            None if x is None else (frozen(x._read()), made[id(x)] if id(x) in made else x._grad_edge())
             for x in ctx._saved
         ]
         ctx._saved = ctx._dirty = ctx._constant = ()

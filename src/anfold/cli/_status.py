@@ -6,8 +6,8 @@ from importlib import metadata
 import llvmlite.binding
 
 import anfold
-from anfold._core.backends import kernel_cache
 from anfold._core.backends.cpu.target import host
+from anfold._core.runtime import kernel_cache
 from anfold._core.support.settings import cache_folder
 
 _LIBRARIES = ("llvmlite", "numpy", "safetensors", "mpi4py")

@@ -5,11 +5,11 @@ from __future__ import annotations
 from anfold._core.backends.cuda import driver
 from anfold._core.backends.cuda.driver import OutOfMemoryError, device_count, is_available, is_initialized
 from anfold._core.backends.cuda.memory import pool
-from anfold._core.frontend import devices
-from anfold._core.frontend.devices import DeviceLike
-from anfold._core.frontend.generators import gpu_generator
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.functions.generators import gpu_generator
 from anfold._core.support.errors import error
+from anfold._core.tensor import devices
+from anfold._core.tensor.devices import DeviceLike
+from anfold._core.tensor.handle import Tensor
 from anfold.cuda import amp
 
 __all__ = [

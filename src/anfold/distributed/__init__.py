@@ -1,6 +1,6 @@
 """Training in several processes over MPI and NCCL: process groups and collectives."""
 
-from anfold._core.backends.mpi import DistError
+from anfold._core.communication.mpi import DistError
 from anfold.distributed._collectives import (
     ReduceOp,
     Work,

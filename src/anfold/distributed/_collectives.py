@@ -12,20 +12,27 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from anfold._core.backends.arrays import copy_from_numpy
-from anfold._core.backends.mpi import Alone, MpiCommunicator
+from anfold._core.communication.mpi import Alone, MpiCommunicator
 from anfold._core.differentiation.mode import grad_mode
-from anfold._core.frontend import api
-from anfold._core.frontend.arguments import integer, refuse
-from anfold._core.frontend.building import reshaped
-from anfold._core.frontend.exchange import values_of
-from anfold._core.frontend.promotion import constant
-from anfold._core.frontend.public import public
-from anfold._core.frontend.tensor import Tensor, apply
+from anfold._core.functions import api
+from anfold._core.functions.exchange import values_of
 from anfold._core.ir import dtypes
 from anfold._core.ir.types import TensorType
-from anfold._core.ops.collectives import AllGather, AllReduce, BroadcastFrom, Collective, Elements, ReduceScatter
+from anfold._core.ops.primitives.collectives import (
+    AllGather,
+    AllReduce,
+    BroadcastFrom,
+    Collective,
+    Elements,
+    ReduceScatter,
+)
+from anfold._core.runtime.arrays import copy_from_numpy
 from anfold._core.support.errors import user_line
+from anfold._core.tensor.arguments import integer, refuse
+from anfold._core.tensor.building import reshaped
+from anfold._core.tensor.dispatch import public
+from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.promotion import constant
 from anfold._core.tracing.protocols import refuse_in_trace
 from anfold.distributed._groups import OUTSIDE, Group, get_rank, resolve, take_gpu
 

@@ -7,13 +7,13 @@ from datetime import timedelta
 from typing import Any, Self, TypeAlias
 
 from anfold._core.backends.cuda import driver, nccl
-from anfold._core.backends.mpi import Alone, MpiCommunicator
-from anfold._core.backends.mpi_job import join_job
-from anfold._core.frontend.arguments import integers, refuse
-from anfold._core.frontend.devices import DeviceLike, is_gpu
-from anfold._core.frontend.generators import default_generator, gpu_generator
-from anfold._core.frontend.public import public
+from anfold._core.communication.job import join_job
+from anfold._core.communication.mpi import Alone, MpiCommunicator
+from anfold._core.functions.generators import default_generator, gpu_generator
 from anfold._core.support.errors import error
+from anfold._core.tensor.arguments import integers, refuse
+from anfold._core.tensor.devices import DeviceLike, is_gpu
+from anfold._core.tensor.dispatch import public
 from anfold._core.tracing.protocols import note_module, refuse_in_trace
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)  # lets one rank evaluate or write a checkpoint while the others wait

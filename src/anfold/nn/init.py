@@ -5,10 +5,10 @@ from typing import Any
 
 from anfold import special
 from anfold._core.differentiation.mode import grad_mode
-from anfold._core.frontend import api
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.functions import api
 from anfold._core.ir import dtypes
 from anfold._core.support.errors import error
+from anfold._core.tensor.handle import Tensor
 
 __all__ = [
     "calculate_gain", "constant_", "dirac_", "eye_", "kaiming_normal_", "kaiming_uniform_", "normal_", "ones_",

@@ -3,12 +3,12 @@
 import copy
 from typing import Any, Self
 
-from anfold._core.frontend import api
-from anfold._core.frontend.building import fresh
-from anfold._core.frontend.copying import user_attributes
-from anfold._core.frontend.promotion import arranged_like
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.functions import api
+from anfold._core.functions.copying import user_attributes
 from anfold._core.support.errors import error
+from anfold._core.tensor.building import fresh
+from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.promotion import arranged_like
 
 __all__ = ["Buffer", "Parameter"]
 

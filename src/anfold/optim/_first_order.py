@@ -10,12 +10,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from anfold._core.differentiation.mode import grad_mode
-from anfold._core.frontend.building import repeated
-from anfold._core.frontend.promotion import Operand, convert
-from anfold._core.frontend.tensor import Tensor, apply_in_place
 from anfold._core.ir.dtypes import float32, float64
-from anfold._core.ops.updates import AdagradUpdate, AdamUpdate, AdamwUpdate, OptimizerUpdate, RmspropUpdate, SgdUpdate
+from anfold._core.ops.composites.updates import (
+    AdagradUpdate,
+    AdamUpdate,
+    AdamwUpdate,
+    OptimizerUpdate,
+    RmspropUpdate,
+    SgdUpdate,
+)
 from anfold._core.support.errors import error
+from anfold._core.tensor.building import repeated
+from anfold._core.tensor.handle import Tensor, apply_in_place
+from anfold._core.tensor.promotion import Operand, convert
 from anfold._core.tracing.protocols import add_slots, unwatched
 from anfold.optim.optimizer import Optimizer, ParamsT
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from anfold._core.differentiation.mode import grad_mode
-from anfold._core.frontend import api
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.functions import api
 from anfold._core.support.errors import error
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing.protocols import refuse_in_trace
 from anfold.optim._line_search import Trial, strong_wolfe
 from anfold.optim.optimizer import Optimizer, ParamsT

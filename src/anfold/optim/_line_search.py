@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.tensor.handle import Tensor
 
 DECREASE = 1e-4  # the share of the fall that the slope promises which a step must deliver
 FLATTENING = 0.9  # the share of the first slope that may remain; both are the book's values for quasi-Newton methods

@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.support.errors import error
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing.protocols import note_module, note_new_optimizer, optimizer_step, unwatched
 
 __all__ = ["Optimizer", "ParamsT", "required"]

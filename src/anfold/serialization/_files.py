@@ -12,7 +12,7 @@ from typing import IO, Any, TypeAlias
 import safetensors
 import safetensors.numpy
 
-from anfold._core.frontend import api
+from anfold._core.functions import api
 from anfold._core.support.errors import error
 from anfold._core.tracing.protocols import refuse_in_trace
 from anfold.serialization._structure import Decoder, Encoder

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anfold._core.backends.arrays import as_numpy, copy_from_numpy
-from anfold._core.frontend import api
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.functions import api
 from anfold._core.ir.dtypes import ALL, BY_NUMPY, DType
+from anfold._core.runtime.arrays import as_numpy, copy_from_numpy
 from anfold._core.support.errors import error
+from anfold._core.tensor.handle import Tensor
 
 MAX_NESTING = 100  # real state is under 10 deep, and this many levels fit Python's stack wherever they are walked
 
@@ -65,7 +65,7 @@ class Encoder:
     def _tensor(self, tensor: Tensor, path: Path) -> dict[str, Any]:
         """A tied tensor is written under each of its names, for other tools, and read back from the first."""
         name = self._add(as_numpy(tensor.detach().cpu()._read()), path)  # type: ignore[arg-type]
-        first = self._first_names.setdefault((tensor._cell, tensor._logical_layout()), name)
+        first = self._first_names.setdefault((tensor._storage, tensor._logical_layout()), name)
         return {"tensor": first, "on": str(tensor.device), "requires_grad": tensor.requires_grad}
 
     def _add(self, array: NDArray[Any], path: Path) -> str:

@@ -12,9 +12,9 @@ from typing import Any, cast
 from anfold._core.differentiation.engine import backpropagate, frontier
 from anfold._core.differentiation.mode import Payload, autocast_mode, grad_mode, mode
 from anfold._core.differentiation.tape import TapeNode, Tracked, freed_error, frozen, now
-from anfold._core.frontend.generators import default_states
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.functions.generators import default_states
 from anfold._core.support.errors import error
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing.guards import user_attributes
 from anfold._core.tracing.trees import flatten, unflatten
 
@@ -82,7 +82,7 @@ def _handle(like: Tensor, value: Payload, edge: Any) -> Tensor:
 def _with_values(leaves: Sequence[Any], change: Callable[[Payload], Payload]) -> list[Any]:
     """`leaves` with a new handle for each tensor, and the same one wherever a tensor comes again."""
     tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
-    handles = {key: _handle(tensor, change(tensor._read()), tensor._history()) for key, tensor in tensors.items()}
+    handles = {key: _handle(tensor, change(tensor._read()), tensor._grad_edge()) for key, tensor in tensors.items()}
     return [handles.get(id(leaf), leaf) for leaf in leaves]
 
 
@@ -121,7 +121,7 @@ class _Replay:
 
     def made_among(self, leaves: Sequence[Any]) -> list[int]:
         """The places of the tensors whose history the call has added to."""
-        edges = [leaf._history() if isinstance(leaf, Tensor) else None for leaf in leaves]
+        edges = [leaf._grad_edge() if isinstance(leaf, Tensor) else None for leaf in leaves]
         return [place for place, edge in enumerate(edges) if edge is not None and edge[0].order > self.floor]
 
     def run(self, gradient: Tracked) -> list[Tensor]:

@@ -5,11 +5,11 @@ import math
 import numpy as np
 import pytest
 
-from anfold._core.backends.arrays import as_numpy, share_numpy
 from anfold._core.backends.cpu import vector_math
 from anfold._core.compiler.eager import run
 from anfold._core.ir.dtypes import bfloat16, float16, float32
 from anfold._core.ir.emitter import named
+from anfold._core.runtime.arrays import as_numpy, share_numpy
 
 MOST_ULPS = {"exp": 1.5, "expm1": 2, "log": 1, "log1p": 3, "tanh": 3, "erf": 3, "sigmoid": 3}
 EXACT = {"erf": np.vectorize(math.erf), "sigmoid": lambda x: 1 / (1 + np.exp(-x))}

@@ -1,7 +1,7 @@
 """The pool of memory."""
 
 import anfold
-from anfold._core.backends import memory
+from anfold._core.runtime import memory
 
 
 def test_a_large_request_borrows_a_free_block_of_up_to_twice_its_size():
@@ -28,7 +28,7 @@ def test_a_block_keeps_its_capacity_when_a_step_claims_it(monkeypatch):
     source = anfold.ones(1000).exp()
     memory.PooledBuffer(6000)
     state = source.exp()
-    kept = state._cell.value
+    kept = state._storage.value
     anfold.jit(lambda: state.add_(1))()
-    assert kept.buffer is not state._cell.value.buffer
-    assert (state._cell.value.buffer.capacity, kept.buffer.capacity) == (6144, 4096)
+    assert kept.buffer is not state._storage.value.buffer
+    assert (state._storage.value.buffer.capacity, kept.buffer.capacity) == (6144, 4096)

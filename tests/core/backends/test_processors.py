@@ -7,13 +7,13 @@ import pytest
 from core.ops.samples import PRIMITIVES, graph_of
 from robustness.processes import run_python
 
-from anfold._core.backends.arrays import share_numpy
 from anfold._core.backends.cpu import machine_code
 from anfold._core.backends.cpu.scheduler import generate_scheduler
 from anfold._core.backends.cpu.target import Processor, host
 from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.ir.dtypes import bfloat16, float16, float32, float64, int8
 from anfold._core.ir.op import Op
+from anfold._core.runtime.arrays import share_numpy
 
 OTHERS = {
     "avx512": Processor("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx2,+fma,+avx512f,+avx512bw,+avx512vl"),
@@ -37,7 +37,7 @@ def test_kernels_compile(name):
     kernels, processor = set(), OTHERS[name]
     for sample, dtype in cases():
         arrays = sample.arrays(dtype)
-        plan = compile_graph(graph_of(sample.op, arrays, sample.sizes), [share_numpy(x).form for x in arrays]).plan
+        plan = compile_graph(graph_of(sample.op, arrays, sample.sizes), [share_numpy(x).meta for x in arrays]).plan
         kernels.update(launch.kernel for launch in plan.launches if not isinstance(launch.kernel, Op))
     scheduler = machine_code.new_module(processor)
     generate_scheduler(scheduler, processor)

@@ -7,11 +7,11 @@ import pytest
 from core.ops.samples import graph_of
 from fuzz.tuning import guard_bytes, tuned
 
-from anfold._core.backends import memory
-from anfold._core.backends.arrays import as_numpy, share_numpy
-from anfold._core.backends.reference import interpret
+from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.compiler.pipeline import compile_graph
-from anfold._core.ops.contraction import Contract
+from anfold._core.ops.primitives.contraction import Contract
+from anfold._core.runtime import memory
+from anfold._core.runtime.arrays import as_numpy, share_numpy
 
 
 def numbers(shape, dtype, order="C"):
@@ -22,7 +22,7 @@ def check(left, right, batch=0, depth=1, threads=2):
     """Gives the plan, for the test to see which path was taken."""
     graph, arrays = graph_of(Contract(batch, depth), [left, right]), [share_numpy(left), share_numpy(right)]
     with tuned(threads, small=False), guard_bytes():
-        program = compile_graph(graph, [array.form for array in arrays])
+        program = compile_graph(graph, [array.meta for array in arrays])
         same = np.array_equal(as_numpy(program(arrays)[0]), interpret(graph, [left, right])[0])
     assert same and not memory.overruns, (left.shape, left.strides, right.shape, right.strides)
     return program.plan

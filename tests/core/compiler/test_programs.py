@@ -7,12 +7,12 @@ import pytest
 from core.ops.samples import Reversed, type_of
 from fuzz.tuning import guard_bytes, tuned
 
-from anfold._core.backends import memory
-from anfold._core.backends.arrays import as_numpy, copy_from_numpy
-from anfold._core.backends.reference import interpret
+from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.compiler import pipeline
 from anfold._core.ir.emitter import named
 from anfold._core.ir.graph import build_graph
+from anfold._core.runtime import memory
+from anfold._core.runtime.arrays import as_numpy, copy_from_numpy
 from anfold._core.support.settings import settings
 
 
@@ -22,7 +22,7 @@ def squares(count, side=19):
 
 def compiled(function, operands, donated=None):
     graph, arrays = build_graph(function, tuple(map(type_of, operands))), list(map(copy_from_numpy, operands))
-    return graph, pipeline.compile_graph(graph, [array.form for array in arrays], donated), arrays
+    return graph, pipeline.compile_graph(graph, [array.meta for array in arrays], donated), arrays
 
 
 def check(function, operands, donated=None):
@@ -148,7 +148,7 @@ def test_guard_bytes_catch_a_store_between_two_parts_of_the_arena():
     with guard_bytes():
         _, program, arrays = compiled(lambda emit, x: [(x * 2) @ x], squares(1))
         plan = program.plan
-        stray = next(o for launch in plan.launches for o in launch.operands if o.writes and o.storage.slot is None)
+        stray = next(o for launch in plan.launches for o in launch.operands if o.writes and o.allocation.slot is None)
         stray.layout = stray.layout._replace(offset=1)
         type(program)(plan, {}, [])(arrays)
     assert memory.overruns.pop() == plan.arena_bytes

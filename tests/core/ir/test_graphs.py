@@ -7,7 +7,7 @@ from anfold._core.ir.graph import Graph, GraphEmitter, build_graph
 from anfold._core.ir.printer import format_graph
 from anfold._core.ir.types import TensorType
 from anfold._core.ir.verifier import MalformedError, verify_graph
-from anfold._core.ops.control import Cond
+from anfold._core.ops.primitives.control import Cond
 
 MATRIX = TensorType(float32, (2, 3))
 

@@ -8,7 +8,7 @@ from anfold._core.ir.dtypes import float32, int64
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.verifier import MalformedError
 from anfold._core.loops.kernels import Access, Nest, Schedule, Varies
-from anfold._core.loops.launches import Launch, Operand, Origin, Plan, Result, Storage
+from anfold._core.loops.launches import Allocation, Launch, Operand, Origin, Plan, Result
 from anfold._core.loops.printer import format_nest, format_plan
 from anfold._core.loops.scalars import Statement
 from anfold._core.loops.verifier import verify_nest, verify_plan
@@ -24,7 +24,7 @@ ROWS = Layout.dense((2, 8))
 
 
 def plan(read=ROWS, written=ROWS, source=None):
-    given, made = Storage(float32, 16, slot=0), Storage(float32, 16)
+    given, made = Allocation(float32, 16, slot=0), Allocation(float32, 16)
     operands = [Operand(source or given, read), Operand(made, written, writes=True)]
     return Plan([given], [Launch(NEST, ROWS.shape, operands, Origin("twice", (), ()), 1, 1)], [Result(made, ROWS)])
 
@@ -72,7 +72,7 @@ def test_malformed_nests_are_rejected(last, message):
         (dict(read=Layout((2, 8), (9, 1))), "leaves its memory"),
         (dict(written=ROWS._replace(offset=1)), "leaves its memory"),
         (dict(written=ROWS._replace(offset=-1)), "leaves its memory"),
-        (dict(source=Storage(float32, 16)), "never written"),
+        (dict(source=Allocation(float32, 16)), "never written"),
     ],
 )
 def test_malformed_plans_are_rejected(changes, message):

@@ -10,8 +10,8 @@ from anfold._core.ir.emitter import named
 from anfold._core.ir.graph import build_graph
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType
-from anfold._core.ops.control import Host
-from anfold._core.ops.convolution import Sliding
+from anfold._core.ops.composites.convolution import Sliding
+from anfold._core.ops.primitives.control import Host
 
 
 class Sample(NamedTuple):

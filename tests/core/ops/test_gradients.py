@@ -5,10 +5,10 @@ import pytest
 from core.ops.samples import SAMPLES, graph_of, label
 
 import anfold
-from anfold._core.backends.reference import interpret
-from anfold._core.frontend.tensor import apply_all
+from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.ir.dtypes import float64
 from anfold._core.support.settings import settings
+from anfold._core.tensor.handle import apply_all
 
 STEP = 1e-6
 

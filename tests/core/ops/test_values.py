@@ -7,19 +7,19 @@ import pytest
 from core.ops.samples import PRIMITIVES, SAMPLES, graph_of, label
 
 import anfold
-from anfold._core.backends.arrays import as_numpy, copy_from_numpy, share_numpy
-from anfold._core.backends.reference import interpret
+from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.compiler.eager import run
-from anfold._core.frontend.tensor import Tensor, apply, apply_all
 from anfold._core.ir.dtypes import BY_NUMPY, FLOATS, bool_, extremes, float32
 from anfold._core.ir.op import REGISTRY
-from anfold._core.ops.arithmetic import Copy
 from anfold._core.ops.composite import Composite
-from anfold._core.ops.control import Host
-from anfold._core.ops.elementwise import Elementwise
-from anfold._core.ops.physical import Physical
-from anfold._core.ops.reductions import Argsort, Reduction, Scan
-from anfold._core.ops.sources import Size
+from anfold._core.ops.lowered.physical import Physical
+from anfold._core.ops.primitives.arithmetic import Copy
+from anfold._core.ops.primitives.control import Host
+from anfold._core.ops.primitives.elementwise import Elementwise
+from anfold._core.ops.primitives.reductions import Argsort, Reduction, Scan
+from anfold._core.ops.primitives.sources import Size
+from anfold._core.runtime.arrays import as_numpy, copy_from_numpy, share_numpy
+from anfold._core.tensor.handle import Tensor, apply, apply_all
 
 TOLERANCE = {"float64": 1e-13, "float32": 1e-6, "float16": 2**-10, "bfloat16": 2**-7}  # relative
 ELEMENTWISE = [sample for sample in PRIMITIVES if isinstance(sample.op, Elementwise) and not sample.op.has_effect]

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from anfold._core.backends.arrays import Array, Form, empty
+from anfold._core.backends.cpu.program import Program
 from anfold._core.compiler.pipeline import compile_graph
-from anfold._core.compiler.program import Program
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import build_graph
 from anfold._core.ir.op import Op
-from anfold._core.ops.routines import check_one_device
+from anfold._core.ops.lowered.routines import check_one_device
+from anfold._core.runtime.arrays import Array, ArrayMeta, empty
 from anfold._core.support.lru import LruCache
 
 _programs: LruCache[Program] = LruCache(8192)  # several times the distinct ops and shapes of a large model
@@ -16,27 +16,27 @@ _programs: LruCache[Program] = LruCache(8192)  # several times the distinct ops 
 
 def run(op: Op, inputs: Sequence[Array], sizes: Shape = (), overwrite: Sequence[int] = ()) -> list[Array]:
     """Run one op. Result n is written into the input at `overwrite[n]`, which nothing else may be able to read."""
-    key = (op, sizes, overwrite, *[array.form for array in inputs])
+    key = (op, sizes, overwrite, *[array.meta for array in inputs])
     program = _programs.get(key)
     if program is None:
-        if any(array.form.on_gpu for array in inputs):
-            check_one_device(op, [(array.type, array.form.on_gpu) for array in inputs])
+        if any(array.meta.on_gpu for array in inputs):
+            check_one_device(op, [(array.type, array.meta.on_gpu) for array in inputs])
         graph = build_graph(lambda emit, *terms: emit.apply(op, terms, sizes), tuple(array.type for array in inputs))
         donated = {place: result for result, place in enumerate(overwrite)}
-        program = _programs.put(key, compile_graph(graph, [array.form for array in inputs], donated))
+        program = _programs.put(key, compile_graph(graph, [array.meta for array in inputs], donated))
     return program(inputs)
 
 
 def copy_into(target: Array, source: Array) -> Array:
     """Write `source` into the elements of `target`, which has the same type and does not overlap it."""
-    key = (copy_into, target.form, source.form)
+    key = (copy_into, target.meta, source.meta)
     program = _programs.get(key)
     if program is None:
         graph = build_graph(lambda emit, old, new: [new], (target.type, source.type))
-        program = _programs.put(key, compile_graph(graph, [target.form, source.form], {0: 0}))
+        program = _programs.put(key, compile_graph(graph, [target.meta, source.meta], {0: 0}))
     return program([target, source])[0]
 
 
-def copy_as(source: Array, form: Form) -> Array:
-    """A copy in a buffer of its own, in a dense form."""
-    return copy_into(empty(form), source)
+def copy_as(source: Array, meta: ArrayMeta) -> Array:
+    """A copy in a buffer of its own, in a dense meta."""
+    return copy_into(empty(meta), source)

@@ -6,10 +6,13 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from anfold._core.backends.arrays import Form
+from anfold._core.backends.cpu.passes.bands import form_bands
+from anfold._core.backends.cpu.program import Program
 from anfold._core.backends.cpu.target import host
-from anfold._core.compiler.cuda_program import CudaProgram
-from anfold._core.compiler.program import Program
+from anfold._core.backends.cuda.passes.batch_launches import batch_launches
+from anfold._core.backends.cuda.passes.call_libraries import RoutinePlacer, call_libraries
+from anfold._core.backends.cuda.passes.hoist_scalars import hoist_scalars
+from anfold._core.backends.cuda.program import CudaProgram
 from anfold._core.ir.extents import known
 from anfold._core.ir.graph import Graph, build_graph, inline
 from anfold._core.ir.layout import Layout
@@ -18,27 +21,24 @@ from anfold._core.ir.verifier import verify_graph
 from anfold._core.loops.launches import Plan, Result
 from anfold._core.loops.printer import format_plan
 from anfold._core.loops.verifier import verify_plan
-from anfold._core.ops.control import Host
-from anfold._core.ops.routines import values_on_gpu
-from anfold._core.passes.bands import form_bands
-from anfold._core.passes.batch_launches import batch_launches
-from anfold._core.passes.call_libraries import RoutinePlacer, call_libraries
-from anfold._core.passes.cluster import Refusal, cluster
-from anfold._core.passes.collectives import bucket_gradients, order_collectives, overlap_gradients
-from anfold._core.passes.donate import donate, donate_unstoppable
-from anfold._core.passes.expand import expand
-from anfold._core.passes.hoist_scalars import hoist_scalars
-from anfold._core.passes.lay_out import lay_out
-from anfold._core.passes.lower import Target, lower
-from anfold._core.passes.merge_products import merge_products
-from anfold._core.passes.merge_sums import merge_sums
-from anfold._core.passes.outline import outline
-from anfold._core.passes.plan_memory import plan_memory
-from anfold._core.passes.protect import protect
-from anfold._core.passes.pull_views import pull_views
-from anfold._core.passes.simplify import simplify
-from anfold._core.passes.split_batch_norm import split_batch_norm
-from anfold._core.passes.standalone import StandalonePlacer
+from anfold._core.ops.lowered.routines import values_on_gpu
+from anfold._core.ops.primitives.control import Host
+from anfold._core.passes.fusion.cluster import Refusal, cluster
+from anfold._core.passes.fusion.outline import outline
+from anfold._core.passes.fusion.protect import protect
+from anfold._core.passes.fusion.standalone import StandalonePlacer
+from anfold._core.passes.graph.collectives import bucket_gradients, order_collectives, overlap_gradients
+from anfold._core.passes.graph.expand import expand
+from anfold._core.passes.graph.merge_products import merge_products
+from anfold._core.passes.graph.merge_sums import merge_sums
+from anfold._core.passes.graph.simplify import simplify
+from anfold._core.passes.graph.split_batch_norm import split_batch_norm
+from anfold._core.passes.layout.lay_out import lay_out
+from anfold._core.passes.layout.pull_views import pull_views
+from anfold._core.passes.lowering.donate import donate, donate_unstoppable
+from anfold._core.passes.lowering.lower import Target, lower
+from anfold._core.passes.lowering.plan_memory import plan_memory
+from anfold._core.runtime.arrays import ArrayMeta
 from anfold._core.support.collector import collector_paused
 from anfold._core.support.errors import error
 from anfold._core.support.observers import observers
@@ -56,9 +56,9 @@ Ir = TypeVar("Ir", Graph, Plan)
 
 @collector_paused()
 def compile_graph(
-    graph: Graph, forms: Sequence[Form], donated: Mapping[int, int] | None = None, repeated: bool = False
+    graph: Graph, metas: Sequence[ArrayMeta], donated: Mapping[int, int] | None = None, repeated: bool = False
 ) -> Program:
-    """The program that computes `graph` from arrays of these forms.
+    """The program that computes `graph` from arrays of these metas.
 
     `donated` maps inputs to outputs of the same type, by position. Each such output is written into its input's
     elements, after every check has passed, and is returned as that very array. The caller must make sure that no
@@ -69,10 +69,10 @@ def compile_graph(
     """
     refusals: list[Refusal] = []
     start, donated = time.perf_counter_ns(), donated or {}
-    layouts, on_gpu = [form.layout for form in forms], values_on_gpu(graph, [form.on_gpu for form in forms])
+    layouts, on_gpu = [meta.layout for meta in metas], values_on_gpu(graph, [meta.on_gpu for meta in metas])
     if on_gpu:
         planner = functools.partial(make_gpu_plan, graph, layouts, donated)
-        program: Program = CudaProgram(planner, forms, donated, [v in on_gpu for v in graph.outputs], repeated)
+        program: Program = CudaProgram(planner, metas, donated, [v in on_gpu for v in graph.outputs], repeated)
     else:
         program = Program(make_plan(graph, layouts, donated, refusals), donated, refusals)
     for observer in observers:

@@ -4,12 +4,12 @@ import collections
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from anfold._core.compiler.program import Program
+from anfold._core.backends.cpu.program import Program
 from anfold._core.loops.kernels import Multiply, Nest, Pack
 from anfold._core.loops.launches import Launch, Plan
-from anfold._core.ops.control import Host
-from anfold._core.passes.placement import reach
-from anfold._core.passes.protect import PROTECTIVE_COPY
+from anfold._core.ops.primitives.control import Host
+from anfold._core.passes.fusion.protect import PROTECTIVE_COPY
+from anfold._core.passes.layout.placement import reach
 
 
 @dataclass(frozen=True)
@@ -72,15 +72,17 @@ def group_launches(plan: Plan) -> list[list[Launch]]:
         products = {}  # of this band, by their result, until they have an epilogue
         previous = None
         for launch in band.launches:
-            read = [operand.storage for operand in launch.operands if not operand.writes]
+            read = [operand.allocation for operand in launch.operands if not operand.writes]
             if isinstance(launch.kernel, Pack):
-                packs[launch.operands[-1].storage] = launch
+                packs[launch.operands[-1].allocation] = launch
             elif isinstance(launch.kernel, Multiply):
-                groups.append([*[packs.pop(storage) for storage in read if storage in packs], launch])
-                products[launch.operands[-1].storage] = groups[-1]
-            elif isinstance(launch.kernel, Nest) and (fed := [storage for storage in read if storage in products]):
+                groups.append([*[packs.pop(allocation) for allocation in read if allocation in packs], launch])
+                products[launch.operands[-1].allocation] = groups[-1]
+            elif isinstance(launch.kernel, Nest) and (
+                fed := [allocation for allocation in read if allocation in products]
+            ):
                 products.pop(fed[-1]).append(launch)
-            elif previous and previous.checks and previous.operands[-1].storage in read and _gathers(launch):
+            elif previous and previous.checks and previous.operands[-1].allocation in read and _gathers(launch):
                 groups[-1].append(launch)
             else:
                 groups.append([launch])
@@ -98,11 +100,11 @@ def kernel_name(launches: Sequence[Launch]) -> str:
 
 def _describe(program: Program, launches: Sequence[Launch]) -> KernelReport:
     moved = {
-        (operand.storage, operand.writes): operand.storage.dtype.itemsize
-        * min(operand.storage.size, reach(operand.layout) if operand.pitch is None else operand.layout.size)
+        (operand.allocation, operand.writes): operand.allocation.dtype.itemsize
+        * min(operand.allocation.size, reach(operand.layout) if operand.pitch is None else operand.layout.size)
         for launch in launches
         for operand in launch.operands
-        if operand.storage is not None and not operand.storage.slab
+        if operand.allocation is not None and not operand.allocation.slab
     }
     return KernelReport(
         kernel_name(launches),

@@ -10,17 +10,17 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from anfold._core.backends.arrays import Array
+from anfold._core.backends.cpu.program import Program
 from anfold._core.compiler.pipeline import compile_graph
-from anfold._core.compiler.program import Program
 from anfold._core.ir.emitter import Term, Use, Zero
 from anfold._core.ir.extents import Shape, UnknownExtentError, bind, known, symbol
 from anfold._core.ir.graph import Graph, Value
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType, Types
-from anfold._core.ops.arithmetic import present
-from anfold._core.ops.sources import Size
-from anfold._core.passes.simplify import SimplifyingEmitter
+from anfold._core.ops.primitives.arithmetic import present
+from anfold._core.ops.primitives.sources import Size
+from anfold._core.passes.graph.simplify import SimplifyingEmitter
+from anfold._core.runtime.arrays import Array
 from anfold._core.support.counters import counters
 from anfold._core.support.lru import LruCache
 
@@ -43,7 +43,7 @@ class Signature(NamedTuple):
 class Rule(NamedTuple):
     """A graph from the op's inputs, its outputs and their gradients to the gradients of the inputs in `results`."""
 
-    graph: Graph | None  # None if the rule reads a size, and so has no form that is free of sizes
+    graph: Graph | None  # None if the rule reads a size, and so has no meta that is free of sizes
     results: tuple[int, ...] = ()
 
 
@@ -68,8 +68,8 @@ class Plan:
         self.programs: LruCache[Program] = LruCache(PROGRAMS_PER_PLAN)
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
-        forms = tuple([array.form for array in arrays])
-        program = self.programs.get(forms) or self.programs.put(forms, compile_graph(self.graph, forms))
+        metas = tuple([array.meta for array in arrays])
+        program = self.programs.get(metas) or self.programs.put(metas, compile_graph(self.graph, metas))
         return program(arrays)
 
 

@@ -6,10 +6,10 @@ import heapq
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from anfold._core.backends.arrays import on_host
 from anfold._core.differentiation.mode import grad_mode, mode
 from anfold._core.differentiation.tape import Edge, TapeNode, Tracked, eager
-from anfold._core.ops.arithmetic import Add
+from anfold._core.ops.primitives.arithmetic import Add
+from anfold._core.runtime.arrays import on_host
 from anfold._core.support.errors import error
 
 _ADD = Add()

@@ -7,11 +7,11 @@ import threading
 from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
-from anfold._core.backends.arrays import Array
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import Value
 from anfold._core.ir.op import Op
+from anfold._core.runtime.arrays import Array
 
 if TYPE_CHECKING:
     from anfold._core.differentiation.tape import Edge, Entry, TapeNode, Tracked
@@ -57,7 +57,7 @@ mode = Mode()
 
 def is_on_gpu(value: Payload) -> bool:
     if isinstance(value, Array):
-        return value.form.on_gpu
+        return value.meta.on_gpu
     return mode.trace is not None and mode.trace.is_on_gpu(value)
 
 

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, cast
 
-from anfold._core.backends.arrays import Array, form_of
 from anfold._core.compiler.eager import copy_as, run
 from anfold._core.differentiation.backward_cache import Key, Plan, plan_for
 from anfold._core.differentiation.mode import Payload, is_on_gpu, mode
@@ -16,8 +15,9 @@ from anfold._core.ir.graph import inline
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import Types
-from anfold._core.ops.arithmetic import present
-from anfold._core.ops.routines import Transfer
+from anfold._core.ops.lowered.routines import Transfer
+from anfold._core.ops.primitives.arithmetic import present
+from anfold._core.runtime.arrays import Array, meta_of
 from anfold._core.support.errors import MixedDevicesError, Source, error, user_line
 from anfold._core.support.settings import settings
 
@@ -152,8 +152,8 @@ def freed_error(op: str) -> RuntimeError:
 def frozen(value: Payload) -> Payload:
     """`value`, or a copy if another library can write to it."""
     if type(value) is Array and value.buffer.pins:
-        layout = value.form.layout
-        return copy_as(value, form_of(value.type.dtype, Layout.dense(layout.shape, layout.order()), value.form.on_gpu))
+        layout = value.meta.layout
+        return copy_as(value, meta_of(value.type.dtype, Layout.dense(layout.shape, layout.order()), value.meta.on_gpu))
     return value
 
 

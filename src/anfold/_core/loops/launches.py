@@ -18,7 +18,7 @@ PAUSE_COST = 400_000_000  # cycles between two chances for Ctrl-C: about a tenth
 
 
 @dataclass(eq=False, slots=True)
-class Storage:
+class Allocation:
     """A range of memory: one of the buffers that each call is given, or a part of the arena."""
 
     dtype: DType
@@ -34,17 +34,17 @@ class Storage:
 
 @dataclass(slots=True)
 class Operand:
-    """Where a launch reads or writes at each point of its domain. A position has no storage."""
+    """Where a launch reads or writes at each point of its domain. A position has no allocation."""
 
-    storage: Storage | None
+    allocation: Allocation | None
     layout: Layout
     writes: bool = False
     pitch: int | None = None  # if an index moves it, by how many elements for each step
 
     @property
     def type(self) -> TensorType:
-        assert self.storage is not None
-        return TensorType(self.storage.dtype, self.layout.shape)
+        assert self.allocation is not None
+        return TensorType(self.allocation.dtype, self.layout.shape)
 
 
 class Origin(NamedTuple):
@@ -106,7 +106,7 @@ class Band:
     grain: int = 1
     column_grain: int = 0
     threads: int = 1
-    private_bytes: int = 0  # of each thread's storage
+    private_bytes: int = 0  # of each thread's allocation
 
     @property
     def column_tasks(self) -> int:
@@ -118,18 +118,18 @@ class Band:
 
 
 class Result(NamedTuple):
-    storage: Storage
+    allocation: Allocation
     layout: Layout
 
 
 @dataclass(eq=False, slots=True)
 class Plan:
-    inputs: list[Storage]
+    inputs: list[Allocation]
     launches: list[Launch]
     results: list[Result]
     threads: int = 1
     bands: list[Band] = field(default_factory=list)
-    outputs: list[Storage] = field(default_factory=list)  # the buffers that each call makes
+    outputs: list[Allocation] = field(default_factory=list)  # the buffers that each call makes
     arena_bytes: int = 0
 
     @property

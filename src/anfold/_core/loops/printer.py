@@ -1,7 +1,7 @@
 """Kernels and plans as text."""
 
 from anfold._core.loops.kernels import Access, Nest, Varies
-from anfold._core.loops.launches import Band, Operand, Plan, Storage
+from anfold._core.loops.launches import Allocation, Band, Operand, Plan
 from anfold._core.loops.scalars import Statement
 
 
@@ -34,11 +34,11 @@ def _format_statement(nest: Nest, number: int, statement: Statement) -> str:
 
 
 def format_plan(plan: Plan) -> str:
-    names: dict[Storage | None, str] = {None: "position"}
+    names: dict[Allocation | None, str] = {None: "position"}
 
     def place(operand: Operand) -> str:
-        name = names.setdefault(operand.storage, f"m{len(names) - 1}")
-        private = "'" if operand.storage and operand.storage.slab else ""
+        name = names.setdefault(operand.allocation, f"m{len(names) - 1}")
+        private = "'" if operand.allocation and operand.allocation.slab else ""
         return f"{name}{private}+{operand.layout.offset}{list(operand.layout.strides)}"
 
     lines = []

@@ -34,16 +34,18 @@ def verify_plan(plan: Plan) -> None:
         if isinstance(launch.kernel, Nest):
             verify_nest(launch.kernel)
         _verify_bounds(launch, plan)
-        if any(o.storage and o.layout.size and not o.writes and o.storage not in written for o in launch.operands):
+        if any(
+            o.allocation and o.layout.size and not o.writes and o.allocation not in written for o in launch.operands
+        ):
             raise MalformedError(f"{launch.origin.name} reads memory that was never written")
-        written.update(operand.storage for operand in launch.operands if operand.storage and operand.writes)
+        written.update(operand.allocation for operand in launch.operands if operand.allocation and operand.writes)
 
 
 def _verify_bounds(launch: Launch, plan: Plan) -> None:
     for operand in launch.operands:
-        storage, (low, high) = operand.storage, operand.layout.span()
-        if storage is not None and operand.layout.size:
+        allocation, (low, high) = operand.allocation, operand.layout.span()
+        if allocation is not None and operand.layout.size:
             # The first element of an input need not lie lowest.
-            given = storage.slot is not None and storage.slot < len(plan.inputs)
-            if (high - low if given else high) > storage.size or (low < 0 and not given):
-                raise MalformedError(f"{launch.origin.name} leaves its memory: {operand.layout} in {storage.size}")
+            given = allocation.slot is not None and allocation.slot < len(plan.inputs)
+            if (high - low if given else high) > allocation.size or (low < 0 and not given):
+                raise MalformedError(f"{launch.origin.name} leaves its memory: {operand.layout} in {allocation.size}")

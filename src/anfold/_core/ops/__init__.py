@@ -1,20 +1,17 @@
 """Primitives and composites, by family. Importing the package declares those that rules find by name."""
 
-from anfold._core.ops import (  # noqa: F401
-    activations,
+# ruff: noqa: F401
+
+from anfold._core.ops.composites import activations, attention, convolution, normalization, softmax, updates
+from anfold._core.ops.primitives import (
     arithmetic,
-    attention,
     contraction,
     control,
-    convolution,
     indexing,
     logic,
     movement,
-    normalization,
     random,
     reductions,
-    softmax,
     sources,
     transcendental,
-    updates,
 )

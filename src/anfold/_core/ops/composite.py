@@ -8,7 +8,7 @@ from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import Graph, GraphEmitter, Value, build_graph, replay
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import Types
-from anfold._core.ops.arithmetic import present
+from anfold._core.ops.primitives.arithmetic import present
 
 
 class Composite(Op):

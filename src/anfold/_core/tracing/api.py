@@ -3,11 +3,11 @@
 import dataclasses
 
 from anfold._core.backends.cuda import memory as gpu_memory
-from anfold._core.backends.memory import pool
 from anfold._core.differentiation import backward_cache
-from anfold._core.frontend.grad_modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
+from anfold._core.runtime.memory import pool
 from anfold._core.support.counters import counters
 from anfold._core.support.errors import error
+from anfold._core.tensor.grad_modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from anfold._core.tracing.control import cond
 from anfold._core.tracing.jit import compile, jit
 from anfold._core.tracing.transforms import grad, value_and_grad

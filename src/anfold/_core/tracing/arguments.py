@@ -6,10 +6,10 @@ import numpy as np
 
 from anfold._core.differentiation.mode import mode
 from anfold._core.differentiation.tape import Leaf
-from anfold._core.frontend.promotion import defaults
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.graph import Value
 from anfold._core.ir.layout import Layout
+from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.promotion import defaults
 from anfold._core.tracing.guards import fingerprint, shown, user_attributes
 from anfold._core.tracing.trace import Outer
 from anfold._core.tracing.trees import Structure, flatten
@@ -53,7 +53,7 @@ def take_apart(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
 
 def history_kind(tensor: Tensor) -> int:
     """A place in `HISTORIES`."""
-    edge = tensor._history()
+    edge = tensor._grad_edge()
     return 0 if edge is None else 1 if isinstance(edge[0], Leaf) else 2
 
 
@@ -83,7 +83,7 @@ def stand_in(tensor: Tensor, value: Value) -> Tensor:
     proxy = type(tensor)._wrap(value)
     if tensor._layout is not None and _strides(tensor._layout):
         proxy._layout = tensor._layout._replace(offset=0)
-    if (edge := tensor._history()) is not None:
+    if (edge := tensor._grad_edge()) is not None:
         if isinstance(edge[0], Leaf):
             proxy._become_leaf()
         else:

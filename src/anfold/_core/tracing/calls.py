@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anfold._core.backends.arrays import Array
 from anfold._core.differentiation.backward_cache import Plan, Rule, plan_for
 from anfold._core.differentiation.tape import Edge, Entry, TapeNode, Tracked, freed_error, frozen
 from anfold._core.ir.emitter import Term, Zero
 from anfold._core.ir.graph import Graph, Node, Value
 from anfold._core.ops.composite import active_values, pullback
-from anfold._core.ops.movement import Movement
-from anfold._core.ops.sources import Generated
-from anfold._core.passes.simplify import SimplifyingEmitter
+from anfold._core.ops.primitives.movement import Movement
+from anfold._core.ops.primitives.sources import Generated
+from anfold._core.passes.graph.simplify import SimplifyingEmitter
+from anfold._core.runtime.arrays import Array
 from anfold._core.support.lru import LruCache
 
 PLANS_PER_GRAPH = 16  # one for each choice of the outputs that are used and the inputs that want a gradient

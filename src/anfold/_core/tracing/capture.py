@@ -8,16 +8,16 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-from anfold._core.backends.arrays import Array, empty, form_of
 from anfold._core.differentiation.tape import Edge, Tracked, now
-from anfold._core.frontend.cells import Cell, RandomCell
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.extents import known
 from anfold._core.ir.graph import Value
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.types import TensorType
+from anfold._core.runtime.arrays import Array, empty, meta_of
 from anfold._core.support.collector import collector_paused
 from anfold._core.support.interrupts import InterruptsHeld
+from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.storage import RandomStorage, Storage
 from anfold._core.tracing.arguments import Arguments, stand_in
 from anfold._core.tracing.calls import Differentiable
 from anfold._core.tracing.effects import Planner
@@ -59,7 +59,7 @@ def _capture(
     given = list(map(stand_in, arguments.tensors, inputs)) if use_stand_ins else arguments.tensors
     trace.floor = now()  # the stand-ins' histories are outside
     for tensor in given:
-        tensor._history()
+        tensor._grad_edge()
         trace.remember(tensor)
     places = Places(trace, given)
     planner = Planner(trace, places, inputs)
@@ -151,10 +151,10 @@ def _variant(
     effects, ports, anchors = planner.effects, subgraph.ports, places.of_cells()
     read = set(subgraph.operands)
     origins = [origin for origin, value in trace.inputs.items() if value in read and origin not in trace.written]
-    cells = [*trace.written, *[origin for origin in origins if isinstance(origin, Cell)]]
+    storages = [*trace.written, *[origin for origin in origins if isinstance(origin, Storage)]]
     scalars = [origin for origin in origins if isinstance(origin, int)]
     constants = [origin for origin in origins if isinstance(origin, Array)]
-    operands: list[Operand] = [*map(trace.inputs.__getitem__, cells), *inputs]
+    operands: list[Operand] = [*map(trace.inputs.__getitem__, storages), *inputs]
     operands += [*map(trace.inputs.__getitem__, scalars), *map(trace.inputs.__getitem__, constants), *ports]
     graph, tape = subgraph.over(operands), None
     edges: list[Edge | None] = [output.edge for output in planner.outputs]
@@ -165,7 +165,7 @@ def _variant(
     advanced = trace.watcher.unrepeatable()
     return Variant(
         graph=graph if tape is None else tape.function.graph,
-        state=[anchors[cell] for cell in cells],
+        state=[anchors[storage] for storage in storages],
         scalars=scalars,
         constants=constants + [_unread(type_of(port)) for port in ports],
         guards=trace.watcher.guards([each.location for each in replaced]),
@@ -175,7 +175,7 @@ def _variant(
         handles=Handles(trace, places, arguments, len(inputs), replaced),
         effects=effects,
         tape=tape,
-        draws=any(isinstance(cell, RandomCell) for cell in trace.written),
+        draws=any(isinstance(storage, RandomStorage) for storage in trace.written),
         single_use=f"it draws from or writes to {advanced}" if advanced else trace.single_use,
         freed=[output for output, edge in enumerate(edges) if histories.is_freed(edge)],
     )
@@ -183,5 +183,5 @@ def _variant(
 
 def _unread(type: TensorType) -> Array:
     """An array that takes the room of one element, whatever its shape."""
-    element = empty(form_of(type.dtype, Layout((), ())))
-    return Array(element.buffer, 0, form_of(type.dtype, Layout((), ()).broadcast(known(type.shape))))
+    element = empty(meta_of(type.dtype, Layout((), ())))
+    return Array(element.buffer, 0, meta_of(type.dtype, Layout((), ()).broadcast(known(type.shape))))

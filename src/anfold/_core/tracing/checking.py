@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from anfold._core.backends.arrays import on_host
 from anfold._core.ir.printer import format_graph
+from anfold._core.runtime.arrays import on_host
 from anfold._core.support.errors import Source, error
 from anfold._core.tracing.variant import Variant
 

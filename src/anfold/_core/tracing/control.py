@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from anfold._core.backends.arrays import Array, on_host
 from anfold._core.differentiation.tape import Tracked, eager
-from anfold._core.frontend.backward import tensor_of
-from anfold._core.frontend.cells import Cell
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.dtypes import bool_
 from anfold._core.ir.graph import Graph
-from anfold._core.ops.control import Cond
+from anfold._core.ops.primitives.control import Cond
+from anfold._core.runtime.arrays import Array, on_host
 from anfold._core.support.errors import error
+from anfold._core.tensor.backward import tensor_of
+from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.storage import Storage
 from anfold._core.tracing.guards import same
 from anfold._core.tracing.subgraphs import Operand, Subgraph, subgraph_of, term_of
 from anfold._core.tracing.trace import Trace, recording, refusal, running_trace
@@ -48,13 +48,15 @@ class _Branch:
             self.structure = flatten(function(*operands), self.leaves)
             self.results = [leaf._tracked() for leaf in self.leaves if isinstance(leaf, Tensor)]
             for tensor, before, _ in self.trace.changed.values():
-                if tensor._cell is not before.cell or (tensor._base is None and tensor._edge != before.edge):
+                if tensor._storage is not before.storage or (tensor._base is None and tensor._edge != before.edge):
                     raise refusal("changing the history or .data of an outer tensor in a branch", "Return a new one")
 
-    def subgraph(self, written: Sequence[Cell]) -> Subgraph:
+    def subgraph(self, written: Sequence[Storage]) -> Subgraph:
         """Its operands are the enclosing trace's values, and ports."""
         with recording(self.trace):
-            subgraph = subgraph_of(self.trace, self.results + [Tracked(self.trace.read(cell)) for cell in written])
+            subgraph = subgraph_of(
+                self.trace, self.results + [Tracked(self.trace.read(storage)) for storage in written]
+            )
         return subgraph.seen_from_parent(self.trace)
 
 
@@ -69,8 +71,8 @@ def _traced(trace: Trace, pred: Tensor, first: _Branch, second: _Branch) -> Any:
     operands: list[Operand] = list(dict.fromkeys(subgraphs[0].operands + subgraphs[1].operands))
     graphs: list[Graph] = [subgraph.over(operands) for subgraph in subgraphs]
     results = eager.emit(Cond(*graphs), [Tracked(pred._read()).reshape(()), *map(term_of, operands)])
-    for cell, result in zip(written, results[len(first.results) :]):
-        trace.write(cell, result.value)
+    for storage, result in zip(written, results[len(first.results) :]):
+        trace.write(storage, result.value)
     followed = (x.edge is not None or y.edge is not None for x, y in zip(first.results, second.results))
     tensors = (tensor_of(result if keep else Tracked(result.value)) for result, keep in zip(results, followed))
     return unflatten(first.structure, (next(tensors) if isinstance(x, Tensor) else x for x in first.leaves))

@@ -6,16 +6,16 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from anfold._core.backends.arrays import Array, on_host
 from anfold._core.differentiation.engine import nodes_above
 from anfold._core.differentiation.mode import grad_mode
 from anfold._core.differentiation.tape import Edge, Leaf, Tracked
-from anfold._core.frontend.cells import Step, steps_between, with_places
-from anfold._core.frontend.host_scalars import HostScalar
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.graph import Value
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.types import TensorType
+from anfold._core.runtime.arrays import Array, on_host
+from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.host_scalars import HostScalar
+from anfold._core.tensor.storage import Step, steps_between, with_places
 from anfold._core.tracing.guards import MISSING, Probe, Snapshot, is_immutable, same, user_attributes
 from anfold._core.tracing.handles import Places
 from anfold._core.tracing.trace import Trace, refusal
@@ -78,7 +78,7 @@ class Effects:
 
     def toggle(self, tensors: list[Tensor]) -> None:
         for place, requires_grad in self.toggled:
-            tensors[place]._become_leaf() if requires_grad else tensors[place]._set_history(None)
+            tensors[place]._become_leaf() if requires_grad else tensors[place]._set_grad_edge(None)
 
     def carry_out(
         self, tensors: list[Tensor], arrays: Sequence[Array], edges: Sequence[Edge | None], numbers: list[Any]
@@ -106,7 +106,7 @@ class Effects:
             with grad_mode(followed):
                 tensors[place]._assign(source, "jit")
         for place, output in self.histories:
-            tensors[place]._set_history(edges[output])
+            tensors[place]._set_grad_edge(edges[output])
         for reference, followed_reference in self.bases:
             base = handles[followed_reference]
             base = base if base._base is None else base._base
@@ -217,9 +217,9 @@ class Planner:
                 followed = edge is not None and not isinstance(edge[0], Leaf)
                 if not followed and not (edge and before.edge and isinstance(before.edge[0], Leaf)):
                     effects.toggled.append((place, edge is not None))
-            moved = (tensor._cell, tensor._view, tensor._layout) != (before.cell, before.view, before.layout)
-            if place < len(self._inputs) and before.cell.value is not self._inputs[place]:
-                value = Tracked(before.cell.value, edge if followed and not moved else None)
+            moved = (tensor._storage, tensor._view, tensor._layout) != (before.storage, before.view, before.layout)
+            if place < len(self._inputs) and before.storage.value is not self._inputs[place]:
+                value = Tracked(before.storage.value, edge if followed and not moved else None)
                 effects.assigned.append((place, self._output(value), value.edge is not None))
                 followed = followed and moved
             if followed:
@@ -231,13 +231,13 @@ class Planner:
         """A cell that several handles share gets a hidden handle on all of it, which comes last and is made first."""
         trace, recipes = self._trace, self.effects.recipes
         hidden: list[Recipe] = []
-        for cell, count in Counter(tensor._cell for tensor in self._new).items():
+        for cell, count in Counter(tensor._storage for tensor in self._new).items():
             if count > 1 and cell not in owners:
                 whole = trace.read(cell)
                 owners[cell] = ~(len(self._new) + len(hidden))
                 hidden.append(Recipe(Tensor, whole.type, None, self._output(Tracked(whole))))
         for number, tensor in enumerate(self._new):
-            owner, tracked, base = owners.get(tensor._cell), tensor._tracked(), tensor._base
+            owner, tracked, base = owners.get(tensor._storage), tensor._tracked(), tensor._base
             if tracked.edge is not None and isinstance(tracked.edge[0], Leaf):
                 self.effects.leaves.append(~number)
             output = self._output(tracked) if owner is None or tracked.edge is not None else None

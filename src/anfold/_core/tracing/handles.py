@@ -9,15 +9,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 from anfold._core.differentiation.engine import leading_to
 from anfold._core.differentiation.tape import Edge
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing.arguments import history_kind
 from anfold._core.tracing.guards import Probe, Snapshot, members_of
 from anfold._core.tracing.trace import Trace, outer_history_error
 
 Fetch: TypeAlias = Callable[[list[Tensor]], Any]
 
-_identity = operator.attrgetter("_cell", "_edge", "_view", "_layout")
-_cell = operator.attrgetter("_cell")
+_identity = operator.attrgetter("_storage", "_edge", "_view", "_layout")
+_storage = operator.attrgetter("_storage")
 
 
 class Replaced(NamedTuple):
@@ -58,8 +58,8 @@ class Places:
         return self._places[id(tensor)]
 
     def of_cells(self) -> dict[object, int]:
-        """For each cell, a handle that was on it before the trace."""
-        return {noted.before.cell: self.of(noted.tensor) for noted in self._trace.noted.values()}
+        """For each storage, a handle that was on it before the trace."""
+        return {noted.before.storage: self.of(noted.tensor) for noted in self._trace.noted.values()}
 
     def of_histories(self, edges: Sequence[Edge]) -> list[int]:
         """For each edge, a handle that had it before the trace, or else the owner of its new leaf."""
@@ -72,7 +72,7 @@ class Handles:
 
     The first `proxied` are arguments that were traced through stand-ins, so their key says all there is to check.
     Of the others, most are the same objects on every call. Gradients, and tensors that the function itself replaces,
-    are fetched anew. Any of them may have moved to another cell, as long as nothing else about them has changed.
+    are fetched anew. Any of them may have moved to another storage, as long as nothing else about them has changed.
     """
 
     def __init__(
@@ -94,7 +94,7 @@ class Handles:
         del self._fixed[: len(arguments)]
         self._passed: list[Any] | None = None
         self._remembers = not moving  # remembering what moves would keep its memory from being freed
-        self._followed = [place for place, x in enumerate(tensors) if x._history() is not None] * trace.differentiated
+        self._followed = [place for place, x in enumerate(tensors) if x._grad_edge() is not None] * trace.differentiated
         self._hooks = self._hooks_of(tensors)
         self._unrelated = [(places.of_histories(roots), places.of_histories(ends)) for roots, ends in trace.unrelated]
 
@@ -121,7 +121,7 @@ class Handles:
     def check_histories(self, tensors: list[Tensor]) -> None:
         """Refuse a call in which `autograd.grad` would miss a path that runs outside the function."""
         for pair in self._unrelated:
-            roots, ends = ([edge for place in places if (edge := tensors[place]._history())] for places in pair)
+            roots, ends = ([edge for place in places if (edge := tensors[place]._grad_edge())] for places in pair)
             if leading_to(ends, roots):
                 raise outer_history_error()
 
@@ -158,12 +158,12 @@ def _fetches(
 def _describe(tensors: list[Tensor]) -> list[tuple[Any, ...]]:
     """All that a trace can have seen of these handles, and which of them share what."""
     handles = {id(tensor): place for place, tensor in enumerate(tensors)}
-    cells = {tensor._cell: place for place, tensor in enumerate(tensors)}
-    edges = {tensor._history(): place for place, tensor in enumerate(tensors)}
+    storages = {tensor._storage: place for place, tensor in enumerate(tensors)}
+    edges = {tensor._grad_edge(): place for place, tensor in enumerate(tensors)}
     return [
         (
-            (type(x), type(x._cell.value), x._cell.value.type, x._on_gpu, x._view, x._layout, history_kind(x)),
-            (handles[id(x)], handles.get(id(x._base)), cells[x._cell], edges[x._edge]),
+            (type(x), type(x._storage.value), x._storage.value.type, x._on_gpu, x._view, x._layout, history_kind(x)),
+            (handles[id(x)], handles.get(id(x._base)), storages[x._storage], edges[x._edge]),
         )
         for x in tensors
     ]
@@ -204,8 +204,8 @@ class Aliasing:
     def matters(self, tensors: list[Tensor]) -> bool:
         if not self._proxied or not (self._arguments or self._state):
             return False
-        cells = list(map(_cell, tensors))
-        if not set(cells[: self._proxied]).isdisjoint(map(cells.__getitem__, self._state)):
+        storages = list(map(_storage, tensors))
+        if not set(storages[: self._proxied]).isdisjoint(map(storages.__getitem__, self._state)):
             return True
-        counts = Counter(cells) if self._arguments else {}
-        return any(counts[cells[place]] > 1 for place in self._arguments)
+        counts = Counter(storages) if self._arguments else {}
+        return any(counts[storages[place]] > 1 for place in self._arguments)

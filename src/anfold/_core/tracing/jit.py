@@ -10,13 +10,13 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeVar, cast, overload
 
-from anfold._core.compiler.program import Program
+from anfold._core.backends.cpu.program import Program
 from anfold._core.differentiation.mode import mode
-from anfold._core.frontend.cells import drawing
 from anfold._core.support.counters import counters
 from anfold._core.support.errors import StaleTraceError, error, user_line
 from anfold._core.support.lru import LruCache
 from anfold._core.support.settings import settings
+from anfold._core.tensor.storage import drawing
 from anfold._core.tracing.arguments import Arguments, difference, take_apart
 from anfold._core.tracing.capture import capture
 from anfold._core.tracing.checking import check_same

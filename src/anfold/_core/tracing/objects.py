@@ -27,8 +27,8 @@ from typing import Any
 
 import numpy as np
 
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.support.errors import PACKAGE_FOLDER
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing.guards import MISSING, fingerprint
 
 SEARCH_LIMIT = 1024  # larger containers hold data, not the objects that a function counts in

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from anfold._core.backends.memory import pool
 from anfold._core.compiler.report import group_launches, kernel_name
 from anfold._core.loops.launches import Launch, Plan
+from anfold._core.runtime.memory import pool
 from anfold._core.support.errors import error
 from anfold._core.support.observers import observers
 

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
-from anfold._core.backends.arrays import Array
 from anfold._core.differentiation.mode import mode
 from anfold._core.differentiation.tape import Tracked
-from anfold._core.frontend.host_scalars import HostScalar
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.runtime.arrays import Array
+from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.host_scalars import HostScalar
 from anfold._core.tracing.guards import Snapshot, same
 from anfold._core.tracing.objects import holds_floats
 from anfold._core.tracing.trace import Trace, recording, refusal, running_trace
@@ -170,7 +170,7 @@ def _accept_slots(watcher: Watcher, state: dict[Any, Any]) -> None:
 
     for parameter, slots in state.items():
         for name, slot in slots.items() if isinstance(slots, dict) else ():
-            if isinstance(slot, Tensor) and type(slot._cell.value) is Array:
+            if isinstance(slot, Tensor) and type(slot._storage.value) is Array:
                 accept(state, parameter)
                 accept(slots, name)
 

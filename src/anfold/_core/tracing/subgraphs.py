@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, TypeAlias
 from anfold._core.differentiation.engine import nodes_above
 from anfold._core.differentiation.mode import grad_mode
 from anfold._core.differentiation.tape import Edge, Entry, Hook, Leaf, TapeNode, Tracked, edge_of
-from anfold._core.frontend.backward import zeros
 from anfold._core.ir.emitter import Term
 from anfold._core.ir.graph import Graph, GraphEmitter, Value
 from anfold._core.ir.types import TensorType, Types
-from anfold._core.ops.control import StopGradient
-from anfold._core.ops.rerouting import CustomGradient, Reroute
+from anfold._core.ops.composites.rerouting import CustomGradient, Reroute
+from anfold._core.ops.primitives.control import StopGradient
+from anfold._core.tensor.backward import zeros
 from anfold._core.tracing.trace import Outer, Trace, recording, refusal
 
 # An input of the trace, which has no gradient; or a *port*, the carrier of a history from outside the trace.

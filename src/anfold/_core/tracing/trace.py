@@ -7,35 +7,35 @@ import operator
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from anfold._core.backends.arrays import Array, as_numpy
 from anfold._core.differentiation.engine import frontier, leading_to
 from anfold._core.differentiation.mode import Payload, Recorder, autocast_mode, grad_mode, is_on_gpu, mode
 from anfold._core.differentiation.tape import Edge, Entry, Hook, Leaf, TapeNode, Tracked, entry_for, now
-from anfold._core.frontend.cells import Cell, Step, escaped_error
-from anfold._core.frontend.host_scalars import HostScalar, Script
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.dtypes import float64
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import GraphEmitter, Node, Value, inferred
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType
-from anfold._core.ops.routines import Transfer, check_one_device, results_on_gpu
-from anfold._core.ops.sources import Constant
+from anfold._core.ops.lowered.routines import Transfer, check_one_device, results_on_gpu
+from anfold._core.ops.primitives.sources import Constant
+from anfold._core.runtime.arrays import Array, as_numpy
 from anfold._core.support.errors import Source, error, user_line
 from anfold._core.support.interrupts import deliver
 from anfold._core.support.settings import MAX_TRACED_OPS
+from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.host_scalars import HostScalar, Script
+from anfold._core.tensor.storage import Step, Storage, escaped_error
 from anfold._core.tracing.turns import restoring
 from anfold._core.tracing.watcher import Watcher
 
-# What a graph input stands for: a real cell, a constant, the place of a host scalar, or an enclosing trace's value.
-Origin: TypeAlias = Cell | Array | int | Value
+# What a graph input stands for: a real storage, a constant, the place of a host scalar, or an enclosing trace's value.
+Origin: TypeAlias = Storage | Array | int | Value
 
 
 class Fields(NamedTuple):
     """What a handle consists of, but for its gradient."""
 
-    cell: Cell
+    storage: Storage
     type: TensorType
     edge: Edge | None
     view: Step | None
@@ -67,7 +67,7 @@ class Trace:
         self.floor = now()  # tape nodes from before this are outside the trace
         self.entries: dict[Node, Entry] = {}
         self.inputs: dict[Origin, Value] = {}
-        self.written: dict[Cell, Value] = {}
+        self.written: dict[Storage, Value] = {}
         self.noted: dict[int, Noted] = {}
         self.changed: dict[int, Noted] = {}
         self.grads_read: dict[int, Tensor | None] = {}
@@ -152,48 +152,48 @@ class Trace:
             raise escaped_error()
         if value.buffer.pins:
             self._shared.add(self._input(value, value.type))
-        elif not value.type.shape and not value.form.on_gpu:
+        elif not value.type.shape and not value.meta.on_gpu:
             return self.apply(Constant(value.type.dtype, as_numpy(value).tobytes()), (), (), None)[0][0]
         return self._input(value, value.type)
 
     def _input(self, origin: Origin, type: TensorType) -> Value:
         if origin not in self.inputs:
-            held = origin.value if isinstance(origin, Cell) else origin
+            held = origin.value if isinstance(origin, Storage) else origin
             self.inputs[origin] = self.new_input(
-                type, held.form.on_gpu if isinstance(held, Array) else held in self.on_gpu
+                type, held.meta.on_gpu if isinstance(held, Array) else held in self.on_gpu
             )
         return self.inputs[origin]
 
-    def is_own(self, cell: Cell) -> bool:
-        return type(cell.value) is Value and cell.value.emit is self.emit
+    def is_own(self, storage: Storage) -> bool:
+        return type(storage.value) is Value and storage.value.emit is self.emit
 
-    def _is_siblings(self, cell: Cell) -> bool:
-        return type(cell.value) is Value and cell.value.emit in self.siblings
+    def _is_siblings(self, storage: Storage) -> bool:
+        return type(storage.value) is Value and storage.value.emit in self.siblings
 
-    def read(self, cell: Cell) -> Value:
-        if type(value := cell.value) is Value and value.emit is self.emit:
+    def read(self, storage: Storage) -> Value:
+        if type(value := storage.value) is Value and value.emit is self.emit:
             return value
-        return self.written.get(cell) or self.first_value(cell)
+        return self.written.get(storage) or self.first_value(storage)
 
-    def first_value(self, cell: Cell) -> Value:
+    def first_value(self, storage: Storage) -> Value:
         if self.parent is not None:
-            return self.own(cell.value if self._is_siblings(cell) else self.parent.read(cell))
-        if type(cell.value) is not Array:
+            return self.own(storage.value if self._is_siblings(storage) else self.parent.read(storage))
+        if type(storage.value) is not Array:
             raise escaped_error()
-        return self._input(cell, cell.value.type)
+        return self._input(storage, storage.value.type)
 
-    def write(self, cell: Cell, value: Payload) -> None:
-        value, on_gpu = self.own(value), is_on_gpu(cell.value)
+    def write(self, storage: Storage, value: Payload) -> None:
+        value, on_gpu = self.own(value), is_on_gpu(storage.value)
         if (value in self.on_gpu) != on_gpu:
             (value,), _ = self.apply(Transfer(on_gpu), [value], (), None)
-        if self.is_own(cell):
-            if cell.value in self._shared:
+        if self.is_own(storage):
+            if storage.value in self._shared:
                 raise refusal("writing to a tensor made by from_numpy inside the function", "Make it outside")
-            cell.value = value
-        elif value is self.first_value(cell):
-            self.written.pop(cell, None)
+            storage.value = value
+        elif value is self.first_value(storage):
+            self.written.pop(storage, None)
         else:
-            self.written[cell] = value
+            self.written[storage] = value
 
     # Handles
 
@@ -202,21 +202,21 @@ class Trace:
 
     def is_new(self, tensor: Tensor) -> bool:
         """Whether this trace made the handle."""
-        return id(tensor) not in self.noted and (id(tensor) in self._adopted or self.is_own(tensor._cell))
+        return id(tensor) not in self.noted and (id(tensor) in self._adopted or self.is_own(tensor._storage))
 
-    def is_argument(self, cell: Cell) -> bool:
+    def is_argument(self, storage: Storage) -> bool:
         root = self.root
-        return root.is_own(cell) and any(noted.before.cell is cell for noted in root.noted.values())
+        return root.is_own(storage) and any(noted.before.storage is storage for noted in root.noted.values())
 
     def note(self, tensor: Tensor) -> None:
-        if id(tensor) not in self.noted and id(tensor) not in self._adopted and not self.is_own(tensor._cell):
+        if id(tensor) not in self.noted and id(tensor) not in self._adopted and not self.is_own(tensor._storage):
             self.remember(tensor)
 
     def remember(self, tensor: Tensor) -> None:
         before = Fields(*_read_attributes(tensor))
         hooks = () if before.edge is None else before.edge[0].hooks
         self.noted[id(tensor)] = Noted(tensor, before, hooks)
-        if self.parent is not None and not self._is_siblings(before.cell):
+        if self.parent is not None and not self._is_siblings(before.storage):
             self.parent.note(tensor)
         if before.base is not None:
             self.note(before.base)

@@ -7,9 +7,9 @@ from typing import Any, cast
 from anfold._core.differentiation.engine import frontier
 from anfold._core.differentiation.mode import grad_mode, mode
 from anfold._core.differentiation.tape import Tracked, now
-from anfold._core.frontend import backward
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.support.errors import error
+from anfold._core.tensor import backward
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing.trees import flatten, unflatten
 
 Argnums = int | tuple[int, ...]
@@ -37,8 +37,8 @@ def value_and_grad(fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool =
             result = fn(*arguments, **kwargs)
         value = _scalar_of(result, has_aux)
         # The gradient needs a history of its own only if something outside can ask for its gradient in turn.
-        nested = mode.grad and bool(frontier(floor, [value._history()]))
-        if value._history() is None:
+        nested = mode.grad and bool(frontier(floor, [value._grad_edge()]))
+        if value._grad_edge() is None:
             found = [backward.zeros(x._type, x._on_gpu) for x in inputs]
         else:
             given = backward.grad(value, inputs, create_graph=nested, allow_unused=True)
@@ -67,7 +67,7 @@ def _variable(leaf: object) -> Tensor:
     if not isinstance(leaf, Tensor) or not leaf._dtype.is_floating_point:
         got = leaf._dtype.name if isinstance(leaf, Tensor) else type(leaf).__name__
         raise error(TypeError, "grad", f"can only differentiate with respect to floating tensors, got {got}")
-    if mode.grad and leaf._history() is not None:
+    if mode.grad and leaf._grad_edge() is not None:
         return backward.tensor_of(cast("Tracked", leaf._tracked().after()))
     variable = Tensor._alias(leaf)
     variable._become_leaf()
@@ -88,7 +88,7 @@ def _detached(result: Any, floor: int) -> Any:
     """`result` without the histories that lead only to this call's own variables."""
 
     def detach(leaf: Any) -> Any:
-        keeps = not isinstance(leaf, Tensor) or (mode.grad and frontier(floor, [leaf._history()]))
+        keeps = not isinstance(leaf, Tensor) or (mode.grad and frontier(floor, [leaf._grad_edge()]))
         return leaf if keeps else Tensor._alias(leaf)
 
     leaves: list[Any] = []

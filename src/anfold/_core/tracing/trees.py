@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, cast
 
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing.guards import MISSING, fingerprint
 from anfold._core.tracing.objects import attributes_of
 

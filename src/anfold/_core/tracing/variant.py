@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anfold._core.backends.arrays import Array, Form, as_numpy, copy_from_numpy, form_of
-from anfold._core.compiler.cuda_program import CudaProgram
+from anfold._core.backends.cpu.program import Program
+from anfold._core.backends.cuda.program import CudaProgram
 from anfold._core.compiler.eager import copy_as, copy_into
 from anfold._core.compiler.pipeline import compile_graph
-from anfold._core.compiler.program import Program
 from anfold._core.differentiation.tape import Edge
-from anfold._core.frontend.cells import Cell
-from anfold._core.frontend.host_scalars import Script
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.dtypes import float64
 from anfold._core.ir.graph import Graph
 from anfold._core.ir.layout import Layout
+from anfold._core.runtime.arrays import Array, ArrayMeta, as_numpy, copy_from_numpy, meta_of
 from anfold._core.support.interrupts import InterruptsHeld
 from anfold._core.support.lru import LruCache
+from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.host_scalars import Script
+from anfold._core.tensor.storage import Storage
 from anfold._core.tracing.calls import Call, Differentiable, Freed
 from anfold._core.tracing.effects import Effects
 from anfold._core.tracing.guards import Guards
@@ -31,10 +31,10 @@ from anfold._core.tracing.trace import refusal
 
 PROGRAMS_PER_TRACE = 8  # one for each arrangement in memory of the inputs
 
-_SCALAR = form_of(float64, Layout((), ()))
-_form = operator.attrgetter("form")
+_SCALAR = meta_of(float64, Layout((), ()))
+_meta = operator.attrgetter("meta")
 _value = operator.attrgetter("value")
-_cell = operator.attrgetter("_cell")
+_storage = operator.attrgetter("_storage")
 
 
 class Match(NamedTuple):
@@ -56,10 +56,10 @@ class Tape(NamedTuple):
 
 @dataclass(eq=False)
 class Variant:
-    """The graph's inputs are the cells of `state`, the arguments with stand-ins, `scalars` and `constants`."""
+    """The graph's inputs are the storages of `state`, the arguments with stand-ins, `scalars` and `constants`."""
 
     graph: Graph
-    state: list[int]  # places of handles, beginning with those whose cells are written
+    state: list[int]  # places of handles, beginning with those whose storages are written
     scalars: list[int]  # places in the script
     constants: list[Array]  # ending with one for each port, which is never read
     guards: Guards
@@ -73,7 +73,7 @@ class Variant:
     draws: bool  # whether it advances a random generator
     single_use: str | None  # why it can serve no later call, if so
     program: Program | None = None  # the one that ran last
-    _forms: list[Form] = field(default_factory=list)
+    _metas: list[ArrayMeta] = field(default_factory=list)
     _programs: LruCache[Program] = field(default_factory=lambda: LruCache(PROGRAMS_PER_TRACE))
     _packed: tuple[list[Any], list[Array]] = field(default_factory=lambda: ([], []))
 
@@ -104,18 +104,18 @@ class Variant:
         for place, _, followed in effects.assigned:
             if followed:
                 tensors[place]._check_writable("jit")
-        cells = list(map(_cell, map(tensors.__getitem__, self.state)))
-        pinned = _make_writable(cells, len(effects.written))
-        arrays = list(map(_value, cells))
+        storages = list(map(_storage, map(tensors.__getitem__, self.state)))
+        pinned = _make_writable(storages, len(effects.written))
+        arrays = list(map(_value, storages))
         arrays += [tensor._read() for tensor in tensors[: effects.proxied]]
         arrays += self._scalar_arrays(numbers)
         arrays += self.constants
         if pinned or effects.assigned:
             written = {place: target for target, place in pinned}
-            written |= {len(cells) + place: arrays[len(cells) + place] for place, _, _ in effects.assigned}
+            written |= {len(storages) + place: arrays[len(storages) + place] for place, _, _ in effects.assigned}
             _refuse_overlap(arrays, written)
             del written
-        program = self._program_for(list(map(_form, arrays)))
+        program = self._program_for(list(map(_meta, arrays)))
         with InterruptsHeld():
             results = program(arrays)
             if isinstance(program, CudaProgram) and (pinned or effects.overwrites()):
@@ -127,13 +127,13 @@ class Variant:
                 copy_into(target, results[place])
         return result
 
-    def _program_for(self, forms: list[Form]) -> Program:
-        if self.program is None or forms != self._forms:
-            key, donated = tuple(forms), {place: place for place in range(len(self.effects.written))}
+    def _program_for(self, metas: list[ArrayMeta]) -> Program:
+        if self.program is None or metas != self._metas:
+            key, donated = tuple(metas), {place: place for place in range(len(self.effects.written))}
             program = self._programs.get(key) or self._programs.put(
-                key, compile_graph(self.graph, forms, donated, repeated=True)
+                key, compile_graph(self.graph, metas, donated, repeated=True)
             )
-            self.program, self._forms = program, forms
+            self.program, self._metas = program, metas
         return self.program
 
     def _scalar_arrays(self, numbers: list[Any]) -> list[Array]:
@@ -146,12 +146,12 @@ class Variant:
     def _histories(self, tensors: list[Tensor], results: Sequence[Array]) -> list[Edge | None]:
         """The history of each output."""
         tape = self.tape
-        ports = [tensors[place]._history() for place in tape.ports] if tape else []
+        ports = [tensors[place]._grad_edge() for place in tape.ports] if tape else []
         self.effects.toggle(tensors)
         edges: list[Edge | None] = [None] * len(results)
         if tape is not None:
             for port in tape.new_leaves:
-                ports[port] = tensors[tape.ports[port]]._history()
+                ports[port] = tensors[tape.ports[port]]._grad_edge()
             call = Call(tape.function, [*self.constants[len(self.constants) - len(ports) :], *results], ports)
             for output in tape.followed:
                 edges[output] = (call, output)
@@ -165,7 +165,7 @@ def _refuse_overlap(arrays: Sequence[Array], written: dict[int, Array]) -> None:
     if not any(array.buffer.pins for array in written.values()):
         return
     shared = {place: array for place, array in (dict(enumerate(arrays)) | written).items() if array.buffer.pins}
-    spans = {place: [array.address + end for end in array.form.byte_span()] for place, array in shared.items()}
+    spans = {place: [array.address + end for end in array.meta.byte_span()] for place, array in shared.items()}
     begun: list[int] = []
     for place in sorted(spans, key=spans.__getitem__):
         begun = [other for other in begun if spans[other][1] > spans[place][0]]
@@ -180,31 +180,31 @@ def _refuse_overlap(arrays: Sequence[Array], written: dict[int, Array]) -> None:
 
 def _overlap(first: Array, second: Array) -> bool:
     """For arrays whose spans of addresses do, which may still interleave."""
-    if first.form.on_gpu or second.form.on_gpu:
-        return first.form.on_gpu == second.form.on_gpu
+    if first.meta.on_gpu or second.meta.on_gpu:
+        return first.meta.on_gpu == second.meta.on_gpu
     return bool(np.shares_memory(as_numpy(first), as_numpy(second)))
 
 
-def _make_writable(cells: list[Cell], count: int) -> list[tuple[Array, int]]:
-    """Make sure that nothing else can read the first `count` cells.
+def _make_writable(storages: list[Storage], count: int) -> list[tuple[Array, int]]:
+    """Make sure that nothing else can read the first `count` storages.
 
     One whose memory another library holds is replaced by a copy, and is listed with its place to be written later.
     """
     pinned = []
-    cell: Any
-    for place, cell in enumerate(cells[:count]):
-        cell.version += 1
-        if cell.is_sole_owner() and cell.value.form.dense:
+    storage: Any
+    for place, storage in enumerate(storages[:count]):
+        storage.version += 1
+        if storage.is_sole_owner() and storage.value.meta.dense:
             continue
-        array = cell.value
+        array = storage.value
         if array.buffer.pins:
             pinned.append((array, place))
-            cells[place] = cell = Cell(array)
-        elif array.form.dense and array.form.nbytes == array.buffer.nbytes:
-            cell.claim()
+            storages[place] = storage = Storage(array)
+        elif array.meta.dense and array.meta.nbytes == array.buffer.nbytes:
+            storage.claim()
             continue
-        cell.value = copy_as(
+        storage.value = copy_as(
             array,
-            form_of(array.type.dtype, Layout.dense(array.type.shape, array.form.layout.order()), array.form.on_gpu),
+            meta_of(array.type.dtype, Layout.dense(array.type.shape, array.meta.layout.order()), array.meta.on_gpu),
         )
     return pinned

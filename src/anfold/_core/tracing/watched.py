@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType, FunctionType
 from typing import Any, TypeAlias
 
-from anfold._core.frontend.host_scalars import HostScalar
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.host_scalars import HostScalar
 from anfold._core.tracing import objects
 from anfold._core.tracing.guards import (
     MISSING,

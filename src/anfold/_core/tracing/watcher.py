@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
-from anfold._core.backends.arrays import Array
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.runtime.arrays import Array
 from anfold._core.support.errors import PACKAGE_FOLDER
 from anfold._core.support.interrupts import deliver
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing import objects
 from anfold._core.tracing.bytecode import Chain, Reads, reads_of
 from anfold._core.tracing.guards import (
@@ -200,7 +200,7 @@ class Watcher(Watched):
             if isinstance(value, _ATOMS) or value is _COMPUTED or id(value) in self._exposed:
                 continue
             if isinstance(value, Tensor):
-                if type(value._cell.value) is Array:
+                if type(value._storage.value) is Array:
                     self._tensors[id(value)] = value, label
                 names = user_attributes(value)
                 pending += [(self.probe(dict.get, vars(value), name, f"{label}.{name}"), label) for name in names]

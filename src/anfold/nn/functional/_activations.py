@@ -2,17 +2,17 @@
 
 import warnings
 
-from anfold._core.frontend import api
-from anfold._core.frontend.autocasting import autocasting
-from anfold._core.frontend.building import reshaped
-from anfold._core.frontend.promotion import arranged_like, evaluate
-from anfold._core.frontend.tensor import Tensor, apply
+from anfold._core.functions import api
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.op import Op
-from anfold._core.ops import nonlinearities
-from anfold._core.ops.activations import Gelu, Relu, Silu
-from anfold._core.ops.formulas import Formula
+from anfold._core.ops.composites import nonlinearities
+from anfold._core.ops.composites.activations import Gelu, Relu, Silu
+from anfold._core.ops.composites.formulas import Formula
 from anfold._core.support.errors import error
+from anfold._core.tensor.autocasting import autocasting
+from anfold._core.tensor.building import reshaped
+from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.promotion import arranged_like, evaluate
 from anfold.nn.functional._checks import check_choice, check_floats, check_tensors, composed, number
 
 __all__ = [

@@ -2,14 +2,14 @@
 
 import math
 
-from anfold._core.frontend import api
-from anfold._core.frontend.autocasting import autocasting
-from anfold._core.frontend.tensor import Tensor, apply_all
+from anfold._core.functions import api
 from anfold._core.ir import dtypes
 from anfold._core.ir.extents import broadcast_shapes, known
 from anfold._core.ir.layout import Ints
-from anfold._core.ops.attention import Attention
+from anfold._core.ops.composites.attention import Attention
 from anfold._core.support.errors import error
+from anfold._core.tensor.autocasting import autocasting
+from anfold._core.tensor.handle import Tensor, apply_all
 from anfold.nn.functional._checks import check_floats, check_probability, check_tensors, number
 from anfold.nn.functional._dropout import dropout
 

@@ -4,14 +4,14 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from anfold._core.frontend.arguments import BadValueError
-from anfold._core.frontend.building import reshaped
-from anfold._core.frontend.promotion import constant
-from anfold._core.frontend.public import F, public
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.dtypes import widened
 from anfold._core.ir.layout import Ints
 from anfold._core.support.errors import error
+from anfold._core.tensor.arguments import BadValueError
+from anfold._core.tensor.building import reshaped
+from anfold._core.tensor.dispatch import F, public
+from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.promotion import constant
 
 Sizes: TypeAlias = int | Sequence[int]  # one for all spatial axes, or one for each
 

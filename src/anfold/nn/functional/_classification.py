@@ -1,15 +1,15 @@
 """Losses on classes and probabilities."""
 
-from anfold._core.frontend import api
-from anfold._core.frontend.autocasting import autocasting
-from anfold._core.frontend.building import reshaped
-from anfold._core.frontend.promotion import common_dtype, convert
-from anfold._core.frontend.tensor import Tensor, apply, apply_all
+from anfold._core.functions import api
 from anfold._core.ir import dtypes
 from anfold._core.ir.extents import broadcast_shapes
-from anfold._core.ops import losses
-from anfold._core.ops.softmax import CrossEntropy
+from anfold._core.ops.composites import losses
+from anfold._core.ops.composites.softmax import CrossEntropy
 from anfold._core.support.errors import error
+from anfold._core.tensor.autocasting import autocasting
+from anfold._core.tensor.building import reshaped
+from anfold._core.tensor.handle import Tensor, apply, apply_all
+from anfold._core.tensor.promotion import common_dtype, convert
 from anfold.nn.functional._checks import check_floats, check_tensors, whole
 from anfold.nn.functional._losses import REDUCTIONS, chosen_reduction, compare, reduced
 

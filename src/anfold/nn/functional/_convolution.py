@@ -1,12 +1,12 @@
 """Convolutions and their transposes."""
 
-from anfold._core.frontend.autocasting import autocasting
-from anfold._core.frontend.building import reshaped
-from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir.extents import known
 from anfold._core.ir.layout import Ints
-from anfold._core.ops.convolution import Convolution, ConvolutionInput, Sliding
+from anfold._core.ops.composites.convolution import Convolution, ConvolutionInput, Sliding
 from anfold._core.support.errors import error
+from anfold._core.tensor.autocasting import autocasting
+from anfold._core.tensor.building import reshaped
+from anfold._core.tensor.handle import Tensor, apply
 from anfold.nn.functional._checks import Sizes, batched, batched_like, check_choice, check_floats, per_axis, whole
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]

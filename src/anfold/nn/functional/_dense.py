@@ -1,15 +1,15 @@
 """Linear maps, embeddings and distances between vectors."""
 
 from anfold._core.differentiation.mode import grad_mode
-from anfold._core.frontend import api
-from anfold._core.frontend.autocasting import autocasting
-from anfold._core.frontend.building import reshaped
-from anfold._core.frontend.tensor import Tensor, apply
+from anfold._core.functions import api
 from anfold._core.ir import dtypes
-from anfold._core.ops.contraction import Linear
-from anfold._core.ops.indexing import CheckIndex, Gather
-from anfold._core.ops.rerouting import Reroute
+from anfold._core.ops.composites.rerouting import Reroute
+from anfold._core.ops.primitives.contraction import Linear
+from anfold._core.ops.primitives.indexing import CheckIndex, Gather
 from anfold._core.support.errors import error
+from anfold._core.tensor.autocasting import autocasting
+from anfold._core.tensor.building import reshaped
+from anfold._core.tensor.handle import Tensor, apply
 from anfold.nn.functional._checks import check_floats, check_tensors, composed, whole
 
 __all__ = ["bilinear", "cosine_similarity", "embedding", "linear", "normalize", "one_hot", "pairwise_distance"]

@@ -6,16 +6,16 @@
 import math
 from collections.abc import Callable
 
-from anfold._core.frontend import api
-from anfold._core.frontend.autocasting import autocasting
-from anfold._core.frontend.promotion import common_dtype, convert, result_dtype
-from anfold._core.frontend.tensor import Tensor, apply
+from anfold._core.functions import api
 from anfold._core.ir.dtypes import widened
 from anfold._core.ir.extents import broadcast_shapes
 from anfold._core.ir.op import Op
-from anfold._core.ops import losses
-from anfold._core.ops.logic import Require
+from anfold._core.ops.composites import losses
+from anfold._core.ops.primitives.logic import Require
 from anfold._core.support.errors import error, warn
+from anfold._core.tensor.autocasting import autocasting
+from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.promotion import common_dtype, convert, result_dtype
 from anfold.nn.functional._checks import check_choice, check_floats, check_tensors, composed, number
 from anfold.nn.functional._dense import pairwise_distance
 

@@ -3,16 +3,16 @@
 import math
 
 from anfold._core.differentiation.mode import grad_mode
-from anfold._core.frontend.autocasting import autocasting
-from anfold._core.frontend.building import reshaped
-from anfold._core.frontend.promotion import arranged_like, constant
-from anfold._core.frontend.tensor import Tensor, apply, apply_all, apply_in_place
 from anfold._core.ir import dtypes
 from anfold._core.ir.layout import Ints
-from anfold._core.ops.nonlinearities import RmsNorm
-from anfold._core.ops.normalization import BatchNorm, GroupNorm, LayerNorm, Standardize
-from anfold._core.ops.running_statistics import MoveStatistics
+from anfold._core.ops.composites.nonlinearities import RmsNorm
+from anfold._core.ops.composites.normalization import BatchNorm, GroupNorm, LayerNorm, Standardize
+from anfold._core.ops.composites.running_statistics import MoveStatistics
 from anfold._core.support.errors import error
+from anfold._core.tensor.autocasting import autocasting
+from anfold._core.tensor.building import reshaped
+from anfold._core.tensor.handle import Tensor, apply, apply_all, apply_in_place
+from anfold._core.tensor.promotion import arranged_like, constant
 from anfold.nn.functional._checks import Sizes, check_floats, check_tensors, number, whole
 from anfold.nn.functional._resampling import pad
 

@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from anfold._core.frontend import api
-from anfold._core.frontend.autocasting import autocasting
-from anfold._core.frontend.tensor import Tensor, apply, apply_all
+from anfold._core.functions import api
 from anfold._core.ir import dtypes
 from anfold._core.ir.layout import Ints
-from anfold._core.ops.convolution import MaxPool, Sliding
-from anfold._core.ops.reductions import Mean
-from anfold._core.ops.resampling import AveragePool
+from anfold._core.ops.composites.convolution import MaxPool, Sliding
+from anfold._core.ops.composites.resampling import AveragePool
+from anfold._core.ops.primitives.reductions import Mean
 from anfold._core.support.errors import error
+from anfold._core.tensor.autocasting import autocasting
+from anfold._core.tensor.handle import Tensor, apply, apply_all
 from anfold.nn.functional._checks import Sizes, batched, batched_like, check_floats, per_axis, whole
 from anfold.nn.functional._convolution import check_fit
 

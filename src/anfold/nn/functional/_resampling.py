@@ -3,17 +3,17 @@
 import math
 from collections.abc import Sequence
 
-from anfold._core.frontend.autocasting import autocasting
-from anfold._core.frontend.building import reshaped
-from anfold._core.frontend.promotion import constant, element
-from anfold._core.frontend.tensor import Tensor, apply
 from anfold._core.ir import dtypes
 from anfold._core.ir.layout import Ints
-from anfold._core.ops.convolution import Sliding
-from anfold._core.ops.indexing import Update
-from anfold._core.ops.movement import Windows
-from anfold._core.ops.resampling import Antialias, Extend, Interpolate, Pad
+from anfold._core.ops.composites.convolution import Sliding
+from anfold._core.ops.composites.resampling import Antialias, Extend, Interpolate, Pad
+from anfold._core.ops.primitives.indexing import Update
+from anfold._core.ops.primitives.movement import Windows
 from anfold._core.support.errors import error
+from anfold._core.tensor.autocasting import autocasting
+from anfold._core.tensor.building import reshaped
+from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.promotion import constant, element
 from anfold.nn.functional._checks import (
     Sizes,
     batched,

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from anfold._core.differentiation.mode import mode
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.support.errors import error
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing.protocols import note_module
 from anfold.autograd import Function
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anfold._core.differentiation.mode import grad_mode
-from anfold._core.frontend.building import fresh
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.support.errors import error
+from anfold._core.tensor.building import fresh
+from anfold._core.tensor.handle import Tensor
 from anfold.nn.parameter import Parameter
 
 if TYPE_CHECKING:
@@ -121,12 +121,12 @@ def _walk(model: Module, state: Mapping[str, Any], strict: bool, assign: bool, d
 
 def _restorer(tensor: Tensor) -> Callable[[], None]:
     handle = tensor.detach()
-    elements, version = fresh(handle), handle._cell.version
+    elements, version = fresh(handle), handle._storage.version
 
     def restore() -> None:
-        if handle._cell.version != version:
+        if handle._storage.version != version:
             handle.copy_(elements)
-        if (tensor._cell, tensor._view) != (handle._cell, handle._view):
+        if (tensor._storage, tensor._view) != (handle._storage, handle._view):
             tensor.data = handle
 
     return restore

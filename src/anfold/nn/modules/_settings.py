@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
-from anfold._core.frontend import api
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.functions import api
 from anfold._core.ir.dtypes import DType
+from anfold._core.tensor.handle import Tensor
 from anfold.nn import init
 from anfold.nn.modules.module import Module
 from anfold.nn.parameter import Parameter

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.dtypes import DType
+from anfold._core.tensor.handle import Tensor
 from anfold.nn import functional as F
 from anfold.nn import init
 from anfold.nn.modules._attention import MultiheadAttention

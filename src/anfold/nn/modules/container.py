@@ -8,8 +8,8 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, Self
 
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.support.errors import error
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing.protocols import note_module
 from anfold.nn.modules.module import Module
 from anfold.nn.parameter import Parameter

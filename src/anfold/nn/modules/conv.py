@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.layout import Ints
-from anfold._core.ops.convolution import Sliding
+from anfold._core.ops.composites.convolution import Sliding
 from anfold._core.support.errors import error
+from anfold._core.tensor.handle import Tensor
 from anfold.nn import functional as F
 from anfold.nn.functional._checks import Sizes, batched, check_choice, per_axis
 from anfold.nn.functional._convolution import padding_pairs, transposed_space

@@ -1,6 +1,6 @@
 """Distances between vectors."""
 
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.tensor.handle import Tensor
 from anfold.nn import functional as F
 from anfold.nn.modules._settings import settings
 from anfold.nn.modules.module import Module

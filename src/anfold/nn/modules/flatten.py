@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.tensor.handle import Tensor
 from anfold.nn.modules._settings import Stateless, settings
 
 __all__ = ["Flatten", "Unflatten"]

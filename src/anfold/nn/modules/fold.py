@@ -1,6 +1,6 @@
 """Cutting images into patches, and adding patches up."""
 
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.tensor.handle import Tensor
 from anfold.nn import functional as F
 from anfold.nn.functional._checks import Sizes
 from anfold.nn.modules._settings import Stateless, settings

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.dtypes import DType
+from anfold._core.tensor.handle import Tensor
 from anfold.nn import functional as F
 from anfold.nn.functional._checks import batched, batched_like
 from anfold.nn.modules.batchnorm import _NormBase

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import ClassVar
 
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.tensor.handle import Tensor
 from anfold.nn import functional as F
 from anfold.nn.functional._losses import chosen_reduction
 from anfold.nn.modules.module import Module

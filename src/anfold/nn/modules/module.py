@@ -8,9 +8,9 @@ from collections.abc import Callable, ItemsView, Iterator, Mapping, MutableMappi
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from anfold._core.differentiation.mode import grad_mode
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir import dtypes
 from anfold._core.support.errors import error
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing.protocols import note_module
 from anfold.nn.modules._hooks import Hooked
 from anfold.nn.modules._loading import EXTRA_STATE, IncompatibleKeys, load_own_state, load_state, own_state

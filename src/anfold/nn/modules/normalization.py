@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.layout import Ints
 from anfold._core.support.errors import error
+from anfold._core.tensor.handle import Tensor
 from anfold.nn import functional as F
 from anfold.nn import init
 from anfold.nn.functional._checks import Sizes

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.tensor.handle import Tensor
 from anfold.nn import functional as F
 from anfold.nn.functional._checks import Sizes
 from anfold.nn.functional._pooling import OutputSize, average_pool

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from anfold._core.frontend.promotion import arranged_like
-from anfold._core.frontend.tensor import Tensor, apply_all
 from anfold._core.ir import dtypes
-from anfold._core.ops import sync_batch_norm
+from anfold._core.ops.composites import sync_batch_norm
 from anfold._core.support.errors import error
+from anfold._core.tensor.handle import Tensor, apply_all
+from anfold._core.tensor.promotion import arranged_like
 from anfold.distributed._groups import Group, ProcessGroup, joined, world
 from anfold.nn.functional._normalization import affine_operands, check_channels, check_running, move_statistics
 from anfold.nn.modules.batchnorm import _BatchNorm

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
 from anfold._core.differentiation.mode import mode
-from anfold._core.frontend import api
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.functions import api
 from anfold._core.ir.dtypes import DType
+from anfold._core.tensor.handle import Tensor
 from anfold.nn import functional as F
 from anfold.nn import init
 from anfold.nn.functional._checks import check_choice

@@ -9,11 +9,8 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from anfold._core.differentiation.mode import grad_mode, mode
-from anfold._core.frontend import api
-from anfold._core.frontend.backward import backward_observers
-from anfold._core.frontend.devices import DeviceLike
-from anfold._core.frontend.tensor import Tensor, apply, apply_all
-from anfold._core.ops.collectives import (
+from anfold._core.functions import api
+from anfold._core.ops.primitives.collectives import (
     AllGather,
     AverageGradients,
     BroadcastFrom,
@@ -22,6 +19,9 @@ from anfold._core.ops.collectives import (
     Elements,
 )
 from anfold._core.support.errors import StaleTraceError, error
+from anfold._core.tensor.backward import backward_observers
+from anfold._core.tensor.devices import DeviceLike
+from anfold._core.tensor.handle import Tensor, apply, apply_all
 from anfold._core.tracing.protocols import note_module, refuse_in_trace
 from anfold._core.tracing.trees import flatten, unflatten
 from anfold.cuda import current_device

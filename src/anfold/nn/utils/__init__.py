@@ -1,5 +1,15 @@
 """Helpers for gradients, parameters and sequences."""
 
-from anfold.nn.utils import rnn as rnn
-from anfold.nn.utils.clip_grad import *  # noqa: F403
-from anfold.nn.utils.convert_parameters import *  # noqa: F403
+from anfold.nn.utils import rnn
+from anfold.nn.utils.clip_grad import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
+from anfold.nn.utils.convert_parameters import parameters_to_vector, vector_to_parameters
+
+__all__ = [
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "clip_grads_with_norm_",
+    "get_total_norm",
+    "parameters_to_vector",
+    "rnn",
+    "vector_to_parameters",
+]

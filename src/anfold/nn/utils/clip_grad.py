@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable
 
 from anfold._core.differentiation.mode import grad_mode
-from anfold._core.frontend import api
-from anfold._core.frontend.tensor import Tensor, apply
-from anfold._core.ops.logic import Require
+from anfold._core.functions import api
+from anfold._core.ops.primitives.logic import Require
+from anfold._core.tensor.handle import Tensor, apply
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_", "get_total_norm"]
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from anfold._core.frontend import api
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.functions import api
 from anfold._core.support.errors import error
+from anfold._core.tensor.handle import Tensor
 
 __all__ = ["parameters_to_vector", "vector_to_parameters"]
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from anfold._core.frontend.tensor import Tensor
 from anfold._core.support.errors import error
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing.protocols import refuse_in_trace
 from anfold.optim.optimizer import Optimizer
 

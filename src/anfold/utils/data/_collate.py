@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from anfold._core.frontend import api
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.functions import api
 from anfold._core.ir.dtypes import float64
 from anfold._core.support.errors import error
+from anfold._core.tensor.handle import Tensor
 
 
 def default_convert(data: Any) -> Any:

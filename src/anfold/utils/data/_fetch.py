@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from anfold._core.frontend import api
-from anfold._core.frontend.tensor import Tensor
+from anfold._core.functions import api
+from anfold._core.tensor.handle import Tensor
 from anfold.utils.data._collate import default_collate
 from anfold.utils.data.dataset import IterableDataset, Subset, TensorDataset
 from anfold.utils.data.sampler import BatchSampler

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anfold._core.frontend import api
+from anfold._core.functions import api
 from anfold._core.support.errors import error
 from anfold.utils.data._fetch import Fetcher
 

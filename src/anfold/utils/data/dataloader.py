@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from anfold._core.frontend import api
+from anfold._core.functions import api
 from anfold._core.support.errors import error
 from anfold._core.tracing.protocols import refuse_in_trace
 from anfold.utils.data._collate import default_collate, default_convert

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sized
 
 from anfold import distributed
-from anfold._core.frontend import api
+from anfold._core.functions import api
 from anfold._core.support.errors import error
 from anfold.utils.data.sampler import Sampler
 

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, Generic, TypeVar
 
-from anfold._core.frontend import api
+from anfold._core.functions import api
 from anfold._core.ir.dtypes import float64
 from anfold._core.support.errors import error
 

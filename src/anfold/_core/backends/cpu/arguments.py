@@ -21,18 +21,18 @@ SCRATCH_BYTES = 2 << 20  # pages that no kernel touches cost nothing
 
 def place_of(operand: Operand) -> tuple[int, int]:
     """The operand's base, and how many bytes after that it starts. A position has only a number to start from."""
-    storage, offset = operand.storage, operand.layout.offset
-    if storage is None:
+    allocation, offset = operand.allocation, operand.layout.offset
+    if allocation is None:
         return ARENA, offset
-    if storage.slot is None:
-        return ARENA, storage.offset + offset * storage.dtype.itemsize
-    return FIRST_BUFFER + storage.slot, offset * storage.dtype.itemsize
+    if allocation.slot is None:
+        return ARENA, allocation.offset + offset * allocation.dtype.itemsize
+    return FIRST_BUFFER + allocation.slot, offset * allocation.dtype.itemsize
 
 
 def encode(launch: Launch, first_check: int) -> list[int]:
     words: list[int] = []
     for operand in launch.operands:
-        words += (*place_of(operand), operand.storage.slab if operand.storage else 0, operand.pitch or 0)
+        words += (*place_of(operand), operand.allocation.slab if operand.allocation else 0, operand.pitch or 0)
     words += (first_check, *launch.details)
     strides = [(*operand.layout.strides, 0) for operand in launch.operands]
     for axis, extent in enumerate(launch.shape):
@@ -55,7 +55,7 @@ class Arguments:
         return self.words[operand * OPERAND_WORDS + field]
 
     def address(self, operand: int) -> Register:
-        """Private storage holds only this task's units, in this thread's part of the arena."""
+        """Private allocation holds only this task's units, in this thread's part of the arena."""
         thread_offset, unit = self.function.parameters[7:]
         slab = self.field(operand, SLAB)
         offset = self.field(operand, OFFSET) + slab.ne(0).select(thread_offset - unit * slab, 0)

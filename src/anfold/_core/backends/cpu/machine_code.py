@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 
-from anfold._core.backends import kernel_cache
 from anfold._core.backends.cpu.arguments import ENTRY
 from anfold._core.backends.cpu.builder import Module
 from anfold._core.backends.cpu.exchange import generate_exchange
@@ -25,6 +24,7 @@ from anfold._core.backends.cpu.scheduler import generate_branch
 from anfold._core.backends.cpu.sort import generate_sort
 from anfold._core.backends.cpu.target import Processor, host
 from anfold._core.loops.kernels import Exchange, Kernel, Multiply, Nest, Pack, Sort
+from anfold._core.runtime import kernel_cache
 from anfold._core.support.counters import counters
 from anfold._core.support.lru import LruCache
 from anfold._core.support.settings import settings

@@ -10,7 +10,7 @@ from anfold._core.backends.cpu.builder import Module
 from anfold._core.backends.cpu.machine_code import compilation_lock, keep_forever, load_modules, new_module
 from anfold._core.backends.cpu.scheduler import LINE, PoolWord, generate_scheduler
 from anfold._core.backends.cpu.target import host
-from anfold._core.backends.memory import aligned_block
+from anfold._core.runtime.memory import aligned_block
 from anfold._core.support.settings import MAX_THREADS
 
 

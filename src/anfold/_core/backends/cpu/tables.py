@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from anfold._core.backends.cpu.arguments import OPERAND_WORDS, encode
+from anfold._core.backends.cpu.host_calls import HostCall, shortcut
 from anfold._core.backends.cpu.machine_code import load_kernels
 from anfold._core.backends.cpu.pool import the_pool
 from anfold._core.backends.cpu.scheduler import BandWord, StageWord, TableWord
-from anfold._core.backends.host_calls import HostCall, shortcut
 from anfold._core.ir.op import Op
 from anfold._core.loops.launches import Band, Launch
 from anfold._core.loops.scalars import Check

@@ -25,10 +25,14 @@ class Place(NamedTuple):
 
 
 def place_of(operand: Operand) -> Place:
-    storage = operand.storage
-    assert storage is not None
-    offset = operand.layout.offset * storage.dtype.itemsize
-    return Place(ARENA, storage.offset + offset) if storage.slot is None else Place(FIRST_BUFFER + storage.slot, offset)
+    allocation = operand.allocation
+    assert allocation is not None
+    offset = operand.layout.offset * allocation.dtype.itemsize
+    return (
+        Place(ARENA, allocation.offset + offset)
+        if allocation.slot is None
+        else Place(FIRST_BUFFER + allocation.slot, offset)
+    )
 
 
 class Kernel(NamedTuple):

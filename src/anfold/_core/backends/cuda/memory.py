@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 
 from anfold._core.backends.cuda.driver import OutOfMemoryError, gpu, lock
-from anfold._core.backends.memory import Buffer, ForeignBuffer
+from anfold._core.runtime.memory import Buffer, ForeignBuffer
 from anfold._core.support.errors import error
 
 LEAST_BLOCK = 512  # bytes; the driver hands out nothing finer

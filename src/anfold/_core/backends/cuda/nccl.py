@@ -14,10 +14,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from anfold._core.backends.cuda.driver import INSTALL, Gpu, UnavailableError, package
-from anfold._core.backends.mpi import MpiCommunicator
+from anfold._core.communication.mpi import MpiCommunicator
 from anfold._core.ir.dtypes import uint8
 from anfold._core.ir.types import TensorType
-from anfold._core.ops.collectives import AllGather, AllSum, BroadcastFrom, Call, CheckedGather, Collective, ScatterSum
+from anfold._core.ops.primitives.collectives import (
+    AllGather,
+    AllSum,
+    BroadcastFrom,
+    Call,
+    CheckedGather,
+    Collective,
+    ScatterSum,
+)
 from anfold._core.support.errors import error
 
 BUS_NAME_BYTES = 32

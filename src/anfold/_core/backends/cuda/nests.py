@@ -74,7 +74,7 @@ def divide(launch: Launch, nest: Nest, deterministic: bool) -> Division:
 
 def _width(launch: Launch, nest: Nest) -> int:
     for width in (8, 4) if len(nest.body) <= SMALL_BODY else (4,):
-        sizes = [o.storage.dtype.itemsize for o in launch.operands if o.storage and _is_packed(o, width)]
+        sizes = [o.allocation.dtype.itemsize for o in launch.operands if o.allocation and _is_packed(o, width)]
         if launch.shape[-1] % width == 0 and any(width == 4 or size * width == VECTOR_BYTES for size in sizes):
             return width
     return 1
@@ -270,7 +270,7 @@ class _Generator:
         self.assign(number, f"decode(m{number}.at[lane])" if pack else f"decode(*{address})")
 
     def is_guarded(self, operand: Operand) -> bool:
-        slot = operand.storage.slot if operand.storage else None
+        slot = operand.allocation.slot if operand.allocation else None
         return operand.writes and slot is not None and slot < self.options.guarded
 
     def store(self, number: int) -> None:

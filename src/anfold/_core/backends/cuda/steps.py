@@ -21,9 +21,9 @@ from anfold._core.backends.cuda.nests import Options, generate_nest
 from anfold._core.backends.cuda.routines import generate_product, generate_sort
 from anfold._core.loops.kernels import Branch, Nest, Sort
 from anfold._core.loops.launches import Launch, Plan
-from anfold._core.ops.collectives import Collective
-from anfold._core.ops.control import Host
-from anfold._core.ops.routines import MatrixProduct, Routine
+from anfold._core.ops.lowered.routines import MatrixProduct, Routine
+from anfold._core.ops.primitives.collectives import Collective
+from anfold._core.ops.primitives.control import Host
 from anfold._core.support.errors import error
 from anfold._core.support.observers import observers
 

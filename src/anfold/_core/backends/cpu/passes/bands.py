@@ -1,0 +1,159 @@
+"""Runs neighbouring launches together, a few rows at a time.
+
+A band gives a matrix product or convolution its prologue and epilogue, and keeps attention's scores to one head at a
+time: what one launch writes is still in the core's cache when the next reads it, and no thread waits in between.
+"""
+
+import collections
+import math
+from typing import NamedTuple
+
+from anfold._core.backends.cpu.passes.tasks import CACHE_BYTES, PARALLEL_COST, cut_into_tasks
+from anfold._core.ir.op import Op
+from anfold._core.loops.kernels import Multiply
+from anfold._core.loops.launches import Allocation, Band, Launch, Operand, Plan
+from anfold._core.passes.lowering.slabs import bytes_cut, slab_of
+
+FINE_UNITS = 8  # for each thread; a band with fewer units cannot be cut to suit the cache
+MOST_LAUNCHES = 64  # in a band, since everything that they share stays alive until it ends
+MINOR_SHARE = 16  # a launch this many times cheaper than its neighbour does not end a band
+MOST_PUT_OFF = 32  # small launches that may wait for a band to end
+MAJOR_WEIGHT = 4  # a large one counts as this many, since its operands stay alive meanwhile
+
+
+class _Use(NamedTuple):
+    launch: Launch
+    operand: Operand
+    low: int
+    high: int
+
+
+class _Hazards:
+    """What some launches read and write."""
+
+    def __init__(self) -> None:
+        self.uses: dict[Allocation, list[_Use]] = {}
+        self.may_fail = False
+
+    def add(self, launch: Launch, uses: list[_Use]) -> None:
+        self.may_fail |= launch.may_fail
+        for use in uses:
+            assert use.operand.allocation is not None
+            self.uses.setdefault(use.operand.allocation, []).append(use)
+
+    def conflicts(self, uses: list[_Use]) -> list[tuple[_Use, _Use]]:
+        """The pairs of an earlier use and one of `uses` that must keep their order."""
+        return [
+            (old, new)
+            for new in uses
+            for old in self.uses.get(new.operand.allocation, ())  # type: ignore[arg-type]
+            if (old.operand.writes or new.operand.writes) and old.low < new.high and new.low < old.high
+        ]
+
+    def guards(self, launch: Launch) -> bool:
+        """Whether `launch` must wait for a check here: it writes state, or has a check that is to be reported later."""
+        return self.may_fail and (
+            launch.may_fail or any(o.writes and o.allocation and o.allocation.slot is not None for o in launch.operands)
+        )
+
+
+def _uses(launch: Launch) -> list[_Use]:
+    return [
+        _Use(launch, operand, *(operand.layout.span() if operand.pitch is None else (-(1 << 62), 1 << 62)))
+        for operand in launch.operands
+        if operand.allocation is not None
+    ]
+
+
+def form_bands(plan: Plan, join: bool = True) -> Plan:
+    """Group the launches into bands, and cut each band into tasks.
+
+    matmul(all rows); bias_relu(all rows)   ->   for some rows, in parallel: matmul(these); bias_relu(these)
+
+    A launch joins the band before it if each unit needs only the same unit of the others. One that cannot join goes
+    before the band if it does not depend on it, and else waits until the band has ended.
+    """
+    waiting = collections.deque(plan.launches)
+    uses = {launch: _uses(launch) for launch in waiting}
+    while waiting:
+        band = Band([waiting.popleft()])
+        band.units = band.launches[0].units
+        ahead = _grow(band, waiting, uses, plan.threads) if join and waiting else []
+        plan.bands += [*(Band([launch], launch.units) for launch in ahead), band]
+    for band in plan.bands:
+        cut_into_tasks(band, plan.threads)
+    return plan
+
+
+def _grow(band: Band, waiting: collections.deque[Launch], uses: dict[Launch, list[_Use]], threads: int) -> list[Launch]:
+    members, put_off = _Hazards(), _Hazards()
+    members.add(band.launches[0], uses[band.launches[0]])
+    ahead: list[Launch] = []
+    later: list[Launch] = []
+    patience = MOST_PUT_OFF
+    while waiting and band.units > 1 and len(band.launches) < MOST_LAUNCHES and patience > 0:
+        launch = waiting[0]
+        if isinstance(launch.kernel, Op) or launch.branches:
+            break
+        waiting.popleft()
+        blocked = members.guards(launch) or put_off.guards(launch) or put_off.conflicts(uses[launch])
+        conflicts = members.conflicts(uses[launch])
+        related = not blocked and (conflicts or _fits(launch, band) or _shares(launch, members))
+        if related and (units := _units_with(band, launch, conflicts, threads)):
+            band.launches.append(launch)
+            band.units = units
+            members.add(launch, uses[launch])
+        elif not blocked and not conflicts and _is_minor(launch, band):
+            ahead.append(launch)
+        else:
+            later.append(launch)
+            put_off.add(launch, uses[launch])
+            patience -= 1 if launch.cost < PARALLEL_COST else MAJOR_WEIGHT
+    waiting.extendleft(reversed(later))
+    return ahead
+
+
+def _is_minor(launch: Launch, band: Band) -> bool:
+    """Whether `launch` loses little by running alone before this band, instead of starting one of its own."""
+    return launch.units == 1 or launch.cost < min(PARALLEL_COST, band.launches[-1].cost // MINOR_SHARE)
+
+
+def _fits(launch: Launch, band: Band) -> bool:
+    """Whether `launch` falls into the band's units as it is, and no product has its rows cut more finely by that."""
+    whole = math.prod(launch.shape[: launch.details[0]]) if isinstance(launch.kernel, Multiply) else launch.units
+    return whole % band.units == 0
+
+
+def _shares(launch: Launch, members: _Hazards) -> bool:
+    """Whether each unit of `launch` reads something that the same unit of the band has at hand."""
+    for operand in launch.operands:
+        if operand.allocation in members.uses and (slab := slab_of(launch, operand)):
+            assert operand.allocation is not None
+            others = (slab_of(use.launch, use.operand) for use in members.uses[operand.allocation])
+            if any(other and other.pitch == slab.pitch and other.low == slab.low for other in others):
+                return True
+    return False
+
+
+def _units_with(band: Band, launch: Launch, conflicts: list[tuple[_Use, _Use]], threads: int) -> int | None:
+    """The units of `band` once `launch` has joined it, unless that is unsafe or would leave the work too coarse."""
+    own = launch.units
+    units = math.gcd(band.units, own)
+    for old, new in conflicts:
+        first, second = slab_of(old.launch, old.operand), slab_of(new.launch, new.operand)
+        if (
+            not first
+            or not second
+            or first.pitch != second.pitch
+            or max(first.top, second.top) > min(first.low, second.low)
+        ):
+            return None
+        units = math.gcd(units, first.parts, second.parts)
+    if units == 1:
+        return None
+    if units < FINE_UNITS * threads and launch.cost + band.launches[0].cost >= PARALLEL_COST:
+        uneven = -(-units // threads) * threads > units * 1.15
+        coarser = [each for each in (*band.launches, launch) if each.units > units]
+        if uneven or (units < max(band.units, own) and max(map(bytes_cut, coarser), default=0) > CACHE_BYTES * units):
+            return None
+    return units

@@ -1,0 +1,138 @@
+"""A compiled program on a GPU: gives a plan its buffers, and queues it launch by launch or as one CUDA graph."""
+
+import collections
+from collections.abc import Callable, Mapping, Sequence
+
+from anfold._core.backends.cpu.program import Program
+from anfold._core.backends.cuda.builder import FIRST_BUFFER, VECTOR_BYTES
+from anfold._core.backends.cuda.driver import CALL_FAILED, gpu, lock
+from anfold._core.backends.cuda.memory import GpuBuffer, pool
+from anfold._core.backends.cuda.nests import Options
+from anfold._core.backends.cuda.steps import Recording, Steps
+from anfold._core.loops.launches import Launch, Plan
+from anfold._core.passes.fusion.cluster import Refusal
+from anfold._core.runtime.arrays import Array, ArrayMeta, meta_of, moved
+from anfold._core.support.observers import observers
+from anfold._core.support.settings import GpuFlags, settings
+
+ALIGNMENT = 256  # of the parts of the scratch memory; the libraries ask this of their workspace
+MOST_MOVES = 1  # an input whose address changes more often is copied, rather than the graph recorded again
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+class CudaProgram(Program):
+    """Takes and gives arrays on either device, and computes on the GPU.
+
+    Kernels need GPU memory whose first element is aligned, and a graph needs addresses that stay the same. A buffer
+    that falls short is staged: copied to the scratch memory before the work, and back after it if it is written.
+    """
+
+    def __init__(
+        self,
+        make_plan: Callable[[GpuFlags, list[Refusal]], Plan],
+        metas: Sequence[ArrayMeta],
+        donated: Mapping[int, int],
+        results_on_gpu: Sequence[bool],
+        repeated: bool,
+    ) -> None:
+        self._make_plan, self._metas, self._donated = make_plan, metas, donated
+        self._results_on_gpu, self._repeated = results_on_gpu, repeated
+        with lock:
+            self._build()
+
+    def _build(self) -> None:
+        flags, count = settings.gpu, len(self._metas)
+        self.refusals = refusals = list[Refusal]()
+        self.plan = plan = self._make_plan(flags, refusals)
+        self._may_fail = plan.may_fail
+        options = Options(self._repeated, flags.deterministic, count if self._may_fail else 0)
+        self._work = Steps(gpu(), plan, options)
+        self._replays = self._repeated and not self._work.waits and bool(plan.launches)
+        allocations = [operand.allocation for launch in plan.launches for operand in launch.operands]
+        self._used = sorted(
+            {allocation.slot for allocation in allocations if allocation and allocation.slot is not None}
+        )
+        self._spans = [meta.byte_span() for meta in self._metas] + [
+            (0, allocation.nbytes) for allocation in plan.outputs
+        ]
+        self._on_host = {slot for slot, meta in enumerate(self._metas) if not meta.on_gpu}
+        self._always_staged = self._on_host.union(range(count, len(self._spans)) if self._replays else ())
+        self._results = [
+            (allocation.slot, layout.offset * allocation.dtype.itemsize, meta_of(allocation.dtype, layout, on_gpu))
+            for allocation, layout in plan.results
+            for on_gpu in [allocation.slot not in self._on_host]
+        ]
+        self._moves: collections.Counter[int] = collections.Counter()
+        self._last_addresses: list[int] | None = None
+        self._recorded: tuple[list[int], Recording] | None = None
+        self._flags = flags
+
+    def source_of(self, launch: Launch) -> str:
+        return self._work.sources.get(launch, "")
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        with lock:
+            if self._flags != settings.gpu:
+                self._build()
+            buffers = [GpuBuffer(allocation.nbytes) for allocation in self.plan.outputs]
+            if self._used or self._may_fail:
+                self._run([array.address for array in inputs] + [buffer.address for buffer in buffers])
+                if any(inputs[slot].buffer.pins for slot in self._on_host):
+                    gpu().wait()  # as in `moved`
+            starts = [(array.buffer, array.offset) for array in inputs] + [(buffer, 0) for buffer in buffers]
+            results = [Array(starts[slot][0], starts[slot][1] + at, meta) for slot, at, meta in self._results]  # type: ignore[index]
+        kept = {output: inputs[place] for place, output in self._donated.items()}
+        return [kept.get(n) or moved(array, self._results_on_gpu[n]) for n, array in enumerate(results)]
+
+    def confirm(self) -> None:
+        """Raise now if the last call failed. For a caller who is about to write its results into existing tensors."""
+        if self._may_fail:
+            gpu().synchronize()
+
+    def _run(self, addresses: list[int]) -> None:
+        device, count, last = gpu(), len(self._metas), self._last_addresses
+        if self._replays:
+            self._moves.update([slot for slot in self._used if last and addresses[slot] != last[slot]])
+            self._last_addresses = addresses
+        staged, end = self._stage(addresses)
+        workspace = pool.scratch(end)
+        bases = [device.status, workspace + _aligned(self._work.workspace_bytes)] + [0] * len(addresses)
+        for slot in self._used:
+            bases[FIRST_BUFFER + slot] = workspace + staged[slot] if slot in staged else addresses[slot]
+        for slot in staged:
+            if slot < count:
+                low, high = self._spans[slot]
+                source, on_gpu = addresses[slot] + low, slot not in self._on_host
+                device.copy(bases[FIRST_BUFFER + slot] + low, source, high - low, from_gpu=on_gpu)
+        if self._may_fail:
+            device.may_have_failed = True
+            if self._donated:
+                device.clear(device.status + 8 * CALL_FAILED, 8)
+        if observers:
+            self._work.observe(bases, workspace)
+        elif last is None:  # also lets the libraries load their kernels outside any recording
+            self._work(bases, workspace)
+        else:
+            if self._recorded is None or self._recorded[0] != bases:
+                self._recorded = bases, Recording(device, lambda: self._work(bases, workspace))
+            self._recorded[1].launch()
+        for slot in staged:
+            if slot >= count or slot in self._donated:
+                low, high = self._spans[slot]
+                target, on_gpu = addresses[slot] + low, slot not in self._on_host
+                device.copy(target, bases[FIRST_BUFFER + slot] + low, high - low, to_gpu=on_gpu)
+        if not self._on_host.isdisjoint(self._donated):
+            device.synchronize()  # what reached the host can be read without another chance to raise
+
+    def _stage(self, addresses: Sequence[int]) -> tuple[dict[int, int], int]:
+        """Where in the scratch memory the first element of each staged buffer goes, and where that memory ends."""
+        staged, end = {}, _aligned(self._work.workspace_bytes) + _aligned(self.plan.arena_bytes)
+        for slot in self._used:
+            if slot in self._always_staged or addresses[slot] % VECTOR_BYTES or self._moves.get(slot, 0) > MOST_MOVES:
+                low, high = self._spans[slot]
+                staged[slot] = end + _aligned(-low)
+                end = staged[slot] + _aligned(high)
+        return staged, end

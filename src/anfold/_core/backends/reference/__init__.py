@@ -1,0 +1,1 @@
+"""The NumPy backend, which the tests compare the others with."""

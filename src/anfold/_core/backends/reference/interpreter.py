@@ -1,0 +1,34 @@
+"""Interprets graphs with NumPy. This is the tests' oracle; the product never runs on it."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anfold._core.ir.dtypes import widened
+from anfold._core.ir.extents import known
+from anfold._core.ir.graph import Graph, Node
+from anfold._core.ir.op import Arrays
+from anfold._core.ops.composite import Composite
+from anfold._core.ops.primitives.control import Cond
+
+
+def interpret(graph: Graph, inputs: Arrays) -> list[NDArray[Any]]:
+    arrays = dict(zip(graph.inputs, inputs))
+    with np.errstate(all="ignore"):
+        for node in graph.nodes:
+            for value, result in zip(node.outputs, _evaluate(node, [arrays[value] for value in node.inputs])):
+                if np.shape(result) != value.shape:
+                    raise AssertionError(f"{node.op.name} gave {np.shape(result)}, and its type rule {value.type}")
+                arrays[value] = np.asarray(result).astype(value.dtype.numpy)
+    return [arrays[value] for value in graph.outputs]
+
+
+def _evaluate(node: Node, inputs: Arrays) -> Arrays:
+    op = node.op
+    if isinstance(op, Composite):
+        return interpret(op.expansion(tuple(value.type for value in node.inputs), node.sizes), inputs)
+    if isinstance(op, Cond):
+        return interpret(op.if_true if inputs[0] else op.if_false, inputs[1:])
+    wide = [array.astype(widened(value.dtype).numpy, copy=False) for array, value in zip(inputs, node.inputs)]
+    return op.evaluate(wide, known(node.sizes))

@@ -1,1 +1,0 @@
-"""The `Tensor` handle and the functions that carry PyTorch's names."""

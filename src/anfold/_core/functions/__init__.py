@@ -1,0 +1,1 @@
+"""The functions that carry PyTorch's names, by family."""

@@ -1,0 +1,194 @@
+"""Elementwise arithmetic on several operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from anfold._core.functions.conversion import clone
+from anfold._core.ir.dtypes import bool_, extremes, float64
+from anfold._core.ops.composites import formulas, special
+from anfold._core.ops.composites.formulas import Formula
+from anfold._core.ops.primitives.arithmetic import Add, Copysign, Div, Maximum, Minimum, Mul, Sub
+from anfold._core.ops.primitives.elementwise import Elementwise
+from anfold._core.ops.primitives.transcendental import Atan2, Pow, Sqrt
+from anfold._core.tensor.arguments import check_choice, check_floating, check_same_dtype, refuse
+from anfold._core.tensor.dispatch import public
+from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.promotion import (
+    PLAIN_NUMBERS,
+    Operand,
+    binary,
+    convert,
+    elementwise,
+    evaluate,
+    result_dtype,
+)
+
+__all__ = [
+    "add", "addcdiv", "addcmul", "arctan2", "atan2", "clamp", "clamp_max", "clamp_min", "clip", "copysign", "div",
+    "divide", "float_power", "floor_divide", "fmax", "fmin", "fmod", "heaviside", "hypot", "ldexp", "lerp", "logaddexp",
+    "logaddexp2", "maximum", "minimum", "mul", "multiply", "pow", "remainder", "rsub", "sub", "subtract", "true_divide",
+    "xlogy",
+]  # fmt: skip
+
+ADD, SUB, MUL, DIV = Add(), Sub(), Mul(), Div()
+
+# Exponents that need no general power, which costs tens of times as much.
+SIMPLE_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
+    1: clone,
+    2: lambda x: evaluate(formulas.square, x),
+    3: lambda x: evaluate(formulas.cube, x),
+    4: lambda x: evaluate(formulas.fourth_power, x),
+    0.5: lambda x: elementwise(Sqrt(), x),
+    -0.5: lambda x: evaluate(formulas.rsqrt, x),
+    -1: lambda x: binary(DIV, 1, x),
+    -2: lambda x: evaluate(formulas.InverseSquare, x),
+}
+
+
+def binary_function(
+    name: str, op: Elementwise | type[Formula], floats: bool = False
+) -> Callable[[Operand, Operand], Tensor]:
+    """The public function that promotes two operands, to floats at least if `floats`, and applies `op`."""
+
+    def function(input: Operand, other: Operand) -> Tensor:
+        if isinstance(op, Elementwise):
+            return binary(op, input, other, floats)
+        return evaluate(op, input, other, floats=floats)
+
+    return public(function, name)
+
+
+def _is_one(number: Operand) -> bool:
+    return type(number) is int and number == 1
+
+
+@public
+def add(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
+    return binary(ADD, input, other) if _is_one(alpha) else evaluate(formulas.add_scaled, input, other, then=[alpha])
+
+
+@public
+def sub(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
+    for operand in (input, other):
+        if type(operand) is bool or (isinstance(operand, Tensor) and operand._type.dtype is bool_):
+            raise refuse("is not defined for bool. To invert a mask use ~ or logical_not, and for a difference ^")
+    return binary(SUB, input, other) if _is_one(alpha) else evaluate(formulas.sub_scaled, input, other, then=[alpha])
+
+
+@public
+def rsub(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
+    return sub(other, input, alpha=alpha)
+
+
+@public
+def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode is None:
+        return binary(DIV, input, other, True)
+    check_choice(rounding_mode, "rounding_mode", (None, *formulas.rounded_div))
+    return evaluate(formulas.rounded_div[rounding_mode], input, other)
+
+
+mul = multiply = binary_function("mul", MUL)
+true_divide = binary_function("true_divide", DIV, floats=True)
+floor_divide = binary_function("floor_divide", formulas.floor_divide)
+remainder = binary_function("remainder", formulas.remainder)
+fmod = binary_function("fmod", formulas.fmod)
+maximum = binary_function("maximum", Maximum())
+minimum = binary_function("minimum", Minimum())
+fmax = binary_function("fmax", formulas.fmax)
+fmin = binary_function("fmin", formulas.fmin)
+heaviside = binary_function("heaviside", formulas.heaviside)
+copysign = binary_function("copysign", Copysign(), floats=True)
+atan2 = arctan2 = binary_function("atan2", Atan2(), floats=True)
+hypot = binary_function("hypot", special.hypot, floats=True)
+xlogy = binary_function("xlogy", special.xlogy, floats=True)
+logaddexp = binary_function("logaddexp", special.Logaddexp, floats=True)
+subtract = sub
+divide = div
+
+
+@public
+def logaddexp2(input: Tensor, other: Tensor) -> Tensor:
+    wide = logaddexp(convert(input, float64) * math.log(2), convert(other, float64) * math.log(2)) / math.log(2)
+    return convert(wide, result_dtype((input, other), floats=True))
+
+
+@public
+def pow(input: Operand, exponent: Operand) -> Tensor:
+    if isinstance(exponent, np.generic):
+        exponent = exponent.item()
+    dtype = result_dtype((input, exponent))
+    if not dtype.is_floating_point:
+        if isinstance(exponent, int) and exponent < 0:
+            raise refuse(f"integers to negative integer powers are not allowed, got the exponent {exponent}")
+        if type(exponent) is int and exponent in SIMPLE_POWERS:
+            return SIMPLE_POWERS[exponent](convert(input, dtype))
+        return evaluate(formulas.integer_power, input, exponent)
+    if isinstance(input, Tensor) and type(exponent) in PLAIN_NUMBERS and exponent in SIMPLE_POWERS:
+        return SIMPLE_POWERS[exponent](convert(input, dtype))  # type: ignore[index]
+    return binary(Pow(), input, exponent)
+
+
+@public
+def float_power(input: Operand, exponent: Operand) -> Tensor:
+    return pow(*[convert(each, float64) if isinstance(each, Tensor) else each for each in (input, exponent)])
+
+
+@public
+def ldexp(input: Tensor, other: Tensor) -> Tensor:
+    wide, exponent = convert(input, float64), convert(other, float64)
+    if not other._dtype.is_floating_point:  # in three factors, each of which is finite and not zero
+        exponent = exponent.clamp(-3000, 3000)
+        third = (exponent / 3).trunc()
+        wide, exponent = wide * pow(2.0, third) * pow(2.0, third), exponent - 2 * third
+    return convert(wide * pow(2.0, exponent), result_dtype((input, other), floats=True))
+
+
+@public
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    return evaluate(formulas.addcmul, input, tensor1, tensor2, then=[value])
+
+
+@public
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    if not result_dtype((tensor1, tensor2)).is_floating_point:
+        raise refuse(f"is not defined for the integer division of {tensor1._dtype.name} by {tensor2._dtype.name}")
+    return evaluate(formulas.addcdiv, input, tensor1, tensor2, then=[value])
+
+
+@public
+def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    check_floating(input)
+    check_same_dtype(input, end)
+    return evaluate(formulas.lerp, input, end, then=[weight])
+
+
+@public
+def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    bounds = [bound for bound in (min, max) if bound is not None]
+    if not bounds:
+        raise refuse("at least one of min and max must not be None")
+    dtype = result_dtype((input, *bounds))
+    low, high = extremes(dtype)
+    for bound in bounds:
+        if isinstance(bound, int) and not dtype.is_floating_point and not low <= bound <= high:
+            raise refuse(f"the bound {bound} cannot be converted to {dtype.name} without overflow")
+    formula = formulas.clamp_max if min is None else formulas.clamp_min if max is None else formulas.clamp
+    return evaluate(formula, input, *bounds)
+
+
+@public
+def clamp_min(input: Tensor, min: Operand) -> Tensor:
+    return clamp(input, min)
+
+
+@public
+def clamp_max(input: Tensor, max: Operand) -> Tensor:
+    return clamp(input, None, max)
+
+
+clip = clamp

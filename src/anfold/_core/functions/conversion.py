@@ -1,0 +1,95 @@
+"""Copies of a tensor, and changes of its dtype, device or memory format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from anfold._core.functions.properties import is_contiguous
+from anfold._core.ir.dtypes import DType
+from anfold._core.ops.primitives.arithmetic import Cast, Copy
+from anfold._core.tensor.arguments import PYTHON_DTYPES, dtype_of, refuse
+from anfold._core.tensor.building import fresh
+from anfold._core.tensor.devices import (
+    DeviceLike,
+    MemoryFormat,
+    arranged,
+    contiguous_format,
+    is_gpu,
+    preserve_format,
+)
+from anfold._core.tensor.dispatch import public
+from anfold._core.tensor.handle import Tensor, apply
+
+__all__ = ["clone"]
+
+
+@public
+def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
+    return arranged(apply(Copy(), input), memory_format, input)
+
+
+@public
+def contiguous(input: Tensor, memory_format: MemoryFormat = contiguous_format) -> Tensor:
+    return input if is_contiguous(input, memory_format) else arranged(fresh(input), memory_format, input)
+
+
+@public
+def to(
+    input: Tensor,
+    *args: Any,
+    device: DeviceLike | None = None,
+    dtype: DType | None = None,
+    non_blocking: bool = False,
+    copy: bool = False,
+    memory_format: MemoryFormat | None = None,
+) -> Tensor:
+    """`to(dtype)`, `to(device, dtype=None)` or `to(other)`. The tensor itself, if nothing would change.
+
+    The source of a transfer may change as soon as this returns, which `non_blocking` allows but does not demand.
+    """
+    if args:
+        first, *rest = args
+        if isinstance(first, Tensor):
+            device, dtype = first.device, first._dtype
+        elif type(first) is DType or (isinstance(first, type) and first in PYTHON_DTYPES):
+            dtype = dtype_of(first)
+        else:
+            device, dtype = first, rest.pop(0) if rest and not isinstance(rest[0], bool) else dtype
+        if len(rest) > 2 or not all(isinstance(flag, bool) for flag in rest):
+            raise refuse(f"expected only non_blocking and copy after the device and dtype, got {rest}", TypeError)
+        copy = rest[1] if len(rest) == 2 else copy
+    dtype = dtype_of(dtype, input._dtype)
+    if device is not None and (there := input._placed(is_gpu(device))) is not input:
+        input, copy = arranged(there, None, input), False
+    if dtype is not input._dtype:
+        return arranged(apply(Cast(dtype), input), memory_format, input)
+    if copy:
+        return clone(input, memory_format=memory_format)
+    return input if memory_format is None or memory_format is preserve_format else contiguous(input, memory_format)
+
+
+@public
+def type_as(input: Tensor, other: Tensor) -> Tensor:
+    return to(input, other.device, other._dtype)
+
+
+@public
+def cpu(input: Tensor, memory_format: MemoryFormat | None = None) -> Tensor:
+    return to(input, "cpu", memory_format=memory_format)
+
+
+@public
+def cuda(input: Tensor, device: DeviceLike | None = None, non_blocking: bool = False) -> Tensor:
+    return to(input, "cuda" if device is None else device, non_blocking=non_blocking)
+
+
+def converter(dtype: DType) -> Callable[..., Tensor]:
+    """The method that converts to `dtype`, such as `float`."""
+
+    def convert(input: Tensor, memory_format: MemoryFormat | None = None) -> Tensor:
+        if memory_format is None and input._type.dtype is dtype:
+            return input
+        return to(input, dtype=dtype, memory_format=memory_format)
+
+    return convert

@@ -1,0 +1,91 @@
+"""The dtypes under their public names, their limits, and the default one."""
+
+from __future__ import annotations
+
+import builtins
+
+from anfold._core.ir import dtypes
+from anfold._core.ir.dtypes import DType
+from anfold._core.support.errors import error
+from anfold._core.tensor import promotion
+from anfold._core.tensor.arguments import dtype_of, refuse
+from anfold._core.tensor.dispatch import public
+from anfold._core.tensor.promotion import Operand, defaults
+
+__all__ = [
+    "bfloat16", "bool", "can_cast", "double", "dtype", "finfo", "float", "float16", "float32", "float64",
+    "get_default_dtype", "half", "iinfo", "int", "int8", "int16", "int32", "int64", "long", "promote_types",
+    "result_type", "set_default_dtype", "short", "uint8",
+]  # fmt: skip
+
+dtype = DType
+bool = dtypes.bool_
+uint8 = dtypes.uint8
+int8 = dtypes.int8
+int16 = short = dtypes.int16
+int32 = int = dtypes.int32
+int64 = long = dtypes.int64
+float16 = half = dtypes.float16
+bfloat16 = dtypes.bfloat16
+float32 = float = dtypes.float32
+float64 = double = dtypes.float64
+
+
+class Limits:
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in vars(self).items())})"
+
+    def __eq__(self, other: object) -> builtins.bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+
+class finfo(Limits):
+    """The limits of a floating-point dtype."""
+
+    def __init__(self, type: DType | None = None) -> None:
+        type = dtype_of(type, defaults.dtype)
+        if not type.is_floating_point:
+            raise error(TypeError, "finfo", f"expected a floating-point dtype, got {type.name}. Use iinfo")
+        limits = promotion.float_limits(type)
+        self.resolution = 10.0**-limits.precision
+        self.min, self.max, self.eps = map(builtins.float, (limits.min, limits.max, limits.eps))
+        self.smallest_normal = self.tiny = builtins.float(limits.tiny)
+        self.bits, self.dtype = 8 * type.itemsize, type.name
+
+
+class iinfo(Limits):
+    """The limits of an integer dtype."""
+
+    def __init__(self, type: DType) -> None:
+        type = dtype_of(type)
+        if type not in dtypes.INTEGERS:
+            raise error(TypeError, "iinfo", f"expected an integer dtype, got {type.name}. Use finfo")
+        self.min, self.max = map(builtins.int, dtypes.extremes(type))
+        self.bits, self.dtype = 8 * type.itemsize, type.name
+
+
+def get_default_dtype() -> DType:
+    return defaults.dtype
+
+
+@public
+def set_default_dtype(d: DType) -> None:
+    """Choose the dtype of Python floats and of new tensors."""
+    if not dtype_of(d).is_floating_point:
+        raise refuse(f"the default must be a floating-point dtype, got {d}", TypeError)
+    defaults.dtype = dtype_of(d)
+
+
+@public
+def promote_types(type1: DType, type2: DType) -> DType:
+    return promotion.promote_types(dtype_of(type1), dtype_of(type2))
+
+
+@public
+def result_type(tensor: Operand, other: Operand) -> DType:
+    return promotion.result_dtype((tensor, other))
+
+
+@public
+def can_cast(from_: DType, to: DType) -> builtins.bool:
+    return dtype_of(from_).kind <= dtype_of(to).kind

@@ -1,0 +1,166 @@
+"""Random number generators. Their state is a tensor, so a jitted function advances it like any other state."""
+
+from __future__ import annotations
+
+import hashlib
+import secrets
+from typing import Any, Self, cast
+
+import numpy as np
+
+from anfold._core.backends.cuda.driver import is_inherited
+from anfold._core.differentiation.mode import mode
+from anfold._core.functions.exchange import values_of
+from anfold._core.ir import dtypes
+from anfold._core.ir.layout import Ints
+from anfold._core.ops.primitives.random import Draw
+from anfold._core.runtime.arrays import Array, copy_from_numpy, moved
+from anfold._core.support.errors import error
+from anfold._core.tensor.arguments import integer, refuse
+from anfold._core.tensor.devices import CPU, DeviceLike, device, is_gpu, own_gpu
+from anfold._core.tensor.dispatch import public
+from anfold._core.tensor.handle import Tensor, apply_all
+from anfold._core.tensor.storage import RandomStorage, drawing
+
+__all__ = ["Generator", "default_generator", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
+
+GPU_STREAM = 1 << 31  # one seed must not give the two devices the same numbers
+STATE_WORD = np.dtype("<i8")
+STATE_BYTES = 3 * STATE_WORD.itemsize  # key, counter and seed
+
+
+def _check_eager(op: str) -> None:
+    if mode.trace is not None:
+        raise error(RuntimeError, op, "would happen only once inside a jitted function. Call it outside")
+
+
+def _first_state(seed: int) -> bytes:
+    """The key holds only 32 bits, so the seed chooses the counter's start as well."""
+    word = seed.to_bytes(8, "little")
+    return hashlib.blake2b(word, digest_size=16).digest() + word
+
+
+def _key_and_counter(state: bytes) -> Tensor:
+    return Tensor._wrap(copy_from_numpy(np.frombuffer(state, STATE_WORD, 2)))
+
+
+class Generator:
+    """A stream of counter-based random numbers."""
+
+    _stream = 0
+
+    def __init__(self, device: DeviceLike = "cpu") -> None:
+        _check_eager("Generator")
+        self._on_gpu = public(is_gpu, "Generator")(device)
+        self._seed = 0
+        self._state = _key_and_counter(_first_state(0))
+        self._state._storage = RandomStorage(self._state._read())
+
+    @property
+    def device(self) -> device:
+        return own_gpu() if self._on_gpu else CPU
+
+    def _restore(self, state: bytes, op: str) -> Self:
+        _check_eager(op)
+        with drawing:
+            if not (self._state._on_gpu and is_inherited()):
+                self._state._assign(_key_and_counter(self._switched(state)), op)
+            self._seed = int.from_bytes(state[-8:], "little")
+        return self
+
+    def _switched(self, state: bytes) -> bytes:
+        """To or from this stream's key. A seed or a saved state belongs to no stream, so any rank can take it."""
+        stream = self._stream ^ (GPU_STREAM if self._on_gpu else 0)
+        return (int.from_bytes(state[:4], "little") ^ stream).to_bytes(4, "little") + state[4:]
+
+    def _current(self) -> Tensor:
+        """The state to draw from. It moves to a GPU only now, so that seeding needs none."""
+        storage = self._state._storage
+        if self._on_gpu:
+            with drawing:
+                storage.value = moved(cast("Array", storage.value), True)
+        return self._state
+
+    def _take_stream(self, stream: int) -> None:
+        """From now on, draw other numbers than generators with the same seed and another `stream`."""
+        state, self._stream = self._state_bytes(), stream
+        self._restore(state, "Generator")
+
+    @public
+    def manual_seed(self, seed: int) -> Self:
+        seed = integer(seed, "the seed")
+        if not -(2**63) <= seed < 2**64:
+            raise refuse(f"the seed must fit into 64 bits, got one of {seed.bit_length()}", ValueError)
+        return self._restore(_first_state(seed % 2**64), "manual_seed")
+
+    def seed(self) -> int:
+        """Seed from the operating system's randomness, and return the seed."""
+        return self.manual_seed(secrets.randbits(64))._seed
+
+    def initial_seed(self) -> int:
+        return self._seed
+
+    def _state_bytes(self) -> bytes:
+        with drawing:
+            state = values_of(self._state, "get_state").astype(STATE_WORD).tobytes()
+            return self._switched(state) + self._seed.to_bytes(8, "little")
+
+    def get_state(self) -> Tensor:
+        """The state, as a uint8 tensor."""
+        return Tensor._wrap(copy_from_numpy(np.frombuffer(self._state_bytes(), np.uint8)))
+
+    @public
+    def set_state(self, new_state: Tensor) -> Self:
+        if new_state._type != (dtypes.uint8, (STATE_BYTES,)):
+            raise refuse(f"expected a state from get_state, of uint8[{STATE_BYTES}], got {new_state._type}")
+        return self._restore(values_of(new_state, "set_state").tobytes(), "set_state")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Generator, (self.device.type,), self._state_bytes()
+
+    def __setstate__(self, state: bytes) -> None:
+        self._restore(state, "Generator")
+
+
+default_generator, gpu_generator = Generator(), Generator()
+gpu_generator._on_gpu = True
+gpu_generator.manual_seed(default_generator.seed())
+
+
+def default_states(on_gpu: bool) -> list[Tensor]:
+    """The state of the CPU's default generator, and with `on_gpu` that of the GPU's too."""
+    return [default_generator._current(), *([gpu_generator._current()] if on_gpu else [])]
+
+
+def draw(op: Draw, shape: Ints, generator: Generator | None, on_gpu: bool) -> Tensor:
+    """The next numbers of a generator, by default that of the device which they are for."""
+    if generator is None:
+        generator = gpu_generator if on_gpu else default_generator
+    elif not isinstance(generator, Generator):
+        raise refuse(f"generator must be an anfold.Generator, got {type(generator).__name__}", TypeError)
+    with drawing:
+        numbers, state = apply_all(op, generator._current(), sizes=shape)
+        generator._state._assign(state, op.name)
+    return numbers._placed(on_gpu)
+
+
+def manual_seed(seed: int) -> Generator:
+    """Seed the default generator of each device."""
+    gpu_generator.manual_seed(int(seed))
+    return default_generator.manual_seed(int(seed))
+
+
+def seed() -> int:
+    return gpu_generator.manual_seed(default_generator.seed()).initial_seed()
+
+
+def initial_seed() -> int:
+    return default_generator.initial_seed()
+
+
+def get_rng_state() -> Tensor:
+    return default_generator.get_state()
+
+
+def set_rng_state(new_state: Tensor) -> None:
+    default_generator.set_state(new_state)

@@ -1,0 +1,49 @@
+"""Python's operators on tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from anfold._core.functions.creation import tensor
+from anfold._core.ops.primitives.elementwise import Elementwise
+from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.host_scalars import HostScalar
+from anfold._core.tensor.promotion import FULL_FLOATS, constant
+
+Operator = Callable[[Tensor, Any], Tensor]
+
+OPERANDS: Any = (Tensor, float, int, np.number, np.bool_, HostScalar)
+
+
+def forward(function: Callable[[Any, Any], Tensor]) -> Operator:
+    """`tensor op other`. An array counts as a tensor, and anything else that is no number is left to its own type."""
+
+    def operator(self: Tensor, other: Any) -> Any:
+        if isinstance(other, OPERANDS):
+            return function(self, other)
+        return function(self, tensor(other)) if isinstance(other, np.ndarray) else NotImplemented
+
+    return operator
+
+
+def reflected(function: Callable[[Any, Any], Tensor]) -> Operator:
+    return forward(lambda self, other: function(other, self))
+
+
+def direct(op: Elementwise, function: Callable[[Any, Any], Tensor]) -> Operator:
+    """`forward(function)`, going straight to `op` for floats that need no promotion."""
+    general = forward(function)
+
+    def operator(self: Tensor, other: Any) -> Tensor:
+        dtype = self._type.dtype
+        if dtype in FULL_FLOATS and self._layout is None:
+            if type(other) is float:
+                return apply(op, self, constant(other, dtype))
+            if isinstance(other, Tensor) and other._type.dtype is dtype:
+                return apply(op, self, other)
+        return general(self, other)
+
+    return operator

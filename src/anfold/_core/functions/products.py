@@ -1,0 +1,188 @@
+"""Matrix and tensor products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from anfold._core.functions.creation import eye
+from anfold._core.ir.dtypes import bool_, widened
+from anfold._core.ops.composites import formulas
+from anfold._core.ops.primitives.contraction import Contract
+from anfold._core.tensor.arguments import (
+    axes_of,
+    axis_of,
+    check_limits,
+    check_rank,
+    check_same_dtype,
+    integer,
+    joint_shape,
+    refuse,
+)
+from anfold._core.tensor.building import fresh, permuted, reshaped, stretched
+from anfold._core.tensor.dispatch import public
+from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.promotion import Operand, constant, convert, evaluate
+
+__all__ = [
+    "addbmm", "addmm", "addmv", "addr", "baddbmm", "bmm", "cross", "dot", "ger", "inner", "kron", "matmul",
+    "matrix_power", "mm", "mv", "outer", "tensordot", "vdot",
+]  # fmt: skip
+
+MATRIX_PRODUCT = Contract(0, 1)
+
+
+@public
+def matmul(input: Tensor, other: Tensor) -> Tensor:
+    left, right = input._shape, other._shape
+    if not left or not right:
+        raise refuse(f"both operands need at least one dimension, got {list(left)} and {list(right)}")
+    depth = right[-2] if len(right) > 1 else right[0]
+    if left[-1] != depth:
+        hint = ". Did you mean to transpose the second operand?" if left[-1] == right[-1] else ""
+        raise refuse(f"cannot multiply {list(left)} by {list(right)}: {left[-1]} != {depth}{hint}")
+    if len(right) <= 2:
+        return apply(MATRIX_PRODUCT, input, other)
+    batch = left[:-2] if left[:-2] == right[:-2] else joint_shape(left[:-2], right[:-2])
+    return apply(Contract(len(batch), 1), stretched(input, batch + left[-2:]), stretched(other, batch + right[-2:]))
+
+
+def _product_of_ranks(left: Tensor, left_rank: int, right: Tensor, right_rank: int) -> Tensor:
+    check_rank(left, left_rank, left_rank)
+    check_rank(right, right_rank, right_rank)
+    return matmul(left, right)
+
+
+@public
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    return _product_of_ranks(input, 2, mat2, 2)
+
+
+@public
+def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    if input._shape[:1] != mat2._shape[:1]:
+        raise refuse(f"the batches of {list(input._shape)} and {list(mat2._shape)} differ in size")
+    return _product_of_ranks(input, 3, mat2, 3)
+
+
+@public
+def mv(input: Tensor, vec: Tensor) -> Tensor:
+    return _product_of_ranks(input, 2, vec, 1)
+
+
+@public
+def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    return _product_of_ranks(input, 1, tensor, 1)
+
+
+@public
+def vdot(input: Tensor, other: Tensor) -> Tensor:
+    return dot(input, other)
+
+
+@public
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    check_rank(input, 1, 1)
+    check_rank(vec2, 1, 1)
+    return reshaped(input, (*input._shape, 1)) * vec2
+
+
+ger = outer
+
+
+@public
+def inner(input: Tensor, other: Tensor) -> Tensor:
+    return tensordot(input, other, ([-1], [-1])) if input._shape and other._shape else input * other
+
+
+def _plus(input: Tensor, product: Any, first: Tensor, second: Tensor, beta: Operand, alpha: Operand) -> Tensor:
+    """beta * input + alpha * product(first, second), rounded once. A zero beta or alpha keeps out NaN, as in BLAS."""
+    check_same_dtype(input, first, second)
+    wide = widened(input._dtype)
+    term: Tensor = product(convert(first, wide), convert(second, wide))
+    if isinstance(alpha, int | float) and not alpha and product is not outer:
+        term = term.masked_fill(constant(True, bool_), 0)
+    start = stretched(convert(input, wide), term._shape)
+    if isinstance(beta, int | float) and beta in (0, 1):
+        start = start if beta else start.masked_fill(constant(True, bool_), 0)
+    else:
+        start = evaluate(formulas.scaled, start, then=[beta])
+    return convert(start.add(term, alpha=alpha), input._dtype)
+
+
+@public
+def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
+    return _plus(input, mm, mat1, mat2, beta, alpha)
+
+
+@public
+def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
+    return _plus(input, mv, mat, vec, beta, alpha)
+
+
+@public
+def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
+    return _plus(input, outer, vec1, vec2, beta, alpha)
+
+
+@public
+def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
+    return _plus(input, bmm, batch1, batch2, beta, alpha)
+
+
+@public
+def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
+    return _plus(input, lambda left, right: bmm(left, right).sum(0), batch1, batch2, beta, alpha)
+
+
+@public
+def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] | Tensor = 2) -> Tensor:
+    named: Any = (dims.item() if dims.numel() == 1 else dims.tolist()) if isinstance(dims, Tensor) else dims
+    if not isinstance(named, tuple | list):
+        if not 0 <= integer(named, "dims") <= min(len(a._shape), len(b._shape)):
+            raise refuse(f"cannot contract {named} dimensions of {list(a._shape)} and {list(b._shape)}")
+        named = list(range(-named, 0)), list(range(named))
+    left, right = (axes_of(axes, len(x._shape)) for axes, x in zip(named, (a, b), strict=True))
+    extents = [tuple(x._shape[axis] for axis in axes) for x, axes in ((a, left), (b, right))]
+    if len(left) != len(right):
+        raise refuse(f"cannot contract axes {list(left)} with axes {list(right)}")
+    depth = joint_shape(*extents)
+    rows, columns = ([axis for axis in range(len(x._shape)) if axis not in axes] for x, axes in ((a, left), (b, right)))
+    first, second = permuted(a, (*rows, *left)), permuted(b, (*right, *columns))
+    before, after = first._shape[: len(rows)], second._shape[len(right) :]
+    check_limits(before + after)
+    return apply(Contract(0, len(depth)), stretched(first, before + depth), stretched(second, depth + after))
+
+
+@public
+def kron(input: Tensor, other: Tensor) -> Tensor:
+    rank = max(len(input._shape), len(other._shape))
+    left, right = ((1,) * (rank - len(x._shape)) + x._shape for x in (input, other))
+    blocks = reshaped(input, tuple(n for extent in left for n in (extent, 1)))
+    pattern = reshaped(other, tuple(n for extent in right for n in (1, extent)))
+    return fresh(blocks * pattern, tuple(m * n for m, n in zip(left, right)))
+
+
+@public
+def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
+    """The cross product along `dim`, which by default is the first axis of size 3."""
+    check_same_dtype(input, other)
+    axis = axis_of(dim if dim is not None else input._shape.index(3) if 3 in input._shape else 0, len(input._shape))
+    if len(input._shape) != len(other._shape) or any(x._shape[axis : axis + 1] != (3,) for x in (input, other)):
+        raise refuse(f"expected one rank and size 3 along the axis, got {list(input._shape)} and {list(other._shape)}")
+    return input.roll(-1, axis) * other.roll(1, axis) - input.roll(1, axis) * other.roll(-1, axis)
+
+
+@public
+def matrix_power(input: Tensor, n: int) -> Tensor:
+    check_rank(input, 2)
+    if input._shape[-1] != input._shape[-2]:
+        raise refuse(f"expected square matrices, got {list(input._shape)}")
+    if integer(n, "n") < 0:
+        raise refuse(f"negative powers need an inverse, which is not supported, got n={n}", NotImplementedError)
+    if n == 0:
+        return input.clone().copy_(eye(input._shape[-1], dtype=input._dtype))
+    result = fresh(input)
+    for bit in f"{n:b}"[1:]:
+        result = result @ result @ input if bit == "1" else result @ result
+    return result

@@ -1,0 +1,208 @@
+"""New tensors with the elements of another: reversed, rolled, repeated, or cut to a triangle."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Unpack
+
+from anfold._core.functions.creation import Options, created
+from anfold._core.functions.exchange import check_not_traced, item
+from anfold._core.functions.joining import stack
+from anfold._core.functions.selection import coordinates, true_places_of_count
+from anfold._core.functions.shapes import diagonal, transpose
+from anfold._core.functions.sorting import search_sorted
+from anfold._core.ir.dtypes import INTEGERS, bool_, int64
+from anfold._core.ops.primitives.indexing import CheckIndex, Gather
+from anfold._core.ops.primitives.movement import Concat, Flip
+from anfold._core.tensor.arguments import (
+    Dims,
+    axes_of,
+    axis_of,
+    check_rank,
+    integer,
+    integers,
+    refuse,
+    shape_of,
+    with_extent,
+)
+from anfold._core.tensor.building import flattened, fresh, iota, repeated, require, reshaped, sliced, stretched
+from anfold._core.tensor.dispatch import public
+from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.promotion import Operand, convert
+
+__all__ = [
+    "diag", "diag_embed", "diagflat", "flip", "fliplr", "flipud", "repeat_interleave", "roll", "rot90", "tile", "trace",
+    "tril", "tril_indices", "triu", "triu_indices",
+]  # fmt: skip
+
+
+@public
+def flip(input: Tensor, *dims: Dims) -> Tensor:
+    axes = axes_of(dims, len(input._shape))
+    return apply(Flip(tuple(sorted(axes))), input) if axes and input._shape else fresh(input)
+
+
+@public
+def fliplr(input: Tensor) -> Tensor:
+    check_rank(input, 2)
+    return flip(input, 1)
+
+
+@public
+def flipud(input: Tensor) -> Tensor:
+    check_rank(input, 1)
+    return flip(input, 0)
+
+
+@public
+def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
+    check_rank(input, 2)
+    axes, turns = axes_of(dims, len(input._shape)), integer(k, "k") % 4
+    if len(axes) != 2:
+        raise refuse(f"expected two dims, got {list(dims)}")
+    flipped = flip(input, ((), axes[1:], axes, axes[:1])[turns])
+    return transpose(flipped, *axes) if turns % 2 else flipped
+
+
+@public
+def roll(input: Tensor, shifts: Dims, dims: Dims | None = None) -> Tensor:
+    amounts, named = integers(shifts, "a shift"), () if dims is None else integers(dims, "dim")
+    if len(amounts) != (len(named) or 1):
+        raise refuse(f"shifts and dims must have one length, got {list(amounts)} and {list(named)}")
+    x = input if named and input._shape else flattened(input)
+    for amount, dim in zip(amounts, named or (0,)):
+        axis = axis_of(dim, len(x._shape))
+        extent = x._shape[axis]
+        if extent and (cut := -amount % extent):
+            x = apply(Concat(axis), sliced(x, axis, cut, extent - cut), sliced(x, axis, 0, cut))
+    return fresh(x, input._shape)
+
+
+@public
+def repeat(input: Tensor, *repeats: Dims) -> Tensor:
+    counts = shape_of(repeats)
+    if len(counts) < len(input._shape):
+        raise refuse(f"expected a count for each dimension of {list(input._shape)}, got {list(counts)}")
+    pairs = list(zip(counts, (1,) * (len(counts) - len(input._shape)) + input._shape))
+    apart = tuple(n for count, extent in pairs for n in ((extent,) if count == 1 else (1, extent)))
+    spread = tuple(n for count, extent in pairs for n in ((extent,) if count == 1 else (count, extent)))
+    return fresh(stretched(reshaped(input, apart), spread), tuple(count * extent for count, extent in pairs))
+
+
+@public
+def tile(input: Tensor, *dims: Dims) -> Tensor:
+    counts = shape_of(dims)
+    return repeat(input, (1,) * (len(input._shape) - len(counts)) + counts)
+
+
+def _owners(counts: Tensor, total: int | None) -> Tensor:
+    """Each place of `counts`, as often as it says."""
+    if counts._dtype not in INTEGERS or len(counts._shape) != 1:
+        raise refuse(f"repeats must be an int or a vector of integers, got {counts._type}")
+    counts = require(counts, counts >= 0, "repeat_interleave", "repeats cannot be negative, got {value}")
+    found = counts.sum()
+    if total is None:
+        check_not_traced(
+            "repeat_interleave", "without output_size, the shape of its result depends on a tensor's value"
+        )
+        total = item(found)
+    require(found, found == total, "repeat_interleave", "the repeats sum to {value}, not to output_size")
+    owners = search_sorted(counts.cumsum(0), iota(shape_of(total)[0], counts), right=True)
+    return apply(CheckIndex("repeat_interleave", False), owners.clamp_max(counts._shape[0] - 1), sizes=counts._shape)
+
+
+@public
+def repeat_interleave(
+    input: Tensor, repeats: Tensor | int | None = None, dim: int | None = None, *, output_size: int | None = None
+) -> Tensor:
+    """Repeat each element or slice in place. With a tensor of repeats, jit needs `output_size`."""
+    if repeats is None:
+        return convert(_owners(input, output_size), input._dtype)
+    x = flattened(input) if dim is None or not input._shape else input
+    axis = axis_of(dim or 0, len(x._shape))
+    extent = x._shape[axis]
+    if isinstance(repeats, Tensor):
+        if repeats._shape not in ((), (1,), (extent,)):
+            raise refuse(f"expected one count or {extent} of them, got the shape {list(repeats._shape)}")
+        return apply(Gather(axis, False), x, _owners(stretched(flattened(repeats), (extent,)), output_size))
+    (count,) = shape_of(repeats)
+    if output_size not in (None, extent * count):
+        raise refuse(f"the repeats sum to {extent * count}, not to output_size")
+    spread = stretched(reshaped(x, with_extent(x._shape, axis, extent, 1)), with_extent(x._shape, axis, extent, count))
+    return fresh(spread, with_extent(x._shape, axis, extent * count))
+
+
+def _above_diagonal(x: Tensor, offset: int) -> tuple[Tensor, int]:
+    """How far each element of the last two axes lies above the main diagonal, and the offset to compare that with."""
+    check_rank(x, 2)
+    rows, columns = x._shape[-2:]
+    return iota(columns, x) - iota(rows, x, 1), min(max(integer(offset, "diagonal"), -rows), columns)
+
+
+@public
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    height, limit = _above_diagonal(input, diagonal)
+    return input.masked_fill(height > limit, 0)
+
+
+@public
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    height, limit = _above_diagonal(input, diagonal)
+    return input.masked_fill(height < limit, 0)
+
+
+@public
+def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    check_rank(input, 1)
+    axes, side = axes_of((dim1, dim2), len(input._shape) + 1), input._shape[-1] + abs(integer(offset, "offset"))
+    batch = iter(input._shape)
+    result = repeated(
+        0, input._dtype, tuple([side if axis in axes else next(batch) for axis in range(len(input._shape) + 1)]), input
+    )
+    diagonal(result, offset, *axes).copy_(input)
+    return result
+
+
+@public
+def diag(input: Tensor, diagonal: int = 0) -> Tensor:
+    check_rank(input, 1, 2)
+    return diag_embed(input, diagonal) if len(input._shape) == 1 else input.diagonal(diagonal).clone()
+
+
+@public
+def diagflat(input: Tensor, offset: int = 0) -> Tensor:
+    return diag_embed(flattened(input), offset)
+
+
+@public
+def trace(input: Tensor) -> Tensor:
+    check_rank(input, 2, 2)
+    return diagonal(input).sum()
+
+
+@public
+def fill_diagonal_(input: Tensor, fill_value: Operand, wrap: bool = False) -> Tensor:
+    """With `wrap`, the diagonal of a tall matrix starts again, after a gap of one row."""
+    check_rank(input, 2)
+    if len(input._shape) > 2 and len(set(input._shape)) > 1:
+        raise refuse(f"all dimensions must be of equal size, got {list(input._shape)}")
+    rows, *others = (iota(extent, input, len(input._shape) - 1 - axis) for axis, extent in enumerate(input._shape))
+    rows = rows % (input._shape[1] + 1) if wrap else rows
+    return input.masked_fill_(functools.reduce(operator.and_, [rows == other for other in others]), fill_value)
+
+
+def _triangle_indices(name: str, cut: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
+    def indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
+        inside = cut(repeated(True, bool_, shape_of((row, col)), None), offset)
+        reach = offset if cut is tril else col - row - offset  # an upper triangle is a lower one, turned
+        count = sum(min(max(place + reach + 1, 0), col) for place in range(row))
+        places = true_places_of_count(inside, count)
+        return created(lambda dtype: convert(stack(coordinates(places, inside._shape)), dtype), int64, **options)
+
+    return public(indices, name)
+
+
+tril_indices = _triangle_indices("tril_indices", tril)
+triu_indices = _triangle_indices("triu_indices", triu)

@@ -1,0 +1,132 @@
+"""Functions whose result has a shape that depends on values, and which therefore only run eagerly."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, overload
+
+from anfold._core.functions.comparison import truth, where
+from anfold._core.functions.exchange import check_not_traced, item
+from anfold._core.functions.joining import cat, stack
+from anfold._core.ir.dtypes import INTEGERS, bool_, float32, float64, int64
+from anfold._core.ir.layout import Ints, dense_strides
+from anfold._core.ops.primitives.indexing import Gather, Scatter
+from anfold._core.tensor.arguments import axis_of, integer, joint_shape, refuse
+from anfold._core.tensor.building import at_least_1d, flattened, iota, moved, repeated, reshaped, sliced, stretched
+from anfold._core.tensor.dispatch import public
+from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.promotion import convert
+
+__all__ = ["argwhere", "bincount", "masked_select", "nonzero", "unique", "unique_consecutive"]
+
+
+def check_eager(op: str) -> None:
+    check_not_traced(op, "the shape of its result depends on a tensor's value")
+
+
+def true_places(mask: Tensor, op: str) -> Tensor:
+    """The row-major places where a bool tensor is true."""
+    check_eager(op)
+    return true_places_of_count(mask, item(mask.sum()))
+
+
+def true_places_of_count(mask: Tensor, count: int) -> Tensor:
+    flat = flattened(mask)
+    slots = where(flat, flat.cumsum(0), 0)  # slot zero takes all the others
+    places = apply(Scatter(0, False, ""), repeated(0, int64, (count + 1,), flat), iota(flat._shape[0], flat), slots)
+    return sliced(places, 0, 1, count)
+
+
+def coordinates(places: Tensor, shape: Ints) -> list[Tensor]:
+    if len(shape) == 1:
+        return [places]
+    return [places // stride % max(extent, 1) for extent, stride in zip(shape, dense_strides(shape))]
+
+
+@overload
+def nonzero(input: Tensor, *, as_tuple: Literal[False] = False) -> Tensor: ...
+@overload
+def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ...
+@public
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
+    places = true_places(truth(input), "nonzero")
+    if as_tuple:
+        return tuple(coordinates(places, input._shape or (1,)))
+    if not input._shape:
+        return repeated(0, int64, (places._shape[0], 0), input)
+    return stack(coordinates(places, input._shape), 1)
+
+
+@public
+def argwhere(input: Tensor) -> Tensor:
+    return nonzero(input)
+
+
+def check_mask(mask: Tensor) -> None:
+    if mask._dtype is not bool_:
+        raise refuse(f"expected a bool mask, got {mask._dtype.name}")
+
+
+@public
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    check_mask(mask)
+    shape = joint_shape(input._shape, mask._shape)
+    places = true_places(stretched(mask, shape), "masked_select")
+    return apply(Gather(0, False), flattened(stretched(input, shape)), places)
+
+
+def _distinct(input: Tensor, dim: int | None, adjacent_only: bool, return_inverse: bool, return_counts: bool) -> Any:
+    """Groups equal elements, or equal slices along `dim`."""
+    check_eager("unique")
+    axis = 0 if dim is None else axis_of(dim, len(input._shape))
+    x = Tensor._alias(flattened(input) if dim is None else at_least_1d(input))
+    count = x._shape[axis]
+    rows, order = reshaped(moved(x, axis, 0), (count, x._type.size // max(count, 1))), iota(count, x)
+    if not adjacent_only:
+        for column in reversed(rows.unbind(1)):
+            order = order[column[order].argsort()]
+    ordered = rows[order]
+    starts = (ordered != ordered.roll(1, 0)).any(1) | (iota(count, x) == 0)
+    firsts = true_places(starts, "unique")
+    results = [apply(Gather(axis, False), x, order[firsts])]
+    if return_inverse:
+        inverse = apply(Scatter(0, False, ""), order, starts.cumsum(0) - 1, order)
+        results.append(reshaped(inverse, input._shape) if dim is None else inverse)
+    if return_counts:
+        results.append(cat([firsts, repeated(count, int64, (1,), x)]).diff())
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+@public
+def unique(
+    input: Tensor,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+) -> Any:
+    """The distinct elements or slices. They come in order even if `sorted` does not demand it."""
+    return _distinct(input, dim, False, return_inverse, return_counts)
+
+
+@public
+def unique_consecutive(
+    input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> Any:
+    return _distinct(input, dim, True, return_inverse, return_counts)
+
+
+@public
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    check_eager("bincount")
+    if len(input._shape) != 1 or (input._shape[0] and (input._dtype not in INTEGERS or item(input.min()) < 0)):
+        raise refuse(f"expected a vector of integers that are not negative, got {input._type}")
+    if integer(minlength, "minlength") < 0:
+        raise refuse(f"minlength cannot be negative, got {minlength}")
+    if weights is None:
+        weights = repeated(1, int64, input._shape, input)
+    elif weights._shape != input._shape:
+        raise refuse(f"expected weights of {list(input._shape)}, got {list(weights._shape)}")
+    elif weights._dtype is not float32:
+        weights = convert(weights, float64)
+    bins = max(minlength, item(input.max()) + 1 if input._shape[0] else 0)
+    return apply(Scatter(0, False, "add"), repeated(0, weights._dtype, (bins,), input), weights, convert(input, int64))

@@ -1,0 +1,227 @@
+"""Sorting, order statistics, and searching what is sorted. Every sort is stable."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from anfold._core.functions.comparison import isnan, where
+from anfold._core.functions.reductions import ValuesAndIndices, amax, check_not_empty, reduced_shape
+from anfold._core.ir.dtypes import bool_, int32, int64
+from anfold._core.ir.layout import Ints
+from anfold._core.ops.primitives.indexing import Gather
+from anfold._core.ops.primitives.reductions import Argsort, RunningMax
+from anfold._core.tensor.arguments import axis_of, check_choice, check_floating, check_rank, integer, refuse
+from anfold._core.tensor.building import (
+    at_least_1d,
+    beside,
+    flattened,
+    fresh,
+    iota,
+    moved,
+    repeated,
+    require,
+    reshaped,
+    sliced,
+)
+from anfold._core.tensor.dispatch import public
+from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.promotion import Operand, convert, result_dtype
+
+__all__ = [
+    "argsort", "bucketize", "isin", "kthvalue", "median", "mode", "msort", "nanmedian", "nanquantile", "quantile",
+    "searchsorted", "sort", "topk",
+]  # fmt: skip
+
+
+def _rows(x: Tensor, dim: int) -> tuple[Tensor, int]:
+    return at_least_1d(x), axis_of(dim, len(x._shape))
+
+
+def _order(x: Tensor, axis: int, descending: bool = False) -> Tensor:
+    last = len(x._shape) - 1
+    return moved(apply(Argsort(bool(descending)), moved(Tensor._alias(x), axis, last)), last, axis)
+
+
+def _picked(x: Tensor, axis: int, places: Tensor, shape: Ints) -> ValuesAndIndices:
+    return ValuesAndIndices(reshaped(apply(Gather(axis, True), x, places), shape), reshaped(places, shape))
+
+
+@public
+def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Tensor:
+    return reshaped(_order(*_rows(input, dim), descending), input._shape)
+
+
+@public
+def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> ValuesAndIndices:
+    x, axis = _rows(input, dim)
+    return _picked(x, axis, _order(x, axis, descending), input._shape)
+
+
+@public
+def msort(input: Tensor) -> Tensor:
+    return sort(input, 0).values
+
+
+@public
+def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> ValuesAndIndices:
+    """The `k` largest or smallest elements along an axis. They come in order even if `sorted` does not demand it."""
+    (x, axis), k = _rows(input, dim), integer(k, "k")
+    if not 0 <= k <= x._shape[axis]:
+        raise refuse(f"k={k} is out of range for an axis of size {x._shape[axis]}")
+    places = sliced(_order(x, axis, largest), axis, 0, k)
+    return _picked(x, axis, places, places._shape if input._shape or not k else ())
+
+
+def _ranked(input: Tensor, dim: int, keepdim: bool, rank: Any) -> ValuesAndIndices:
+    """The element at the place in sorted order that `rank` gives for the rows and their axis."""
+    x, axis = _rows(input, dim)
+    check_not_empty(x, (axis,), True)
+    places = apply(Gather(axis, True), _order(x, axis), rank(x, axis))
+    return _picked(x, axis, places, reduced_shape(input._shape, (axis,), keepdim))
+
+
+@public
+def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
+    def rank(x: Tensor, axis: int) -> Tensor:
+        if not 1 <= integer(k, "k") <= x._shape[axis]:
+            raise refuse(f"k={k} is out of range for an axis of size {x._shape[axis]}")
+        return repeated(k - 1, int64, reduced_shape(x._shape, (axis,), True), x)
+
+    return _ranked(input, dim, keepdim, rank)
+
+
+def _median(input: Tensor, dim: int | None, keepdim: bool, skip_nan: bool) -> Any:
+    def rank(x: Tensor, axis: int) -> Tensor:
+        numbers = (~isnan(x)).sum(axis, keepdim=True)
+        middle = (numbers - 1).clamp_min(0) >> 1
+        return middle if skip_nan else where(numbers < x._shape[axis], numbers, middle)
+
+    if dim is not None:
+        return _ranked(input, dim, keepdim, rank)
+    if keepdim:
+        raise refuse("keepdim needs a dim", TypeError)
+    if 0 in input._shape:
+        return input.sum(dtype=input._dtype) * (math.nan if input._dtype.is_floating_point else 0)
+    middle = _ranked(Tensor._alias(flattened(input)), 0, False, rank).values
+    if not input._dtype.is_floating_point:
+        return middle
+    return amax(where((input == middle) | (isnan(input) & isnan(middle)), input, -math.inf))  # ties share the gradient
+
+
+@public
+def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The lower of the middle elements; along `dim`, with its place."""
+    return _median(input, dim, keepdim, skip_nan=False)
+
+
+@public
+def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    return _median(input, dim, keepdim, skip_nan=True)
+
+
+@public
+def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
+    """The smallest of the most frequent values, and its last place."""
+
+    def rank(x: Tensor, axis: int) -> Tensor:
+        ordered = sort(Tensor._alias(x), axis).values
+        places = iota(x._shape[axis], x, len(x._shape) - 1 - axis)
+        run_starts = apply(RunningMax(axis), where(ordered != ordered.roll(1, axis), places, 0))
+        return (places - run_starts).argmax(axis, keepdim=True)
+
+    return _ranked(input, dim, keepdim, rank)
+
+
+def _quantile(
+    input: Tensor, q: Tensor | float, dim: int | None, keepdim: bool, interpolation: str, skip_nan: bool
+) -> Tensor:
+    check_floating(input)
+    check_choice(interpolation, "interpolation", ("linear", "lower", "higher", "midpoint", "nearest"))
+    fractions = beside(convert(q, input._dtype), input)
+    check_rank(fractions, 0, 1)
+    valid = (fractions >= 0) & (fractions <= 1)
+    fractions = require(fractions, valid, "quantile", "q must be between 0 and 1")
+    x, axis = _rows(flattened(input) if dim is None else input, dim or 0)
+    check_not_empty(x, tuple(range(len(x._shape))), False)
+    last, length = len(x._shape) - 1, x._shape[axis]
+    ordered = sort(moved(x, axis, last)).values
+    numbers = (~isnan(ordered)).sum(-1, keepdim=True)
+    ranks = flattened(fractions) * (numbers - 1).clamp_min(0)
+    if not skip_nan:
+        ranks = ranks.masked_fill(numbers < length, length - 1)  # where NaN is sorted to
+
+    def at(places: Tensor) -> Tensor:
+        return apply(Gather(last, True), ordered, convert(places, int64).clamp_max(length - 1))
+
+    if interpolation in ("linear", "midpoint"):
+        result = at(ranks).lerp(at(ranks.ceil()), ranks.frac() if interpolation == "linear" else 0.5)
+    else:
+        result = at({"lower": Tensor.floor, "higher": Tensor.ceil, "nearest": Tensor.round}[interpolation](ranks))
+    axes = tuple(range(len(input._shape))) if dim is None else (axis,)
+    return fresh(moved(result, last, 0), fractions._shape + reduced_shape(input._shape, axes, keepdim))
+
+
+@public
+def quantile(
+    input: Tensor, q: Tensor | float, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+) -> Tensor:
+    return _quantile(input, q, dim, keepdim, interpolation, skip_nan=False)
+
+
+@public
+def nanquantile(
+    input: Tensor, q: Tensor | float, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+) -> Tensor:
+    return _quantile(input, q, dim, keepdim, interpolation, skip_nan=True)
+
+
+def search_sorted(edges: Tensor, values: Tensor, right: bool) -> Tensor:
+    """How many edges are below each value, or with `right` not above it. Edges are a vector, or a row for each row."""
+    length, last = edges._shape[-1], len(edges._shape) - 1
+    count = repeated(0, int64, values._shape, values)
+    for level in reversed(range(length.bit_length())):
+        trial = (count + 2**level).clamp_max(length)
+        edge = apply(Gather(last, last > 0), edges, trial - 1)
+        count = where(edge > values if right else edge >= values, count, trial)
+    return count
+
+
+@public
+def searchsorted(
+    sorted_sequence: Tensor,
+    input: Operand,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    check_choice(side, "side", (None, "right") if right else (None, "left", "right"))
+    check_rank(sorted_sequence, 1)
+    dtype = result_dtype((sorted_sequence, input))
+    edges, values = (Tensor._alias(convert(each, dtype)) for each in (sorted_sequence, input))
+    if len(edges._shape) > 1 and edges._shape[:-1] != values._shape[:-1]:
+        raise refuse(f"{list(edges._shape)} and {list(values._shape)} must agree in all but the last dimension")
+    edges = edges if sorter is None else edges.gather(-1, sorter)
+    return convert(search_sorted(edges, values, right or side == "right"), int32 if out_int32 else int64)
+
+
+@public
+def bucketize(input: Operand, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
+    check_rank(boundaries, 1, 1)
+    return searchsorted(boundaries, input, out_int32=out_int32, right=right)
+
+
+@public
+def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    dtype = result_dtype((elements, test_elements))
+    values, members = (Tensor._alias(convert(each, dtype)) for each in (elements, test_elements))
+    members = flattened(members)
+    if not members._shape[0]:
+        return repeated(invert, bool_, values._shape, values)
+    descending = sort(members, descending=True).values  # NaN first, where the search takes it for a low edge
+    keys = [-each if dtype.is_floating_point else ~each for each in (descending, values)]
+    places = search_sorted(keys[0], keys[1], right=False).clamp_max(members._shape[0] - 1)
+    found = apply(Gather(0, False), descending, places) == values
+    return ~found if invert else found

@@ -1,0 +1,249 @@
+"""Variances, norms, distances, differences and histograms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from anfold._core.functions.exchange import check_not_traced, item
+from anfold._core.functions.joining import cat
+from anfold._core.functions.pointwise import floating
+from anfold._core.functions.reductions import amax, amin, mean, reduced_shape, sum
+from anfold._core.ir.dtypes import DType, bool_, int64, widened
+from anfold._core.ops.composites.measures import Deviation, EuclideanNorm, PowerNorm, Variance
+from anfold._core.ops.primitives.indexing import Scatter
+from anfold._core.tensor.arguments import (
+    Dims,
+    axes_of,
+    axis_of,
+    check_floating,
+    check_rank,
+    dtype_of,
+    integer,
+    reduced_axes,
+    refuse,
+)
+from anfold._core.tensor.building import flattened, fresh, repeated, require, reshaped, sliced
+from anfold._core.tensor.dispatch import public
+from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.promotion import constant, convert
+
+__all__ = [
+    "cdist", "corrcoef", "cov", "cumulative_trapezoid", "diff", "dist", "histc", "norm", "renorm", "std",
+    "std_mean", "trapezoid", "trapz", "var", "var_mean",
+]  # fmt: skip
+
+
+def _spread(name: str, op: type[Variance]) -> Callable[..., Tensor]:
+    def spread(
+        input: Tensor,
+        dim: Dims | None = None,
+        unbiased: bool | None = None,
+        keepdim: bool = False,
+        *,
+        correction: float | None = None,
+    ) -> Tensor:
+        check_floating(input)
+        if isinstance(dim, bool):
+            dim, unbiased = None, dim
+        if unbiased is not None and correction is not None:
+            raise refuse("expected unbiased or correction, not both", TypeError)
+        lost = correction if correction is not None else 1 if unbiased is None else int(unbiased)
+        axes = reduced_axes(dim, len(input._shape))
+        freedom = max(math.prod(input._shape[axis] for axis in axes) - lost, 0)
+        return apply(op(axes, bool(keepdim)), input, constant(freedom, widened(input._dtype)))
+
+    return public(spread, name)
+
+
+def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
+    def both(
+        input: Tensor,
+        dim: Dims | None = None,
+        unbiased: bool | None = None,
+        keepdim: bool = False,
+        *,
+        correction: float | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        first = spread(input, dim, unbiased, keepdim, correction=correction)
+        return first, mean(input, None if isinstance(dim, bool) else dim, keepdim)
+
+    return public(both, f"{spread.__name__}_mean")
+
+
+var = _spread("var", Variance)
+std = _spread("std", Deviation)
+var_mean = _with_mean(var)
+std_mean = _with_mean(std)
+
+
+def vector_norm(
+    x: Tensor, ord: float = 2, dim: Dims | None = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    check_floating(x)
+    x, axes = convert(x, dtype_of(dtype, x._dtype)), reduced_axes(dim, len(x._shape))
+    check_floating(x)
+    if isinstance(ord, str):
+        raise refuse(f"the order of a vector norm must be a number, got {ord!r}", TypeError)
+    if (ord < 0 or ord == math.inf) and any(x._shape[axis] == 0 for axis in axes):
+        raise refuse(f"the norm of order {ord} is not defined for an axis of size 0, in {list(x._shape)}")
+    if ord == 2:
+        return apply(EuclideanNorm(axes, bool(keepdim)), x)
+    if ord in (0, 1):
+        return sum(x.abs() if ord else x != 0, axes, keepdim, dtype=x._dtype)
+    if math.isinf(ord):
+        return (amax if ord > 0 else amin)(x.abs(), axes, keepdim)
+    return apply(PowerNorm(axes, bool(keepdim)), x, constant(ord, widened(x._dtype)))
+
+
+def matrix_norm(
+    A: Tensor, ord: float | str = "fro", dim: Dims = (-2, -1), keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    check_rank(A, 2)
+    axes = axes_of(dim, len(A._shape))
+    if len(axes) != 2:
+        raise refuse(f"a matrix norm needs two dimensions, got {dim}")
+    if ord == "fro":
+        return vector_norm(A, 2, axes, keepdim, dtype=dtype)
+    if isinstance(ord, str) or abs(ord) not in (1, math.inf):
+        raise refuse(f"the matrix norm of order {ord!r} is not supported; 'fro', 1, -1, inf and -inf are")
+    summed, compared = axes if abs(ord) == 1 else axes[::-1]
+    sums = vector_norm(A, 1, summed, True, dtype=dtype)
+    extreme = sum if ord > 0 and not sums._shape[compared] else amax if ord > 0 else amin
+    return reshaped(extreme(sums, compared, True), reduced_shape(A._shape, axes, keepdim))
+
+
+@public
+def norm(
+    input: Tensor,
+    p: float | str | None = "fro",
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    dtype: DType | None = None,
+) -> Tensor:
+    if isinstance(p, str) and p != "fro":
+        raise refuse(f"p={p!r} is not supported; 'fro' and numbers are")
+    return vector_norm(input, 2 if p is None or isinstance(p, str) else p, dim, keepdim, dtype=dtype)
+
+
+@public
+def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
+    return vector_norm(input - other, p)
+
+
+@public
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary") -> Tensor:
+    """The distance of each row of `x1` from each of `x2`. Every mode takes differences, which do not cancel."""
+    check_rank(x1, 2)
+    check_rank(x2, 2)
+    if x1._shape[-1] != x2._shape[-1] or p < 0:
+        raise refuse(f"expected rows of one length and p >= 0, got {list(x1._shape)}, {list(x2._shape)} and p={p}")
+    if compute_mode.removeprefix("donot_").removesuffix("_if_necessary") != "use_mm_for_euclid_dist":
+        raise refuse(f"{compute_mode!r} is not a valid compute_mode", ValueError)
+    return vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p if x1._shape[-1] else 2, -1)
+
+
+@public
+def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    """Scale down each slice along `dim` whose norm is above `maxnorm`."""
+    check_rank(input, 2)
+    if p <= 0 or maxnorm < 0:
+        raise refuse(f"expected p > 0 and maxnorm >= 0, got {p} and {maxnorm}")
+    axis = axis_of(dim, len(input._shape))
+    norms = vector_norm(input, p, [other for other in range(len(input._shape)) if other != axis], True)
+    return input * (maxnorm / (norms + 1e-7)).where(norms > maxnorm, 1)
+
+
+def _neighbours(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    length = max(x._shape[axis] - 1, 0)
+    return sliced(x, axis, 0, length), sliced(x, axis, 1, length)
+
+
+@public
+def diff(
+    input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
+) -> Tensor:
+    check_rank(input, 1)
+    if integer(n, "n") < 0:
+        raise refuse(f"the order cannot be negative, got {n}")
+    axis = axis_of(dim, len(input._shape))
+    x = cat([part for part in (prepend, input, append) if part is not None], axis) if n else fresh(input)
+    for _ in range(min(n, x._shape[axis])):
+        before, after = _neighbours(x, axis)
+        x = after ^ before if x._dtype is bool_ else after - before
+    return x
+
+
+def _trapezoids(y: Tensor, x: Tensor | None, dx: Any, dim: int) -> Tensor:
+    check_rank(y, 1)
+    axis = axis_of(dim, len(y._shape))
+    if x is not None:
+        if dx != 1:
+            raise refuse("expected x or dx, not both", TypeError)
+        if len(x._shape) == 1:
+            x = reshaped(x, x._shape + (1,) * (len(y._shape) - 1 - axis))
+        dx = diff(reshaped(x, (1,) * (len(y._shape) - len(x._shape)) + x._shape), dim=dim)
+    before, after = _neighbours(y, axis)
+    areas: Tensor = (before + after) * dx / 2
+    return areas
+
+
+@public
+def trapezoid(y: Tensor, x: Tensor | None = None, *, dx: float = 1, dim: int = -1) -> Tensor:
+    return _trapezoids(y, x, dx, dim).sum(dim)
+
+
+@public
+def cumulative_trapezoid(y: Tensor, x: Tensor | None = None, *, dx: float = 1, dim: int = -1) -> Tensor:
+    return _trapezoids(y, x, dx, dim).cumsum(dim)
+
+
+trapz = trapezoid
+
+
+@public
+def cov(
+    input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
+) -> Tensor:
+    """The covariances of the rows. The weights give each column's frequency and importance."""
+    check_rank(input, 0, 2)
+    x = floating(reshaped(input, (1, 1, *input._shape)[-2:]))
+    weights = x.new_ones(x._shape[1])
+    for given in (fweights, aweights):
+        if given is not None:
+            if (given._shape or (1,)) != weights._shape:
+                raise refuse(f"expected {x._shape[1]} weights, got the shape {list(given._shape)}")
+            weights = weights * require(given, given >= 0, "cov", "weights cannot be negative")
+    total = weights.sum()
+    centred = x - (x * weights).sum(1, keepdim=True) / total
+    freedom = total - (correction if aweights is None else correction * (weights * aweights).sum() / total)
+    return fresh(((centred * weights) @ centred.T / freedom.clamp_min(0)).squeeze())
+
+
+@public
+def corrcoef(input: Tensor) -> Tensor:
+    covariances = cov(input)
+    if not covariances._shape:
+        return covariances / covariances
+    deviations = covariances.diagonal().sqrt()
+    return (covariances / deviations[:, None] / deviations).clamp(-1, 1)
+
+
+@public
+def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """Counts in equal bins from `min` to `max`, or over the data's range if those are equal."""
+    check_floating(input)
+    x, low, high = Tensor._alias(flattened(input)), min, max
+    if low == high and x._shape[0]:
+        check_not_traced("histc", "without min and max, its bins depend on a tensor's value")
+        low, high = item(x.min()), item(x.max())
+    if low == high:
+        low, high = low - 1, high + 1
+    if integer(bins, "bins") <= 0 or not -math.inf < low < high < math.inf:
+        raise refuse(f"cannot divide the range from {low} to {high} into {bins} bins")
+    inside = (x >= low) & (x <= high)
+    places = convert(((x - low) * bins / (high - low)).where(inside, 0), int64).clamp(0, bins - 1)
+    return convert(
+        apply(Scatter(0, False, "add"), repeated(0, int64, (bins,), x), convert(inside, int64), places), x._dtype
+    )

@@ -1,0 +1,252 @@
+"""`x[key]` and `x[key] = value`. Ints, slices, None and ... make a view, in which tensors then gather or scatter."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anfold._core.differentiation.mode import mode
+from anfold._core.functions.creation import tensor
+from anfold._core.functions.exchange import item
+from anfold._core.functions.indexing import checked
+from anfold._core.functions.mutation import overwrite
+from anfold._core.functions.selection import coordinates, true_places
+from anfold._core.functions.shapes import place_in, viewed_as
+from anfold._core.ir.dtypes import bool_, int64, uint8
+from anfold._core.ir.layout import Ints, inverse_order
+from anfold._core.ops.primitives.indexing import Gather, Scatter
+from anfold._core.ops.primitives.movement import Slice
+from anfold._core.tensor.arguments import check_limits, check_same_dtype, joint_shape, refuse, tensors_of, with_extent
+from anfold._core.tensor.building import at_least_1d, beside, fresh, permuted, repeated, reshaped, stretched
+from anfold._core.tensor.dispatch import public
+from anfold._core.tensor.handle import Tensor, apply, apply_in_place, traced_select, view
+from anfold._core.tensor.promotion import convert, element
+from anfold._core.tensor.storage import has_windows
+
+__all__ = ["index_put"]
+
+FIRST_AXIS = Slice((0,), (0,))
+SHORT_LIST = 32  # PyTorch reads a list shorter than this as a tuple of indices, if it holds more than numbers
+
+
+def _entry(part: Any) -> Any:
+    """One part of a key as an int, a slice, None, ..., a bool or a tensor."""
+    if type(part) in (int, slice, bool) or part is None or part is ...:
+        return part
+    if isinstance(part, list | tuple | range | np.ndarray | np.bool_):
+        part = tensor(part)
+        if part._dtype not in (bool_, uint8) and (0 in part._shape or not part._dtype.is_floating_point):
+            part = convert(part, int64)
+    if not isinstance(part, Tensor):
+        if not hasattr(part, "__index__"):
+            raise refuse(
+                f"only ints, slices, None, ... and integer or bool tensors are indices, got {part!r}", IndexError
+            )
+        return operator.index(part)
+    if part._dtype.is_floating_point:
+        raise refuse(f"tensors used as indices must be of integers or bools, got {part._dtype.name}", IndexError)
+    if part._dtype is uint8:
+        return convert(part, bool_)
+    if not part._shape and part._dtype is not bool_:
+        return item(part) if mode.trace is None else convert(part, int64)
+    return part
+
+
+def _axes_used(entry: Any) -> int:
+    if isinstance(entry, Tensor):
+        return len(entry._shape) if entry._dtype is bool_ else 1
+    return type(entry) in (int, slice)
+
+
+def _entries(key: Any, rank: int) -> list[Any]:
+    """The parts of a key, with slices in the place of `...`."""
+    if type(key) is list and len(key) < SHORT_LIST and not all(np.isscalar(part) for part in key):
+        key = tuple(key)
+    entries = [_entry(part) for part in (key if isinstance(key, tuple) else (key,))]
+    spare = rank - sum(map(_axes_used, entries))
+    if spare < 0:
+        raise refuse(f"too many indices for a tensor of {rank} dimensions", IndexError)
+    ellipses = [place for place, entry in enumerate(entries) if entry is ...]
+    if len(ellipses) > 1:
+        raise refuse("an index can only have one ellipsis", IndexError)
+    for place in ellipses:
+        entries[place : place + 1] = [slice(None)] * spare
+    return entries
+
+
+def _bounds(part: slice, extent: int) -> Ints:
+    """The start, length and step."""
+    if part.step is not None and operator.index(part.step) <= 0:
+        raise refuse(
+            f"the step of a slice must be greater than zero, got {part.step}. To reverse, use flip", ValueError
+        )
+    start, stop, step = part.indices(extent)
+    length = len(range(start, stop, step))
+    return start, length, step if length > 1 else 1
+
+
+def _basic_view(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
+    """What the ints, slices and None pick (`x` itself if that is all), and the key's tensors by their axis there."""
+    old, axis = x._shape, 0
+    axes: list[int] = []
+    dropped: list[int] = []
+    sizes: list[int] = []
+    shape: list[int] = []
+    tensors: dict[int, Tensor] = {}
+    for entry in _entries(key, len(old)):
+        if type(entry) is int:
+            axes.append(axis)
+            dropped.append(axis)
+            sizes += (place_in(entry, old[axis], axis), 1, 1)
+        elif type(entry) is slice:
+            bounds = _bounds(entry, old[axis])
+            shape.append(bounds[1])
+            if bounds[1] != old[axis]:
+                axes.append(axis)
+                sizes += bounds
+        elif not (used := _axes_used(entry)):
+            if entry is not None:
+                tensors[len(shape)] = repeated(entry, bool_, (1,), x) if type(entry) is bool else at_least_1d(entry)
+            shape.append(1)
+        else:
+            if entry._dtype is bool_ and entry._shape != old[axis : axis + used]:
+                raise refuse(
+                    f"a mask of {list(entry._shape)} does not match {list(old)} at dimension {axis}", IndexError
+                )
+            tensors[len(shape)] = entry
+            shape += old[axis : axis + used]
+        axis += _axes_used(entry)
+    if axes:
+        x = view(Slice(tuple(axes), tuple(dropped)), x, tuple(sizes))
+    final = (*shape, *old[axis:])
+    if tensors and x._on_gpu:
+        tensors = {axis: index._placed(True) for axis, index in tensors.items()}
+    return x if final == x._shape else viewed_as(x, check_limits(final)), tensors
+
+
+class Addressing(NamedTuple):
+    """Index tensors as places along one axis of a table: the tensor in `order`, with its indexed axes merged."""
+
+    order: Ints
+    table_shape: Ints
+    axis: int
+    places: Tensor
+
+    @property
+    def picked_shape(self) -> Ints:
+        return check_limits(with_extent(self.table_shape, self.axis, *self.places._shape))
+
+    def table(self, x: Tensor) -> Tensor:
+        return reshaped(permuted(x, self.order), self.table_shape)
+
+
+def _addressing(shape: Ints, tensors: dict[int, Tensor]) -> Addressing:
+    indices: dict[int, Tensor] = {}
+    for axis, index in tensors.items():
+        if index._dtype is bool_:
+            indices.update(enumerate(coordinates(true_places(index, "index"), index._shape), axis))
+        else:
+            indices[axis] = index
+    joint = joint_shape(*[index._shape for index in indices.values()], kind=IndexError)
+    places = None
+    for axis, index in indices.items():
+        index = checked(stretched(index, joint) if 0 in joint else index, shape[axis], "index", wrap=True)
+        places = index if places is None else places * shape[axis] + index
+    assert places is not None
+    # The indices' axes stay where the indexed ones were if those are neighbours, and else come first.
+    # A 0-d index counts as an int, which is to say not at all.
+    kept = [axis for axis in range(len(shape)) if axis not in indices]
+    ranks = {sum(other < axis for other in kept) for axis, index in indices.items() if index._shape or not joint}
+    at = ranks.pop() if len(ranks) == 1 else 0
+    extents = [shape[axis] for axis in kept]
+    merged = math.prod(shape[axis] for axis in indices)
+    return Addressing((*kept[:at], *indices, *kept[at:]), (*extents[:at], merged, *extents[at:]), at, places)
+
+
+def _selected(x: Tensor, places: dict[int, Tensor]) -> Tensor:
+    """The view at 0-d tensors, by their axis. Only a trace has any: eagerly they have become ints."""
+    for dropped, (axis, place) in enumerate(places.items()):
+        x = traced_select(x, axis - dropped, checked(place, x._shape[axis - dropped], "index", wrap=True))
+    return x
+
+
+def _getitem(x: Tensor, key: Any) -> Tensor:
+    shape = x._shape
+    if type(key) is int and shape:
+        return view(FIRST_AXIS, x, (place_in(key, shape[0], 0), 1, 1))
+    picked, tensors = _basic_view(x, key)
+    if not any(index._shape for index in tensors.values()):
+        picked = _selected(picked, tensors)
+        return viewed_as(x, shape) if picked is x else picked
+    addressing = _addressing(picked._shape, tensors)
+    check_limits(addressing.picked_shape)
+    return apply(Gather(addressing.axis, False), addressing.table(picked), addressing.places)
+
+
+def _fitted(value: Tensor, shape: Ints) -> Tensor:
+    """`value` without the leading axes of size one that `shape` has no room for."""
+    own = value._shape
+    while len(own) > len(shape) and own[0] == 1:
+        own = own[1:]
+    if len(own) > len(shape) or any(n not in (1, wanted) for n, wanted in zip(reversed(own), reversed(shape))):
+        raise refuse(f"a value of {list(value._shape)} cannot be broadcast to the indexed shape {list(shape)}")
+    return reshaped(value, own)
+
+
+def _put(x: Tensor, tensors: dict[int, Tensor], value: Tensor, accumulate: bool, op: str) -> None:
+    value, ((axis, first), *others) = beside(value, x), tensors.items()
+    if first._dtype is bool_ and not others and not accumulate:
+        after = x._shape[axis + len(first._shape) :]
+        before = value._shape[: max(len(value._shape) - len(after), 0)]
+        if math.prod(before) == 1:  # every place gets the same, so their count is no matter
+            mask = reshaped(first, first._shape + (1,) * len(after))
+            x._assign(_fitted(value, after).where(mask, x), op)
+            return
+    addressing = _addressing(x._shape, tensors)
+    updates = stretched(_fitted(value, addressing.picked_shape), addressing.picked_shape)
+    scatter = Scatter(addressing.axis, False, "add" if accumulate else "")
+    table = addressing.table(x)
+    if table is x:
+        apply_in_place(scatter, op, 1, x, updates, addressing.places)
+        return
+    result = reshaped(apply(scatter, table, updates, addressing.places), tuple([x._shape[a] for a in addressing.order]))
+    x._assign(permuted(result, inverse_order(addressing.order)), op)
+
+
+def _setitem(x: Tensor, key: Any, value: Any) -> None:
+    if isinstance(value, list | tuple | np.ndarray):
+        value = tensor(value, dtype=x._dtype)
+    source = convert(value, x._dtype) if isinstance(value, Tensor) else element(value, x._dtype)
+    picked, tensors = _basic_view(x, key)
+    # One scatter is cheaper than a write through views, but only the views can pick one of several twins.
+    twins = picked._repeated_axes() or has_windows(picked._view)
+    if any(index._shape for index in tensors.values()) or (tensors and not twins):
+        _put(picked, tensors, source, False, "setitem")
+    else:
+        picked = _selected(picked, tensors)
+        overwrite(picked, _fitted(source, picked._shape), "setitem")
+
+
+getitem = public(_getitem, "index")
+setitem = public(_setitem, "setitem")
+
+
+@public
+def index_put_(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
+    check_same_dtype(input, values)
+    key = tuple(
+        reshaped(index, (1,)) if index._dtype is not bool_ and not index._shape else index
+        for index in tensors_of(indices)
+    )
+    picked, tensors = _basic_view(input, key)
+    _put(picked, tensors, values, accumulate, "index_put_")
+    return input
+
+
+@public
+def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
+    return index_put_(fresh(input), indices, values, accumulate)

@@ -1,0 +1,58 @@
+"""Switches for the whole process."""
+
+from __future__ import annotations
+
+from anfold._core.support.settings import MAX_THREADS, settings
+from anfold._core.tensor.arguments import check_choice, integer, refuse
+from anfold._core.tensor.devices import CPU, DeviceLike, device, is_gpu
+from anfold._core.tensor.dispatch import public
+
+__all__ = [
+    "are_deterministic_algorithms_enabled", "get_default_device", "get_float32_matmul_precision", "get_num_threads",
+    "set_default_device", "set_float32_matmul_precision", "set_num_threads", "use_deterministic_algorithms",
+]  # fmt: skip
+
+
+@public
+def set_num_threads(count: int, /) -> None:
+    """Set how many threads run kernels. Results do not depend on it."""
+    if not 1 <= integer(count, "the number of threads") <= MAX_THREADS:
+        raise refuse(f"expected from 1 to {MAX_THREADS} threads, got {count}")
+    settings.threads = int(count)
+
+
+def get_num_threads() -> int:
+    return settings.threads
+
+
+@public
+def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
+    """Demand the same results on every run. Every op can give them, so there is never anything to warn of."""
+    if not isinstance(mode, bool) or not isinstance(warn_only, bool):
+        raise refuse(f"expected True or False, got {mode!r} and warn_only={warn_only!r}", TypeError)
+    settings.gpu = settings.gpu._replace(deterministic=mode)
+
+
+def are_deterministic_algorithms_enabled() -> bool:
+    return settings.gpu.deterministic
+
+
+@public
+def set_float32_matmul_precision(precision: str) -> None:
+    """Below "highest", a GPU may round the operands of float32 products to TF32. A CPU never does."""
+    check_choice(precision, "precision", ("highest", "high", "medium"))
+    settings.gpu = settings.gpu._replace(product_precision=precision)
+
+
+def get_float32_matmul_precision() -> str:
+    return settings.gpu.product_precision
+
+
+def get_default_device() -> device:
+    return CPU
+
+
+@public
+def set_default_device(device: DeviceLike | None) -> None:
+    if is_gpu(device):
+        raise refuse("only 'cpu' can be the default. Pass device= or use .to", NotImplementedError)

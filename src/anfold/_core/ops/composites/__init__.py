@@ -1,0 +1,1 @@
+"""Ops that expand into primitives."""

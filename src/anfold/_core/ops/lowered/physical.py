@@ -1,0 +1,138 @@
+"""The ops of a graph after layout: every value is flat memory, and every op says how it walks its operands."""
+
+import math
+from typing import ClassVar
+
+from anfold._core.ir.dtypes import DType
+from anfold._core.ir.extents import Shape
+from anfold._core.ir.graph import Graph
+from anfold._core.ir.layout import Ints, Layout
+from anfold._core.ir.op import Op
+from anfold._core.ir.types import TensorType, Types
+from anfold._core.ops.primitives.elementwise import Elementwise
+from anfold._core.ops.primitives.indexing import Gather, Scatter, Update
+from anfold._core.ops.primitives.reductions import Reduction
+
+
+class Physical(Op):
+    interned = False
+
+
+class Loop(Physical):
+    """`op` at each point of a domain, which is the shape of all of `views`: where each operand is read.
+
+    The result is row-major over the domain. For a reduction it lacks `axes`. A scan runs along `axes`. A scatter or
+    update gives its first operand, changed at the first view, and must take `axes` in order since they may collide.
+    Where the last operand is an index, it moves the first view by `pitch` elements for each step.
+    """
+
+    op: Op
+    dtype: DType
+    views: tuple[Layout, ...]
+    axes: Ints = ()
+    pitch: int = 0
+
+    interned = True  # so a loop that layers repeat is examined once, and equal kernels are found by identity
+    domain: ClassVar[Ints]
+    label: ClassVar[str]
+    is_pointwise: ClassVar[bool]  # each element of the result can be computed on its own, wherever it is needed
+    writes_in_place: ClassVar[bool]
+    stored_operands: ClassVar[int]  # how many, from the first, must be in memory rather than computed beside this op
+    in_order: ClassVar[Ints]  # for each operand, the size of the value that it would read whole and in order, or -1
+
+    def __post_init__(self) -> None:
+        op = self.op
+        combine = op.combine if isinstance(op, (Scatter, Update)) else None
+        vars(self).update(
+            has_effect=op.has_effect,
+            domain=self.views[0].shape,
+            label=f"{op.name}_{combine}" if combine else op.name,
+            is_pointwise=isinstance(op, (Elementwise, Gather)),
+            writes_in_place=combine is not None,
+            stored_operands=int(isinstance(op, (Gather, Scatter, Update))),
+            in_order=tuple([view.size if is_identity(view, view.size) else -1 for view in self.views]),
+        )
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        if self.writes_in_place:
+            return inputs[:1]
+        dropped = self.axes if isinstance(self.op, Reduction) else ()
+        return (flat(self.dtype, math.prod([n for axis, n in enumerate(self.domain) if axis not in dropped])),)
+
+
+class Product(Physical):
+    """Row-major [batch..., rows..., columns...] from `left` and `right`, laid out as a contraction's operands."""
+
+    left: Layout
+    right: Layout
+    batch: int
+    depth: int
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        shape = self.left.shape[: -self.depth] + self.right.shape[self.batch + self.depth :]
+        return (flat(inputs[0].dtype, math.prod(shape)),)
+
+
+class Assemble(Physical):
+    """Its operands, each at its place. This costs nothing: the kernels that compute them store them there."""
+
+    places: tuple[Layout, ...]
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return (flat(inputs[0].dtype, sum(place.size for place in self.places)),)
+
+
+class Whole(Physical):
+    """`op`, which runs as a routine of its own, on operands of these layouts. Its results are row-major."""
+
+    op: Op
+    views: tuple[Layout, ...]
+    results: Types
+
+    @property
+    def has_effect(self) -> bool:  # type: ignore[override]
+        return self.op.has_effect
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return tuple(flat(result.dtype, result.size) for result in self.results)
+
+
+class Strided(Physical):
+    """A result of the graph: the tensor that lies in its operand at `layout`."""
+
+    layout: Layout
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return (TensorType(inputs[0].dtype, self.layout.shape),)
+
+
+class Fused(Physical):
+    """One kernel. `body` holds loops over `domain`, or over what is left of it without `axes`, or over one point."""
+
+    label: str
+    body: Graph
+    domain: Ints
+    axes: Ints
+
+    def __post_init__(self) -> None:
+        vars(self)["has_effect"] = any(node.op.has_effect for node in self.body.nodes)
+
+    @property
+    def overwritten(self) -> int | None:
+        """The operand into whose memory the last result goes, if the kernel ends in a scatter."""
+        last = self.body.nodes[-1]
+        if isinstance(last.op, Loop) and last.op.writes_in_place:
+            return self.body.inputs.index(last.inputs[0])
+        return None
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return tuple(value.type for value in self.body.outputs)
+
+
+def flat(dtype: DType, size: int) -> TensorType:
+    return TensorType(dtype, (size,))
+
+
+def is_identity(view: Layout, size: int) -> bool:
+    """Whether `view` reads all of a value of `size` elements, in order."""
+    return view.offset == 0 and view.size == size and view.is_row_major()

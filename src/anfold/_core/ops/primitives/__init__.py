@@ -1,0 +1,1 @@
+"""The ops that gradient rules and expansions are written in, by family."""

@@ -1,0 +1,172 @@
+"""The gather and scatter families. Their indices are int64 and in range, because they come from `CheckIndex`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anfold._core.ir.dtypes import INTEGERS, int64
+from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
+from anfold._core.ir.extents import Shape, differ, known
+from anfold._core.ir.layout import Ints, Layout
+from anfold._core.ir.op import Arrays, Op
+from anfold._core.ir.types import TensorType, Types
+from anfold._core.ops.composite import Composite
+from anfold._core.ops.primitives.logic import Require
+from anfold._core.ops.primitives.movement import Movement
+from anfold._core.ops.primitives.reductions import matches
+from anfold._core.support.errors import OutOfRangeError, error
+
+COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+class CheckIndex(Composite):
+    """Indices into an axis whose extent is the one size, as int64. With `wrap`, negative ones count from the end."""
+
+    caller: str
+    wrap: bool
+    has_effect = True
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        dtype, shape = inputs[0]
+        if dtype not in INTEGERS:
+            raise error(OutOfRangeError, self.caller, f"expected integer indices, got {dtype.name}")
+        if sizes[0] == 0 and 0 not in shape:
+            raise error(OutOfRangeError, self.caller, "cannot index an axis of size 0")
+        return (TensorType(int64, shape),)
+
+    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
+        index, extent = inputs[0].cast(int64), sizes[0]
+        valid = (index >= (0 - extent if self.wrap else 0)) & (index < extent)
+        require = Require(OutOfRangeError, self.caller, "index {value} is out of range for size {0}")
+        index = emit(require, index, valid, sizes=sizes)
+        return [(index < 0).select(index + extent, index) if self.wrap else index]
+
+
+class Indexed(Op):
+    """Addresses `axis` of a table by an index.
+
+    With `along`, the index has the table's rank and extents on all other axes, and each of its elements picks one
+    element. Without, each picks a whole slice, and the index's axes take the place of `axis`.
+    """
+
+    axis: int
+    along: bool
+
+    def picked_type(self, table: TensorType, index: TensorType) -> TensorType:
+        before, after = table.shape[: self.axis], table.shape[self.axis + 1 :]
+        shape = (*before, *(index.shape[self.axis : self.axis + 1] if self.along else index.shape), *after)
+        if index.dtype is not int64 or (self.along and differ(index.shape, shape)):
+            raise self.refuse(f"an index of {index} does not fit axis {self.axis} of {table}")
+        return TensorType(table.dtype, shape)
+
+    def places(self, table: Ints, index: NDArray[Any]) -> tuple[Any, ...]:
+        """The NumPy index of the picked elements."""
+        if not self.along:
+            return (*[slice(None)] * self.axis, index)
+        grid = np.indices(index.shape, sparse=True)
+        return (*grid[: self.axis], index, *grid[self.axis + 1 :])
+
+    def align(self, table: Layout, index: Layout) -> tuple[Layout, Layout]:
+        """The lowering: both operands over the picked shape. The table's axis zero stands still at index zero."""
+        if self.along:
+            return table.replace_axis(self.axis, [(index.shape[self.axis], 0)]), index
+        spread = table.replace_axis(self.axis, [(extent, 0) for extent in index.shape])
+        strides = (0,) * self.axis + index.strides + (0,) * (len(table.shape) - self.axis - 1)
+        return spread, Layout(spread.shape, strides, index.offset)
+
+
+class Gather(Indexed):
+    """`gather(table, index)`"""
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return (self.picked_type(*inputs),)
+
+    def evaluate(self, inputs: Arrays, sizes: Ints) -> Arrays:
+        table, index = inputs
+        return [table[self.places(table.shape, index)]]
+
+    def backward(self, use: Use) -> Gradients:
+        table, index = use.inputs
+        total = use.emit(
+            Scatter(self.axis, self.along, "add"), use.emit.full(table.type, 0).widen(), use.dout.widen(), index
+        )
+        return total.cast(table.dtype), None
+
+
+class Scatter(Indexed):
+    """`scatter(base, updates, index)`: `base` with each update combined into its place, in row-major order.
+
+    `combine` is one of COMBINERS, or empty to replace.
+    """
+
+    combine: str
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        base, updates, index = inputs
+        expected = self.picked_type(base, index)
+        if updates.dtype is not base.dtype or differ(updates.shape, expected.shape):
+            raise self.refuse(f"expected updates of {expected}, got {updates}")
+        return (base,)
+
+    def evaluate(self, inputs: Arrays, sizes: Ints) -> Arrays:
+        base, updates, index = inputs
+        return [_combined(base.copy(), self.places(base.shape, index), updates, self.combine)]
+
+    def backward(self, use: Use) -> Gradients:
+        (base, updates, index), emit, dout = use.inputs, use.emit, use.dout
+
+        def pick(table: Term) -> Term:
+            return emit(Gather(self.axis, self.along), table, index)
+
+        def put(combine: str, into: Term, values: Term) -> Term:
+            return emit(Scatter(self.axis, self.along, combine), into, values, index)
+
+        if self.combine == "add":
+            return dout, pick(dout), None
+        if not self.combine:
+            return put("", dout, emit.full(updates.type, 0)), pick(dout), None
+        if self.combine == "mul":
+            zero = updates.eq(0)
+            safe = zero.select(1, updates)
+            other_zeros = pick(put("add", emit.full(base.type, 0), zero.cast(base.dtype))) - zero.cast(base.dtype)
+            others = (other_zeros > 0).select(0, pick(dout * put("mul", base, safe)) / safe)
+            return dout * put("mul", emit.full(base.type, 1), updates), others, None
+        stayed, won = matches(base, use.out), matches(updates, pick(use.out))
+        wide = dout.widen()  # half precision cannot count many ties
+        share = (wide / put("add", stayed.cast(wide.dtype), won.cast(wide.dtype))).cast(base.dtype)
+        return stayed.select(share, 0), won.select(pick(share), 0), None
+
+
+class Update(Op):
+    """`update(base, updates)`: a scatter whose places are those that `view`, with the sizes, picks from `base`."""
+
+    view: Movement
+    combine: str
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        base, updates = inputs
+        (expected,) = self.view.infer((base,), sizes)
+        if updates.dtype is not base.dtype or differ(updates.shape, expected.shape):
+            raise self.refuse(f"expected updates of {expected}, got {updates}")
+        return (base,)
+
+    def evaluate(self, inputs: Arrays, sizes: Ints) -> Arrays:
+        base, updates = inputs
+        (places,) = self.view.evaluate([np.arange(base.size).reshape(base.shape)], known(sizes))
+        return [_combined(base.flatten(), (places,), updates, self.combine).reshape(base.shape)]
+
+    def backward(self, use: Use) -> Gradients:
+        kept = use.dout
+        if not self.combine:
+            kept = use.emit(self, kept, use.emit.full(use.inputs[1].type, 0), sizes=use.sizes)
+        return kept, use.emit(self.view, use.dout, sizes=use.sizes)
+
+
+def _combined(base: NDArray[Any], places: tuple[Any, ...], updates: NDArray[Any], combine: str) -> NDArray[Any]:
+    if combine:
+        COMBINERS[combine].at(base, places, updates)
+    else:
+        base[places] = updates
+    return base

@@ -1,0 +1,268 @@
+"""Chooses the regions of a physical graph that become kernels."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from anfold._core.ir.graph import Graph, Node, Value
+from anfold._core.ops.lowered.physical import Loop
+from anfold._core.ops.primitives.arithmetic import Follow
+from anfold._core.ops.primitives.elementwise import Elementwise
+from anfold._core.ops.primitives.indexing import Gather
+from anfold._core.ops.primitives.reductions import Reduction
+from anfold._core.ops.primitives.sources import Generated, is_generated
+from anfold._core.passes.fusion.domains import Domain, domain_of, join, reads_in_step
+from anfold._core.passes.layout.placement import reach
+from anfold._core.support.errors import Source
+
+MOST_NODES = 96  # a larger kernel takes long to compile and spills registers
+MOST_OPERANDS = 24  # beyond this the hardware prefetchers lose track of the streams
+MOST_COPIES = 4  # kernels that may each compute the same cheap value
+MOST_RECOMPUTED = 4  # ops in a chain that is computed again rather than stored
+MOST_REORDERED = 64  # kernels that one merge may move, which keeps clustering linear
+SIBLING_DISTANCE = 256  # nodes between two readers of one value; merging further ones would keep results alive longer
+WIDE_ROW = 128  # elements; a column reduction over wider rows reads memory in strides, and others should not join it
+
+
+class Refusal(NamedTuple):
+    """Why the kernel that ends in `consumer` reads the result of `producer` from memory."""
+
+    producer: str
+    consumer: str
+    line: Source | None
+    reason: str
+
+
+@dataclass(eq=False, slots=True)
+class Region:
+    """Loops that will be one kernel, or a single node that is no loop. A cheap node may be in several regions."""
+
+    nodes: dict[Node, None]
+    domain: Domain | None
+    position: int  # regions sorted by this run after all that they read
+    reads: dict[Value, None] = field(default_factory=dict)
+    before: dict[Region, None] = field(default_factory=dict)
+    after: dict[Region, None] = field(default_factory=dict)
+    closed: bool = False  # it ends in a scatter or a scan
+
+
+def cluster(graph: Graph, refusals: list[Refusal], fuse: bool = True) -> list[Region]:
+    """Group the nodes into regions, in an order in which they can run.
+
+    First, from the end, each pointwise node moves into its readers if it then need not be stored. Then regions merge
+    with their producers, and with siblings that read the same value, wherever that is legal and worth while.
+    """
+    state = _Clustering(graph, refusals)
+    state.absorb_producers(fuse)
+    if fuse:
+        state.merge_with_producers()
+        state.merge_siblings()
+    return sorted(set(state.home.values()), key=lambda region: region.position)
+
+
+class _Clustering:
+    def __init__(self, graph: Graph, refusals: list[Refusal]) -> None:
+        self.nodes = [node for node in graph.nodes if not isinstance(node.op, Generated)]
+        self.users = graph.users()
+        self.refusals = refusals
+        self.home: dict[Node, Region] = {}  # of the nodes whose results may be stored
+        self.roots: dict[Region, list[Node]] = {}
+
+    def absorb_producers(self, fuse: bool) -> None:
+        hosts: dict[Node, list[Region]] = {}
+        chain: dict[Node, int] = {}
+        for position, node in reversed(list(enumerate(self.nodes))):
+            output = node.outputs[0]
+            readers = self.users[output]
+            regions = list({region: None for user in readers for region in hosts[user]})
+            chain[node] = max([0, *map(chain.__getitem__, readers)]) + (len(regions) > 1)
+            domains = self.domains_with(node, regions) if fuse and chain[node] <= MOST_RECOMPUTED else None
+            if domains:
+                for region, domain in zip(regions, domains):
+                    region.nodes[node], region.domain = None, domain
+                    del region.reads[output]
+            else:
+                loop = node.op if isinstance(node.op, Loop) else None
+                region = Region({node: None}, domain_of(loop) if loop else None, position)
+                region.closed = not (loop and (loop.is_pointwise or isinstance(loop.op, Reduction)))
+                for reader in {r: None for v in node.outputs for user in self.users[v] for r in hosts[user]}:
+                    region.after[reader] = reader.before[region] = None
+                self.home[node], self.roots[region], regions, chain[node] = region, [node], [region], 0
+            hosts[node] = regions
+            reads = {value: None for value in node.inputs if not is_generated(value)}
+            for region in regions:
+                region.reads.update(reads)
+
+    def domains_with(self, node: Node, regions: list[Region]) -> list[Domain] | None:
+        """The domains of `regions` once each computes `node` for itself, if all can and should."""
+        loop, output = node.op, node.outputs[0]
+        if not isinstance(loop, Loop) or not loop.is_pointwise:
+            return None
+        size, own = output.type.size, domain_of(loop)
+        if len(regions) > 1 and (len(regions) > MOST_COPIES or not _cheaper_than_storing(node)):
+            return None
+        for user in self.users[output]:
+            if not isinstance(user.op, Loop):
+                return None
+            for place, value in enumerate(user.inputs):
+                if value is output and (place < user.op.stored_operands or size not in (1, user.op.in_order[place])):
+                    return None
+        domains = []
+        for region in regions:
+            domain = region.domain and (region.domain if size == 1 else join(region.domain, own))
+            if domain is None or len(region.nodes) >= MOST_NODES or len(region.reads) >= MOST_OPERANDS:
+                return None
+            domains.append(domain)
+        return domains
+
+    def merge_with_producers(self) -> None:
+        for node in self.nodes:
+            if node in self.home and not self.home[node].closed:
+                for value in sorted(self.stored_reads(self.home[node]), key=lambda v: -self.home[v.node].position):  # type: ignore[index]
+                    assert value.node is not None
+                    if reason := self.merge(self.home[value.node], self.home[node]):
+                        self.refusals.append(Refusal(_label(value.node), _label(node), node.source, reason))
+
+    def stored_reads(self, region: Region) -> list[Value]:
+        return [value for value in region.reads if value.node is not None and isinstance(value.node.op, Loop)]
+
+    def merge_siblings(self) -> None:
+        """Merge regions that read the same value, and those that only move a single number of the state."""
+        readers: dict[Value | None, list[Node]] = {}
+        for region in sorted(self.roots, key=lambda region: region.position):
+            if not region.closed and region.domain:
+                shared: list[Value | None] = [value for value in region.reads if value.type.size >= region.domain.size]
+                counter = region.domain.size == 1 and not region.before
+                for value in [None] if counter else shared:
+                    readers.setdefault(value, []).append(self.roots[region][0])
+        for value, nodes in readers.items():
+            for pair in itertools.pairwise(nodes):
+                first, second = sorted((self.home[node] for node in pair), key=lambda region: region.position)
+                if value is None or second.position - first.position <= SIBLING_DISTANCE:
+                    self.merge(first, second)
+
+    def merge(self, first: Region, second: Region) -> str | None:
+        """Make one region of two, of which `first` is the earlier, or say why not."""
+        if first is second:
+            return None
+        if first.closed or second.closed or not first.domain or not second.domain:
+            return "a scatter or scan must finish before its result is read"
+        domain = join(first.domain, second.domain)
+        if domain is None:
+            return "their loops have different shapes, or reduce different axes"
+        reason = self.illegal(first, second, domain) or self.unprofitable(first, second, domain)
+        shared = (v for v in second.reads if v in first.reads or self.home.get(v.node) is first)  # type: ignore[arg-type]
+        reason = reason or _make_adjacent(
+            first, second, max((v.type.size for v in shared), default=0) >= second.domain.size
+        )
+        if reason is None:
+            self.unite(first, second, domain)
+        return reason
+
+    def illegal(self, first: Region, second: Region, domain: Domain) -> str | None:
+        for node in second.nodes:
+            for place, value in enumerate(node.inputs):
+                if value.node is not None and self.home.get(value.node) is first:
+                    assert isinstance(node.op, Loop) and isinstance(value.node.op, Loop)
+                    if not reads_in_step(node.op, place, value.node.op, value.type.size, domain):
+                        return "it reads elements other than the one being computed"
+        return None
+
+    def unprofitable(self, first: Region, second: Region, domain: Domain) -> str | None:
+        if len(first.nodes | second.nodes) > MOST_NODES or len(first.reads | second.reads) > MOST_OPERANDS:
+            return "the kernel would grow too large"
+        if any(_is_awkward(root) for root in self.roots[first]):
+            return "bringing a value into another order is cheaper on its own"
+        if domain.inner and domain.inner[-1][0] > WIDE_ROW:
+            for region, other in ((first, second), (second, first)):
+                assert region.domain is not None
+                streams = region.domain.size == domain.size and not region.domain.inner
+                if streams and not any(value.node in other.nodes for value in region.reads):
+                    return "it would have to walk memory by columns"
+        return None
+
+    def unite(self, first: Region, second: Region, domain: Domain) -> None:
+        second.nodes.update(first.nodes)
+        second.domain = domain
+        second.reads = {value: None for value in first.reads | second.reads if value.node not in second.nodes}
+        for earlier in first.before:
+            del earlier.after[first]
+            earlier.after[second] = second.before[earlier] = None
+        for later in first.after:
+            del later.before[first]
+            if later is not second:
+                later.before[second] = second.after[later] = None
+        self.home.update(dict.fromkeys(self.roots[first], second))
+        self.roots[second] += self.roots.pop(first)
+
+
+def _make_adjacent(first: Region, second: Region, saves_much: bool) -> str | None:
+    """Renumber the regions between the two so that `second` can stand for both, or say why it cannot.
+
+    Running other kernels early keeps their results alive longer, so it is done only for a merge that `saves_much`.
+    """
+    later = _reachable(first.after, lambda r: r.after, lambda r: r.position < second.position)
+    if later is not None and not later:
+        return None
+    earlier = _reachable(second.before, lambda r: r.before, lambda r: r.position > first.position)
+    if earlier is not None and not earlier:
+        second.position = first.position
+        return None
+    if later is None or earlier is None:
+        return "too much other work lies between them"
+    if not later.isdisjoint(earlier):
+        return "another kernel needs the one and is needed by the other"
+    if not saves_much:
+        return "it would save little, and other kernels would have to run early"
+    order = [*sorted(earlier, key=lambda r: r.position), first, second, *sorted(later, key=lambda r: r.position)]
+    for region, position in zip(order, sorted(region.position for region in order)):
+        region.position = position
+    return None
+
+
+def _reachable(
+    starts: Iterable[Region], neighbours: Callable[[Region], Iterable[Region]], between: Callable[[Region], bool]
+) -> set[Region] | None:
+    stack = list(filter(between, starts))
+    seen = set(stack)
+    while stack:
+        if len(seen) > MOST_REORDERED:
+            return None
+        fresh = [region for region in neighbours(stack.pop()) if region not in seen and between(region)]
+        seen.update(fresh)
+        stack += fresh
+    return seen
+
+
+def _is_awkward(node: Node) -> bool:
+    """Whether `node` brings a value into another order, which would give all that joined it short, strided loops."""
+    loop = node.op
+    if not isinstance(loop, Loop) or not isinstance(loop.op, Follow) or not loop.domain:
+        return False
+    return loop.views[1].strides[-1] not in (0, 1)
+
+
+def _label(node: Node) -> str:
+    return node.op.label if isinstance(node.op, Loop) else node.op.name
+
+
+def _cheaper_than_storing(node: Node) -> bool:
+    """Whether computing `node` again is little work, and reads no more memory than loading it would."""
+    loop, size = node.op, node.output.type.size
+    assert isinstance(loop, Loop)
+    if isinstance(loop.op, Gather):
+        return node.inputs[0].type.size < size
+    if not isinstance(loop.op, Elementwise) or loop.op.costly or loop.has_effect or _is_awkward(node):
+        return False
+    full = {value for value, view in zip(node.inputs, loop.views) if reach(view) == size and not _is_light(value)}
+    return len(full) <= 1
+
+
+def _is_light(value: Value) -> bool:
+    """Whether reading `value` costs far less memory than its size."""
+    node = value.node
+    gathered = node is not None and isinstance(node.op, Loop) and isinstance(node.op.op, Gather)
+    return is_generated(value) or (node is not None and gathered and _cheaper_than_storing(node))

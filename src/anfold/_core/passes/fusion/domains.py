@@ -1,0 +1,89 @@
+"""The iteration space of a kernel, and whether loops can share one: the legality of fusion."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+from anfold._core.ir.layout import Ints, Layout, dense_strides
+from anfold._core.ops.lowered.physical import Loop
+from anfold._core.ops.primitives.reductions import Reduction
+
+
+class Domain(NamedTuple):
+    """`size` points in row-major order, with a loop boundary wherever some operand needs one.
+
+    A boundary is given as the number of points inside it. `inner` has the (low, high) boundaries of the loops that are
+    reduced, scanned or taken in order; without them, a "row" remains for each point of the other loops.
+    """
+
+    size: int
+    cuts: frozenset[int]
+    inner: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def rows(self) -> int:
+        return self.size // math.prod([high // low for low, high in self.inner])
+
+    def loops(self) -> tuple[Ints, Ints]:
+        """The extents of the loops, and which of them are inner ones."""
+        if not self.size:
+            return (0,), ()
+        cuts = sorted(self.cuts | {1, self.size}, reverse=True)
+        spans = list(itertools.pairwise(cuts))
+        axes = [axis for axis, span in enumerate(spans) if any(low <= span[1] < high for low, high in self.inner)]
+        return tuple(high // low for high, low in spans), tuple(axes)
+
+
+@functools.lru_cache(maxsize=4096)
+def domain_of(loop: Loop) -> Domain:
+    shape, cuts, inner = loop.domain, dense_strides(loop.domain), []
+    for _, group in itertools.groupby(enumerate(loop.axes), lambda pair: pair[1] - pair[0]):
+        run = [axis for _, axis in group]
+        inner.append((cuts[run[-1]], cuts[run[0]] * shape[run[0]]))
+    return Domain(math.prod(shape), frozenset(cuts), tuple(inner))
+
+
+@functools.lru_cache(maxsize=4096)
+def join(first: Domain, second: Domain) -> Domain | None:
+    """One domain for the loops of both: they have the same points, or one runs once for each row of the other."""
+    large, small = (first, second) if first.size >= second.size else (second, first)
+    if not small.size:
+        return None
+    if small.size == large.size:
+        if large.inner and small.inner and large.inner != small.inner:
+            return None
+        cuts, inner = large.cuts | small.cuts, large.inner or small.inner
+    elif large.inner and not small.inner and small.size == large.rows:
+        cuts, inner = large.cuts | {_widen_cut(cut, large) for cut in small.cuts}, large.inner
+    else:
+        return None
+    chain = sorted(cuts | {large.size})
+    return None if any(high % low for low, high in itertools.pairwise(chain)) else Domain(large.size, cuts, inner)
+
+
+def _widen_cut(cut: int, domain: Domain) -> int:
+    """A boundary among the rows as one among all points."""
+    for low, high in reversed(domain.inner):
+        if cut > low:
+            cut *= high // low
+    return cut
+
+
+@functools.lru_cache(maxsize=4096)
+def row_spread(domain: Domain) -> Layout:
+    """How a loop over the whole domain reads a value that has one element for each row."""
+    shape, axes = domain.loops()
+    strides = dense_strides(tuple(1 if axis in axes else extent for axis, extent in enumerate(shape)))
+    return Layout(shape, tuple(0 if axis in axes else stride for axis, stride in enumerate(strides))).coalesced()
+
+
+def reads_in_step(reader: Loop, operand: int, writer: Loop, size: int, domain: Domain) -> bool:
+    """Whether, within `domain`, `reader` needs just the element of the `size` that `writer` has at hand."""
+    if operand < reader.stored_operands or not (writer.is_pointwise or isinstance(writer.op, Reduction)):
+        return False
+    if reader.in_order[operand] == size:
+        return True
+    return bool(domain.inner) and size == domain.rows and reader.views[operand].coalesced() == row_spread(domain)

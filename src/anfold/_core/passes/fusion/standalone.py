@@ -1,0 +1,51 @@
+"""Fuses a standalone composite once for all its uses on operands of one kind."""
+
+from collections.abc import Hashable
+
+from anfold._core.ir.graph import Graph, Node, Value
+from anfold._core.ops.composite import Composite
+from anfold._core.ops.lowered.physical import Strided
+from anfold._core.passes.fusion.cluster import cluster
+from anfold._core.passes.fusion.outline import outline
+from anfold._core.passes.graph.expand import expand
+from anfold._core.passes.layout.lay_out import lay_out
+from anfold._core.passes.layout.placement import Placer, View
+
+
+class StandalonePlacer:
+    """Places, for `lay_out`, the composites that `expand` left whole.
+
+    a = move(p, ...); b = move(q, ...)   ->   a = fused(k, p, ...); b = fused(k, q, ...)
+
+    An optimiser's updates are over half of a training step's ops, and most have a twin of the same shape.
+    """
+
+    def __init__(self) -> None:
+        self._graphs: dict[Hashable, Graph] = {}
+        self._stored: dict[View, View] = {}
+
+    def __call__(self, placer: Placer, node: Node, operands: list[View]) -> list[View] | None:
+        if not isinstance(node.op, Composite):
+            return None
+        for x in operands:
+            if x.is_generated and x not in self._stored:
+                self._stored[x] = placer.stored(x)
+        operands = [self._stored.get(x, x) for x in operands]
+        types, layouts = tuple([value.type for value in node.inputs]), [x.layout for x in operands]
+        key = (node.op, node.sizes, node.source, types, *layouts)
+        if key not in self._graphs:
+            expansion = node.op.expansion(types, node.sizes)
+            for inner in expansion.nodes:
+                inner.source = node.source
+            graph = lay_out(expand(expansion), layouts, {})
+            self._graphs[key] = outline(graph, cluster(graph, []))
+        graph = self._graphs[key]
+        values: dict[Value, Value] = dict(zip(graph.inputs, [x.source for x in operands]))
+        results = {}
+        for inner in graph.nodes:
+            inputs = [values[value] for value in inner.inputs]
+            if isinstance(inner.op, Strided):
+                results[inner.output] = View(inputs[0], inner.op.layout)
+            else:
+                values.update(zip(inner.outputs, placer.copy(inner, inputs)))
+        return [results[value] for value in graph.outputs]

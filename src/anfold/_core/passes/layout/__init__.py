@@ -1,0 +1,1 @@
+"""Passes that decide how each value lies in memory."""

@@ -1,0 +1,129 @@
+"""Emits physical ops on strided views, choosing the order in which each result lies in memory."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from anfold._core.ir.dtypes import DType, Number, encode
+from anfold._core.ir.extents import leading_parts
+from anfold._core.ir.graph import GraphEmitter, Value
+from anfold._core.ir.layout import Ints, Layout, coalesce
+from anfold._core.ir.op import Op
+from anfold._core.ir.types import Types
+from anfold._core.ops.lowered.physical import Loop, Physical
+from anfold._core.ops.primitives.arithmetic import Cast, Copy
+from anfold._core.ops.primitives.reductions import Reduction
+from anfold._core.ops.primitives.sources import Constant, is_generated
+
+# A reduction along its outermost axis is cut into parts that threads can share and caches can hold.
+PART_ELEMENTS = 4096
+LEAST_PART_ROWS = 32  # keeps the partial results small beside the operand
+MOST_PARTS = 1024
+
+
+class View(NamedTuple):
+    """A tensor of the original graph: the elements at `layout` in the flat value `source`."""
+
+    source: Value
+    layout: Layout
+
+    @property
+    def dtype(self) -> DType:
+        return self.source.dtype
+
+    @property
+    def is_generated(self) -> bool:
+        return is_generated(self.source)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this is all of a value in memory, in some order."""
+        layout = self.layout
+        return (
+            not self.is_generated and not layout.offset and layout.size == self.source.type.size and layout.is_dense()
+        )
+
+
+def reach(layout: Layout) -> int:
+    """How many elements `layout` visits, not counting those that it repeats by broadcasting."""
+    return math.prod([extent for extent, stride in zip(layout.shape, layout.strides) if stride])
+
+
+def over_domain(layouts: Sequence[Layout], order: Sequence[int]) -> tuple[Layout, ...]:
+    """Layouts of one shape, walked in `order` with as few loops as they allow."""
+    shape = layouts[0].shape
+    domain, strides = coalesce([shape[a] for a in order], [[each.strides[a] for a in order] for each in layouts])
+    return tuple([Layout(domain, steps, layout.offset) for layout, steps in zip(layouts, strides)])
+
+
+def first_loop(layout: Layout, coalesced: Layout) -> Ints:
+    """The extents of the axes of `layout` that were joined into the first of `coalesced`."""
+    sizes = itertools.accumulate(layout.shape, operator.mul)
+    return tuple(extent for extent, size in zip(layout.shape, sizes) if size <= coalesced.shape[0])
+
+
+def packed(shape: Ints, order: Sequence[int]) -> Layout:
+    """Dense along the axes in `order`, and repeating along any others."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= shape[axis]
+    return Layout(shape, tuple(strides))
+
+
+@functools.lru_cache(maxsize=4096)
+def _pointwise(op: Op, dtype: DType, shape: Ints, layouts: tuple[Layout, ...]) -> tuple[Loop, Types, Layout]:
+    """The result follows its largest operand, and repeats along any axis along which all operands do."""
+    spread = [layout.broadcast(shape) for layout in layouts]
+    order = [axis for axis in max(spread, key=reach).order() if any(each.strides[axis] for each in spread)]
+    loop = Loop(op, dtype, over_domain(spread, order))
+    return loop, loop.infer((), ()), packed(shape, order)
+
+
+class Placer(GraphEmitter):
+    def physical(self, op: Physical, sources: Sequence[Value], sizes: Ints = ()) -> Value:
+        return self.add(op, sources, sizes, op.infer(tuple([source.type for source in sources]), sizes))[0]
+
+    def filled(self, dtype: DType, shape: Ints, number: Number) -> View:
+        op = Constant(dtype, encode(number, dtype))
+        return View(self.add(op, (), (), op.infer((), ()))[0], packed(shape, ()))
+
+    def pointwise(self, op: Op, dtype: DType, shape: Ints, operands: Sequence[View], sizes: Ints = ()) -> View:
+        sources, layouts = zip(*operands)
+        loop, types, result = _pointwise(op, dtype, shape, layouts)
+        return View(self.add(loop, sources, sizes, types)[0], result)
+
+    def converted(self, x: View, dtype: DType) -> View:
+        return x if x.dtype is dtype else self.pointwise(Cast(dtype), dtype, x.layout.shape, [x])
+
+    def stored(self, x: View, order: Sequence[int] | None = None) -> View:
+        """A copy of `x` in memory of its own, row-major or with its axes in `order`."""
+        order = range(len(x.layout.shape)) if order is None else order
+        copy = self.physical(Loop(Copy(), x.dtype, over_domain([x.layout], order)), [x.source])
+        return View(copy, packed(x.layout.shape, order))
+
+    def row_major(self, x: View) -> View:
+        return x if x.layout.is_row_major() and not x.is_generated else self.stored(x)
+
+    def reduced(self, op: Reduction, x: View, axes: Ints, wide: DType) -> View:
+        """`x` reduced along `axes`, which stay with extent one. Partial results are kept as `wide`."""
+        shape, order = x.layout.shape, x.layout.order()
+        result = packed(tuple(1 if a in axes else n for a, n in enumerate(shape)), [a for a in order if a not in axes])
+        view, spread = over_domain([x.layout, Layout(shape, result.strides)], order)
+        along = tuple(axis for axis, stride in enumerate(spread.strides) if not stride)
+        if not along:
+            return View(x.source, x.layout)
+        limit = min(view.size // PART_ELEMENTS, view.size // result.size // LEAST_PART_ROWS, MOST_PARTS)
+        parts = leading_parts(first_loop(x.layout.permute(order), view), limit) if along[0] == 0 else 1
+        if parts == 1:
+            return View(self.physical(Loop(op, x.dtype, (view,), along), [x.source]), result)
+        rows, stride = view.shape[0] // parts, view.strides[0]
+        cut = view.replace_axis(0, [(parts, rows * stride), (rows, stride)] if rows > 1 else [(parts, stride)])
+        along = tuple(axis + 1 for axis in along) if rows > 1 else along[1:]
+        assert along, "each part has several rows"
+        partial = self.physical(Loop(op, wide, (cut,), along), [x.source])
+        each = Layout.dense((parts, result.size) if result.size > 1 else (parts,))
+        return View(self.physical(Loop(op, x.dtype, (each,), (0,)), [partial]), result)

@@ -1,0 +1,110 @@
+"""Packs a program's temporaries into one arena, by lifetime."""
+
+import bisect
+import collections
+from collections.abc import Iterable, Mapping, Sequence
+
+from anfold._core.loops.launches import Allocation, Band, Launch, Plan
+from anfold._core.passes.lowering.slabs import slab_of
+from anfold._core.runtime.memory import ALIGNMENT
+from anfold._core.support.settings import settings
+
+
+def plan_memory(plan: Plan, reuse: bool = True) -> Plan:
+    """Give each result a buffer of its own, and every other allocation an offset in the arena.
+
+    A temporary that never leaves its band is not stored whole. Each thread keeps only the part for its current task,
+    at the start of the arena.
+    """
+    for allocation in dict.fromkeys(result.allocation for result in plan.results):
+        if allocation.slot is None:
+            allocation.slot = len(plan.inputs) + len(plan.outputs)
+            plan.outputs.append(allocation)
+    steps = [_temporaries(band.launches) for band in plan.bands]
+    bands_using = collections.Counter(allocation for step in steps for allocation in step)
+    for band, step in zip(plan.bands, steps):
+        if reuse and len(band.launches) > 1 and band.grain * band.threads <= band.units:
+            _privatize(band, [allocation for allocation in step if bands_using[allocation] == 1])
+    private = max((band.private_bytes * band.threads for band in plan.bands), default=0)
+    shared = [[allocation for allocation in step if not allocation.slab] for step in steps]
+    plan.arena_bytes = _pack(
+        shared, {allocation: allocation.nbytes for step in shared for allocation in step}, private, reuse
+    )
+    return plan
+
+
+def unused_ranges(plan: Plan) -> list[tuple[int, int]]:
+    """The bytes of the arena that belong to no allocation at any time. With guard bytes on, some follow each."""
+    used = []
+    for band in plan.bands:
+        for allocation in _temporaries(band.launches):
+            for thread in range(band.threads if allocation.slab else 1):
+                start = allocation.offset + thread * band.private_bytes
+                used.append((start, start + (allocation.slab * band.grain or allocation.nbytes)))
+    ranges, end = [], 0
+    for low, high in [*sorted(used), (plan.arena_bytes, plan.arena_bytes)]:
+        ranges += [(end, low)] if end < low else []
+        end = max(end, high)
+    return ranges
+
+
+def _temporaries(launches: Iterable[Launch]) -> list[Allocation]:
+    return list(
+        {
+            o.allocation: None
+            for launch in launches
+            for o in launch.operands
+            if o.allocation and o.allocation.slot is None
+        }
+    )
+
+
+def _privatize(band: Band, candidates: Iterable[Allocation]) -> None:
+    fits = dict.fromkeys(candidates, True)
+    for launch in band.launches:
+        for operand in launch.operands:
+            if operand.allocation is not None and operand.allocation in fits:
+                slab = slab_of(launch, operand)
+                whole = slab is not None and slab.pitch == operand.allocation.size and slab.parts % band.units == 0
+                fits[operand.allocation] &= whole and slab is not None and slab.low >= 0 >= slab.top
+    sizes = {allocation: allocation.nbytes // band.units * band.grain for allocation, fit in fits.items() if fit}
+    band.private_bytes = _pack(
+        [[s for s in _temporaries([launch]) if s in sizes] for launch in band.launches], sizes, 0, True
+    )
+    for allocation in sizes:
+        allocation.slab = allocation.nbytes // band.units
+
+
+def _pack(steps: Sequence[Sequence[Allocation]], sizes: Mapping[Allocation, int], start: int, reuse: bool) -> int:
+    """Set offsets from `start` so that allocations which are alive at the same step never overlap, and give the end."""
+    last = {allocation: step for step, allocations in enumerate(steps) for allocation in allocations}
+    gaps: list[tuple[int, int]] = []  # (start, end), sorted and never touching
+    placed: set[Allocation] = set()
+    end, guard = start, ALIGNMENT * settings.guard_bytes
+    for step, allocations in enumerate(steps):
+        lengths = {allocation: -(-sizes[allocation] // ALIGNMENT) * ALIGNMENT + guard for allocation in allocations}
+        for allocation in sorted((s for s in allocations if s not in placed), key=lambda s: -lengths[s]):
+            length = lengths[allocation]
+            gap = min((gap for gap in gaps if gap[1] - gap[0] >= length), key=lambda gap: gap[1] - gap[0], default=None)
+            gap = gap or (gaps[-1] if gaps and gaps[-1][1] == end else None)
+            allocation.offset = gap[0] if gap else end
+            end = max(end, allocation.offset + length)
+            if gap:
+                place = bisect.bisect_left(gaps, gap)
+                gaps[place : place + 1] = [(gap[0] + length, gap[1])] if gap[0] + length < gap[1] else []
+            placed.add(allocation)
+        for allocation in allocations:
+            if reuse and last[allocation] == step and lengths[allocation]:
+                _free(gaps, allocation.offset, allocation.offset + lengths[allocation])
+    return end
+
+
+def _free(gaps: list[tuple[int, int]], low: int, high: int) -> None:
+    first = last = bisect.bisect_left(gaps, (low, high))
+    if first and gaps[first - 1][1] == low:
+        first -= 1
+        low = gaps[first][0]
+    if last < len(gaps) and gaps[last][0] == high:
+        high = gaps[last][1]
+        last += 1
+    gaps[first:last] = [(low, high)]

@@ -1,0 +1,1 @@
+"""What every backend builds on: devices, buffers, arrays and the kernel cache."""

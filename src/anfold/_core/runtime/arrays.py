@@ -1,0 +1,163 @@
+"""Arrays: immutable values held in buffers, at any strides."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anfold._core.backends.cuda.driver import gpu
+from anfold._core.backends.cuda.memory import ForeignGpuBuffer, GpuBuffer
+from anfold._core.ir.dtypes import BY_NUMPY, DType
+from anfold._core.ir.layout import Layout
+from anfold._core.ir.types import TensorType
+from anfold._core.runtime.memory import Buffer, ForeignBuffer, allocate
+
+
+class ArrayMeta:
+    """A dtype, a shape, strides and a device. Equal metas are one object, which keys caches cheaply. See `meta_of`."""
+
+    __slots__ = ("__weakref__", "dense", "layout", "nbytes", "on_gpu", "type")
+
+    def __init__(self, dtype: DType, layout: Layout, on_gpu: bool) -> None:
+        self.type = TensorType(dtype, layout.shape)
+        self.layout = layout
+        self.nbytes = layout.size * dtype.itemsize
+        self.dense = layout.is_dense()
+        self.on_gpu = on_gpu
+
+    def byte_span(self) -> tuple[int, int]:
+        """Where the elements begin and end, counted from the first."""
+        low, high = self.layout.span() if self.nbytes else (0, 0)
+        return low * self.type.dtype.itemsize, high * self.type.dtype.itemsize
+
+
+_metas: weakref.WeakValueDictionary[tuple[DType, Layout, bool], ArrayMeta] = weakref.WeakValueDictionary()
+
+
+def meta_of(dtype: DType, layout: Layout, on_gpu: bool = False) -> ArrayMeta:
+    """The meta of `layout`, whose offset is dropped, as are the strides that never move."""
+    strides = tuple([stride if extent > 1 else 0 for extent, stride in zip(layout.shape, layout.strides)])
+    key = (dtype, Layout(layout.shape, strides), on_gpu)
+    return _metas.get(key) or _metas.setdefault(key, ArrayMeta(*key))
+
+
+class Array:
+    """Nothing writes to an array's elements while anything else can read them, unless its buffer is pinned."""
+
+    __slots__ = ("buffer", "meta", "offset", "type")
+
+    def __init__(self, buffer: Buffer, offset: int, meta: ArrayMeta) -> None:
+        self.buffer = buffer
+        self.offset = offset  # in bytes
+        self.meta = meta
+        self.type = meta.type
+
+    @property
+    def address(self) -> int:
+        return self.buffer.address + self.offset
+
+
+def empty(meta: ArrayMeta) -> Array:
+    """A new array of a dense meta, for the caller to fill."""
+    return Array(GpuBuffer(meta.nbytes) if meta.on_gpu else allocate(meta.nbytes), 0, meta)
+
+
+def moved(array: Array, on_gpu: bool) -> Array:
+    """The same elements at the same strides on a device. Moving to the CPU raises any check that has failed."""
+    meta = array.meta
+    if meta.on_gpu == on_gpu:
+        return array
+    (low, high), device = meta.byte_span(), gpu()
+    buffer = GpuBuffer(high - low) if on_gpu else allocate(high - low)
+    device.copy(buffer.address, array.address + low, high - low, on_gpu, not on_gpu)
+    if not on_gpu:
+        device.synchronize()
+    elif array.buffer.pins:  # another library's memory may be page-locked, and is then read only later
+        device.wait()
+    return Array(buffer, -low, meta_of(meta.type.dtype, meta.layout, on_gpu))
+
+
+def copy_from_numpy(source: NDArray[Any]) -> Array:
+    array = empty(meta_of(BY_NUMPY[source.dtype], Layout.dense(source.shape)))
+    as_numpy(array)[...] = source
+    return array
+
+
+def share_numpy(source: NDArray[Any], on_gpu: bool = False) -> Array:
+    """An array on the memory of `source`, whose strides are whole elements."""
+    layout = Layout(source.shape, tuple(stride // source.itemsize for stride in source.strides))
+    buffer = (ForeignGpuBuffer if on_gpu else ForeignBuffer)(source, source.ctypes.data, source.nbytes)
+    return Array(buffer, 0, meta_of(BY_NUMPY[source.dtype], layout, on_gpu))
+
+
+class _Export:
+    """What a NumPy array holds on to: it describes an array's memory and keeps it alive."""
+
+    def __init__(self, array: Array) -> None:
+        size = array.type.dtype.itemsize
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (array.address, False),
+            "typestr": f"|V{size}",
+            "shape": array.meta.layout.shape,
+            "strides": tuple([stride * size for stride in array.meta.layout.strides]),
+        }
+        self.buffer = array.buffer
+
+
+class _PinningExport(_Export):
+    def __init__(self, array: Array) -> None:
+        super().__init__(array)
+        self.buffer.pins += 1
+
+    def __del__(self) -> None:
+        self.buffer.pins -= 1
+
+
+def as_numpy(array: Array, pin: bool = False) -> NDArray[Any]:
+    """A NumPy view of the elements. With `pin`, the buffer stays pinned for as long as the view lives."""
+    assert not array.meta.on_gpu
+    return np.asarray((_PinningExport if pin else _Export)(array)).view(array.type.dtype.numpy)
+
+
+def on_host(array: Array) -> NDArray[Any]:
+    """The elements of an array on either device, to be read."""
+    return as_numpy(moved(array, False))
+
+
+class Holder:
+    """Owns one reference to a value."""
+
+    __slots__ = ("value",)
+    value: Any
+
+    def _references(self) -> tuple[int, int]:
+        return sys.getrefcount(self.value), sys.getrefcount(self.value.buffer)
+
+    def is_sole_owner(self) -> bool:
+        """Whether nothing but this holder can read its array's memory, not even a caller's local variable."""
+        return self._references() == _ALONE and not self.value.buffer.pins
+
+    def claim(self) -> None:
+        """Become the sole owner without moving: whoever else holds the unpinned array gets a copy."""
+        old = self.value
+        theirs, mine = old.buffer, (GpuBuffer if old.meta.on_gpu else allocate)(old.buffer.nbytes)
+        (gpu().copy if old.meta.on_gpu else ctypes.memmove)(mine.address, theirs.address, theirs.nbytes)
+        mine.block, mine.address, theirs.block, theirs.address = theirs.block, theirs.address, mine.block, mine.address
+        mine.capacity, theirs.capacity = theirs.capacity, mine.capacity
+        self.value = Array(mine, old.offset, old.meta)
+
+
+def _references_when_alone() -> tuple[int, int]:
+    """Measured, since interpreters count the references of a call's arguments differently."""
+    holder = Holder()
+    holder.value = copy_from_numpy(np.zeros(0))
+    return holder._references()
+
+
+_ALONE = _references_when_alone()

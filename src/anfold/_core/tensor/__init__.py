@@ -1,0 +1,1 @@
+"""The `Tensor` handle, its storage and views, promotion, and the dispatch that every function goes through."""

@@ -1,0 +1,74 @@
+"""Which functions autocast runs in which precision. The lists are PyTorch's, and go by the function's name."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar, cast
+
+from anfold._core.differentiation.mode import Autocast, autocast_mode, mode
+from anfold._core.ir.dtypes import HALVES, DType, float32
+from anfold._core.ops.primitives.arithmetic import Cast
+from anfold._core.tensor.handle import Tensor, apply
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_PRODUCTS = """addbmm addmm baddbmm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d einsum
+    inner linear matmul matrix_power mm multi_dot prelu scaled_dot_product_attention tensordot vecdot"""
+_LOSSES = """binary_cross_entropy binary_cross_entropy_with_logits cdist cosine_embedding_loss cross_entropy
+    hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss nll_loss poisson_nll_loss prod
+    smooth_l1_loss soft_margin_loss triplet_margin_loss"""
+_FULL_ON_CPU = """adaptive_avg_pool3d adaptive_max_pool3d avg_pool3d max_pool3d nanquantile quantile trace"""
+_FULL_ON_GPU = """acos asin cosh cosine_similarity cumprod cumsum dist erfinv exp expm1 group_norm interpolate
+    layer_norm log log10 log1p log2 log_softmax logsumexp matrix_norm norm normalize pow reciprocal renorm rms_norm
+    rsqrt sinh softmax softmin softplus sum tan vector_norm"""
+_WIDEST_ON_GPU = "addcdiv addcmul atan2 bilinear cross dot index_put scatter_add vdot"
+
+# For the CPU and for the GPU: the functions that run in the autocast dtype, in float32, and in their widest operand's.
+_LOWERED = (frozenset(_PRODUCTS.split()), frozenset(f"{_PRODUCTS} addmv addr mv".split()))
+_FULL = (frozenset(f"{_LOSSES} {_FULL_ON_CPU}".split()), frozenset(f"{_LOSSES} {_FULL_ON_GPU}".split()))
+_WIDEST = (frozenset({"index_copy"}), frozenset(_WIDEST_ON_GPU.split()))
+_ELIGIBLE = HALVES | {float32}
+
+
+def _eligible(values: Iterable[object]) -> Iterator[Tensor]:
+    for value in values:
+        for each in value if type(value) in (list, tuple) else (value,):  # type: ignore[attr-defined]
+            if isinstance(each, Tensor) and each._dtype in _ELIGIBLE:
+                yield each
+
+
+def cast_floats(value: Any, dtype: DType, on_gpu: bool) -> Any:
+    """A tensor, or those in a list or tuple, as `dtype` if they are on that device and autocast applies to them."""
+    if type(value) in (list, tuple):
+        return type(value)(cast_floats(each, dtype, on_gpu) for each in value)
+    if isinstance(value, Tensor) and value._dtype in _ELIGIBLE - {dtype} and value._on_gpu == on_gpu:
+        return apply(Cast(dtype), value)
+    return value
+
+
+def autocasting(function: F) -> F:
+    """For a function on one of the lists that is not `public`."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if mode.autocast is None:
+            return function(*args, **kwargs)
+        return call_autocast(mode.autocast, function.__name__, function, args, kwargs)
+
+    return cast("F", call)
+
+
+def call_autocast(state: Autocast, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a public function under autocast, which is off inside: how the function is composed must not matter."""
+    tensors = list(_eligible([*args, *kwargs.values()]))
+    on_gpu = any(tensor._on_gpu for tensor in tensors)
+    lower, dtype = state[on_gpu], None
+    if lower is not None and kwargs.get("out") is None and kwargs.get("dtype") is None:
+        if name in _LOWERED[on_gpu]:
+            dtype = lower
+        elif name in _FULL[on_gpu] or (name in _WIDEST[on_gpu] and len({tensor._dtype for tensor in tensors}) > 1):
+            dtype = float32
+    with autocast_mode(None):
+        if dtype is not None:
+            args = cast_floats(args, dtype, on_gpu)
+            kwargs = {key: cast_floats(value, dtype, on_gpu) for key, value in kwargs.items()}
+        return function(*args, **kwargs)

@@ -1,0 +1,193 @@
+"""`backward` and `grad` on tensors: checks their arguments, walks the tape and fills `.grad`."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Protocol, TypeAlias, cast
+
+from anfold._core.differentiation.engine import backpropagate
+from anfold._core.differentiation.mode import grad_mode
+from anfold._core.differentiation.tape import Edge, Leaf, Tracked, eager
+from anfold._core.ir.types import TensorType
+from anfold._core.ops.primitives.arithmetic import Add
+from anfold._core.support.errors import error
+from anfold._core.tensor.handle import Tensor, apply, apply_in_place
+from anfold._core.tensor.storage import current_trace
+
+Tensors: TypeAlias = Tensor | Iterable[Tensor]
+Seeds: TypeAlias = Tensor | Iterable[Tensor | None] | None
+
+
+class BackwardObserver(Protocol):
+    def _after_backward(self, reached: Collection[int]) -> None:
+        """Called once `.grad` is filled, with the ids of the tensors that got a gradient."""
+
+
+backward_observers: weakref.WeakKeyDictionary[BackwardObserver, None] = weakref.WeakKeyDictionary()  # an ordered set
+
+
+def backward(
+    tensors: Tensors,
+    grad_tensors: Seeds = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Tensors | None = None,
+) -> None:
+    """Add the gradient of `tensors` to the `.grad` of every leaf that they depend on, or only of `inputs`."""
+    roots = _roots("backward", tensors, grad_tensors, create_graph)
+    retain = create_graph if retain_graph is None else retain_graph
+    if inputs is None:
+        found = backpropagate(roots, None, retain, create_graph)
+        owners = _retainers(found)
+    else:
+        chosen = _tensors("backward", "inputs", inputs)
+        edges = _edges("backward", "inputs", chosen)
+        found = backpropagate(roots, set(edges), retain, create_graph)
+        owners = list({id(x): (x, edge) for x, edge in [*zip(chosen, edges), *_retainers(found, False)]}.values())
+    reached = {id(owner) for owner, edge in owners if edge in found} if backward_observers else ()
+    _fill(owners, found, create_graph)
+    for observer in list(backward_observers) if reached else ():
+        observer._after_backward(reached)
+
+
+def grad(
+    outputs: Tensors,
+    inputs: Tensors,
+    grad_outputs: Seeds = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    only_inputs: bool = True,
+    allow_unused: bool | None = None,
+    is_grads_batched: bool = False,
+    materialize_grads: bool = False,
+) -> tuple[Tensor, ...]:
+    """The gradients of `outputs` with respect to `inputs`. No `.grad` changes, but for `retain_grad`."""
+    if is_grads_batched or not only_inputs:
+        name = "is_grads_batched=True" if is_grads_batched else "only_inputs=False"
+        raise error(NotImplementedError, "autograd.grad", f"{name} is not supported")
+    if materialize_grads and allow_unused is False:
+        raise error(ValueError, "autograd.grad", "materialize_grads=True needs allow_unused to be True or None")
+    roots = _roots("autograd.grad", outputs, grad_outputs, create_graph)
+    chosen = _tensors("autograd.grad", "inputs", inputs)
+    edges = _edges("autograd.grad", "inputs", chosen)
+    found = backpropagate(roots, set(edges), create_graph if retain_graph is None else retain_graph, create_graph)
+    gradients: list[Tensor | None] = []
+    for place, edge in enumerate(edges):
+        if edge in found:
+            gradients.append(tensor_of(found[edge].placed(chosen[place]._on_gpu)))
+        elif materialize_grads:
+            gradients.append(filler := zeros(edge[0].types[edge[1]], chosen[place]._on_gpu))
+            if create_graph:
+                filler._become_leaf()
+        elif allow_unused:
+            gradients.append(None)
+        else:
+            raise error(
+                RuntimeError,
+                "autograd.grad",
+                f"input {place} appears to not have been used in the graph. Pass allow_unused=True to get None for it",
+            )
+    _fill(_retainers(found, False), found, create_graph)
+    return cast("tuple[Tensor, ...]", tuple(gradients))
+
+
+def _retainers(edges: Iterable[Edge], leaves: bool = True) -> list[tuple[Tensor | None, Edge]]:
+    """The tensors whose `.grad` keeps what reaches these edges."""
+    edges = [edge for edge in edges if leaves or not isinstance(edge[0], Leaf)]
+    return [(owner(), edge) for edge in edges for index, owner in edge[0].retained if index == edge[1]]
+
+
+def _fill(owners: Iterable[tuple[Tensor | None, Edge]], found: dict[Edge, Tracked], create_graph: bool) -> None:
+    with grad_mode(create_graph):
+        for owner, edge in owners:
+            if owner is not None and owner._edge is not None and edge in found:
+                _accumulate(owner, found.pop(edge), create_graph)
+
+
+def tensor_of(term: Tracked) -> Tensor:
+    return Tensor._wrap(term.value, term.edge)
+
+
+def _full(type: TensorType, number: int, on_gpu: bool) -> Tracked:
+    return cast("Tracked", cast("Tracked", eager.constant(number, type.dtype)).placed(on_gpu).broadcast(type.shape))
+
+
+def zeros(type: TensorType, on_gpu: bool = False) -> Tensor:
+    return tensor_of(_full(type, 0, on_gpu))
+
+
+def get_grad(tensor: Tensor) -> Tensor | None:
+    trace = current_trace()
+    return tensor._grad if trace is None else trace.read_grad(tensor)
+
+
+def set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
+    if trace := current_trace():
+        trace.write_grad(tensor, gradient)
+    else:
+        tensor._grad = gradient
+
+
+def _accumulate(tensor: Tensor, found: Tracked, create_graph: bool) -> None:
+    """`tensor.data` may have been set since the forward pass, or since `.grad` was."""
+    total = get_grad(tensor)
+    gradient = tensor_of(cast("Tracked", found.cast(tensor._dtype)).placed(tensor._on_gpu))
+    for stale in (gradient, total):
+        if stale is not None and stale._type != tensor._type:
+            raise error(RuntimeError, "backward", f"a tensor became {tensor._type}, but its gradient is {stale._type}")
+    if total is None:
+        if not create_graph:
+            gradient._edge = None
+        set_grad(tensor, gradient)
+    elif create_graph:
+        set_grad(tensor, apply(Add(), total, gradient))
+    else:
+        apply_in_place(Add(), "backward", 1, total, gradient)
+
+
+def _tensors(op: str, name: str, given: Tensors) -> list[Tensor]:
+    if isinstance(given, Mapping) or not isinstance(given, Tensor | Iterable):
+        raise error(TypeError, op, f"{name} must be a tensor or a sequence of tensors, got {type(given).__name__}")
+    tensors = [given] if isinstance(given, Tensor) else list(given)
+    if not tensors:
+        raise error(RuntimeError, op, f"{name} cannot be empty")
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise error(TypeError, op, f"{name} must be tensors, got {type(tensor).__name__}")
+    return tensors
+
+
+def _edges(op: str, name: str, tensors: Sequence[Tensor]) -> list[Edge]:
+    for tensor in tensors:
+        tensor._note()
+    edges = [tensor._grad_edge() for tensor in tensors]
+    if None in edges:
+        place = edges.index(None)
+        raise error(RuntimeError, op, f"element {place} of {name} does not require grad and does not have a grad_fn")
+    return cast("list[Edge]", edges)
+
+
+def _roots(op: str, outputs: Tensors, given: Seeds, create_graph: bool) -> list[tuple[Edge, Tracked]]:
+    tensors = _tensors(op, "tensors", outputs)
+    seeds = [None] * len(tensors) if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    if len(seeds) != len(tensors):
+        raise error(RuntimeError, op, f"got {len(tensors)} tensors and {len(seeds)} gradients")
+    edges = _edges(op, "tensors", tensors)
+    with grad_mode(create_graph):
+        return [(edge, _seed(op, tensor, seed)) for edge, tensor, seed in zip(edges, tensors, seeds)]
+
+
+def _seed(op: str, output: Tensor, seed: object) -> Tracked:
+    if seed is None:
+        if output._type.size != 1:
+            message = f"grad can be implicitly created only for scalar outputs, got shape {list(output._shape)}"
+            raise error(RuntimeError, op, f"{message}. Reduce the output, or pass its gradient")
+        return _full(output._type, 1, output._on_gpu)
+    if not isinstance(seed, Tensor):
+        raise error(TypeError, op, f"a gradient must be a tensor or None, got {type(seed).__name__}")
+    if seed._shape != output._shape:
+        raise error(
+            RuntimeError, op, f"got a gradient of shape {list(seed._shape)} for an output of {list(output._shape)}"
+        )
+    return cast("Tracked", seed._tracked().cast(output._dtype))

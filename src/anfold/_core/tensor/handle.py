@@ -1,0 +1,334 @@
+"""`Tensor`: a mutable handle on an immutable value, and the three ways to make or change one."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self, cast
+
+from anfold._core.compiler.eager import copy_into, run
+from anfold._core.differentiation import tape
+from anfold._core.differentiation.mode import Payload, grad_mode, is_on_gpu, mode
+from anfold._core.differentiation.tape import Edge, Leaf, Tracked, edge_of, frozen
+from anfold._core.ir.dtypes import DType
+from anfold._core.ir.extents import Shape
+from anfold._core.ir.layout import Ints, Layout
+from anfold._core.ir.op import Op
+from anfold._core.ir.types import TensorType
+from anfold._core.ops.lowered.routines import Transfer
+from anfold._core.ops.primitives.movement import Movement, Slice
+from anfold._core.runtime.arrays import Array
+from anfold._core.support.errors import error
+from anfold._core.tensor.storage import (
+    Step,
+    Storage,
+    current_trace,
+    has_windows,
+    look_through,
+    steps_between,
+    write_through,
+)
+
+if TYPE_CHECKING:
+    from anfold._core.functions.methods import Methods
+else:
+    Methods = object  # `methods` adds the PyTorch-shaped functions, which need this class first
+
+
+class Tensor(Methods):
+    """A multi-dimensional array that can record how it was computed."""
+
+    _storage: Storage
+    _type: TensorType
+    _edge: Edge | None  # the gradient history; read it through `_grad_edge`
+    _view: Step | None = None  # leads from the storage's value to this tensor's
+    _layout: Layout | None = None  # PyTorch's strides, which only decide what aliases; None if row-major from zero
+    _base: Tensor | None = None  # for a view, the tensor whose history it follows
+    _base_edge: Edge | None = None  # that history when `_edge` was derived from it
+    _cached: tuple[object, Any] = (None, None)  # a view's last value, and the state of the storage that it came from
+    _grad: Tensor | None = None
+    _former_leaf: Edge | None = None  # its history before it stopped requiring grad, with the hooks on it
+    _cut_off: bool = False  # a view, taken under `no_grad`, of a tensor whose history it therefore does not follow
+
+    def __init_subclass__(cls) -> None:
+        if hasattr(cls, "__torch_function__") or hasattr(cls, "__torch_dispatch__"):
+            raise error(NotImplementedError, cls.__name__, "cannot define __torch_function__ or __torch_dispatch__")
+
+    @classmethod
+    def _wrap(cls, value: Payload, edge: Edge | None = None) -> Self:
+        """A tensor with a storage of its own."""
+        tensor = object.__new__(cls)
+        tensor._storage = Storage(frozen(value))
+        tensor._type = value.type
+        tensor._edge = edge
+        return tensor
+
+    @classmethod
+    def _alias(cls, other: Tensor) -> Self:
+        """Another handle on the elements of `other`, without a history."""
+        tensor = object.__new__(cls)
+        if trace := current_trace():
+            trace.adopt(tensor)
+        tensor._share(other)
+        tensor._edge = None
+        return tensor
+
+    def _share(self, other: Tensor) -> None:
+        """Become a handle on the elements of `other`."""
+        if trace := current_trace():
+            trace.will_change(self)
+            trace.note(other)
+        self._storage, self._type, self._view, self._layout = other._storage, other._type, other._view, other._layout
+        self._base, self._cut_off, self._cached = None, False, (None, None)
+
+    @property
+    def _shape(self) -> Ints:
+        return self._type.shape  # type: ignore[return-value]
+
+    @property
+    def _dtype(self) -> DType:
+        return self._type.dtype
+
+    @property
+    def _on_gpu(self) -> bool:
+        value = self._storage.value
+        if mode.trace is not None:
+            self._note()
+        return value.meta.on_gpu if type(value) is Array else is_on_gpu(value)
+
+    def _placed(self, on_gpu: bool) -> Tensor:
+        """This tensor if it is on that device, and else a copy there."""
+        return self if self._on_gpu == on_gpu else apply(Transfer(on_gpu), self)
+
+    def _logical_layout(self) -> Layout:
+        return self._layout or Layout.dense(self._shape)
+
+    def _note(self) -> None:
+        """Tell the trace, if there is one, that it depends on this handle."""
+        if trace := current_trace():
+            trace.note(self)
+
+    def _read(self) -> Payload:
+        whole = self._storage.value
+        if mode.trace is not None or type(whole) is not Array:
+            self._note()
+            whole = self._storage.read()
+        if self._view is None:
+            return whole
+        state, cached = self._cached
+        if state != (self._storage.version if type(whole) is Array else whole):
+            value = look_through(Tracked(whole), steps_between(None, self._view)).value
+            self._remember(whole, value)
+            return value
+        return Array(cast("Array", whole).buffer, *cached) if type(cached) is tuple else cast("Payload", cached)
+
+    def _remember(self, whole: Payload, value: Payload) -> None:
+        """Holds no reference to the storage's buffer, which would keep it from being written in place."""
+        if isinstance(whole, Array) and isinstance(value, Array):
+            self._cached = (
+                self._storage.version,
+                (value.offset, value.meta) if value.buffer is whole.buffer else value,
+            )
+        else:
+            self._cached = (whole, value)
+
+    def _grad_edge(self) -> Edge | None:
+        base = self._base
+        if base is not None and base._edge is not self._base_edge and self._leads_from(base, True):
+            if trace := current_trace():
+                trace.will_change(self)
+            with grad_mode(True):
+                derived = look_through(base._tracked(), steps_between(base._view, self._view))
+            self._edge, self._base_edge = derived.edge, base._edge
+            self._remember(self._storage.read(), derived.value)
+        return self._edge
+
+    def _leads_from(self, base: Tensor, followed: bool) -> bool:
+        """Whether this view's steps still start at `base`, which `.data =` or `t_()` may have pointed elsewhere.
+
+        If they do not but the elements are still shared, no gradient can be `followed` between the two.
+        """
+        if base._storage is not self._storage:
+            return False
+        step = self._view
+        while step is not base._view and step is not None:
+            step = step.parent
+        if step is not base._view and followed:
+            message = "this view's base has changed its shape in place since, so its gradient cannot be followed"
+            raise error(RuntimeError, "view", f"{message}. Take the view again")
+        return step is base._view
+
+    def _tracked(self) -> Tracked:
+        edge = self._grad_edge()
+        return Tracked(self._read(), edge)
+
+    def _set_grad_edge(self, edge: Edge | None) -> None:
+        if trace := current_trace():
+            trace.will_change(self)
+        old, self._edge = self._edge, edge
+        if old is not None and edge is None:
+            self._former_leaf = old if isinstance(old[0], Leaf) else None
+        if old is not None and edge is not None and old[0].retained and not isinstance(old[0], Leaf):
+            moved = [pair for pair in old[0].retained if pair[1]() is self]
+            old[0].retained = tuple(pair for pair in old[0].retained if pair[1]() is not self)
+            edge[0].retained += tuple((edge[1], owner) for _, owner in moved)
+
+    def _become_leaf(self) -> None:
+        """Freezing a tensor for a while loses neither its hooks nor its place in earlier results' histories."""
+        self._set_grad_edge(None)
+        edge = former = self._former_leaf
+        if former is None or former[0].types != (self._type,) or mode.trace is not None:
+            edge = (Leaf(weakref.ref(self), (self._type,)), 0)
+            edge[0].hooks = () if former is None else former[0].hooks
+        self._base, self._edge = None, edge
+
+    def _is_leaf(self) -> bool:
+        self._note()
+        edge = self._grad_edge()
+        return edge is None or isinstance(edge[0], Leaf)
+
+    def _check_changeable(self, op: str) -> None:
+        """Refuse a change that no gradient could account for."""
+        base = self if self._base is None else self._base
+        if base._cut_off and mode.grad and base._edge is None:
+            message = "this view was taken under no_grad(), so its base's gradient would miss the write"
+            raise error(RuntimeError, op, f"{message}. Take it and write to it in the same mode")
+        edge = base._edge
+        if edge is not None and mode.grad and isinstance(edge[0], Leaf):
+            raise error(
+                RuntimeError,
+                op,
+                "a leaf tensor that requires grad, or a view of one, is being used in an in-place operation. "
+                "Do it under no_grad(), or on a clone",
+            )
+
+    def _repeated_axes(self) -> list[int]:
+        """The axes along which all elements are one and the same, as after `expand`."""
+        if self._layout is None or 0 in self._shape:
+            return []
+        return [axis for axis, stride in enumerate(self._layout.strides) if not stride and self._shape[axis] > 1]
+
+    def _check_writable(self, op: str) -> None:
+        self._check_changeable(op)
+        if self._repeated_axes():
+            raise error(RuntimeError, op, "several elements of the written tensor share one place. Clone it first")
+
+    def _assign(self, source: Tensor, op: str) -> Self:
+        """Take on the elements of `source`, which has the same type: how every in-place op called `op` ends."""
+        self._note()
+        self._check_writable(op)
+        base, storage = self if self._base is None else self._base, self._storage
+        followed = mode.grad and (base._edge is not None or source._grad_edge() is not None)
+        if base is not self and not self._leads_from(base, followed):
+            base = self
+        if not followed and self._view is not None and mode.trace is None and self._write_in_place(source):
+            return self
+        new = source._tracked()
+        if followed and new.edge is not None and new.edge[0].retained:  # a leaf's history is its alone
+            new = cast("Tracked", new.after())
+        if base is not self:
+            new = write_through(base._tracked(), steps_between(base._view, self._view), new)
+        whole = new.value
+        if base._view is not None:
+            whole = write_through(Tracked(storage.read()), steps_between(None, base._view), Tracked(whole)).value
+        storage.write(whole)
+        if followed:
+            base._set_grad_edge(new.edge)
+        return self
+
+    def _write_in_place(self, source: Tensor) -> bool:
+        """Copy straight into a view's elements, if nothing else reads them or if that is what was asked for."""
+        if has_windows(self._view):
+            return False
+        storage, new = self._storage, cast("Array", frozen(source._read()))
+        if not cast("Array", storage.read()).buffer.pins and not (storage.is_sole_owner() and storage.value.meta.dense):  # type: ignore[union-attr]
+            return False
+        whole, target = storage.read(), self._read()
+        if not isinstance(whole, Array) or not isinstance(target, Array) or target.buffer is not whole.buffer:
+            return False
+        copy_into(target, new)
+        storage.version += 1
+        return True
+
+
+def apply(op: Op, *operands: Tensor, sizes: Shape = ()) -> Tensor:
+    """The result of an op that has one."""
+    edges = [operand._edge if operand._base is None else operand._grad_edge() for operand in operands]
+    results, entry = tape.apply(op, [operand._read() for operand in operands], sizes, edges)
+    return Tensor._wrap(results[0], edge_of(entry, 0))
+
+
+def apply_all(op: Op, *operands: Tensor, sizes: Shape = ()) -> list[Tensor]:
+    edges = [operand._grad_edge() for operand in operands]
+    results, entry = tape.apply(op, [operand._read() for operand in operands], sizes, edges)
+    return [Tensor._wrap(result, edge_of(entry, index)) for index, result in enumerate(results)]
+
+
+def apply_in_place(op: Op, name: str, written: int, *operands: Tensor, sizes: Shape = ()) -> None:
+    """Assign the results of `op` to its first `written` operands, in their own memory if nothing else can read it."""
+    targets = operands[:written]
+    if mode.trace is None and not (mode.grad and any(operand._grad_edge() for operand in operands)):
+        others = [operand._read() for operand in operands[written:]]
+        if len({id(target._storage) for target in targets}) == written and all(map(_may_overwrite, targets)):
+            arrays = cast("list[Array]", [target._storage.value for target in targets] + others)
+            run(op, arrays, sizes, tuple(range(written)))
+            for target in targets:
+                target._storage.version += 1
+            return
+    for target, result in zip(targets, apply_all(op, *operands, sizes=sizes)):
+        target._assign(result, name)
+
+
+def _may_overwrite(tensor: Tensor) -> bool:
+    storage = tensor._storage
+    return (
+        tensor._view is None and type(storage.value) is Array and storage.value.meta.dense and storage.is_sole_owner()
+    )
+
+
+def view(op: Movement, x: Tensor, sizes: Ints = ()) -> Tensor:
+    """The result of a movement op: it shares the elements of `x` if PyTorch's strides would allow that."""
+    return views(op, x, sizes, [(op, sizes)])[0]
+
+
+def views(op: Op, x: Tensor, sizes: Shape, picks: Sequence[tuple[Movement, Ints]]) -> list[Tensor]:
+    """The results of `op` on `x`, each of which is what the matching movement op and sizes of `picks` would give."""
+    edge, whole, layout = x._grad_edge(), x._storage.read(), x._logical_layout()
+    results, entry = tape.apply(op, [x._read()], sizes, [edge])
+    tensors = []
+    for index, (result, (movement, movement_sizes)) in enumerate(zip(results, picks)):
+        moved = movement.view(layout, movement_sizes)
+        if moved is None:
+            tensors.append(Tensor._wrap(result, edge_of(entry, index)))
+        else:
+            step = Step(x._view, movement, movement_sizes, x._layout)
+            tensors.append(_new_view(x, step, moved, whole, result, edge_of(entry, index)))
+    return tensors
+
+
+def traced_select(x: Tensor, axis: int, place: Tensor) -> Tensor:
+    """The view of `x` at a checked place along `axis` that is only known once the trace runs."""
+    first, sizes, layout = Slice((axis,), (axis,)), (0, 1, 1), x._logical_layout()
+    step = Step(x._view, first, sizes, layout, place._placed(x._on_gpu)._read())
+    seen = look_through(x._tracked(), [step])
+    return _new_view(x, step, first.view(layout, sizes), x._storage.read(), seen.value, seen.edge)
+
+
+def _new_view(x: Tensor, step: Step, layout: Layout, whole: Payload, value: Payload, edge: Edge | None) -> Tensor:
+    """The handle one `step` on from `x`, which shows `value` as long as their storage holds `whole`."""
+    tensor, base = object.__new__(Tensor), x if x._base is None else x._base
+    tensor._storage, tensor._type, tensor._edge, tensor._view, tensor._layout = (
+        x._storage,
+        value.type,
+        edge,
+        step,
+        layout,
+    )
+    if mode.grad or base._edge is None:
+        tensor._base, tensor._base_edge = base, base._edge
+    else:
+        tensor._cut_off = True
+    tensor._remember(whole, value)
+    if trace := current_trace():
+        trace.adopt(tensor)
+    return tensor
