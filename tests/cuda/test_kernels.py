@@ -17,6 +17,7 @@ from anfold._core.ir.graph import build_graph
 from anfold._core.ops.primitives.control import Host
 from anfold._core.passes.graph.expand import expand
 from anfold._core.runtime.arrays import as_numpy, copy_from_numpy, moved
+from anfold._core.runtime.device import CPU, CUDA
 from anfold._core.support.settings import GpuFlags, settings
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -44,11 +45,11 @@ def agree(cases, repeated=False, oracle=interpret):
                 yield emit(named("transfer", True), result)
 
     graph = build_graph(everything, tuple(map(type_of, arrays)))
-    inputs = [moved(copy_from_numpy(array), True) for array in arrays]
+    inputs = [moved(copy_from_numpy(array), CUDA) for array in arrays]
     program = compile_graph(graph, [array.meta for array in inputs], None, repeated)
     for name, got, wanted in zip(names, program(inputs), oracle(graph, arrays), strict=True):
-        assert got.meta.on_gpu and got.type == type_of(wanted)
-        found, dtype = as_numpy(moved(got, False)), got.type.dtype
+        assert got.meta.device is CUDA and got.type == type_of(wanted)
+        found, dtype = as_numpy(moved(got, CPU)), got.type.dtype
         if dtype.is_floating_point:
             found, wanted, bound = found.astype(np.float64), wanted.astype(np.float64), TOLERANCE[dtype]
             np.testing.assert_allclose(found, wanted, rtol=bound, atol=bound, err_msg=name)

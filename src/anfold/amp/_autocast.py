@@ -9,6 +9,7 @@ from typing import Any
 from anfold._core.backends.cuda.driver import is_available
 from anfold._core.differentiation.mode import Autocast, autocast_mode, mode
 from anfold._core.ir.dtypes import HALVES, DType, bfloat16, float16
+from anfold._core.runtime.device import Device
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import cast_floats
 
@@ -79,7 +80,7 @@ def custom_fwd(fwd: Callable[..., Any] | None = None, *, device_type: str, cast_
     def forward(ctx: Any, *args: Any) -> Any:
         ctx._autocast = _chosen(mode.autocast, device_type)
         if cast_inputs is not None and ctx._autocast is not None:
-            ctx._autocast, args = None, cast_floats(args, cast_inputs, device_type == "cuda")
+            ctx._autocast, args = None, cast_floats(args, cast_inputs, Device(device_type))
         with autocast_mode(_changed(device_type, ctx._autocast)):
             return fwd(ctx, *args)
 

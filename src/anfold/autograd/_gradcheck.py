@@ -99,7 +99,7 @@ def _elements(tensor: Tensor) -> Matrix:
 
 def _like(tensor: Tensor, elements: Matrix) -> Tensor:
     array = copy_from_numpy(np.reshape(elements, tensor._shape).astype(tensor._dtype.numpy))
-    return Tensor._wrap(array)._placed(tensor._on_gpu)
+    return Tensor._wrap(array)._placed(tensor._device)
 
 
 def _jacobian(y: Tensor, x: Tensor) -> Matrix:

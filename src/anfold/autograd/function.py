@@ -96,7 +96,7 @@ class Function:
 class _Application(TapeNode):
     """Its results are those outputs of `forward` that are tensors."""
 
-    __slots__ = ("_are_tensors", "_ctx", "_function", "_input_types", "_on_gpu", "_saved")
+    __slots__ = ("_are_tensors", "_ctx", "_devices", "_function", "_input_types", "_saved")
 
     def __init__(
         self,
@@ -125,7 +125,7 @@ class _Application(TapeNode):
             for x in ctx._saved
         ]
         ctx._saved = ctx._dirty = ctx._constant = ()
-        self._on_gpu, results = [tensor._on_gpu for tensor in tensors], []
+        self._devices, results = [tensor._device for tensor in tensors], []
         for index, tensor in enumerate(tensors):
             result = Tensor._wrap(tensor._read(), None if id(tensor) in constant else edge_of(self, index))
             result._layout = tensor._layout
@@ -149,8 +149,8 @@ class _Application(TapeNode):
             raise error(NotImplementedError, self.name(), "a Function must define backward to be differentiated")
         ctx = self._ctx
         incoming = (
-            tensor_of(dout.placed(on_gpu)) if dout else zeros(type, on_gpu) if ctx._materialize else None
-            for dout, type, on_gpu in zip(douts, self.types, self._on_gpu)
+            tensor_of(dout.placed(device)) if dout else zeros(type, device) if ctx._materialize else None
+            for dout, type, device in zip(douts, self.types, self._devices)
         )
         ctx._saved = tuple(
             each and Tensor._wrap(each[0], edge_of(self, each[1]) if isinstance(each[1], int) else each[1])

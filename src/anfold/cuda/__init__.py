@@ -5,7 +5,8 @@ from __future__ import annotations
 from anfold._core.backends.cuda import driver
 from anfold._core.backends.cuda.driver import OutOfMemoryError, device_count, is_available, is_initialized
 from anfold._core.backends.cuda.memory import pool
-from anfold._core.functions.generators import gpu_generator
+from anfold._core.functions.generators import default_generators
+from anfold._core.runtime.device import CUDA
 from anfold._core.support.errors import error
 from anfold._core.tensor import devices
 from anfold._core.tensor.devices import DeviceLike
@@ -110,7 +111,7 @@ def empty_cache() -> None:
 
 def manual_seed(seed: int) -> None:
     """Seed the GPU's default generator. As in PyTorch, this needs no GPU."""
-    gpu_generator.manual_seed(int(seed))
+    default_generators[CUDA].manual_seed(int(seed))
 
 
 def manual_seed_all(seed: int) -> None:
@@ -118,14 +119,14 @@ def manual_seed_all(seed: int) -> None:
 
 
 def initial_seed() -> int:
-    return gpu_generator.initial_seed()
+    return default_generators[CUDA].initial_seed()
 
 
 def get_rng_state(device: DeviceLike = "cuda") -> Tensor:
     _check(device)
-    return gpu_generator.get_state()
+    return default_generators[CUDA].get_state()
 
 
 def set_rng_state(new_state: Tensor, device: DeviceLike = "cuda") -> None:
     _check(device)
-    gpu_generator.set_state(new_state)
+    default_generators[CUDA].set_state(new_state)

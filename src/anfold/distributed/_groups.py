@@ -9,10 +9,11 @@ from typing import Any, Self, TypeAlias
 from anfold._core.backends.cuda import driver, nccl
 from anfold._core.communication.job import join_job
 from anfold._core.communication.mpi import Alone, MpiCommunicator
-from anfold._core.functions.generators import default_generator, gpu_generator
+from anfold._core.functions.generators import default_generators
+from anfold._core.runtime.device import CUDA
 from anfold._core.support.errors import error
 from anfold._core.tensor.arguments import integers, refuse
-from anfold._core.tensor.devices import DeviceLike, is_gpu
+from anfold._core.tensor.devices import DeviceLike, resolve_device
 from anfold._core.tensor.dispatch import public
 from anfold._core.tracing.protocols import note_module, refuse_in_trace
 
@@ -107,7 +108,7 @@ def _backend(given: str | None) -> str | None:
 
 def take_gpu(device: DeviceLike | None, name: str) -> None:
     """For an argument that, if given, must name this process's GPU."""
-    if not is_gpu(device, default=True):
+    if resolve_device(device, CUDA) is not CUDA:
         raise refuse(f"{name} must be a cuda device, got {device}", ValueError)
 
 
@@ -155,7 +156,7 @@ def init_process_group(
         if given not in (-1, real):
             raise refuse(f"{name} is {given}, but the launcher made it {real}. Start the job with mpiexec", ValueError)
     _state["world"] = ProcessGroup(communicator, backend)
-    for generator in (default_generator, gpu_generator):
+    for generator in default_generators.values():
         generator._take_stream(communicator.rank)
 
 

@@ -13,6 +13,7 @@ from anfold._core.differentiation.engine import backpropagate, frontier
 from anfold._core.differentiation.mode import Payload, autocast_mode, grad_mode, mode
 from anfold._core.differentiation.tape import TapeNode, Tracked, freed_error, frozen, now
 from anfold._core.functions.generators import default_states
+from anfold._core.runtime.device import common_device
 from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing.guards import user_attributes
@@ -113,8 +114,8 @@ class _Replay:
         leaves: list[Any] = []
         self._function, self._structure = _as_it_is_now(function), flatten(arguments, leaves)
         self._leaves = _with_values(leaves, frozen)
-        on_gpu = any(isinstance(leaf, Tensor) and leaf._on_gpu for leaf in leaves)
-        self._generators = default_states(on_gpu) if preserve_rng_state else []
+        device = common_device([leaf._device for leaf in leaves if isinstance(leaf, Tensor)])
+        self._generators = default_states(device) if preserve_rng_state else []
         self._random_states = [state._read() for state in self._generators]
         self._autocast = mode.autocast
         self.floor = now()

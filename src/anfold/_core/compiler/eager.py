@@ -7,7 +7,7 @@ from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import build_graph
 from anfold._core.ir.op import Op
-from anfold._core.ops.lowered.routines import check_one_device
+from anfold._core.ops.lowered.transfer import result_device
 from anfold._core.runtime.arrays import Array, ArrayMeta, empty
 from anfold._core.support.lru import LruCache
 
@@ -19,8 +19,7 @@ def run(op: Op, inputs: Sequence[Array], sizes: Shape = (), overwrite: Sequence[
     key = (op, sizes, overwrite, *[array.meta for array in inputs])
     program = _programs.get(key)
     if program is None:
-        if any(array.meta.on_gpu for array in inputs):
-            check_one_device(op, [(array.type, array.meta.on_gpu) for array in inputs])
+        result_device(op, [(array.type, array.meta.device) for array in inputs])  # refuses a mixture
         graph = build_graph(lambda emit, *terms: emit.apply(op, terms, sizes), tuple(array.type for array in inputs))
         donated = {place: result for result, place in enumerate(overwrite)}
         program = _programs.put(key, compile_graph(graph, [array.meta for array in inputs], donated))

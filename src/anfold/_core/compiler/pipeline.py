@@ -21,7 +21,7 @@ from anfold._core.ir.verifier import verify_graph
 from anfold._core.loops.launches import Plan, Result
 from anfold._core.loops.printer import format_plan
 from anfold._core.loops.verifier import verify_plan
-from anfold._core.ops.lowered.routines import values_on_gpu
+from anfold._core.ops.lowered.transfer import devices_of_values
 from anfold._core.ops.primitives.control import Host
 from anfold._core.passes.fusion.cluster import Refusal, cluster
 from anfold._core.passes.fusion.outline import outline
@@ -39,6 +39,7 @@ from anfold._core.passes.lowering.donate import donate, donate_unstoppable
 from anfold._core.passes.lowering.lower import Target, lower
 from anfold._core.passes.lowering.plan_memory import plan_memory
 from anfold._core.runtime.arrays import ArrayMeta
+from anfold._core.runtime.device import CPU
 from anfold._core.support.collector import collector_paused
 from anfold._core.support.errors import error
 from anfold._core.support.observers import observers
@@ -69,10 +70,10 @@ def compile_graph(
     """
     refusals: list[Refusal] = []
     start, donated = time.perf_counter_ns(), donated or {}
-    layouts, on_gpu = [meta.layout for meta in metas], values_on_gpu(graph, [meta.on_gpu for meta in metas])
-    if on_gpu:
+    layouts, devices = [meta.layout for meta in metas], devices_of_values(graph, [meta.device for meta in metas])
+    if devices:
         planner = functools.partial(make_gpu_plan, graph, layouts, donated)
-        program: Program = CudaProgram(planner, metas, donated, [v in on_gpu for v in graph.outputs], repeated)
+        program: Program = CudaProgram(planner, metas, donated, [devices.get(v, CPU) for v in graph.outputs], repeated)
     else:
         program = Program(make_plan(graph, layouts, donated, refusals), donated, refusals)
     for observer in observers:

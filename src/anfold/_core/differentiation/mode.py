@@ -12,6 +12,7 @@ from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import Value
 from anfold._core.ir.op import Op
 from anfold._core.runtime.arrays import Array
+from anfold._core.runtime.device import CPU, Device
 
 if TYPE_CHECKING:
     from anfold._core.differentiation.tape import Edge, Entry, TapeNode, Tracked
@@ -22,7 +23,7 @@ Payload: TypeAlias = Array | Value  # a tensor's value: real, or a node's result
 class Recorder(Protocol):
     """A trace, as differentiation sees it."""
 
-    def is_on_gpu(self, value: Value) -> bool: ...
+    def device_of(self, value: Value) -> Device: ...
 
     def apply(
         self, op: Op, values: Sequence[Payload], sizes: Shape, edges: Sequence[Edge | None] | None
@@ -55,10 +56,10 @@ class Mode(threading.local):
 mode = Mode()
 
 
-def is_on_gpu(value: Payload) -> bool:
+def device_of(value: Payload) -> Device:
     if isinstance(value, Array):
-        return value.meta.on_gpu
-    return mode.trace is not None and mode.trace.is_on_gpu(value)
+        return value.meta.device
+    return CPU if mode.trace is None else mode.trace.device_of(value)
 
 
 @contextlib.contextmanager

@@ -8,16 +8,17 @@ from typing import Any, TypeAlias, cast
 
 from anfold._core.compiler.eager import copy_as, run
 from anfold._core.differentiation.backward_cache import Key, Plan, plan_for
-from anfold._core.differentiation.mode import Payload, is_on_gpu, mode
+from anfold._core.differentiation.mode import Payload, device_of, mode
 from anfold._core.ir.emitter import Emitter, Term, Use, Zero
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import inline
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import Types
-from anfold._core.ops.lowered.routines import Transfer
+from anfold._core.ops.lowered.transfer import Transfer
 from anfold._core.ops.primitives.arithmetic import present
 from anfold._core.runtime.arrays import Array, meta_of
+from anfold._core.runtime.device import Device, common_device
 from anfold._core.support.errors import MixedDevicesError, Source, error, user_line
 from anfold._core.support.settings import settings
 
@@ -153,7 +154,7 @@ def frozen(value: Payload) -> Payload:
     """`value`, or a copy if another library can write to it."""
     if type(value) is Array and value.buffer.pins:
         layout = value.meta.layout
-        return copy_as(value, meta_of(value.type.dtype, Layout.dense(layout.shape, layout.order()), value.meta.on_gpu))
+        return copy_as(value, meta_of(value.type.dtype, Layout.dense(layout.shape, layout.order()), value.meta.device))
     return value
 
 
@@ -199,8 +200,9 @@ class Tracked(Term):
         self.value = value
         self.edge = edge
 
-    def placed(self, on_gpu: bool) -> Tracked:
-        return self if is_on_gpu(self.value) == on_gpu else eager.emit(Transfer(on_gpu), [self])[0]
+    def placed(self, device: Device) -> Tracked:
+        source = device_of(self.value)
+        return self if source is device else eager.emit(Transfer(device, source), [self])[0]
 
 
 class EagerEmitter(Emitter):
@@ -211,7 +213,8 @@ class EagerEmitter(Emitter):
         try:
             results, entry = apply(op, [term.value for term in tracked], sizes, [term.edge for term in tracked])
         except MixedDevicesError:  # what a rule makes from nothing, such as zeros, starts on the CPU
-            return self.emit(op, [term.placed(True) for term in tracked], sizes)
+            device = common_device([device_of(term.value) for term in tracked])
+            return self.emit(op, [term.placed(device) for term in tracked], sizes)
         return [Tracked(result, edge_of(entry, index)) for index, result in enumerate(results)]
 
 

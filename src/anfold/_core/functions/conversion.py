@@ -15,8 +15,8 @@ from anfold._core.tensor.devices import (
     MemoryFormat,
     arranged,
     contiguous_format,
-    is_gpu,
     preserve_format,
+    resolve_device,
 )
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor, apply
@@ -60,7 +60,7 @@ def to(
             raise refuse(f"expected only non_blocking and copy after the device and dtype, got {rest}", TypeError)
         copy = rest[1] if len(rest) == 2 else copy
     dtype = dtype_of(dtype, input._dtype)
-    if device is not None and (there := input._placed(is_gpu(device))) is not input:
+    if device is not None and (there := input._placed(resolve_device(device))) is not input:
         input, copy = arranged(there, None, input), False
     if dtype is not input._dtype:
         return arranged(apply(Cast(dtype), input), memory_format, input)

@@ -13,6 +13,7 @@ from anfold._core.functions.exchange import values_of
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.layout import Ints, Layout
 from anfold._core.runtime.arrays import copy_from_numpy
+from anfold._core.runtime.device import CUDA
 from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.storage import Storage
@@ -53,7 +54,7 @@ def rebuild(cls: type[T], dtype: DType, shape: Ints, elements: bytes, requires_g
 
 def rebuild_on_gpu(cls: type[T], dtype: DType, shape: Ints, elements: bytes, requires_grad: bool) -> T:
     """As `rebuild`, and as lasting."""
-    return cls._alias(rebuild(cls, dtype, shape, elements, False)._placed(True)).requires_grad_(requires_grad)
+    return cls._alias(rebuild(cls, dtype, shape, elements, False)._placed(CUDA)).requires_grad_(requires_grad)
 
 
 def rebuild_in_order(order: Ints, build: Callable[..., T], *arguments: Any) -> T:
@@ -65,7 +66,7 @@ def rebuild_in_order(order: Ints, build: Callable[..., T], *arguments: Any) -> T
 
 def reduce(x: Tensor) -> tuple[Any, ...]:
     arguments = type(x), x._dtype, x._shape, values_of(x, "pickle").tobytes(), x.requires_grad
-    build, order = rebuild_on_gpu if x._on_gpu else rebuild, tuple(x._logical_layout().order())
+    build, order = rebuild_on_gpu if x._device is CUDA else rebuild, tuple(x._logical_layout().order())
     if Layout.dense(x._shape, order).is_row_major():
         return build, arguments, user_attributes(x) or None
     return rebuild_in_order, (order, build, *arguments), user_attributes(x) or None

@@ -19,11 +19,12 @@ from anfold._core.ir.layout import Ints
 from anfold._core.ops.primitives.arithmetic import Copy
 from anfold._core.ops.primitives.movement import Stack
 from anfold._core.runtime.arrays import copy_from_numpy
+from anfold._core.runtime.device import CPU
 from anfold._core.support.settings import MAX_RANK
 from anfold._core.tensor import devices
 from anfold._core.tensor.arguments import Dims, dtype_of, integer, refuse, shape_of
 from anfold._core.tensor.building import filled, fresh, iota
-from anfold._core.tensor.devices import GPU, DeviceLike, MemoryFormat, arranged, is_gpu
+from anfold._core.tensor.devices import DeviceLike, MemoryFormat, arranged, public_device, resolve_device
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor, apply
 from anfold._core.tensor.host_scalars import HostScalar
@@ -57,7 +58,7 @@ def created(
 ) -> Tensor:
     """The tensor that `make` gives for the chosen dtype, once the options are found good."""
     dtype = dtype_of(dtype, default)
-    on_gpu = is_gpu(device)
+    place = resolve_device(device)
     if layout is not None and layout is not devices.strided:
         raise refuse(f"layout must be anfold.strided, got {layout!r}", TypeError)
     if pin_memory:
@@ -66,7 +67,7 @@ def created(
         raise refuse(f"only tensors of a floating-point dtype can require gradients, got {dtype.name}")
     result = make(dtype)
     if device is not None:
-        result = result._placed(on_gpu)
+        result = result._placed(place)
     if requires_grad:
         result._become_leaf()
     return result
@@ -74,7 +75,11 @@ def created(
 
 def like(input: Tensor, options: Options) -> Options:
     """The options, with the device of `input` unless they name one."""
-    return options | {"device": GPU} if options.get("device") is None and input._on_gpu else options
+    return (
+        options
+        if options.get("device") is not None or input._device is CPU
+        else options | {"device": public_device(input._device)}
+    )
 
 
 def _members(data: Any) -> list[Any]:
@@ -159,8 +164,8 @@ def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike | None =
 
 def _full(shape: Ints, value: Operand, default: DType, options: Options) -> Tensor:
     number = Tensor._alias(value) if isinstance(value, Tensor) else value
-    on_gpu = is_gpu(options.get("device"))
-    return created(lambda dtype: filled(element(number, dtype)._placed(on_gpu), shape), default, **options)
+    place = resolve_device(options.get("device"))
+    return created(lambda dtype: filled(element(number, dtype)._placed(place), shape), default, **options)
 
 
 @public
@@ -270,7 +275,7 @@ def _evenly_spaced(start: Operand, end: Operand, steps: int, whole_ends: bool = 
     first, last = (Tensor._alias(element(value, dtypes.float64)) for value in (start, end))
     if whole_ends:
         first, last = first.trunc(), last.trunc()
-    places = convert(iota(steps, first if first._on_gpu else last), dtypes.float64)
+    places = convert(iota(steps, last if first._device is CPU else first), dtypes.float64)
     step = (last - first) / max(steps - 1, 1)
     return (first + step * places).where(places < max(steps // 2, 1), last - step * (steps - 1 - places))
 

@@ -16,9 +16,10 @@ from anfold._core.ir import dtypes
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.layout import Layout
 from anfold._core.runtime.arrays import Array, as_numpy, copy_from_numpy, meta_of, on_host, share_numpy
+from anfold._core.runtime.device import CPU, CUDA, Device
 from anfold._core.support.errors import error
 from anfold._core.tensor.arguments import refuse
-from anfold._core.tensor.devices import DeviceLike, is_gpu
+from anfold._core.tensor.devices import DeviceLike, resolve_device
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.storage import Storage, steps_between
@@ -85,7 +86,7 @@ def _settled(x: Tensor, op: str) -> Array:
     if not storage.value.buffer.pins:
         dtype, shape = storage.value.type.dtype, storage.value.meta.layout.shape
         layout = x._layout if x._view is None else steps_between(None, x._view)[0].source
-        meta = meta_of(dtype, Layout.dense(shape, layout.order() if layout else None), x._on_gpu)
+        meta = meta_of(dtype, Layout.dense(shape, layout.order() if layout else None), x._device)
         if storage.value.meta is not meta or not storage.is_sole_owner():
             storage.value = copy_as(storage.value, meta)
             storage.version += 1
@@ -98,16 +99,16 @@ def _shared(x: Tensor, op: str, kind: type[Exception] = RuntimeError) -> NDArray
     if x._grad_edge() is not None and mode.grad and mode.trace is None:
         raise error(kind, op, f"can't call {op}() on a tensor that requires grad. Use tensor.detach().{op}() instead")
     array = _settled(x, op)
-    if array.meta.on_gpu:  # NumPy only describes the memory for a capsule, and never reads it
+    if array.meta.device is not CPU:  # NumPy only describes the memory for a capsule, and never reads it
         array = Array(array.buffer, array.offset, meta_of(array.type.dtype, array.meta.layout))
     return as_numpy(array, pin=True)
 
 
 def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
     """A NumPy array on the same memory. bfloat16 becomes the type of that name in `ml_dtypes`."""
-    if input._on_gpu and not force:
-        raise error(TypeError, "numpy", "can't convert a tensor on cuda to NumPy. Use Tensor.cpu() first")
-    return _shared(Tensor._alias(input)._placed(False) if force else input, "numpy")
+    if input._device is not CPU and not force:
+        raise error(TypeError, "numpy", f"can't convert a tensor on {input._device} to NumPy. Use Tensor.cpu() first")
+    return _shared(Tensor._alias(input)._placed(CPU) if force else input, "numpy")
 
 
 def data_ptr(input: Tensor) -> int:
@@ -128,7 +129,7 @@ def can_share(array: NDArray[Any]) -> bool:
     return whole and array.dtype.isnative and array.flags.aligned
 
 
-def _on_memory_of(array: NDArray[Any], writable: bool, on_gpu: bool = False) -> Tensor:
+def _on_memory_of(array: NDArray[Any], writable: bool, place: Device = CPU) -> Tensor:
     dtype_of_array(array)
     if not can_share(array):
         raise refuse(
@@ -136,9 +137,9 @@ def _on_memory_of(array: NDArray[Any], writable: bool, on_gpu: bool = False) -> 
             "Copy it with anfold.tensor",
             ValueError,
         )
-    if not array.size or not (writable or on_gpu):
-        return Tensor._wrap(copy_from_numpy(array))._placed(on_gpu)
-    tensor, value = object.__new__(Tensor), share_numpy(array, on_gpu)
+    if not array.size or (place is CPU and not writable):
+        return Tensor._wrap(copy_from_numpy(array))._placed(place)
+    tensor, value = object.__new__(Tensor), share_numpy(array, place)
     if not writable:
         return Tensor._wrap(value)  # which copies
     tensor._storage, tensor._type, tensor._edge = Storage(value), value.type, None
@@ -162,8 +163,8 @@ def _description(capsule: object) -> int:
     return int(_capsule_pointer(capsule, name) + DLPACK_TENSOR_OFFSETS[name])
 
 
-def dlpack_device(on_gpu: bool) -> tuple[int, int]:
-    return (DLPACK_CUDA, device_index()) if on_gpu else (DLPACK_CPU, 0)
+def dlpack_device(place: Device) -> tuple[int, int]:
+    return (DLPACK_CPU, 0) if place is CPU else (DLPACK_CUDA, device_index())
 
 
 def _device_of(capsule: object) -> Any:
@@ -189,19 +190,19 @@ def _retype(capsule: object, old: int, new: int) -> bool:
 
 def to_dlpack(input: Tensor, **options: Any) -> object:
     """A DLPack capsule on the same memory. The options are those of the array API's `__dlpack__`."""
-    return _gpu_capsule(input, **options) if input._on_gpu else _capsule(input, **options)
+    return _capsule(input, **options) if input._device is CPU else _gpu_capsule(input, **options)
 
 
 def _gpu_capsule(
     x: Tensor, *, stream: object = None, max_version: object = None, dl_device: Any = None, copy: bool | None = None
 ) -> object:
     """All queued work has ended by the time this returns, so it is ordered before that of any `stream`."""
-    if dl_device is not None and tuple(dl_device) != dlpack_device(True):
+    if dl_device is not None and tuple(dl_device) != dlpack_device(x._device):
         raise error(
             BufferError, "__dlpack__", f"cannot export from {x.device} to the device {dl_device}. Use Tensor.to"
         )
     capsule = _capsule(x.clone() if copy else x, max_version=max_version)
-    _device_of(capsule)[:] = dlpack_device(True)
+    _device_of(capsule)[:] = dlpack_device(x._device)
     gpu().synchronize()
     return capsule
 
@@ -228,7 +229,7 @@ class _Offer:
 @public
 def from_dlpack(ext_tensor: Any, *, device: DeviceLike | None = None, copy: bool | None = None) -> Tensor:
     """A tensor on the memory of another library's array, or of a DLPack capsule."""
-    is_gpu(device)
+    resolve_device(device)
     capsule = ext_tensor
     if hasattr(ext_tensor, "__dlpack__"):
         is_cuda = hasattr(ext_tensor, "__dlpack_device__") and _takes_gpu(*ext_tensor.__dlpack_device__())
@@ -239,15 +240,16 @@ def from_dlpack(ext_tensor: Any, *, device: DeviceLike | None = None, copy: bool
             capsule = ext_tensor.__dlpack__(**order)
     if type(capsule).__name__ != "PyCapsule":
         raise refuse(f"expected an object with __dlpack__ or a capsule, got {type(ext_tensor).__name__}", TypeError)
-    if on_gpu := _takes_gpu(*_device_of(capsule)):
-        _device_of(capsule)[:] = dlpack_device(False)
+    place = CUDA if _takes_gpu(*_device_of(capsule)) else CPU
+    if place is not CPU:
+        _device_of(capsule)[:] = dlpack_device(CPU)
     is_bfloat = _retype(capsule, DLPACK_BFLOAT, DLPACK_UNSIGNED)
     has_flags = _capsule_name(capsule) != b"dltensor"
     array = np.from_dlpack(_Offer(capsule))
     writable = array.flags.writeable or not has_flags
     if copy is False and not writable:
         raise refuse("copy=False cannot be met, since the memory is read-only", ValueError)
-    if copy is False and is_gpu(device, on_gpu) != on_gpu:
+    if copy is False and resolve_device(device, place) is not place:
         raise refuse(f"copy=False cannot be met, since the memory is not on {device}", ValueError)
     array = array.view(dtypes.bfloat16.numpy) if is_bfloat else array
-    return _on_memory_of(array, writable and not copy, on_gpu)._placed(is_gpu(device, on_gpu))
+    return _on_memory_of(array, writable and not copy, place)._placed(resolve_device(device, place))

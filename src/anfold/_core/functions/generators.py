@@ -15,16 +15,17 @@ from anfold._core.ir import dtypes
 from anfold._core.ir.layout import Ints
 from anfold._core.ops.primitives.random import Draw
 from anfold._core.runtime.arrays import Array, copy_from_numpy, moved
+from anfold._core.runtime.device import CPU, CUDA, Device
 from anfold._core.support.errors import error
 from anfold._core.tensor.arguments import integer, refuse
-from anfold._core.tensor.devices import CPU, DeviceLike, device, is_gpu, own_gpu
+from anfold._core.tensor.devices import DeviceLike, device, public_device, resolve_device
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor, apply_all
 from anfold._core.tensor.storage import RandomStorage, drawing
 
 __all__ = ["Generator", "default_generator", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
 
-GPU_STREAM = 1 << 31  # one seed must not give the two devices the same numbers
+DEVICE_STREAM = 1 << 31  # one seed must not give the CPU and another device the same numbers
 STATE_WORD = np.dtype("<i8")
 STATE_BYTES = 3 * STATE_WORD.itemsize  # key, counter and seed
 
@@ -51,34 +52,34 @@ class Generator:
 
     def __init__(self, device: DeviceLike = "cpu") -> None:
         _check_eager("Generator")
-        self._on_gpu = public(is_gpu, "Generator")(device)
+        self._device = public(resolve_device, "Generator")(device)
         self._seed = 0
         self._state = _key_and_counter(_first_state(0))
         self._state._storage = RandomStorage(self._state._read())
 
     @property
     def device(self) -> device:
-        return own_gpu() if self._on_gpu else CPU
+        return public_device(self._device)
 
     def _restore(self, state: bytes, op: str) -> Self:
         _check_eager(op)
         with drawing:
-            if not (self._state._on_gpu and is_inherited()):
+            if self._state._device is CPU or not is_inherited():
                 self._state._assign(_key_and_counter(self._switched(state)), op)
             self._seed = int.from_bytes(state[-8:], "little")
         return self
 
     def _switched(self, state: bytes) -> bytes:
         """To or from this stream's key. A seed or a saved state belongs to no stream, so any rank can take it."""
-        stream = self._stream ^ (GPU_STREAM if self._on_gpu else 0)
+        stream = self._stream ^ (0 if self._device is CPU else DEVICE_STREAM)
         return (int.from_bytes(state[:4], "little") ^ stream).to_bytes(4, "little") + state[4:]
 
     def _current(self) -> Tensor:
-        """The state to draw from. It moves to a GPU only now, so that seeding needs none."""
+        """The state to draw from. It moves to its device only now, so that seeding needs none."""
         storage = self._state._storage
-        if self._on_gpu:
+        if self._device is not CPU:
             with drawing:
-                storage.value = moved(cast("Array", storage.value), True)
+                storage.value = moved(cast("Array", storage.value), self._device)
         return self._state
 
     def _take_stream(self, stream: int) -> None:
@@ -122,36 +123,43 @@ class Generator:
         self._restore(state, "Generator")
 
 
-default_generator, gpu_generator = Generator(), Generator()
-gpu_generator._on_gpu = True
-gpu_generator.manual_seed(default_generator.seed())
+def _unplaced(internal: Device) -> Generator:
+    """A generator that does not take its device yet, so that seeding works where there is none."""
+    generator = Generator()
+    generator._device = internal
+    return generator
 
 
-def default_states(on_gpu: bool) -> list[Tensor]:
-    """The state of the CPU's default generator, and with `on_gpu` that of the GPU's too."""
-    return [default_generator._current(), *([gpu_generator._current()] if on_gpu else [])]
+default_generators = {each: _unplaced(each) for each in (CPU, CUDA)}
+default_generator = default_generators[CPU]
 
 
-def draw(op: Draw, shape: Ints, generator: Generator | None, on_gpu: bool) -> Tensor:
+def default_states(device: Device) -> list[Tensor]:
+    """The states of the default generators of the CPU and of `device`."""
+    return [default_generators[each]._current() for each in dict.fromkeys((CPU, device))]
+
+
+def draw(op: Draw, shape: Ints, generator: Generator | None, device: Device) -> Tensor:
     """The next numbers of a generator, by default that of the device which they are for."""
     if generator is None:
-        generator = gpu_generator if on_gpu else default_generator
+        generator = default_generators[device]
     elif not isinstance(generator, Generator):
         raise refuse(f"generator must be an anfold.Generator, got {type(generator).__name__}", TypeError)
     with drawing:
         numbers, state = apply_all(op, generator._current(), sizes=shape)
         generator._state._assign(state, op.name)
-    return numbers._placed(on_gpu)
+    return numbers._placed(device)
 
 
 def manual_seed(seed: int) -> Generator:
     """Seed the default generator of each device."""
-    gpu_generator.manual_seed(int(seed))
-    return default_generator.manual_seed(int(seed))
+    for generator in default_generators.values():
+        generator.manual_seed(int(seed))
+    return default_generator
 
 
 def seed() -> int:
-    return gpu_generator.manual_seed(default_generator.seed()).initial_seed()
+    return manual_seed(secrets.randbits(64)).initial_seed()
 
 
 def initial_seed() -> int:
@@ -164,3 +172,6 @@ def get_rng_state() -> Tensor:
 
 def set_rng_state(new_state: Tensor) -> None:
     default_generator.set_state(new_state)
+
+
+seed()

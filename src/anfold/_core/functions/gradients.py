@@ -74,7 +74,7 @@ class GradientMethods:
                 raise error(TypeError, "grad", f"expected a tensor or None, got {type(gradient).__name__}")
             if gradient._type != self._type:
                 raise error(RuntimeError, "grad", f"cannot give {self._type} a gradient of {gradient._type}")
-            if gradient._on_gpu != self._on_gpu:
+            if gradient._device is not self._device:
                 raise error(RuntimeError, "grad", f"a tensor on {self.device} got a gradient on {gradient.device}")
             if gradient is self:
                 raise error(RuntimeError, "grad", "a tensor cannot be its own gradient")

@@ -19,6 +19,7 @@ from anfold._core.functions.in_place_methods import InPlaceMethods as InPlace
 from anfold._core.functions.operators import direct, forward, reflected
 from anfold._core.functions.properties import Size
 from anfold._core.ir.dtypes import DType
+from anfold._core.runtime.device import CPU, CUDA
 from anfold._core.support.errors import error
 from anfold._core.tensor import devices
 from anfold._core.tensor.handle import Tensor as Tensor
@@ -38,15 +39,15 @@ class Methods(Functions, InPlace, GradientMethods):
 
     @property
     def device(self: Tensor) -> devices.device:
-        return devices.own_gpu() if self._on_gpu else devices.CPU
+        return devices.public_device(self._device)
 
     @property
     def is_cuda(self: Tensor) -> bool:
-        return self._on_gpu
+        return self._device is CUDA
 
     @property
     def is_cpu(self: Tensor) -> bool:
-        return not self._on_gpu
+        return self._device is CPU
 
     def get_device(self: Tensor) -> int:
         return -1 if self.device.index is None else self.device.index
@@ -176,7 +177,7 @@ class Methods(Functions, InPlace, GradientMethods):
     __dlpack__ = exchange.to_dlpack
 
     def __dlpack_device__(self: Tensor) -> tuple[int, int]:
-        return exchange.dlpack_device(self._on_gpu)
+        return exchange.dlpack_device(self._device)
 
     def __array__(self: Tensor, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(exchange.numpy(self), dtype, copy=copy)

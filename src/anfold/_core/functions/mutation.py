@@ -26,7 +26,7 @@ def overwrite(target: Tensor, source: Tensor, op: str) -> Tensor:
     if not source._shape and (repeated := target._repeated_axes()):  # all twins get one value, so one of each will do
         overwrite(view(Slice(tuple(repeated), ()), target, (0, 1, 1) * len(repeated)), source, op)
         return target
-    shape, source = target._shape, source._placed(target._on_gpu)
+    shape, source = target._shape, source._placed(target._device)
     if source._shape != shape and joint_shape(source._shape, shape) != shape:
         raise refuse(f"cannot broadcast {list(source._shape)} to the written tensor's {list(shape)}")
     if mode.grad and target._grad_edge() is not None:  # the old elements get a gradient of zero, not none

@@ -14,6 +14,7 @@ from anfold._core.differentiation.mode import mode
 from anfold._core.functions.exchange import item, values_of
 from anfold._core.ir.dtypes import bool_, int64
 from anfold._core.runtime.arrays import Array
+from anfold._core.runtime.device import CPU
 from anfold._core.tensor.arguments import check_choice, integer, refuse
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor
@@ -109,7 +110,7 @@ def describe(x: Tensor, name: str = "tensor") -> str:
         return f"{name}(<traced>, size={x._shape}, dtype={x._dtype})"
     indent, empty = len(name) + 1, 0 in x._shape
     text = f"{name}({'[]' if empty else _elements(x, indent)}"
-    notes = [f"device='{x.device}'"] if x._on_gpu else []
+    notes = [f"device='{x.device}'"] if x._device is not CPU else []
     notes += [f"size={x._shape}"] if empty and len(x._shape) != 1 else []
     if x._dtype is not defaults.dtype and (empty or x._dtype not in (int64, bool_)):
         notes.append(f"dtype={x._dtype}")

@@ -14,9 +14,10 @@ from anfold._core.ir.dtypes import DType, Kind, extremes, float16, float32, floa
 from anfold._core.ir.layout import Ints
 from anfold._core.ops.primitives.random import PRECISION, Draw, Normal, RandomBits, Uniform
 from anfold._core.ops.primitives.reductions import Argsort
+from anfold._core.runtime.device import Device
 from anfold._core.tensor.arguments import Dims, check_floating, check_rank, integer, joint_shape, refuse, shape_of
 from anfold._core.tensor.building import fresh, require, sliced, stretched
-from anfold._core.tensor.devices import MemoryFormat, arranged, is_gpu
+from anfold._core.tensor.devices import MemoryFormat, arranged, resolve_device
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor, apply
 from anfold._core.tensor.promotion import Operand, convert, defaults, result_dtype
@@ -32,12 +33,12 @@ LARGEST_HALF = 65504
 Source: TypeAlias = Callable[[Draw, Ints], Tensor]
 
 
-def _source(generator: Generator | None, on_gpu: bool) -> Source:
-    return lambda op, shape: draw(op, shape, generator, on_gpu)
+def _source(generator: Generator | None, device: Device) -> Source:
+    return lambda op, shape: draw(op, shape, generator, device)
 
 
 def _source_for(generator: Generator | None, options: Options) -> Source:
-    return _source(generator, is_gpu(options.get("device")))
+    return _source(generator, resolve_device(options.get("device")))
 
 
 def _floats(kind: type[Uniform | Normal], shape: Ints, source: Source) -> Callable[[DType], Tensor]:
@@ -209,7 +210,7 @@ def _trials(p: Operand, shape: Ints, source: Source) -> Tensor:
 
 @public
 def bernoulli(input: Tensor, p: float | None = None, *, generator: Generator | None = None) -> Tensor:
-    return convert(_trials(input if p is None else p, input._shape, _source(generator, input._on_gpu)), input._dtype)
+    return convert(_trials(input if p is None else p, input._shape, _source(generator, input._device)), input._dtype)
 
 
 @public
@@ -226,7 +227,7 @@ def multinomial(
     valid = (weights >= 0) & (weights < math.inf) & (weights.sum(-1, keepdim=True) > 0)
     message = "weights must be finite and not negative, with a positive sum in each row"
     weights = require(weights, valid, "multinomial", message)
-    source = _source(generator, input._on_gpu)
+    source = _source(generator, input._device)
     if replacement and count > 1:
         edges = weights.cumsum(-1)
         points = (1 - source(Uniform(float64), (*input._shape[:-1], count))) * edges[..., -1:]
@@ -260,7 +261,7 @@ def uniform_(
         raise refuse(f"expected finite bounds with from <= to, got {low} and {high}")
 
     def make(dtype: DType) -> Tensor:
-        fractions = _floats(Uniform, input._shape, _source(generator, input._on_gpu))(widened(dtype))
+        fractions = _floats(Uniform, input._shape, _source(generator, input._device))(widened(dtype))
         numbers = convert(fractions * (high - low) + low, dtype)
         return numbers.where(numbers != high, low)  # rounding may reach the open end
 
@@ -269,18 +270,18 @@ def uniform_(
 
 @public
 def normal_(input: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None) -> Tensor:
-    return _redrawn(input, lambda dtype: _gaussian(mean, std, input._shape, dtype, _source(generator, input._on_gpu)))
+    return _redrawn(input, lambda dtype: _gaussian(mean, std, input._shape, dtype, _source(generator, input._device)))
 
 
 @public
 def log_normal_(input: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Generator | None = None) -> Tensor:
-    source = _source(generator, input._on_gpu)
+    source = _source(generator, input._device)
     return _redrawn(input, lambda dtype: _gaussian(mean, std, input._shape, widened(dtype), source).exp())
 
 
 @public
 def bernoulli_(input: Tensor, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
-    return _redrawn(input, lambda dtype: _trials(p, input._shape, _source(generator, input._on_gpu)))
+    return _redrawn(input, lambda dtype: _trials(p, input._shape, _source(generator, input._device)))
 
 
 @public
@@ -288,7 +289,7 @@ def exponential_(input: Tensor, lambd: float = 1.0, *, generator: Generator | No
     check_floating(input)
     if not lambd > 0:
         raise refuse(f"expects lambd > 0, got {lambd}")
-    return _redrawn(input, lambda dtype: _exponential(input._shape, _source(generator, input._on_gpu)) / lambd)
+    return _redrawn(input, lambda dtype: _exponential(input._shape, _source(generator, input._device)) / lambd)
 
 
 def _random(
@@ -296,7 +297,7 @@ def _random(
 ) -> Tensor:
     """`random_()`, `random_(to)` or `random_(from, to)`: fill with whole numbers, by default all that fit."""
     end = _whole_numbers(input._dtype)[1] + 1 if to is None else to
-    return _redrawn(input, _integers(low or 0, end, input._shape, _source(generator, input._on_gpu)))
+    return _redrawn(input, _integers(low or 0, end, input._shape, _source(generator, input._device)))
 
 
 @functools.wraps(_random)

@@ -20,6 +20,7 @@ from anfold._core.ir.dtypes import bool_, int64, uint8
 from anfold._core.ir.layout import Ints, inverse_order
 from anfold._core.ops.primitives.indexing import Gather, Scatter
 from anfold._core.ops.primitives.movement import Slice
+from anfold._core.runtime.device import CPU
 from anfold._core.tensor.arguments import check_limits, check_same_dtype, joint_shape, refuse, tensors_of, with_extent
 from anfold._core.tensor.building import at_least_1d, beside, fresh, permuted, repeated, reshaped, stretched
 from anfold._core.tensor.dispatch import public
@@ -123,8 +124,8 @@ def _basic_view(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
     if axes:
         x = view(Slice(tuple(axes), tuple(dropped)), x, tuple(sizes))
     final = (*shape, *old[axis:])
-    if tensors and x._on_gpu:
-        tensors = {axis: index._placed(True) for axis, index in tensors.items()}
+    if tensors and x._device is not CPU:
+        tensors = {axis: index._placed(x._device) for axis, index in tensors.items()}
     return x if final == x._shape else viewed_as(x, check_limits(final)), tensors
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from anfold._core.runtime.device import CPU
 from anfold._core.support.settings import MAX_THREADS, settings
 from anfold._core.tensor.arguments import check_choice, integer, refuse
-from anfold._core.tensor.devices import CPU, DeviceLike, device, is_gpu
+from anfold._core.tensor.devices import DeviceLike, device, public_device, resolve_device
 from anfold._core.tensor.dispatch import public
 
 __all__ = [
@@ -49,10 +50,10 @@ def get_float32_matmul_precision() -> str:
 
 
 def get_default_device() -> device:
-    return CPU
+    return public_device(CPU)
 
 
 @public
 def set_default_device(device: DeviceLike | None) -> None:
-    if is_gpu(device):
+    if resolve_device(device) is not CPU:
         raise refuse("only 'cpu' can be the default. Pass device= or use .to", NotImplementedError)

@@ -8,6 +8,7 @@ from anfold._core.functions.conversion import to
 from anfold._core.functions.creation import from_sizes_or_data
 from anfold._core.ir import dtypes
 from anfold._core.ir.dtypes import DType
+from anfold._core.runtime.device import CPU
 from anfold._core.tensor.arguments import refuse
 from anfold._core.tensor.devices import DeviceLike
 from anfold._core.tensor.dispatch import public
@@ -30,7 +31,7 @@ class TypedTensor(type):
         return from_sizes_or_data(cls.dtype, *args, device=device)
 
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, Tensor) and instance._dtype is cls.dtype and not instance._on_gpu
+        return isinstance(instance, Tensor) and instance._dtype is cls.dtype and instance._device is CPU
 
 
 def _declare(name: str, dtype: DType) -> TypedTensor:
@@ -52,7 +53,8 @@ DoubleTensor = _declare("DoubleTensor", dtypes.float64)
 def _type(input: Tensor, dtype: DType | TypedTensor | str | None = None, non_blocking: bool = False) -> Any:
     """The name of the tensor's type; or the tensor converted to a dtype, one of these classes or such a name."""
     if dtype is None:
-        return f"anfold.{'cuda.' * input._on_gpu}{_by_dtype[input._dtype].__name__}"
+        module = "anfold" if input._device is CPU else f"anfold.{input._device}"
+        return f"{module}.{_by_dtype[input._dtype].__name__}"
     if isinstance(dtype, str):
         named = [each for each in _by_dtype.values() if dtype in (f"anfold.{each.__name__}", f"torch.{each.__name__}")]
         if not named:

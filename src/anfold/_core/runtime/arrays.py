@@ -15,20 +15,21 @@ from anfold._core.backends.cuda.memory import ForeignGpuBuffer, GpuBuffer
 from anfold._core.ir.dtypes import BY_NUMPY, DType
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.types import TensorType
+from anfold._core.runtime.device import CPU, Device
 from anfold._core.runtime.memory import Buffer, ForeignBuffer, allocate
 
 
 class ArrayMeta:
     """A dtype, a shape, strides and a device. Equal metas are one object, which keys caches cheaply. See `meta_of`."""
 
-    __slots__ = ("__weakref__", "dense", "layout", "nbytes", "on_gpu", "type")
+    __slots__ = ("__weakref__", "dense", "device", "layout", "nbytes", "type")
 
-    def __init__(self, dtype: DType, layout: Layout, on_gpu: bool) -> None:
+    def __init__(self, dtype: DType, layout: Layout, device: Device) -> None:
         self.type = TensorType(dtype, layout.shape)
         self.layout = layout
         self.nbytes = layout.size * dtype.itemsize
         self.dense = layout.is_dense()
-        self.on_gpu = on_gpu
+        self.device = device
 
     def byte_span(self) -> tuple[int, int]:
         """Where the elements begin and end, counted from the first."""
@@ -36,13 +37,13 @@ class ArrayMeta:
         return low * self.type.dtype.itemsize, high * self.type.dtype.itemsize
 
 
-_metas: weakref.WeakValueDictionary[tuple[DType, Layout, bool], ArrayMeta] = weakref.WeakValueDictionary()
+_metas: weakref.WeakValueDictionary[tuple[DType, Layout, Device], ArrayMeta] = weakref.WeakValueDictionary()
 
 
-def meta_of(dtype: DType, layout: Layout, on_gpu: bool = False) -> ArrayMeta:
+def meta_of(dtype: DType, layout: Layout, device: Device = CPU) -> ArrayMeta:
     """The meta of `layout`, whose offset is dropped, as are the strides that never move."""
     strides = tuple([stride if extent > 1 else 0 for extent, stride in zip(layout.shape, layout.strides)])
-    key = (dtype, Layout(layout.shape, strides), on_gpu)
+    key = (dtype, Layout(layout.shape, strides), device)
     return _metas.get(key) or _metas.setdefault(key, ArrayMeta(*key))
 
 
@@ -64,22 +65,22 @@ class Array:
 
 def empty(meta: ArrayMeta) -> Array:
     """A new array of a dense meta, for the caller to fill."""
-    return Array(GpuBuffer(meta.nbytes) if meta.on_gpu else allocate(meta.nbytes), 0, meta)
+    return Array(GpuBuffer(meta.nbytes) if meta.device is not CPU else allocate(meta.nbytes), 0, meta)
 
 
-def moved(array: Array, on_gpu: bool) -> Array:
+def moved(array: Array, device: Device) -> Array:
     """The same elements at the same strides on a device. Moving to the CPU raises any check that has failed."""
     meta = array.meta
-    if meta.on_gpu == on_gpu:
+    if meta.device is device:
         return array
-    (low, high), device = meta.byte_span(), gpu()
-    buffer = GpuBuffer(high - low) if on_gpu else allocate(high - low)
-    device.copy(buffer.address, array.address + low, high - low, on_gpu, not on_gpu)
-    if not on_gpu:
-        device.synchronize()
+    (low, high), inward = meta.byte_span(), device is not CPU
+    buffer = GpuBuffer(high - low) if inward else allocate(high - low)
+    gpu().copy(buffer.address, array.address + low, high - low, inward, not inward)
+    if not inward:
+        gpu().synchronize()
     elif array.buffer.pins:  # another library's memory may be page-locked, and is then read only later
-        device.wait()
-    return Array(buffer, -low, meta_of(meta.type.dtype, meta.layout, on_gpu))
+        gpu().wait()
+    return Array(buffer, -low, meta_of(meta.type.dtype, meta.layout, device))
 
 
 def copy_from_numpy(source: NDArray[Any]) -> Array:
@@ -88,11 +89,11 @@ def copy_from_numpy(source: NDArray[Any]) -> Array:
     return array
 
 
-def share_numpy(source: NDArray[Any], on_gpu: bool = False) -> Array:
+def share_numpy(source: NDArray[Any], device: Device = CPU) -> Array:
     """An array on the memory of `source`, whose strides are whole elements."""
     layout = Layout(source.shape, tuple(stride // source.itemsize for stride in source.strides))
-    buffer = (ForeignGpuBuffer if on_gpu else ForeignBuffer)(source, source.ctypes.data, source.nbytes)
-    return Array(buffer, 0, meta_of(BY_NUMPY[source.dtype], layout, on_gpu))
+    buffer = (ForeignGpuBuffer if device is not CPU else ForeignBuffer)(source, source.ctypes.data, source.nbytes)
+    return Array(buffer, 0, meta_of(BY_NUMPY[source.dtype], layout, device))
 
 
 class _Export:
@@ -121,13 +122,13 @@ class _PinningExport(_Export):
 
 def as_numpy(array: Array, pin: bool = False) -> NDArray[Any]:
     """A NumPy view of the elements. With `pin`, the buffer stays pinned for as long as the view lives."""
-    assert not array.meta.on_gpu
+    assert array.meta.device is CPU
     return np.asarray((_PinningExport if pin else _Export)(array)).view(array.type.dtype.numpy)
 
 
 def on_host(array: Array) -> NDArray[Any]:
     """The elements of an array on either device, to be read."""
-    return as_numpy(moved(array, False))
+    return as_numpy(moved(array, CPU))
 
 
 class Holder:
@@ -146,8 +147,8 @@ class Holder:
     def claim(self) -> None:
         """Become the sole owner without moving: whoever else holds the unpinned array gets a copy."""
         old = self.value
-        theirs, mine = old.buffer, (GpuBuffer if old.meta.on_gpu else allocate)(old.buffer.nbytes)
-        (gpu().copy if old.meta.on_gpu else ctypes.memmove)(mine.address, theirs.address, theirs.nbytes)
+        theirs, mine = old.buffer, (GpuBuffer if old.meta.device is not CPU else allocate)(old.buffer.nbytes)
+        (gpu().copy if old.meta.device is not CPU else ctypes.memmove)(mine.address, theirs.address, theirs.nbytes)
         mine.block, mine.address, theirs.block, theirs.address = theirs.block, theirs.address, mine.block, mine.address
         mine.capacity, theirs.capacity = theirs.capacity, mine.capacity
         self.value = Array(mine, old.offset, old.meta)

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from anfold._core.differentiation.mode import Autocast, autocast_mode, mode
 from anfold._core.ir.dtypes import HALVES, DType, float32
 from anfold._core.ops.primitives.arithmetic import Cast
+from anfold._core.runtime.device import Device, common_device
 from anfold._core.tensor.handle import Tensor, apply
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -22,10 +23,23 @@ _FULL_ON_GPU = """acos asin cosh cosine_similarity cumprod cumsum dist erfinv ex
     rsqrt sinh softmax softmin softplus sum tan vector_norm"""
 _WIDEST_ON_GPU = "addcdiv addcmul atan2 bilinear cross dot index_put scatter_add vdot"
 
-# For the CPU and for the GPU: the functions that run in the autocast dtype, in float32, and in their widest operand's.
-_LOWERED = (frozenset(_PRODUCTS.split()), frozenset(f"{_PRODUCTS} addmv addr mv".split()))
-_FULL = (frozenset(f"{_LOSSES} {_FULL_ON_CPU}".split()), frozenset(f"{_LOSSES} {_FULL_ON_GPU}".split()))
-_WIDEST = (frozenset({"index_copy"}), frozenset(_WIDEST_ON_GPU.split()))
+
+class _Lists(NamedTuple):
+    """The functions that run in the autocast dtype, in float32, and in their widest operand's dtype."""
+
+    lowered: frozenset[str]
+    full: frozenset[str]
+    widest: frozenset[str]
+
+
+def _lists(*names: str) -> _Lists:
+    return _Lists(*(frozenset(each.split()) for each in names))
+
+
+_LISTS = {
+    "cpu": _lists(_PRODUCTS, f"{_LOSSES} {_FULL_ON_CPU}", "index_copy"),
+    "cuda": _lists(f"{_PRODUCTS} addmv addr mv", f"{_LOSSES} {_FULL_ON_GPU}", _WIDEST_ON_GPU),
+}
 _ELIGIBLE = HALVES | {float32}
 
 
@@ -36,11 +50,11 @@ def _eligible(values: Iterable[object]) -> Iterator[Tensor]:
                 yield each
 
 
-def cast_floats(value: Any, dtype: DType, on_gpu: bool) -> Any:
+def cast_floats(value: Any, dtype: DType, device: Device) -> Any:
     """A tensor, or those in a list or tuple, as `dtype` if they are on that device and autocast applies to them."""
     if type(value) in (list, tuple):
-        return type(value)(cast_floats(each, dtype, on_gpu) for each in value)
-    if isinstance(value, Tensor) and value._dtype in _ELIGIBLE - {dtype} and value._on_gpu == on_gpu:
+        return type(value)(cast_floats(each, dtype, device) for each in value)
+    if isinstance(value, Tensor) and value._dtype in _ELIGIBLE - {dtype} and value._device is device:
         return apply(Cast(dtype), value)
     return value
 
@@ -60,15 +74,16 @@ def autocasting(function: F) -> F:
 def call_autocast(state: Autocast, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Call a public function under autocast, which is off inside: how the function is composed must not matter."""
     tensors = list(_eligible([*args, *kwargs.values()]))
-    on_gpu = any(tensor._on_gpu for tensor in tensors)
-    lower, dtype = state[on_gpu], None
+    device = common_device([tensor._device for tensor in tensors])
+    lower, dtype = getattr(state, device.name, None), None
     if lower is not None and kwargs.get("out") is None and kwargs.get("dtype") is None:
-        if name in _LOWERED[on_gpu]:
+        lists = _LISTS[device.name]
+        if name in lists.lowered:
             dtype = lower
-        elif name in _FULL[on_gpu] or (name in _WIDEST[on_gpu] and len({tensor._dtype for tensor in tensors}) > 1):
+        elif name in lists.full or (name in lists.widest and len({tensor._dtype for tensor in tensors}) > 1):
             dtype = float32
     with autocast_mode(None):
         if dtype is not None:
-            args = cast_floats(args, dtype, on_gpu)
-            kwargs = {key: cast_floats(value, dtype, on_gpu) for key, value in kwargs.items()}
+            args = cast_floats(args, dtype, device)
+            kwargs = {key: cast_floats(value, dtype, device) for key, value in kwargs.items()}
         return function(*args, **kwargs)

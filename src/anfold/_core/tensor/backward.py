@@ -11,6 +11,7 @@ from anfold._core.differentiation.mode import grad_mode
 from anfold._core.differentiation.tape import Edge, Leaf, Tracked, eager
 from anfold._core.ir.types import TensorType
 from anfold._core.ops.primitives.arithmetic import Add
+from anfold._core.runtime.device import CPU, Device
 from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor, apply, apply_in_place
 from anfold._core.tensor.storage import current_trace
@@ -75,9 +76,9 @@ def grad(
     gradients: list[Tensor | None] = []
     for place, edge in enumerate(edges):
         if edge in found:
-            gradients.append(tensor_of(found[edge].placed(chosen[place]._on_gpu)))
+            gradients.append(tensor_of(found[edge].placed(chosen[place]._device)))
         elif materialize_grads:
-            gradients.append(filler := zeros(edge[0].types[edge[1]], chosen[place]._on_gpu))
+            gradients.append(filler := zeros(edge[0].types[edge[1]], chosen[place]._device))
             if create_graph:
                 filler._become_leaf()
         elif allow_unused:
@@ -109,12 +110,12 @@ def tensor_of(term: Tracked) -> Tensor:
     return Tensor._wrap(term.value, term.edge)
 
 
-def _full(type: TensorType, number: int, on_gpu: bool) -> Tracked:
-    return cast("Tracked", cast("Tracked", eager.constant(number, type.dtype)).placed(on_gpu).broadcast(type.shape))
+def _full(type: TensorType, number: int, device: Device) -> Tracked:
+    return cast("Tracked", cast("Tracked", eager.constant(number, type.dtype)).placed(device).broadcast(type.shape))
 
 
-def zeros(type: TensorType, on_gpu: bool = False) -> Tensor:
-    return tensor_of(_full(type, 0, on_gpu))
+def zeros(type: TensorType, device: Device = CPU) -> Tensor:
+    return tensor_of(_full(type, 0, device))
 
 
 def get_grad(tensor: Tensor) -> Tensor | None:
@@ -132,7 +133,7 @@ def set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
 def _accumulate(tensor: Tensor, found: Tracked, create_graph: bool) -> None:
     """`tensor.data` may have been set since the forward pass, or since `.grad` was."""
     total = get_grad(tensor)
-    gradient = tensor_of(cast("Tracked", found.cast(tensor._dtype)).placed(tensor._on_gpu))
+    gradient = tensor_of(cast("Tracked", found.cast(tensor._dtype)).placed(tensor._device))
     for stale in (gradient, total):
         if stale is not None and stale._type != tensor._type:
             raise error(RuntimeError, "backward", f"a tensor became {tensor._type}, but its gradient is {stale._type}")
@@ -183,7 +184,7 @@ def _seed(op: str, output: Tensor, seed: object) -> Tracked:
         if output._type.size != 1:
             message = f"grad can be implicitly created only for scalar outputs, got shape {list(output._shape)}"
             raise error(RuntimeError, op, f"{message}. Reduce the output, or pass its gradient")
-        return _full(output._type, 1, output._on_gpu)
+        return _full(output._type, 1, output._device)
     if not isinstance(seed, Tensor):
         raise error(TypeError, op, f"a gradient must be a tensor or None, got {type(seed).__name__}")
     if seed._shape != output._shape:

@@ -14,6 +14,7 @@ from anfold._core.ops.composites.arrangement import Fill
 from anfold._core.ops.primitives.logic import Require
 from anfold._core.ops.primitives.movement import Broadcast, Permute, Reshape, Slice
 from anfold._core.ops.primitives.sources import Iota
+from anfold._core.runtime.device import CPU
 from anfold._core.tensor.arguments import check_limits
 from anfold._core.tensor.handle import Tensor, apply
 from anfold._core.tensor.promotion import constant
@@ -74,8 +75,8 @@ def iota(extent: int, other: Tensor | None, axes_after: int = 0) -> Tensor:
 
 
 def beside(x: Tensor, other: Tensor | None) -> Tensor:
-    """`x` on the GPU if `other` is there."""
-    return x._placed(True) if other is not None and other._on_gpu else x
+    """`x` on the device of `other`, unless that is the CPU."""
+    return x if other is None or other._device is CPU else x._placed(other._device)
 
 
 def require(x: Tensor, condition: Tensor, caller: str, message: str) -> Tensor:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from anfold._core.backends.cuda.driver import device_index, take_device
 from anfold._core.ir.layout import Ints, Layout
+from anfold._core.runtime.device import CPU, CUDA, Device
 from anfold._core.support.errors import error
 from anfold._core.tensor.arguments import integer, refuse
 from anfold._core.tensor.handle import Tensor
@@ -49,29 +50,25 @@ class device:
         return f"device(type={self.type!r}" + (")" if self.index is None else f", index={self.index})")
 
 
-CPU, GPU = device("cpu"), device("cuda")
+def public_device(internal: Device) -> device:
+    """What `Tensor.device` gives: the name, and the index if the device has one."""
+    return _numbered(internal.name, None if internal is CPU else device_index())
 
 
-def own_gpu() -> device:
-    """The GPU with its index."""
-    return _numbered(device_index())
+_numbered = functools.cache(device)
 
 
-@functools.cache
-def _numbered(index: int) -> device:
-    return device("cuda", index)
-
-
-def is_gpu(wanted: DeviceLike | None, default: bool = False) -> bool:
-    """Whether a device, which must be usable, is the GPU. The first that is named becomes this process's."""
+def resolve_device(wanted: DeviceLike | None, default: Device = CPU) -> Device:
+    """The device that an argument names, which must be usable. The first index that is named becomes this process's."""
     if wanted is None:
         return default
-    if wanted is CPU or (chosen := device(wanted)).type == "cpu":
-        return False
+    chosen = wanted if type(wanted) is device else device(wanted)
+    if chosen.type == "cpu":
+        return CPU
     if chosen.type != "cuda":
         raise refuse(f"the device '{chosen}' is not available: tensors can only be on 'cpu' or 'cuda'")
     take_device(chosen.index)
-    return True
+    return CUDA
 
 
 class Named(enum.Enum):

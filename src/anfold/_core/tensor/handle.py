@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 from anfold._core.compiler.eager import copy_into, run
 from anfold._core.differentiation import tape
-from anfold._core.differentiation.mode import Payload, grad_mode, is_on_gpu, mode
+from anfold._core.differentiation.mode import Payload, device_of, grad_mode, mode
 from anfold._core.differentiation.tape import Edge, Leaf, Tracked, edge_of, frozen
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.layout import Ints, Layout
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType
-from anfold._core.ops.lowered.routines import Transfer
+from anfold._core.ops.lowered.transfer import Transfer
 from anfold._core.ops.primitives.movement import Movement, Slice
 from anfold._core.runtime.arrays import Array
+from anfold._core.runtime.device import Device
 from anfold._core.support.errors import error
 from anfold._core.tensor.storage import (
     Step,
@@ -90,15 +91,16 @@ class Tensor(Methods):
         return self._type.dtype
 
     @property
-    def _on_gpu(self) -> bool:
+    def _device(self) -> Device:
         value = self._storage.value
         if mode.trace is not None:
             self._note()
-        return value.meta.on_gpu if type(value) is Array else is_on_gpu(value)
+        return value.meta.device if type(value) is Array else device_of(value)
 
-    def _placed(self, on_gpu: bool) -> Tensor:
+    def _placed(self, device: Device) -> Tensor:
         """This tensor if it is on that device, and else a copy there."""
-        return self if self._on_gpu == on_gpu else apply(Transfer(on_gpu), self)
+        source = self._device
+        return self if source is device else apply(Transfer(device, source), self)
 
     def _logical_layout(self) -> Layout:
         return self._layout or Layout.dense(self._shape)
@@ -309,7 +311,7 @@ def views(op: Op, x: Tensor, sizes: Shape, picks: Sequence[tuple[Movement, Ints]
 def traced_select(x: Tensor, axis: int, place: Tensor) -> Tensor:
     """The view of `x` at a checked place along `axis` that is only known once the trace runs."""
     first, sizes, layout = Slice((axis,), (axis,)), (0, 1, 1), x._logical_layout()
-    step = Step(x._view, first, sizes, layout, place._placed(x._on_gpu)._read())
+    step = Step(x._view, first, sizes, layout, place._placed(x._device)._read())
     seen = look_through(x._tracked(), [step])
     return _new_view(x, step, first.view(layout, sizes), x._storage.read(), seen.value, seen.edge)
 

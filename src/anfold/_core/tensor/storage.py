@@ -97,7 +97,7 @@ class Storage(Holder):
         if old.buffer.pins:
             copy_into(old, cast("Array", frozen(value)))
         else:
-            self.value = moved(cast("Array", frozen(value)), old.meta.on_gpu)
+            self.value = moved(cast("Array", frozen(value)), old.meta.device)
         self.version += 1
 
 

@@ -8,6 +8,7 @@ from anfold._core.differentiation.mode import mode
 from anfold._core.differentiation.tape import Leaf
 from anfold._core.ir.graph import Value
 from anfold._core.ir.layout import Layout
+from anfold._core.runtime.device import CPU
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import defaults
 from anfold._core.tracing.guards import fingerprint, shown, user_attributes
@@ -38,7 +39,7 @@ def take_apart(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
                 (
                     type(leaf),
                     leaf._type,
-                    leaf._on_gpu,
+                    leaf._device,
                     history_kind(leaf),
                     leaf._layout and _strides(leaf._layout),
                     *attributes,
@@ -72,10 +73,9 @@ def difference(old: tuple[Any, ...], new: Arguments) -> str:
         plain = isinstance(leaf, int | float | str | None)
         return f"argument {place} is now {shown(leaf) if plain else f'another {type(leaf).__name__}'}"
     strides = leaf._layout and _strides(leaf._layout)
+    where = "" if leaf._device is CPU else f"on {leaf._device} "
     laid_out = f" and strides {list(strides)}" if strides else ""
-    return (
-        f"argument {place} is now a {leaf._type} {'on cuda ' * leaf._on_gpu}{HISTORIES[history_kind(leaf)]}{laid_out}"
-    )
+    return f"argument {place} is now a {leaf._type} {where}{HISTORIES[history_kind(leaf)]}{laid_out}"
 
 
 def stand_in(tensor: Tensor, value: Value) -> Tensor:

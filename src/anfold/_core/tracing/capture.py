@@ -55,7 +55,7 @@ def _capture(
     trace.watcher.roots += [function, *[leaf for leaf in arguments.leaves if not isinstance(leaf, Tensor)]]
     if isinstance(function, FunctionType | partial):
         trace.watcher.expose(function, "the function")
-    inputs = [trace.new_input(tensor._type, tensor._on_gpu) for tensor in arguments.tensors] if use_stand_ins else []
+    inputs = [trace.new_input(tensor._type, tensor._device) for tensor in arguments.tensors] if use_stand_ins else []
     given = list(map(stand_in, arguments.tensors, inputs)) if use_stand_ins else arguments.tensors
     trace.floor = now()  # the stand-ins' histories are outside
     for tensor in given:

@@ -162,7 +162,7 @@ def _describe(tensors: list[Tensor]) -> list[tuple[Any, ...]]:
     edges = {tensor._grad_edge(): place for place, tensor in enumerate(tensors)}
     return [
         (
-            (type(x), type(x._storage.value), x._storage.value.type, x._on_gpu, x._view, x._layout, history_kind(x)),
+            (type(x), type(x._storage.value), x._storage.value.type, x._device, x._view, x._layout, history_kind(x)),
             (handles[id(x)], handles.get(id(x._base)), storages[x._storage], edges[x._edge]),
         )
         for x in tensors

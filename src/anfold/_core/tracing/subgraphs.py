@@ -15,6 +15,7 @@ from anfold._core.ir.graph import Graph, GraphEmitter, Value
 from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.composites.rerouting import CustomGradient, Reroute
 from anfold._core.ops.primitives.control import StopGradient
+from anfold._core.runtime.device import common_device
 from anfold._core.tensor.backward import zeros
 from anfold._core.tracing.trace import Outer, Trace, recording, refusal
 
@@ -89,7 +90,7 @@ class _Rule:
         self.leaves: list[tuple[Term, Operand]] = []  # for other rules: each carrier, and what to send it
         trace = self.trace
         trace.siblings = siblings
-        self.given = [trace.new_input(type, bool(trace.on_gpu)) for type in types]
+        self.given = [trace.new_input(type, common_device(trace.devices.values())) for type in types]
         with trace.active(), grad_mode(True):
             cut = [trace.apply(StopGradient(), [dout], (), None)[0][0] for dout in self.given]
             self.gradients = backward([Tracked(dout, edge_of(self.stand_in, index)) for index, dout in enumerate(cut)])

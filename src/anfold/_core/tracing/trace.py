@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from anfold._core.differentiation.engine import frontier, leading_to
-from anfold._core.differentiation.mode import Payload, Recorder, autocast_mode, grad_mode, is_on_gpu, mode
+from anfold._core.differentiation.mode import Payload, Recorder, autocast_mode, device_of, grad_mode, mode
 from anfold._core.differentiation.tape import Edge, Entry, Hook, Leaf, TapeNode, Tracked, entry_for, now
 from anfold._core.ir.dtypes import float64
 from anfold._core.ir.extents import Shape
@@ -16,9 +16,10 @@ from anfold._core.ir.graph import GraphEmitter, Node, Value, inferred
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType
-from anfold._core.ops.lowered.routines import Transfer, check_one_device, results_on_gpu
+from anfold._core.ops.lowered.transfer import Transfer, result_device
 from anfold._core.ops.primitives.sources import Constant
 from anfold._core.runtime.arrays import Array, as_numpy
+from anfold._core.runtime.device import CPU, Device
 from anfold._core.support.errors import Source, error, user_line
 from anfold._core.support.interrupts import deliver
 from anfold._core.support.settings import MAX_TRACED_OPS
@@ -80,7 +81,7 @@ class Trace:
         self.script: Script = Script() if parent is None else parent.script
         self.watcher: Watcher = Watcher() if parent is None else parent.watcher
         self.siblings: Container[object] = ()  # the emitters of other parts, whose values it may take as inputs
-        self.on_gpu: set[Value] = set() if parent is None else parent.on_gpu
+        self.devices: dict[Value, Device] = {} if parent is None else parent.devices  # of values not on the CPU
         self._adopted: dict[int, Tensor] = {}
         self._shared: set[Value] = set()  # constants on memory that another library holds
         self._source: Source | None = None
@@ -119,11 +120,10 @@ class Trace:
             deliver()
             emit.source = self._source or user_line()
             operands = [self.own(value) for value in values]
-            if any_on_gpu := not self.on_gpu.isdisjoint(operands):
-                check_one_device(op, [(value.type, value in self.on_gpu) for value in operands])
+            device = result_device(op, [(value.type, self.device_of(value)) for value in operands])
             results = emit.add(op, operands, sizes, inferred(op, operands, sizes))
-            if results_on_gpu(op, any_on_gpu):
-                self.on_gpu.update(results)
+            if device is not CPU:
+                self.devices.update(dict.fromkeys(results, device))
             entry = None if edges is None else entry_for(op, sizes, operands, results, edges)
             if entry is not None:
                 self.entries[emit.nodes[-1]], entry.source = entry, emit.source
@@ -131,13 +131,13 @@ class Trace:
         finally:
             self.watcher.resume(paused)
 
-    def is_on_gpu(self, value: Value) -> bool:
-        return value in self.on_gpu
+    def device_of(self, value: Value) -> Device:
+        return self.devices.get(value, CPU)
 
-    def new_input(self, type: TensorType, on_gpu: bool) -> Value:
+    def new_input(self, type: TensorType, device: Device) -> Value:
         value = self.emit.input(type)
-        if on_gpu:
-            self.on_gpu.add(value)
+        if device is not CPU:
+            self.devices[value] = device
         return value
 
     def own(self, value: Payload | HostScalar) -> Value:
@@ -152,7 +152,7 @@ class Trace:
             raise escaped_error()
         if value.buffer.pins:
             self._shared.add(self._input(value, value.type))
-        elif not value.type.shape and not value.meta.on_gpu:
+        elif not value.type.shape and value.meta.device is CPU:
             return self.apply(Constant(value.type.dtype, as_numpy(value).tobytes()), (), (), None)[0][0]
         return self._input(value, value.type)
 
@@ -160,7 +160,8 @@ class Trace:
         if origin not in self.inputs:
             held = origin.value if isinstance(origin, Storage) else origin
             self.inputs[origin] = self.new_input(
-                type, held.meta.on_gpu if isinstance(held, Array) else held in self.on_gpu
+                type,
+                held.meta.device if isinstance(held, Array) else self.devices.get(held, CPU),  # type: ignore[arg-type]
             )
         return self.inputs[origin]
 
@@ -183,9 +184,9 @@ class Trace:
         return self._input(storage, storage.value.type)
 
     def write(self, storage: Storage, value: Payload) -> None:
-        value, on_gpu = self.own(value), is_on_gpu(storage.value)
-        if (value in self.on_gpu) != on_gpu:
-            (value,), _ = self.apply(Transfer(on_gpu), [value], (), None)
+        value, device = self.own(value), device_of(storage.value)
+        if self.device_of(value) is not device:
+            (value,), _ = self.apply(Transfer(device, self.device_of(value)), [value], (), None)
         if self.is_own(storage):
             if storage.value in self._shared:
                 raise refusal("writing to a tensor made by from_numpy inside the function", "Make it outside")

@@ -39,10 +39,10 @@ def value_and_grad(fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool =
         # The gradient needs a history of its own only if something outside can ask for its gradient in turn.
         nested = mode.grad and bool(frontier(floor, [value._grad_edge()]))
         if value._grad_edge() is None:
-            found = [backward.zeros(x._type, x._on_gpu) for x in inputs]
+            found = [backward.zeros(x._type, x._device) for x in inputs]
         else:
             given = backward.grad(value, inputs, create_graph=nested, allow_unused=True)
-            found = [backward.zeros(x._type, x._on_gpu) if dx is None else dx for x, dx in zip(inputs, given)]
+            found = [backward.zeros(x._type, x._device) if dx is None else dx for x, dx in zip(inputs, given)]
         gradients = unflatten(structure, iter(found))
         result = result if nested else _detached(result, floor)
         return result, gradients[0] if isinstance(argnums, int) else tuple(gradients)

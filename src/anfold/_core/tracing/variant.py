@@ -18,6 +18,7 @@ from anfold._core.ir.dtypes import float64
 from anfold._core.ir.graph import Graph
 from anfold._core.ir.layout import Layout
 from anfold._core.runtime.arrays import Array, ArrayMeta, as_numpy, copy_from_numpy, meta_of
+from anfold._core.runtime.device import CPU
 from anfold._core.support.interrupts import InterruptsHeld
 from anfold._core.support.lru import LruCache
 from anfold._core.tensor.handle import Tensor
@@ -180,8 +181,8 @@ def _refuse_overlap(arrays: Sequence[Array], written: dict[int, Array]) -> None:
 
 def _overlap(first: Array, second: Array) -> bool:
     """For arrays whose spans of addresses do, which may still interleave."""
-    if first.meta.on_gpu or second.meta.on_gpu:
-        return first.meta.on_gpu == second.meta.on_gpu
+    if first.meta.device is not CPU or second.meta.device is not CPU:
+        return first.meta.device is second.meta.device
     return bool(np.shares_memory(as_numpy(first), as_numpy(second)))
 
 
@@ -205,6 +206,6 @@ def _make_writable(storages: list[Storage], count: int) -> list[tuple[Array, int
             continue
         storage.value = copy_as(
             array,
-            meta_of(array.type.dtype, Layout.dense(array.type.shape, array.meta.layout.order()), array.meta.on_gpu),
+            meta_of(array.type.dtype, Layout.dense(array.type.shape, array.meta.layout.order()), array.meta.device),
         )
     return pinned

@@ -12,6 +12,7 @@ from anfold._core.backends.cuda.steps import Recording, Steps
 from anfold._core.loops.launches import Launch, Plan
 from anfold._core.passes.fusion.cluster import Refusal
 from anfold._core.runtime.arrays import Array, ArrayMeta, meta_of, moved
+from anfold._core.runtime.device import CPU, CUDA, Device
 from anfold._core.support.observers import observers
 from anfold._core.support.settings import GpuFlags, settings
 
@@ -35,11 +36,11 @@ class CudaProgram(Program):
         make_plan: Callable[[GpuFlags, list[Refusal]], Plan],
         metas: Sequence[ArrayMeta],
         donated: Mapping[int, int],
-        results_on_gpu: Sequence[bool],
+        result_devices: Sequence[Device],
         repeated: bool,
     ) -> None:
         self._make_plan, self._metas, self._donated = make_plan, metas, donated
-        self._results_on_gpu, self._repeated = results_on_gpu, repeated
+        self._result_devices, self._repeated = result_devices, repeated
         with lock:
             self._build()
 
@@ -58,12 +59,12 @@ class CudaProgram(Program):
         self._spans = [meta.byte_span() for meta in self._metas] + [
             (0, allocation.nbytes) for allocation in plan.outputs
         ]
-        self._on_host = {slot for slot, meta in enumerate(self._metas) if not meta.on_gpu}
+        self._on_host = {slot for slot, meta in enumerate(self._metas) if meta.device is CPU}
         self._always_staged = self._on_host.union(range(count, len(self._spans)) if self._replays else ())
         self._results = [
-            (allocation.slot, layout.offset * allocation.dtype.itemsize, meta_of(allocation.dtype, layout, on_gpu))
+            (allocation.slot, layout.offset * allocation.dtype.itemsize, meta_of(allocation.dtype, layout, device))
             for allocation, layout in plan.results
-            for on_gpu in [allocation.slot not in self._on_host]
+            for device in [CPU if allocation.slot in self._on_host else CUDA]
         ]
         self._moves: collections.Counter[int] = collections.Counter()
         self._last_addresses: list[int] | None = None
@@ -85,7 +86,7 @@ class CudaProgram(Program):
             starts = [(array.buffer, array.offset) for array in inputs] + [(buffer, 0) for buffer in buffers]
             results = [Array(starts[slot][0], starts[slot][1] + at, meta) for slot, at, meta in self._results]  # type: ignore[index]
         kept = {output: inputs[place] for place, output in self._donated.items()}
-        return [kept.get(n) or moved(array, self._results_on_gpu[n]) for n, array in enumerate(results)]
+        return [kept.get(n) or moved(array, self._result_devices[n]) for n, array in enumerate(results)]
 
     def confirm(self) -> None:
         """Raise now if the last call failed. For a caller who is about to write its results into existing tensors."""
@@ -105,8 +106,8 @@ class CudaProgram(Program):
         for slot in staged:
             if slot < count:
                 low, high = self._spans[slot]
-                source, on_gpu = addresses[slot] + low, slot not in self._on_host
-                device.copy(bases[FIRST_BUFFER + slot] + low, source, high - low, from_gpu=on_gpu)
+                source, resident = addresses[slot] + low, slot not in self._on_host
+                device.copy(bases[FIRST_BUFFER + slot] + low, source, high - low, from_gpu=resident)
         if self._may_fail:
             device.may_have_failed = True
             if self._donated:
@@ -122,8 +123,8 @@ class CudaProgram(Program):
         for slot in staged:
             if slot >= count or slot in self._donated:
                 low, high = self._spans[slot]
-                target, on_gpu = addresses[slot] + low, slot not in self._on_host
-                device.copy(target, bases[FIRST_BUFFER + slot] + low, high - low, to_gpu=on_gpu)
+                target, resident = addresses[slot] + low, slot not in self._on_host
+                device.copy(target, bases[FIRST_BUFFER + slot] + low, high - low, to_gpu=resident)
         if not self._on_host.isdisjoint(self._donated):
             device.synchronize()  # what reached the host can be read without another chance to raise
 
