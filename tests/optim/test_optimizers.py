@@ -76,7 +76,10 @@ def test_other_dtypes(dtype, tolerance):
         optimizer = fw.optim.AdamW(weights, lr=0.1)
         for target in (0.5, 1.0):
             training_step(weights, optimizer)(target)
-        return [weights, optimizer.state_dict()["state"]]
+        state = optimizer.state_dict()["state"]
+        if fw is torch and dtype == "bfloat16":  # ours is float32
+            state = {n: {name: slot.float() for name, slot in slots.items()} for n, slots in state.items()}
+        return [weights, state]
 
     assert_same(run(anfold), run(torch), tolerance)
 

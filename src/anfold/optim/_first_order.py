@@ -2,6 +2,9 @@
 
 `foreach`, `fused` and `capturable` choose between implementations in PyTorch. Here every update is fused and can be
 compiled, so any value of them is already satisfied.
+
+The slots of a half-precision parameter are float32: in float16 the square of a gradient of 1e-4 is zero, and in
+bfloat16 a running average that keeps 0.999 of itself never moves.
 """
 
 from __future__ import annotations
@@ -10,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from anfold._core.differentiation.mode import grad_mode
-from anfold._core.ir.dtypes import float32, float64
+from anfold._core.ir.dtypes import float32, float64, widened
 from anfold._core.ops.composites.updates import (
     AdagradUpdate,
     AdamUpdate,
@@ -29,6 +32,7 @@ from anfold.optim.optimizer import Optimizer, ParamsT
 Group = dict[str, Any]
 
 _NOT_NEGATIVE = ("lr", "eps", "weight_decay", "momentum", "alpha", "lr_decay", "initial_accumulator_value")
+_SLOTS = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "square_avg", "grad_avg", "sum")
 
 
 class _FirstOrder(Optimizer):
@@ -40,6 +44,16 @@ class _FirstOrder(Optimizer):
             if not defaults.get(key, 0) >= 0:
                 raise error(ValueError, name, f"{key} must not be negative, got {defaults[key]}")
         super().__init__(params, defaults)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Slots that were saved in half precision, as PyTorch saves them, go on in float32."""
+        super().__setstate__(state)
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                slots = self.state.get(parameter, {})
+                for name in _SLOTS:
+                    if isinstance(slot := slots.get(name), Tensor):
+                        slots[name] = convert(slot, widened(slot.dtype))
 
     def _plan(self, group: Group, maximize: bool, decays: bool) -> tuple[OptimizerUpdate, Sequence[Operand]]:
         """The update for a group, and its settings."""
@@ -75,7 +89,7 @@ class _FirstOrder(Optimizer):
             values = {name: self._first_value(name, group, state) for name in names if name not in state}
 
         def make(name: str) -> Tensor:
-            dtype, shape = (float32, ()) if name == "step" else (parameter._dtype, parameter._shape)
+            dtype, shape = (float32, ()) if name == "step" else (widened(parameter._dtype), parameter._shape)
             return repeated(values[name], dtype, shape, parameter)
 
         add_slots(self, parameter, values, make)

@@ -7,6 +7,7 @@ from typing import Any
 
 from anfold._core.differentiation.mode import grad_mode
 from anfold._core.functions import api
+from anfold._core.ir.dtypes import widened
 from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing.protocols import refuse_in_trace
@@ -49,6 +50,12 @@ class LBFGS(Optimizer):
         }
         super().__init__(params, defaults)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A history that was saved in half precision goes on in float32."""
+        super().__setstate__(state)
+        for history in self.state.values():
+            history.update({name: _widen(entry) for name, entry in history.items()})
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
             raise error(ValueError, "LBFGS", "takes only one parameter group")
@@ -72,8 +79,18 @@ class LBFGS(Optimizer):
         return first_loss
 
 
+def _widen(entry: Any) -> Any:
+    if isinstance(entry, list):
+        return [_widen(item) for item in entry]
+    return entry.to(widened(entry.dtype)) if isinstance(entry, Tensor) else entry
+
+
+def _as_vector(tensors: list[Tensor]) -> Tensor:
+    return api.cat(_widen([tensor.reshape(-1) for tensor in tensors]))
+
+
 class _Objective:
-    """The loss as a function of all parameters in one vector."""
+    """The loss as a function of all parameters in one vector, of float32 at least."""
 
     def __init__(self, parameters: list[Tensor], closure: Callable[[], Any]) -> None:
         self.parameters, self.closure = parameters, closure
@@ -84,10 +101,10 @@ class _Objective:
             loss = self.closure()
         self.evaluations += 1
         grads = [api.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
-        return loss, api.cat([grad.reshape(-1) for grad in grads])
+        return loss, _as_vector(grads)
 
     def position(self) -> Tensor:
-        return api.cat([parameter.reshape(-1) for parameter in self.parameters])
+        return _as_vector(self.parameters)
 
     def move_to(self, position: Tensor) -> None:
         for parameter, part in zip(self.parameters, position.split([p.numel() for p in self.parameters])):
