@@ -303,3 +303,22 @@ def test_state_that_the_function_starts_afresh(made):
     before = anfold.stats()["traces"]
     np.testing.assert_allclose(train(anfold, anfold.jit), train(torch, lambda f: f), atol=1e-6)
     assert made != "inside" or anfold.stats()["traces"] == before + 1
+
+
+@pytest.mark.parametrize(
+    ("parameter", "saved", "loaded"),
+    [
+        ("bfloat16", "float32", "float32"),
+        ("float32", "float64", "float64"),
+        ("float32", "bfloat16", "float32"),
+        ("float16", "bfloat16", "float32"),
+        ("float16", "int64", "int64"),
+    ],
+)
+def test_loaded_state_is_never_narrowed(parameter, saved, loaded):
+    weight = anfold.ones(1, dtype=getattr(anfold, parameter), requires_grad=True)
+    optimizer = anfold.optim.SGD([weight], 0.1)
+    master = optimizer.state[weight]["master"] = anfold.tensor([70_000.001], dtype=getattr(anfold, saved))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.state[weight]["master"].dtype is getattr(anfold, loaded)
+    assert optimizer.state[weight]["master"].tolist() == master.tolist()

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
+from anfold._core.functions import api
 from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing.protocols import note_module, note_new_optimizer, optimizer_step, unwatched
@@ -115,7 +116,10 @@ class Optimizer:
         return {"state": {numbers.get(key, key): value for key, value in self.state.items()}, "param_groups": groups}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take on a copy of what `state_dict` returned. Nothing changes if it does not fit."""
+        """Take on a copy of what `state_dict` returned, without loss of precision.
+
+        Nothing changes if it does not fit.
+        """
         saved_groups = copy.deepcopy(state_dict["param_groups"])
         saved_sizes, sizes = ([len(group["params"]) for group in gs] for gs in (saved_groups, self.param_groups))
         if saved_sizes != sizes:
@@ -161,10 +165,14 @@ def _read_members(name: str, params: Any) -> dict[str, list[Any]]:
 
 
 def _copy_for(parameter: Tensor, value: Any, key: object = None) -> Any:
-    """A copy of saved state on the device of `parameter`, with floats other than the step count in its dtype."""
+    """A copy of saved state on the device of `parameter`, with floats other than the step count at least as wide.
+
+    State is never narrowed: a half-precision parameter may have float32 moments, or a float32 master copy.
+    """
     if isinstance(value, Tensor):
-        follows = key != "step" and value.is_floating_point()
-        return value.detach().to(parameter.device, parameter.dtype if follows else value.dtype).clone()
+        widens = key != "step" and value.is_floating_point()
+        dtype = api.promote_types(value.dtype, parameter.dtype) if widens else value.dtype
+        return value.detach().to(parameter.device, dtype).clone()
     if isinstance(value, dict):
         return {name: _copy_for(parameter, entry, name) for name, entry in value.items()}
     if type(value) in (list, tuple):
