@@ -58,7 +58,12 @@ def assert_close(
     check_stride: bool = False,
     msg: str | _abc.Callable[[str], str] | None = None,
 ) -> None:
-    """Assert that tensors, arrays or numbers, or sequences and mappings of them, are close."""
+    """Assert that tensors, arrays or numbers, or sequences and mappings of them, are close.
+
+    Close means `|actual - expected| <= atol + rtol * |expected|`. Give both tolerances, or neither for those of the
+    dtype; integers must then be equal. With `equal_nan`, NaN matches NaN. Shapes must agree, and devices, dtypes and
+    strides as the `check_` flags say. `msg` replaces the message, or is a function from it to a new one.
+    """
     if (rtol is None) != (atol is None):
         raise ValueError("assert_close: give both rtol and atol, or neither")
     for got, want, path in _pairs(actual, expected, ""):

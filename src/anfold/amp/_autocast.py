@@ -17,6 +17,7 @@ _DEFAULTS = Autocast(bfloat16, float16)
 
 
 def is_autocast_available(device_type: str) -> bool:
+    """Whether `autocast` knows `device_type`, as it does "cpu" and "cuda"."""
     return device_type in Autocast._fields
 
 
@@ -29,10 +30,12 @@ def _chosen(state: Autocast | None, device_type: str) -> DType | None:
 
 
 def is_autocast_enabled(device_type: str = "cuda") -> bool:
+    """Whether this thread is inside an enabled `autocast` for `device_type`."""
     return _chosen(mode.autocast, device_type) is not None
 
 
 def get_autocast_dtype(device_type: str) -> DType:
+    """The dtype of the enabled `autocast` for `device_type`, or else the default: bfloat16, or float16 for "cuda"."""
     dtype = _chosen(mode.autocast, device_type) or _chosen(_DEFAULTS, device_type)
     assert dtype is not None
     return dtype
@@ -44,9 +47,11 @@ def _changed(device_type: str, dtype: DType | None) -> Autocast | None:
 
 
 class autocast(contextlib.ContextDecorator):
-    """Inside, products on one kind of device run in `dtype`, and functions that need the range run in float32.
+    """A context or decorator in which products run in half precision, and functions that need the range in float32.
 
-    `cache_enabled` is a hint: `jit` casts each weight once, and eager mode casts it at each use.
+    It applies to tensors on `device_type`, "cpu" or "cuda". `dtype` is bfloat16 or float16, and defaults to
+    `get_autocast_dtype(device_type)`. `enabled=False` suspends an outer autocast. `cache_enabled` changes nothing:
+    `jit` casts each weight once, and eager mode casts it at each use.
     """
 
     def __init__(
@@ -72,7 +77,10 @@ class autocast(contextlib.ContextDecorator):
 
 
 def custom_fwd(fwd: Callable[..., Any] | None = None, *, device_type: str, cast_inputs: DType | None = None) -> Any:
-    """For a `Function`'s forward. Under autocast, `cast_inputs` converts its floats and runs it with autocast off."""
+    """Decorates a `Function`'s forward, to note the autocast state of `device_type` for `custom_bwd`.
+
+    Under autocast, `cast_inputs` converts the floating-point arguments to that dtype, and turns autocast off inside.
+    """
     if fwd is None:
         return functools.partial(custom_fwd, device_type=device_type, cast_inputs=cast_inputs)
 
@@ -88,7 +96,7 @@ def custom_fwd(fwd: Callable[..., Any] | None = None, *, device_type: str, cast_
 
 
 def custom_bwd(bwd: Callable[..., Any] | None = None, *, device_type: str) -> Any:
-    """For a `Function`'s backward: runs it with autocast as its forward had it."""
+    """Decorates a `Function`'s backward, to run it with the autocast state of `device_type` that its forward had."""
     if bwd is None:
         return functools.partial(custom_bwd, device_type=device_type)
 

@@ -14,7 +14,10 @@ def _switch(enabled: bool, check_nan: bool) -> bool:
 
 
 class detect_anomaly:
-    """Inside, a gradient with a NaN is an error that names its op's forward line. Jitted functions run eagerly."""
+    """A context in which a gradient with a NaN is an error that names the line of its op in the forward pass.
+
+    Jitted functions run eagerly inside. `check_nan=False` is not supported.
+    """
 
     def __init__(self, check_nan: bool = True) -> None:
         self._check_nan = check_nan
@@ -27,7 +30,7 @@ class detect_anomaly:
 
 
 class set_detect_anomaly(detect_anomaly):
-    """Switch `detect_anomaly` on or off at once. As a context manager it switches back at the end of the block."""
+    """Switch `detect_anomaly` on or off, by `mode`, at once. As a context it switches back at the end of the block."""
 
     def __init__(self, mode: bool, check_nan: bool = True) -> None:
         self._before = _switch(mode, check_nan)

@@ -30,7 +30,11 @@ def gradcheck(
     rtol: float = 1e-3,
     raise_exception: bool = True,
 ) -> bool:
-    """Compare the whole Jacobian of `func`, for the inputs that require grad, with central differences."""
+    """Whether the gradients of `func(*inputs)` match central differences of step `eps`. Use float64 inputs.
+
+    It compares the whole Jacobian, for each input that requires grad, within `atol + rtol * |numerical|`. A mismatch
+    raises `GradcheckError`, or gives False if not `raise_exception`.
+    """
     arguments = _as_tuple(inputs)
     variables = {place: x for place, x in enumerate(arguments) if _is_followed(x)}
     if not variables:
@@ -63,7 +67,10 @@ def gradgradcheck(
     rtol: float = 1e-3,
     raise_exception: bool = True,
 ) -> bool:
-    """`gradcheck` of the gradient of `func`, as a function of the inputs and of `grad_outputs`."""
+    """Check second derivatives: `gradcheck` of the gradient of `func`, as a function of `inputs` and `grad_outputs`.
+
+    `grad_outputs` are the gradients of the results, and are random by default. `gradcheck` explains the rest.
+    """
     arguments = _as_tuple(inputs)
     if grad_outputs is None:
         draw = np.random.default_rng(0).standard_normal
@@ -113,7 +120,7 @@ def _jacobian(y: Tensor, x: Tensor) -> Matrix:
 def _differences(
     func: Callable[..., Any], arguments: Sequence[Any], x: Tensor, outputs: Sequence[Tensor], eps: float
 ) -> list[Matrix]:
-    """`x` is nudged in place, since `func` may reach it by other ways than its arguments."""
+    """Each output's Jacobian by central differences. `x` is changed in place, as `func` may hold it in a closure."""
 
     def set_to(elements: Matrix) -> None:
         Tensor._alias(x)._assign(_like(x, elements), "gradcheck")

@@ -39,24 +39,29 @@ def _calculate_fan_in_and_fan_out(tensor: Tensor, op: str = "init") -> tuple[int
 
 @grad_mode(False)
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Any = None) -> Tensor:
+    """Fill `tensor` with numbers drawn evenly from [`a`, `b`), by `generator` if there is one."""
     return tensor.uniform_(a, b, generator=generator)
 
 
 @grad_mode(False)
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Any = None) -> Tensor:
+    """Fill `tensor` with normal numbers of this `mean` and standard deviation `std`."""
     return tensor.normal_(mean, std, generator=generator)
 
 
 @grad_mode(False)
 def constant_(tensor: Tensor, val: float) -> Tensor:
+    """Fill `tensor` with the number `val`."""
     return tensor.fill_(val)
 
 
 def ones_(tensor: Tensor) -> Tensor:
+    """Fill `tensor` with ones."""
     return constant_(tensor, 1)
 
 
 def zeros_(tensor: Tensor) -> Tensor:
+    """Fill `tensor` with zeros."""
     return constant_(tensor, 0)
 
 
@@ -64,7 +69,7 @@ def zeros_(tensor: Tensor) -> Tensor:
 def trunc_normal_(
     tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0, generator: Any = None
 ) -> Tensor:
-    """Normal numbers that lie between `a` and `b`, by inverting the distribution function."""
+    """Fill `tensor` from the normal distribution of `mean` and `std`, restricted to the values from `a` to `b`."""
     if a > b:
         raise error(RuntimeError, "trunc_normal_", f"expected a <= b, got {a} and {b}")
     side = -1 if a + b > 2 * mean else 1  # mirrored into the lower tail, where probabilities keep their precision
@@ -75,6 +80,7 @@ def trunc_normal_(
 
 @grad_mode(False)
 def eye_(tensor: Tensor) -> Tensor:
+    """Fill the matrix `tensor` with ones on its diagonal and zeros elsewhere."""
     if tensor.ndim != 2:
         raise error(ValueError, "eye_", f"expected 2 dimensions, got {list(tensor.shape)}")
     return tensor.copy_(api.eye(*tensor.shape, device=tensor.device))
@@ -82,7 +88,7 @@ def eye_(tensor: Tensor) -> Tensor:
 
 @grad_mode(False)
 def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
-    """Filters that pass each group's input channels through unchanged."""
+    """Fill a convolution's weight so that it passes the input channels of each of its `groups` through unchanged."""
     if tensor.ndim not in (3, 4, 5) or tensor.shape[0] % groups:
         raise error(ValueError, "dirac_", f"expected filters for {groups} group(s), got {list(tensor.shape)}")
     outputs, inputs, *window = tensor.shape
@@ -96,11 +102,13 @@ def _xavier_deviation(op: str, tensor: Tensor, gain: float) -> float:
 
 
 def xavier_uniform_(tensor: Tensor, gain: float = 1.0, generator: Any = None) -> Tensor:
+    """Fill a weight of [outputs, inputs, ...] uniformly, with deviation `gain * sqrt(2 / (fan_in + fan_out))`."""
     bound = math.sqrt(3) * _xavier_deviation("xavier_uniform_", tensor, gain)
     return uniform_(tensor, -bound, bound, generator)
 
 
 def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Any = None) -> Tensor:
+    """Fill a weight of [outputs, inputs, ...] normally, with deviation `gain * sqrt(2 / (fan_in + fan_out))`."""
     return normal_(tensor, 0, _xavier_deviation("xavier_normal_", tensor, gain), generator)
 
 
@@ -114,6 +122,7 @@ def _kaiming_deviation(op: str, tensor: Tensor, a: float, mode: str, nonlinearit
 def kaiming_uniform_(
     tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu", generator: Any = None
 ) -> Tensor:
+    """Fill a weight of [outputs, inputs, ...] uniformly, with the deviation that `kaiming_normal_` explains."""
     bound = math.sqrt(3) * _kaiming_deviation("kaiming_uniform_", tensor, a, mode, nonlinearity)
     return uniform_(tensor, -bound, bound, generator)
 
@@ -121,12 +130,20 @@ def kaiming_uniform_(
 def kaiming_normal_(
     tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu", generator: Any = None
 ) -> Tensor:
+    """Fill a weight of [outputs, inputs, ...] normally, with deviation `calculate_gain(nonlinearity, a) / sqrt(fan)`.
+
+    With `mode="fan_in"` the fan is the inputs times the kernel's elements, which preserves the variance of activations.
+    With "fan_out" it is the outputs times those, which preserves the variance of gradients.
+    """
     return normal_(tensor, 0, _kaiming_deviation("kaiming_normal_", tensor, a, mode, nonlinearity), generator)
 
 
 @grad_mode(False)
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Any = None) -> Tensor:
-    """A uniformly random matrix whose rows, or columns if those are fewer, are orthogonal and of length `gain`."""
+    """Fill `tensor` with a random matrix whose rows, or columns if fewer, are orthogonal and of length `gain`.
+
+    All axes after the first count as one.
+    """
     rows, columns = _calculate_fan_in_and_fan_out(tensor, "orthogonal_")[0], tensor.shape[0]
     shape = sorted((rows, columns))
     basis = api.empty(shape, dtype=dtypes.float64, device=tensor.device).normal_(generator=generator)

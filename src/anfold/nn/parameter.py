@@ -20,7 +20,10 @@ def _elements(op: str, data: Tensor | None) -> Tensor:
 
 
 class Parameter(Tensor):
-    """A tensor to be trained. It shares the elements of `data`."""
+    """A tensor to be trained, which a module registers when it is assigned as an attribute.
+
+    It shares the elements of `data`. With `requires_grad=False` it is frozen.
+    """
 
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Self:
         parameter = cls._alias(_elements("Parameter", data))
@@ -41,7 +44,10 @@ class Parameter(Tensor):
 
 
 class Buffer(Tensor):
-    """State that is not trained. It is saved with its module if it is `persistent`."""
+    """State that is not trained, which a module registers when it is assigned as an attribute.
+
+    It shares the elements of `data`, and is part of the module's `state_dict` if it is `persistent`.
+    """
 
     persistent = True
 

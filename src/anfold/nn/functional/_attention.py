@@ -53,9 +53,13 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`softmax(query @ key.mT * scale + attn_mask) @ value`. Only with dropout is the whole score matrix stored.
+    """`softmax(query @ key.mT * scale + attn_mask) @ value`, where `scale` defaults to `1 / sqrt(features)`.
 
-    A bool mask says what may be seen. With `enable_gqa`, consecutive query heads share a head of keys and values.
+    The operands are [..., queries, features], [..., keys, features] and [..., keys, values]. `attn_mask` broadcasts to
+    [..., queries, keys]; a bool mask is True where a key may be seen. With `is_causal`, query i sees keys 0 to i. With
+    `enable_gqa`, consecutive query heads (axis -3) share a head of keys and values.
+
+    `dropout_p` is the rate at which weights are dropped, in any mode. Only then is the whole score matrix stored.
     """
     check_floats(OP, query, key, value)
     check_probability(OP, dropout_p)
@@ -94,7 +98,7 @@ def _attend(batch: Ints, operands: list[Tensor], dropout_p: float, causal: bool,
 
 
 def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
-    """How much each query takes from each key. A query that sees nothing takes nothing."""
+    """The softmax of the masked scores, as [..., queries, keys]. A query whose keys are all masked gets zeros."""
     wide = dtypes.widened(query.dtype)
     scores = (query.to(wide) * scale) @ key.to(wide).transpose(-2, -1)
     if causal:

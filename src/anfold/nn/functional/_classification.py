@@ -77,7 +77,11 @@ def nll_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """The negated log-probability of each target's class."""
+    """Minus the log-probability of the right class, from `input` of [batch, classes, ...] and int64 `target`.
+
+    `weight` has a factor for each class, and targets equal to `ignore_index` count for nothing. `reduction` is "mean",
+    which divides by the total weight of the targets that count, or "sum" or "none".
+    """
     op = "nll_loss"
     reduction, weight = chosen_reduction(op, size_average, reduce, reduction), _class_weights(op, input, weight)
     check_tensors(op, target)
@@ -98,7 +102,13 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """The cross-entropy of logits, whose classes lie along axis one, with class indices or with probabilities."""
+    """The cross-entropy between the softmax of the logits `input`, of [batch, classes, ...], and `target`.
+
+    The target is int64 classes of [batch, ...], or probabilities shaped like the logits. `weight` has a factor for each
+    class, targets equal to `ignore_index` count for nothing, and `label_smoothing` is the share of the target that is
+    spread evenly over all classes. `reduction` is "mean", "sum" or "none". With classes as the target, the mean divides
+    by the total weight of those that count.
+    """
     op = "cross_entropy"
     reduction, weight = chosen_reduction(op, size_average, reduce, reduction), _class_weights(op, input, weight)
     check_tensors(op, target)
@@ -153,7 +163,10 @@ def binary_cross_entropy(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """From probabilities. `binary_cross_entropy_with_logits` is more precise."""
+    """`-weight * (target * log(input) + (1 - target) * log(1 - input))`, for an input of probabilities.
+
+    `reduction` is "mean", "sum" or "none". `binary_cross_entropy_with_logits` is more precise.
+    """
     op = "binary_cross_entropy"
     reduction = chosen_reduction(op, size_average, reduce, reduction)
     _check_binary(op, input, target, weight=weight)
@@ -172,6 +185,11 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: Tensor | None = None,
 ) -> Tensor:
+    """`binary_cross_entropy` of `sigmoid(input)`, computed so that large logits keep their precision.
+
+    `weight` multiplies each element's loss, and `pos_weight` only its term for a positive target. `reduction` is
+    "mean", "sum" or "none".
+    """
     op = "binary_cross_entropy_with_logits"
     reduction = chosen_reduction(op, size_average, reduce, reduction)
     _check_binary(op, input, target, weight=weight, pos_weight=pos_weight)
@@ -189,7 +207,11 @@ def kl_div(
     reduction: str = "mean",
     log_target: bool = False,
 ) -> Tensor:
-    """From log-probabilities. The divergence proper is `reduction="batchmean"`; "mean" also divides by the classes."""
+    """`target * (log(target) - input)`, for an input of log-probabilities. With `log_target`, so is the target.
+
+    `reduction` is "batchmean", which gives the Kullback-Leibler divergence per sample; "mean", which also divides by
+    the number of classes; "sum" or "none".
+    """
     reduction = chosen_reduction("kl_div", size_average, reduce, reduction, (*REDUCTIONS, "batchmean"))
     loss = compare("kl_div", losses.Divergence(reduction.replace("batchmean", "sum"), bool(log_target)), input, target)
     return loss / input.shape[0] if reduction == "batchmean" and input.ndim else loss

@@ -98,7 +98,7 @@ def _convolve_transposed(
 
 
 def transposed_space(sliding: Sliding, positions: Ints, window: Ints) -> Ints:
-    """The least extents along which the window has these numbers of positions."""
+    """The least spatial sizes of an input over which `window` slides to this many `positions`."""
     return tuple(
         (count - 1) * stride + (length - 1) * dilation + 1 - sum(padding)
         for count, length, stride, padding, dilation in zip(positions, window, *sliding)
@@ -115,6 +115,7 @@ def conv1d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
+    """Convolve [batch, in, length] with a `weight` of [out, in / groups, taps]. `conv2d` explains the arguments."""
     return _convolve(1, input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -128,6 +129,13 @@ def conv2d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
+    """Slide filters `weight` of [out, in / groups, rows, columns] over `input` of [batch, in, height, width].
+
+    The filters are not flipped, and `bias` is [out]. The batch axis is optional, and each size is one int or one per
+    spatial axis. The filters move by `stride`, their taps lie `dilation` apart, and the input gains `padding` zeros on
+    both sides ("same" keeps its size, "valid" adds none). With `groups`, the channels form that many separate
+    convolutions. An axis of n elements gives `(n + 2 * padding - dilation * (taps - 1) - 1) // stride + 1`.
+    """
     return _convolve(2, input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -141,6 +149,7 @@ def conv3d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
+    """Convolve [batch, in, depth, height, width] with a `weight` of [out, in / groups, *kernel]. See `conv2d`."""
     return _convolve(3, input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -155,6 +164,7 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Tensor:
+    """The transpose of `conv1d`, with a `weight` of [in, out / groups, taps]. See `conv_transpose2d`."""
     return _convolve_transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
@@ -169,6 +179,12 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Tensor:
+    """The transpose of `conv2d`, with a `weight` of [in, out / groups, rows, columns] and a `bias` of [out].
+
+    `stride`, `padding`, `groups` and `dilation` describe the convolution that is transposed, and `output_padding`
+    lengthens the result at its end. An axis of n elements gives `(n - 1) * stride - 2 * padding + dilation * (taps - 1)
+    + output_padding + 1`.
+    """
     return _convolve_transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
@@ -183,4 +199,5 @@ def conv_transpose3d(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Tensor:
+    """The transpose of `conv3d`, with a `weight` of [in, out / groups, *kernel]. See `conv_transpose2d`."""
     return _convolve_transposed(3, input, weight, bias, stride, padding, output_padding, groups, dilation)

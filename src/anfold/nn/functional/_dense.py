@@ -17,7 +17,7 @@ __all__ = ["bilinear", "cosine_similarity", "embedding", "linear", "normalize", 
 
 @autocasting
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`input @ weight.T + bias`"""
+    """`input @ weight.T + bias`: [..., in] becomes [..., out], with a weight of [out, in] and a bias of [out]."""
     operands = (input, weight) if bias is None else (input, weight, bias)
     check_tensors("linear", *operands)
     if len(weight._shape) == 1:
@@ -31,7 +31,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @autocasting
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`input1 @ weight[k] @ input2 + bias[k]` for each k."""
+    """`input1 @ weight[k] @ input2 + bias[k]` for each k, from [..., m], [..., n] and a weight of [out, m, n]."""
     check_floats("bilinear", input1, input2, weight, bias)
     first, second, sizes = input1._shape, input2._shape, weight._shape
     fits = len(sizes) == 3 and first[:-1] == second[:-1] and sizes[1:] == first[-1:] + second[-1:]
@@ -52,7 +52,12 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    """The rows of `weight` at `input`. Row `padding_idx` gets no gradient; `max_norm` shortens the rows in place."""
+    """The rows of `weight`, of [count, width], at the indices `input`, as [*input.shape, width].
+
+    Row `padding_idx` gets no gradient. With `max_norm`, the rows that are looked up are first scaled, in place, to at
+    most that `norm_type`-norm. `scale_grad_by_freq` divides a row's gradient by the number of its uses. `sparse=True`
+    is not supported.
+    """
     check_tensors("embedding", input, weight)
     if sparse:
         raise error(NotImplementedError, "embedding", "sparse=True is not supported: gradients are always dense")
@@ -82,7 +87,10 @@ def _shorten_rows(weight: Tensor, index: Tensor, max_norm: float, norm_type: flo
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """Without `num_classes` this reads the greatest class, which cannot be done under `jit`."""
+    """int64 classes of [...] as [..., num_classes], with 1 at each class and 0 elsewhere.
+
+    Without `num_classes`, this reads the greatest class from the tensor to find it.
+    """
     check_tensors("one_hot", tensor)
     if tensor.dtype is not dtypes.int64:
         raise error(RuntimeError, "one_hot", f"expected int64 classes, got {tensor.dtype.name}")
@@ -104,6 +112,8 @@ def normalize(input: Tensor, p: float = 2.0, dim: int | tuple[int, ...] = 1, eps
 
 @composed
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """The cosine of the angle between the vectors along `dim` of `x1` and `x2`. A norm counts as at least `eps`."""
+
     def direction(x: Tensor) -> Tensor:
         """As in PyTorch, a norm that is raised to `eps` keeps its gradient."""
         check_floats("cosine_similarity", x)
@@ -116,5 +126,6 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
 
 @composed
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
+    """The `p`-norm of `x1 - x2 + eps` along the last axis, which `keepdim` keeps with size 1."""
     check_tensors("pairwise_distance", x1, x2)
     return (x1 - x2 + eps).norm(p, dim=-1, keepdim=keepdim)

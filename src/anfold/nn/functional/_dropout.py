@@ -20,7 +20,7 @@ def _kept(input: Tensor, shape: Ints, p: float) -> Tensor:
 
 
 def _drop(op: str, input: Tensor, p: float, training: bool, inplace: bool, shared_axes: int = 0) -> Tensor:
-    """One draw serves all elements along the last `shared_axes`."""
+    """Dropout in which all elements along the last `shared_axes` axes are kept or dropped together."""
     check_tensors(op, input)
     check_probability(op, p)
     if not training or p == 0:
@@ -41,26 +41,34 @@ def _spatial_axes(op: str, input: Tensor, ranks: tuple[int, ...], axes: int) -> 
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """Zero each element with probability `p`, and scale the others so that the mean stays."""
+    """If `training`, zero each element with probability `p` and divide the others by `1 - p`.
+
+    With `inplace`, the result overwrites `input`.
+    """
     return _drop("dropout", input, p, training, inplace)
 
 
 def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Like `dropout`, but zeroes whole channels of [batch, channels, length]. The batch axis is optional."""
     return _drop("dropout1d", input, p, training, inplace, _spatial_axes("dropout1d", input, (2, 3), 1))
 
 
 @composed
 def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """As in PyTorch, the first two axes always count as batch and channels."""
+    """Like `dropout`, but zeroes whole channels. The first two axes always count as batch and channels."""
     return _drop("dropout2d", input, p, training, inplace, _spatial_axes("dropout2d", input, (2, 3, 4), input.ndim - 2))
 
 
 def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Like `dropout`, but zeroes whole channels of [batch, channels, depth, height, width]. The batch is optional."""
     return _drop("dropout3d", input, p, training, inplace, _spatial_axes("dropout3d", input, (4, 5), 3))
 
 
 def alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
-    """Dropout for SELU: sets elements to its lower limit, then restores mean zero and variance one."""
+    """Dropout for SELU networks, if `training`. With `inplace`, the result overwrites `input`.
+
+    Each element becomes SELU's lower limit with probability `p`; a scale and shift then restore mean 0 and variance 1.
+    """
     if not training or not 0 < p < 1:
         return _drop("alpha_dropout", input, p, training, inplace)
     check_floats("alpha_dropout", input)

@@ -84,6 +84,10 @@ def mse_loss(
     reduction: str = "mean",
     weight: Tensor | None = None,
 ) -> Tensor:
+    """`(input - target) ** 2`, times each element's `weight` if given.
+
+    `reduction` is "mean", which divides by the sum of the weights, or "sum" or "none".
+    """
     reduction = chosen_reduction("mse_loss", size_average, reduce, reduction)
     return _weighted("mse_loss", losses.SquaredError, reduction, weight, input, target)
 
@@ -97,6 +101,10 @@ def l1_loss(
     reduction: str = "mean",
     weight: Tensor | None = None,
 ) -> Tensor:
+    """`|input - target|`, times each element's `weight` if given.
+
+    `reduction` is "mean", which divides by the sum of the weights, or "sum" or "none".
+    """
     reduction = chosen_reduction("l1_loss", size_average, reduce, reduction)
     return _weighted("l1_loss", losses.AbsoluteError, reduction, weight, input, target)
 
@@ -110,6 +118,10 @@ def smooth_l1_loss(
     reduction: str = "mean",
     beta: float = 1.0,
 ) -> Tensor:
+    """With d = |input - target|: `d ** 2 / (2 * beta)` where d < `beta`, and `d - beta / 2` elsewhere.
+
+    `reduction` is "mean", "sum" or "none".
+    """
     op = "smooth_l1_loss"
     reduction = chosen_reduction(op, size_average, reduce, reduction)
     if beta < 0:
@@ -123,6 +135,10 @@ def smooth_l1_loss(
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
+    """With d = |input - target|: `d ** 2 / 2` where d < `delta`, and `delta * (d - delta / 2)` elsewhere.
+
+    `weight` multiplies each element's loss. `reduction` is "mean", "sum" or "none".
+    """
     op = "huber_loss"
     check_choice(op, "reduction", reduction, REDUCTIONS)
     if delta <= 0:
@@ -143,7 +159,11 @@ def poisson_nll_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """`full` adds Stirling's approximation of log(target!)."""
+    """The negative log-likelihood of counts `target` under Poisson distributions.
+
+    It is `exp(input) - target * input` if `log_input`, and else `input - target * log(input + eps)`. `full` adds
+    Stirling's approximation of log(target!). `reduction` is "mean", "sum" or "none".
+    """
     reduction = chosen_reduction("poisson_nll_loss", size_average, reduce, reduction)
     each = input.exp() - target * input if log_input else input - target * (input + eps).log()
     if full:
@@ -156,7 +176,11 @@ def poisson_nll_loss(
 def gaussian_nll_loss(
     input: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
 ) -> Tensor:
-    """`var` may lack the input's last axis. It counts as at least `eps`, which its gradient does not notice."""
+    """`(log(var) + (input - target) ** 2 / var) / 2`: the negative log-likelihood under normal distributions.
+
+    `var` may lack the input's last axis. It is clamped to at least `eps`, and its gradient passes through the clamp.
+    `full` adds the constant `log(2 * pi) / 2`. `reduction` is "mean", "sum" or "none".
+    """
     op = "gaussian_nll_loss"
     check_choice(op, "reduction", reduction, REDUCTIONS)
     var = var if isinstance(var, Tensor) else api.full_like(input, var)
@@ -176,6 +200,7 @@ def gaussian_nll_loss(
 def soft_margin_loss(
     input: Tensor, target: Tensor, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
 ) -> Tensor:
+    """`log(1 + exp(-target * input))` for targets of 1 and -1. `reduction` is "mean", "sum" or "none"."""
     reduction = chosen_reduction("soft_margin_loss", size_average, reduce, reduction)
     return compare("soft_margin_loss", losses.SoftMargin(reduction), input, target)
 
@@ -193,6 +218,10 @@ def hinge_embedding_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
+    """For distances `input`: the distance where `target` is 1, and `max(margin - input, 0)` where it is -1.
+
+    `reduction` is "mean", "sum" or "none".
+    """
     reduction = chosen_reduction("hinge_embedding_loss", size_average, reduce, reduction)
     return reduced(_by_sign(target, input, (margin - input).clamp(min=0)), reduction)
 
@@ -214,6 +243,10 @@ def cosine_embedding_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
+    """With c the cosine of two vectors: `1 - c` where `target` is 1, and `max(c - margin, 0)` where it is -1.
+
+    The inputs are [batch, features] and the target [batch]. `reduction` is "mean", "sum" or "none".
+    """
     op = "cosine_embedding_loss"
     reduction = chosen_reduction(op, size_average, reduce, reduction)
     _check_same_rank(op, input1, input2)
@@ -239,6 +272,10 @@ def margin_ranking_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
+    """`max(margin - target * (input1 - input2), 0)`, where a target of 1 ranks `input1` higher and -1 `input2`.
+
+    `reduction` is "mean", "sum" or "none".
+    """
     reduction = chosen_reduction("margin_ranking_loss", size_average, reduce, reduction)
     _check_same_rank("margin_ranking_loss", input1, input2, target)
     return reduced((margin - target * (input1 - input2)).clamp(min=0), reduction)
@@ -257,6 +294,10 @@ def triplet_margin_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
+    """`max(d(anchor, positive) - d(anchor, negative) + margin, 0)`, with `pairwise_distance` of `p` and `eps` as d.
+
+    With `swap`, the negative's distance is to the nearer of the other two. `reduction` is "mean", "sum" or "none".
+    """
     op = "triplet_margin_loss"
     reduction = chosen_reduction(op, size_average, reduce, reduction)
     _check_same_rank(op, anchor, positive, negative)

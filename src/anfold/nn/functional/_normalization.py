@@ -20,7 +20,7 @@ __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "local_res
 
 
 def _check_operands(op: str, input: Tensor, shape: Ints, **operands: Tensor | None) -> None:
-    """Those that are given have `shape`, and the input's dtype or the one that arithmetic on it is done in."""
+    """Check that each operand that is not None has `shape`, and the input's dtype or, for half precision, float32."""
     dtype = input._dtype
     for name, operand in operands.items():
         if operand is not None:
@@ -92,7 +92,12 @@ def batch_norm(
     momentum: float | Tensor = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalise each channel by the batch's moments if `training`, which also moves the running ones, else by those."""
+    """`(x - mean) / sqrt(variance + eps) * weight + bias` for each channel of [batch, channels, ...].
+
+    If `training`, the mean and biased variance are the batch's, and `running_mean` and `running_var`, if given, move in
+    place by the fraction `momentum` towards its mean and unbiased variance. Otherwise those two are used. All four
+    per-channel operands are [channels].
+    """
     op = "batch_norm"
     check_tensors(op, input)
     if input._shape == (0,):  # how PyTorch spells an empty batch of unknown width
@@ -127,7 +132,12 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalise each channel of each sample over its spatial axes."""
+    """`(x - mean) / sqrt(variance + eps) * weight + bias` for each channel of each sample of [batch, channels, ...].
+
+    If `use_input_stats`, the mean and variance are over the spatial axes, and `running_mean` and `running_var`, if
+    given, move in place by the fraction `momentum` towards their averages over the batch. Otherwise those two are used.
+    All four per-channel operands are [channels].
+    """
     op = "instance_norm"
     shape = check_channels(op, input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
     check_running(op, running_mean, running_var, use_input_stats, eps)
@@ -151,7 +161,11 @@ def instance_norm(
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
-    """Normalise each of `num_groups` runs of channels of each sample."""
+    """`(x - mean) / sqrt(variance + eps) * weight + bias` for an input of [batch, channels, ...].
+
+    The channels form `num_groups` consecutive groups, and each group of each sample has its own mean and variance.
+    `weight` and `bias` are [channels].
+    """
     channels, *ones = check_channels("group_norm", input, weight=weight, bias=bias)
     if whole("group_norm", "num_groups", num_groups) < 1 or channels % num_groups:
         raise error(
@@ -180,7 +194,10 @@ def _check_trailing(op: str, input: Tensor, normalized_shape: Sizes, **operands:
 def layer_norm(
     input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
-    """Normalise over the last axes, whose extents are `normalized_shape`."""
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, with the mean and biased variance of the last axes.
+
+    `normalized_shape` gives the sizes of those axes, and is the shape of `weight` and `bias`.
+    """
     shape, rank = _check_trailing("layer_norm", input, normalized_shape, weight=weight, bias=bias), len(input._shape)
     op = LayerNorm(tuple(range(rank - len(shape), rank)))
     return apply_all(op, input, *affine_operands(input, weight, bias, eps, shape))[0]
@@ -188,7 +205,10 @@ def layer_norm(
 
 @autocasting
 def rms_norm(input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
-    """Divide by the root mean square over the last axes. `eps` defaults to the precision of the arithmetic."""
+    """`x / sqrt(mean(x ** 2) + eps) * weight`, with the mean over the last axes, of sizes `normalized_shape`.
+
+    `eps` defaults to the precision of float32, or of float64 for such input.
+    """
     shape = _check_trailing("rms_norm", input, normalized_shape, weight=weight)
     if eps is None:
         eps = 2.0**-52 if input.dtype is dtypes.float64 else 2.0**-23
@@ -196,7 +216,7 @@ def rms_norm(input: Tensor, normalized_shape: Sizes, weight: Tensor | None = Non
 
 
 def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
-    """Divide by a power of the mean square over `size` neighbouring channels."""
+    """`x / (k + alpha * m) ** beta`, where m is the mean square over `size` neighbouring channels (axis 1)."""
     check_floats("local_response_norm", input)
     if input.ndim < 3 or size < 1:
         given = f"{list(input.shape)} and {size}"

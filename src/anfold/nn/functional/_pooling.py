@@ -161,6 +161,7 @@ def max_pool1d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
+    """The maximum of each window of [batch, channels, length]. `max_pool2d` explains the arguments."""
     return _max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
@@ -173,6 +174,12 @@ def max_pool2d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
+    """The maximum of each window of `kernel_size` in [batch, channels, height, width], with or without the batch.
+
+    Windows lie `stride` apart, by default their own size, and their taps `dilation` apart. `padding` extends both sides
+    with elements that never win. `ceil_mode` keeps a last window that only partly fits. `return_indices` also gives
+    each maximum's index in its flattened channel.
+    """
     return _max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
@@ -186,6 +193,7 @@ def max_pool3d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
+    """The maximum of each window of [batch, channels, depth, height, width]. `max_pool2d` explains the arguments."""
     return _max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
@@ -197,6 +205,7 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
+    """The mean of each window of [batch, channels, length]. `avg_pool2d` explains the arguments."""
     return average_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None)
 
 
@@ -209,6 +218,12 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
+    """The mean of each window of `kernel_size` in [batch, channels, height, width], with or without the batch.
+
+    Windows lie `stride` apart, by default their own size. `padding` adds zeros on both sides, which count towards the
+    mean if `count_include_pad`. `ceil_mode` keeps a last window that only partly fits. `divisor_override` divides each
+    sum in the place of the count.
+    """
     return average_pool(2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
 
 
@@ -222,30 +237,40 @@ def avg_pool3d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
+    """The mean of each window of [batch, channels, depth, height, width]. `avg_pool2d` explains the arguments."""
     return average_pool(3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
 
 
 def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
+    """Resize the last axis from n to m = `output_size`, by the means of windows.
+
+    Window i runs from `floor(i * n / m)` up to, but without, `ceil((i + 1) * n / m)`.
+    """
     return adaptive_average_pool(1, input, output_size)
 
 
 def adaptive_max_pool1d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
+    """The maxima of the windows that `adaptive_avg_pool1d` averages. `return_indices` also gives their indices."""
     return _adaptive_max_pool(1, input, output_size, return_indices)
 
 
 def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
+    """Resize the last two axes to `output_size`, each as `adaptive_avg_pool1d` does. None keeps a size."""
     return adaptive_average_pool(2, input, output_size)
 
 
 def adaptive_max_pool2d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
+    """The maxima of the windows that `adaptive_avg_pool2d` averages. `return_indices` adds their flat indices."""
     return _adaptive_max_pool(2, input, output_size, return_indices)
 
 
 @autocasting
 def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
+    """Resize the last three axes to `output_size`, each as `adaptive_avg_pool1d` does. None keeps a size."""
     return adaptive_average_pool(3, input, output_size)
 
 
 @autocasting
 def adaptive_max_pool3d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
+    """The maxima of the windows that `adaptive_avg_pool3d` averages. `return_indices` adds their flat indices."""
     return _adaptive_max_pool(3, input, output_size, return_indices)

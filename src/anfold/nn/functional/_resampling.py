@@ -35,7 +35,11 @@ BLENDS = {"linear": (1, 2), "bilinear": (2, 2), "trilinear": (3, 2), "bicubic": 
 
 @composed
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
-    """`pad` has an amount before and one after each axis, starting from the last. Negative amounts cut."""
+    """Extend the last axes of `input`. `pad` has an amount before and one after each axis, starting from the last.
+
+    Negative amounts cut. `mode` says what fills the new places, here for abc: "constant" (`value`, or 0), "reflect"
+    (cb|abc|ba), "replicate" (aa|abc|cc) or "circular" (bc|abc|ab).
+    """
     check_tensors("pad", input)
     check_choice("pad", "mode", mode, ("constant", "reflect", "replicate", "circular"), NotImplementedError)
     if len(pad) % 2 or len(pad) > 2 * input.ndim:
@@ -97,7 +101,13 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
-    """Resize the spatial axes of [batch, channels, space...]."""
+    """Resize the one to three spatial axes of [batch, channels, ...] to `size`, or by `scale_factor`.
+
+    `mode` is "nearest", "nearest-exact" (which measures from the centres of pixels), "area" (adaptive average pooling),
+    "linear", "bilinear", "trilinear" or "bicubic". For the last four, `align_corners` makes the centres of the corner
+    pixels coincide, rather than their outer edges. With `recompute_scale_factor`, positions follow from the rounded
+    output size and not from the given factor. `antialias` widens the bilinear or bicubic filter when shrinking.
+    """
     op = "interpolate"
     (check_floats if mode in BLENDS else check_tensors)(op, input)
     check_choice(op, "mode", mode, ("nearest", "nearest-exact", "area", *BLENDS), NotImplementedError)
@@ -114,9 +124,9 @@ def interpolate(
         return adaptive_average_pool(rank, input, sizes)
     if align_corners:
         steps = [(extent - 1) / (new - 1) if new > 1 else 0 for extent, new in zip(space, sizes)]
-    if taps == 2:  # as in PyTorch, a factor too small to change the extent then changes nothing
+    if taps == 2:  # as in PyTorch, linear modes copy an axis that keeps its size, whatever the factor
         steps = [1 if new == extent else step for extent, new, step in zip(space, sizes, steps)]
-    if mode == "nearest" and rank == 2:  # and for images, one that about doubles the extent doubles each element
+    if mode == "nearest" and rank == 2:  # and so does this one, which also ignores it if the size doubles
         steps = [
             extent / new if new in (extent, 2 * extent) else step for extent, new, step in zip(space, sizes, steps)
         ]
@@ -148,7 +158,10 @@ def _patches(
 
 
 def unfold(input: Tensor, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1) -> Tensor:
-    """The patches of [batch, channels, height, width], as [batch, channels * patch, positions]."""
+    """The patches of [batch, channels, height, width], as [batch, channels * patch elements, positions].
+
+    They are the windows of a `conv2d` with this `kernel_size`, `dilation`, `padding` and `stride`.
+    """
     x = batched("unfold", input, 2)
     window, positions, amounts, sizes = _patches("unfold", x._shape[2:], kernel_size, dilation, padding, stride)
     patches = apply(Windows((2, 3)), pad(x, amounts), sizes=sizes).permute(0, 1, 4, 5, 2, 3)
@@ -158,7 +171,10 @@ def unfold(input: Tensor, kernel_size: Sizes, dilation: Sizes = 1, padding: Size
 def fold(
     input: Tensor, output_size: Sizes, kernel_size: Sizes, dilation: Sizes = 1, padding: Sizes = 0, stride: Sizes = 1
 ) -> Tensor:
-    """The transpose of `unfold`: patches are added up where they overlap."""
+    """Add up patches of [batch, channels * patch elements, positions] into [batch, channels, *output_size].
+
+    It is the transpose of `unfold` with this `kernel_size`, `dilation`, `padding` and `stride`.
+    """
     x, (height, width) = batched("fold", input, 1), per_axis("fold", "output_size", output_size, 2, 1)
     window, positions, amounts, sizes = _patches("fold", (height, width), kernel_size, dilation, padding, stride)
     channels, rest = divmod(x._shape[1], math.prod(window))
@@ -173,7 +189,7 @@ def fold(
 
 @composed
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
-    """[..., channels * factor², height, width] as [..., channels, height * factor, width * factor]."""
+    """Rearrange [..., c * r * r, height, width] into [..., c, height * r, width * r], with r = `upscale_factor`."""
     factor = upscale_factor
     if input.ndim < 3 or factor < 1 or input.shape[-3] % factor**2:
         raise error(RuntimeError, "pixel_shuffle", f"cannot upscale {list(input.shape)} by a factor of {factor}")
@@ -185,7 +201,7 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
 
 @composed
 def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
-    """The inverse of `pixel_shuffle`."""
+    """Rearrange [..., c, height * r, width * r] into [..., c * r * r, height, width], with r = `downscale_factor`."""
     factor = downscale_factor
     if input.ndim < 3 or factor < 1 or input.shape[-2] % factor or input.shape[-1] % factor:
         raise error(RuntimeError, "pixel_unshuffle", f"cannot downscale {list(input.shape)} by a factor of {factor}")

@@ -21,7 +21,12 @@ OP = "MultiheadAttention"
 class MultiheadAttention(Module):
     """Projects queries, keys and values, attends with each head, and projects the joined results.
 
-    Unlike that of `scaled_dot_product_attention`, a bool mask here says what may *not* be seen.
+    Queries and results have `embed_dim` features, which `num_heads` heads share equally. Keys have `kdim` features and
+    values `vdim`, both `embed_dim` by default. Tensors are [tokens, batch, features], or [batch, tokens, features] if
+    `batch_first`, or have no batch axis.
+
+    `dropout` is the rate at which attention weights are dropped in training, and `bias` gives the projections a bias.
+    `add_bias_kv` appends a learnt key and value to each sequence, and `add_zero_attn` a key and value of zeros.
     """
 
     def __init__(
@@ -107,7 +112,15 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """The result and, if needed, the weights. `is_causal` promises that `attn_mask` is the causal mask."""
+        """The result, shaped like `query`, and the attention weights, or None unless `need_weights`.
+
+        `key_padding_mask` is [batch, keys], and `attn_mask` [queries, keys] or [batch * heads, queries, keys]. A float
+        mask is added to the scores. A bool mask is True where a key may *not* be seen, unlike that of
+        `scaled_dot_product_attention`. `is_causal` promises that `attn_mask` is the causal mask.
+
+        The weights are [batch, queries, keys], with an axis of heads after the batch unless `average_attn_weights`.
+        Leaving them out is faster.
+        """
         if is_causal and attn_mask is None:
             raise error(RuntimeError, OP, "is_causal is a hint about attn_mask, so it needs an attn_mask")
         queries, keys, values = self._project(query, key, value)

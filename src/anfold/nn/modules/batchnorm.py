@@ -46,6 +46,7 @@ class _NormBase(_Affine):
         self._add_affine((num_features,), affine, bias, device, dtype)
 
     def reset_running_stats(self) -> None:
+        """Set the running mean to 0, the running variance to 1, and the count of batches to 0."""
         if self.track_running_stats:
             init.zeros_(self.running_mean)
             init.ones_(self.running_var)
@@ -89,12 +90,25 @@ class _BatchNorm(_NormBase):
 
 
 class BatchNorm1d(_BatchNorm):
+    """Batch normalisation of [batch, channels] or [batch, channels, length]. `BatchNorm2d` explains the arguments."""
+
     _input_ranks = (2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
+    """`(x - mean) / sqrt(variance + eps) * weight + bias` for each channel of [batch, channels, height, width].
+
+    In training, the mean and the biased variance are those of the batch, and the running mean and unbiased variance
+    move towards the batch's by the fraction `momentum` (None averages all batches equally). Evaluation uses the running
+    ones. Without `track_running_stats` there are none, and both modes use the batch's.
+
+    `num_features` is the number of channels. `affine=False` leaves out weight and bias, and `bias=False` the bias.
+    """
+
     _input_ranks = (4,)
 
 
 class BatchNorm3d(_BatchNorm):
+    """Batch normalisation of [batch, channels, depth, height, width]. `BatchNorm2d` explains the arguments."""
+
     _input_ranks = (5,)

@@ -18,7 +18,7 @@ __all__ = ["ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequen
 
 
 class _OfModules(Module):
-    """A container's entries are its attributes that `_keys` names."""
+    """A container whose entries are attributes. `_keys` lists their names, in order."""
 
     @property
     def _keys(self) -> dict[str, None]:
@@ -173,7 +173,7 @@ class Sequential(_List):
 
 
 class ModuleList(_List):
-    """A list whose modules are registered."""
+    """A list of `modules` that registers them, so that their parameters belong to the module that holds the list."""
 
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         self.extend(() if modules is None else modules)
@@ -191,7 +191,7 @@ class ModuleList(_List):
 
 
 class ParameterList(_OfParameters, _List):
-    """A list whose tensors are registered as parameters."""
+    """A list of `values` that registers each tensor as a parameter, and keeps anything else as it is."""
 
     def __init__(self, values: Iterable[Any] | None = None) -> None:
         super().__init__()
@@ -221,14 +221,17 @@ class _Dict(_OfModules, MutableMapping[str, Any]):
 
 
 class ModuleDict(_Dict):
-    """An ordered dict whose modules are registered."""
+    """An ordered dict that registers its modules. `modules` is a mapping, or pairs of name and module."""
 
     def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
         self.update(modules or ())
 
 
 class ParameterDict(_OfParameters, _Dict):
-    """An ordered dict whose tensors are registered as parameters. As in PyTorch, a plain dict's keys are sorted."""
+    """An ordered dict that registers each tensor as a parameter.
+
+    `parameters` is a mapping, or pairs of name and value. As in PyTorch, a plain dict's keys are sorted.
+    """
 
     def __init__(self, parameters: Any = None) -> None:
         super().__init__()

@@ -127,24 +127,53 @@ class _ConvTransposeNd(_ConvNd):
 
 
 class Conv1d(_Conv):
+    """Convolution of [batch, in_channels, length] with learnt filters. `Conv2d` explains the arguments."""
+
     _rank, _function = 1, F.conv1d
 
 
 class Conv2d(_Conv):
+    """Slides `out_channels` learnt filters of `kernel_size` over [batch, in_channels, height, width].
+
+    The batch axis is optional, and each size is one int or one per spatial axis. The filters move by `stride`, their
+    taps lie `dilation` apart, and the input gains `padding` on both sides ("same" keeps its size, "valid" adds none).
+    An axis of n elements gives `(n + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1`.
+
+    `padding_mode` is "zeros", "reflect", "replicate" or "circular". With `groups`, the channels form that many separate
+    convolutions. `weight` is [out_channels, in_channels / groups, *kernel_size], and `bias`, if wanted, [out_channels].
+    Both start uniform within `1 / sqrt(elements of a filter)` of zero.
+    """
+
     _rank, _function = 2, F.conv2d
 
 
 class Conv3d(_Conv):
+    """Convolution of [batch, in_channels, depth, height, width]. `Conv2d` explains the arguments."""
+
     _rank, _function = 3, F.conv3d
 
 
 class ConvTranspose1d(_ConvTransposeNd):
+    """Transposed convolution of [batch, in_channels, length]. `ConvTranspose2d` explains the arguments."""
+
     _rank, _function = 1, F.conv_transpose1d
 
 
 class ConvTranspose2d(_ConvTransposeNd):
+    """The transpose of `Conv2d`: each element of [batch, in_channels, height, width] adds a filter to the result.
+
+    `kernel_size`, `stride`, `padding`, `dilation` and `groups` describe the convolution that is transposed, so an axis
+    of n elements gives `(n - 1) * stride - 2 * padding + dilation * (kernel_size - 1) + output_padding + 1`. A strided
+    convolution maps several sizes to one; `output_padding`, or a call's `output_size`, picks among them.
+
+    `weight` is [in_channels, out_channels / groups, *kernel_size], and `bias`, if wanted, [out_channels].
+    `padding_mode` must be "zeros".
+    """
+
     _rank, _function = 2, F.conv_transpose2d
 
 
 class ConvTranspose3d(_ConvTransposeNd):
+    """Transposed convolution of [batch, in_channels, depth, height, width]. See `ConvTranspose2d` for arguments."""
+
     _rank, _function = 3, F.conv_transpose3d

@@ -10,6 +10,8 @@ __all__ = ["CosineSimilarity", "PairwiseDistance"]
 
 @settings
 class CosineSimilarity(Module):
+    """The cosine of the angle between the vectors along `dim` of two inputs. A norm counts as at least `eps`."""
+
     dim: int = 1
     eps: float = 1e-8
 
@@ -18,6 +20,8 @@ class CosineSimilarity(Module):
 
 
 class PairwiseDistance(Module):
+    """The `p`-norm of `x1 - x2 + eps` along the last axis, which `keepdim` keeps with size 1."""
+
     def __init__(self, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> None:
         self.norm, self.eps, self.keepdim = p, eps, keepdim
 

@@ -29,21 +29,34 @@ class _DropoutNd(Module):
 
 
 class Dropout(_DropoutNd):
+    """In training, zeroes each element with probability `p` and divides the others by `1 - p`.
+
+    With `inplace`, the result overwrites the input. In evaluation mode the input passes unchanged.
+    """
+
     _function = F.dropout
 
 
 class Dropout1d(_DropoutNd):
+    """Like `Dropout`, but zeroes whole channels of [batch, channels, length], each with probability `p`."""
+
     _function = F.dropout1d
 
 
 class Dropout2d(_DropoutNd):
+    """Like `Dropout`, but zeroes whole channels of [batch, channels, height, width], each with probability `p`."""
+
     _function = F.dropout2d
 
 
 class Dropout3d(_DropoutNd):
+    """Like `Dropout`, but zeroes whole channels of [batch, channels, depth, height, width], with probability `p`."""
+
     _function = F.dropout3d
 
 
 class AlphaDropout(_DropoutNd):
+    """Dropout with probability `p` for SELU networks: it keeps mean 0 and variance 1. `inplace` has no effect."""
+
     def forward(self, input: Tensor) -> Tensor:
         return F.alpha_dropout(input, self.p, self.training)  # as in PyTorch, never in place

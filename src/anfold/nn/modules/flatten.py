@@ -10,6 +10,8 @@ __all__ = ["Flatten", "Unflatten"]
 
 @settings
 class Flatten(Stateless):
+    """Joins the axes from `start_dim` to `end_dim`, both included, into one. By default the batch axis stays."""
+
     _shown = "start_dim end_dim"
     start_dim: int = 1
     end_dim: int = -1
@@ -20,6 +22,8 @@ class Flatten(Stateless):
 
 @settings
 class Unflatten(Stateless):
+    """Splits the axis `dim` into axes of `unflattened_size`, in which one size may be -1."""
+
     _shown = "dim unflattened_size"
     dim: int
     unflattened_size: Sequence[int]

@@ -10,6 +10,11 @@ __all__ = ["Fold", "Unfold"]
 
 @settings
 class Unfold(Stateless):
+    """Cuts [batch, channels, height, width] into patches, as [batch, channels * patch elements, positions].
+
+    The patches are the windows of a `Conv2d` with this `kernel_size`, `dilation`, `padding` and `stride`.
+    """
+
     _shown = "kernel_size dilation padding stride"
     kernel_size: Sizes
     dilation: Sizes = 1
@@ -22,6 +27,11 @@ class Unfold(Stateless):
 
 @settings
 class Fold(Stateless):
+    """Adds up patches of [batch, channels * patch elements, positions] into [batch, channels, *output_size].
+
+    It is the transpose of the `Unfold` with this `kernel_size`, `dilation`, `padding` and `stride`.
+    """
+
     _shown = "output_size kernel_size dilation padding stride"
     output_size: Sizes
     kernel_size: Sizes

@@ -35,12 +35,23 @@ class _InstanceNorm(_NormBase):
 
 
 class InstanceNorm1d(_InstanceNorm):
+    """Instance normalisation of [batch, channels, length]. `InstanceNorm2d` explains the arguments."""
+
     _input_ranks = (2, 3)
 
 
 class InstanceNorm2d(_InstanceNorm):
+    """`(x - mean) / sqrt(variance + eps)` over each channel of each sample of [batch, channels, height, width].
+
+    The batch axis is optional, and `num_features` is the number of channels. `affine` adds a learnt weight per channel
+    and, if `bias`, a bias. With `track_running_stats`, training moves running statistics by the fraction `momentum`,
+    and evaluation uses those.
+    """
+
     _input_ranks = (3, 4)
 
 
 class InstanceNorm3d(_InstanceNorm):
+    """Instance normalisation of [batch, channels, depth, height, width]. `InstanceNorm2d` explains the arguments."""
+
     _input_ranks = (4, 5)

@@ -22,6 +22,12 @@ class Identity(Module):
 
 
 class Linear(Module):
+    """`x @ weight.T + bias`, from [..., in_features] to [..., out_features].
+
+    `weight` is [out_features, in_features], and `bias`, if wanted, [out_features]. Both start uniform within
+    `1 / sqrt(in_features)` of zero.
+    """
+
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: DType | None = None
     ) -> None:
@@ -41,6 +47,12 @@ class Linear(Module):
 
 
 class Bilinear(Module):
+    """`x1 @ weight[k] @ x2 + bias[k]` for each of `out_features` values of k.
+
+    The inputs are [..., in1_features] and [..., in2_features]. `weight` is [out_features, in1_features, in2_features],
+    and `bias`, if wanted, [out_features]. Both start uniform within `1 / sqrt(in1_features)` of zero.
+    """
+
     def __init__(
         self,
         in1_features: int,

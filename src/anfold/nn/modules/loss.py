@@ -1,4 +1,7 @@
-"""Losses as layers. Each takes the settings of its function."""
+"""Losses as layers. Each takes the settings of its function.
+
+`size_average` and `reduce` are a deprecated way to give `reduction`.
+"""
 
 from collections.abc import Callable
 from typing import ClassVar
@@ -35,21 +38,32 @@ class _WeightedLoss(_Loss):
 
 
 class L1Loss(_Loss):
+    """`|input - target|` of each element. `reduction` is "mean", "sum" or "none"."""
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.l1_loss(input, target, reduction=self.reduction)
 
 
 class MSELoss(_Loss):
+    """`(input - target) ** 2` of each element. `reduction` is "mean", "sum" or "none"."""
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.mse_loss(input, target, reduction=self.reduction)
 
 
 class SoftMarginLoss(_Loss):
+    """`log(1 + exp(-target * input))` for targets of 1 and -1. `reduction` is "mean", "sum" or "none"."""
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.soft_margin_loss(input, target, reduction=self.reduction)
 
 
 class SmoothL1Loss(_Loss):
+    """With d = |input - target|: `d ** 2 / (2 * beta)` where d < `beta`, and `d - beta / 2` elsewhere.
+
+    `reduction` is "mean", "sum" or "none".
+    """
+
     def __init__(
         self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean", beta: float = 1.0
     ) -> None:
@@ -61,6 +75,11 @@ class SmoothL1Loss(_Loss):
 
 
 class HuberLoss(_Loss):
+    """With d = |input - target|: `d ** 2 / 2` where d < `delta`, and `delta * (d - delta / 2)` elsewhere.
+
+    `reduction` is "mean", "sum" or "none".
+    """
+
     def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
         self.reduction, self.delta = reduction, delta
 
@@ -69,6 +88,11 @@ class HuberLoss(_Loss):
 
 
 class KLDivLoss(_Loss):
+    """`target * (log(target) - input)`, for an input of log-probabilities. With `log_target`, so is the target.
+
+    `reduction` is "batchmean", which gives the Kullback-Leibler divergence per sample, or "mean", "sum" or "none".
+    """
+
     def __init__(
         self,
         size_average: bool | None = None,
@@ -84,6 +108,12 @@ class KLDivLoss(_Loss):
 
 
 class PoissonNLLLoss(_Loss):
+    """The negative log-likelihood of counts `target` under Poisson distributions.
+
+    It is `exp(input) - target * input` if `log_input`, and else `input - target * log(input + eps)`. `full` adds
+    Stirling's approximation of log(target!). `reduction` is "mean", "sum" or "none".
+    """
+
     def __init__(
         self,
         log_input: bool = True,
@@ -101,6 +131,11 @@ class PoissonNLLLoss(_Loss):
 
 
 class GaussianNLLLoss(_Loss):
+    """`(log(var) + (input - target) ** 2 / var) / 2`: the negative log-likelihood under normal distributions.
+
+    `var` counts as at least `eps`. `full` adds the constant `log(2 * pi) / 2`. `reduction` is "mean", "sum" or "none".
+    """
+
     def __init__(self, *, full: bool = False, eps: float = 1e-6, reduction: str = "mean") -> None:
         self.full, self.eps, self.reduction = full, eps, reduction
 
@@ -109,6 +144,12 @@ class GaussianNLLLoss(_Loss):
 
 
 class NLLLoss(_WeightedLoss):
+    """Minus the log-probability of the right class, from an input of [batch, classes, ...] and int64 targets.
+
+    `weight` has a factor for each class, and targets equal to `ignore_index` count for nothing. `reduction` is "mean",
+    which divides by the total weight of the targets that count, or "sum" or "none".
+    """
+
     def __init__(
         self,
         weight: Tensor | None = None,
@@ -125,6 +166,14 @@ class NLLLoss(_WeightedLoss):
 
 
 class CrossEntropyLoss(_WeightedLoss):
+    """The cross-entropy between the softmax of logits of [batch, classes, ...] and a target.
+
+    The target is int64 classes of [batch, ...], or probabilities shaped like the logits. `weight` has a factor for each
+    class, targets equal to `ignore_index` count for nothing, and `label_smoothing` is the share of the target that is
+    spread evenly over all classes. `reduction` is "mean", "sum" or "none". With classes as the target, the mean divides
+    by the total weight of those that count.
+    """
+
     def __init__(
         self,
         weight: Tensor | None = None,
@@ -144,11 +193,22 @@ class CrossEntropyLoss(_WeightedLoss):
 
 
 class BCELoss(_WeightedLoss):
+    """`-(target * log(input) + (1 - target) * log(1 - input))`, for an input of probabilities.
+
+    `weight` multiplies each element's loss, and `reduction` is "mean", "sum" or "none".
+    """
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.binary_cross_entropy(input, target, self.weight, reduction=self.reduction)
 
 
 class BCEWithLogitsLoss(_WeightedLoss):
+    """`BCELoss` of `sigmoid(input)`, computed so that large logits keep their precision.
+
+    `weight` multiplies each element's loss, and `pos_weight` only its term for a positive target. `reduction` is
+    "mean", "sum" or "none".
+    """
+
     def __init__(
         self,
         weight: Tensor | None = None,
@@ -167,6 +227,11 @@ class BCEWithLogitsLoss(_WeightedLoss):
 
 
 class HingeEmbeddingLoss(_Loss):
+    """For distances `input`: the distance where the target is 1, and `max(margin - input, 0)` where it is -1.
+
+    `reduction` is "mean", "sum" or "none".
+    """
+
     def __init__(
         self, margin: float = 1.0, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
     ) -> None:
@@ -191,14 +256,29 @@ class _PairLoss(_Loss):
 
 
 class CosineEmbeddingLoss(_PairLoss):
+    """With c the cosine of two vectors: `1 - c` where the target is 1, and `max(c - margin, 0)` where it is -1.
+
+    The inputs are [batch, features] and the target [batch]. `reduction` is "mean", "sum" or "none".
+    """
+
     _function = F.cosine_embedding_loss
 
 
 class MarginRankingLoss(_PairLoss):
+    """`max(margin - target * (input1 - input2), 0)`, where a target of 1 ranks `input1` higher and -1 `input2`.
+
+    `reduction` is "mean", "sum" or "none".
+    """
+
     _function = F.margin_ranking_loss
 
 
 class TripletMarginLoss(_Loss):
+    """`max(d(anchor, positive) - d(anchor, negative) + margin, 0)`, where d is `PairwiseDistance(p, eps)`.
+
+    With `swap`, the negative's distance is to the nearer of the other two. `reduction` is "mean", "sum" or "none".
+    """
+
     def __init__(
         self,
         margin: float = 1.0,

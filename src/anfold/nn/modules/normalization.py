@@ -16,7 +16,7 @@ __all__ = ["GroupNorm", "LayerNorm", "LocalResponseNorm", "RMSNorm"]
 
 
 class _Affine(Module):
-    """A layer whose weight and bias start by changing nothing."""
+    """A layer with an optional weight, which starts at 1, and an optional bias, which starts at 0."""
 
     def _add_affine(self, shape: Ints, affine: bool, bias: bool, device: Any, dtype: DType | None) -> None:
         add_parameter(self, "weight", shape, device, dtype, affine)
@@ -35,6 +35,12 @@ def _as_shape(sizes: Any) -> Ints:
 
 
 class LayerNorm(_Affine):
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, with the mean and biased variance of the last axes.
+
+    `normalized_shape` gives the sizes of those axes, and is the shape of weight and bias. `elementwise_affine=False`
+    leaves out both, and `bias=False` the bias.
+    """
+
     def __init__(
         self,
         normalized_shape: Sizes,
@@ -55,6 +61,12 @@ class LayerNorm(_Affine):
 
 
 class RMSNorm(_Affine):
+    """`x / sqrt(mean(x ** 2) + eps) * weight`, with the mean over the last axes, of sizes `normalized_shape`.
+
+    `eps` defaults to the precision of float32, or of float64 for such input. `elementwise_affine=False` leaves out the
+    weight.
+    """
+
     def __init__(
         self,
         normalized_shape: Sizes,
@@ -74,6 +86,12 @@ class RMSNorm(_Affine):
 
 
 class GroupNorm(_Affine):
+    """`(x - mean) / sqrt(variance + eps) * weight + bias` for an input of [batch, num_channels, ...].
+
+    The channels form `num_groups` consecutive groups, and each group of each sample has its own mean and variance.
+    Weight and bias have an element per channel. `affine=False` leaves out both, and `bias=False` the bias.
+    """
+
     def __init__(
         self,
         num_groups: int,
@@ -101,6 +119,8 @@ class GroupNorm(_Affine):
 
 @settings
 class LocalResponseNorm(Module):
+    """`x / (k + alpha * m) ** beta`, where m is the mean square over `size` neighbouring channels (axis 1)."""
+
     size: int
     alpha: float = 1e-4
     beta: float = 0.75

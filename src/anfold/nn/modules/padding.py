@@ -40,60 +40,93 @@ class _ConstantPadNd(_PadNd):
 
 
 class ConstantPad1d(_ConstantPadNd):
+    """Pads the last axis with `value`. `padding` is one amount, or (left, right)."""
+
     _rank = 1
 
 
 class ConstantPad2d(_ConstantPadNd):
+    """Pads the last two axes with `value`. `padding` is one amount, or (left, right, top, bottom)."""
+
     _rank = 2
 
 
 class ConstantPad3d(_ConstantPadNd):
+    """Pads the last three axes with `value`. `padding` is one amount, or (left, right, top, bottom, front, back)."""
+
     _rank = 3
 
 
 class ZeroPad1d(_PadNd):
+    """Pads the last axis with zeros. `padding` is one amount, or (left, right)."""
+
     _rank = 1
 
 
 class ZeroPad2d(_PadNd):
+    """Pads the last two axes with zeros. `padding` is one amount, or (left, right, top, bottom)."""
+
     _rank = 2
 
 
 class ZeroPad3d(_PadNd):
+    """Pads the last three axes with zeros. `padding` is one amount, or (left, right, top, bottom, front, back)."""
+
     _rank = 3
 
 
 class ReflectionPad1d(_PadNd):
+    """Pads the last axis by mirroring, as abc to cb|abc|ba. `padding` is one amount, or (left, right)."""
+
     _rank, _mode = 1, "reflect"
 
 
 class ReflectionPad2d(_PadNd):
+    """Pads the last two axes by mirroring. `padding` is one amount, or (left, right, top, bottom)."""
+
     _rank, _mode = 2, "reflect"
 
 
 class ReflectionPad3d(_PadNd):
+    """Pads the last three axes by mirroring. `padding` is one amount, or (left, right, top, bottom, front, back)."""
+
     _rank, _mode = 3, "reflect"
 
 
 class ReplicationPad1d(_PadNd):
+    """Pads the last axis with its edges, as abc to aa|abc|cc. `padding` is one amount, or (left, right)."""
+
     _rank, _mode = 1, "replicate"
 
 
 class ReplicationPad2d(_PadNd):
+    """Pads the last two axes with their edges. `padding` is one amount, or (left, right, top, bottom)."""
+
     _rank, _mode = 2, "replicate"
 
 
 class ReplicationPad3d(_PadNd):
+    """Pads the last three axes with their edges.
+
+    `padding` is one amount, or (left, right, top, bottom, front, back).
+    """
+
     _rank, _mode = 3, "replicate"
 
 
 class CircularPad1d(_PadNd):
+    """Pads the last axis by wrapping, as abc to bc|abc|ab. `padding` is one amount, or (left, right)."""
+
     _rank, _mode = 1, "circular"
 
 
 class CircularPad2d(_PadNd):
+    """Pads the last two axes by wrapping. `padding` is one amount, or (left, right, top, bottom)."""
+
     _rank, _mode = 2, "circular"
 
 
 class CircularPad3d(_PadNd):
+    """Pads the last three axes by wrapping. `padding` is one amount, or (left, right, top, bottom, front, back)."""
+
     _rank, _mode = 3, "circular"

@@ -9,6 +9,8 @@ __all__ = ["PixelShuffle", "PixelUnshuffle"]
 
 @settings
 class PixelShuffle(Stateless):
+    """Rearranges [..., c * r * r, height, width] into [..., c, height * r, width * r], with r = `upscale_factor`."""
+
     _shown = "upscale_factor"
     upscale_factor: int
 
@@ -18,6 +20,8 @@ class PixelShuffle(Stateless):
 
 @settings
 class PixelUnshuffle(Stateless):
+    """Rearranges [..., c, height * r, width * r] into [..., c * r * r, height, width], with r = `downscale_factor`."""
+
     _shown = "downscale_factor"
     downscale_factor: int
 

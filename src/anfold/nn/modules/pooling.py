@@ -74,48 +74,82 @@ class _AdaptiveMaxPoolNd(Stateless):
 
 
 class MaxPool1d(_MaxPoolNd):
+    """The maximum of each window of [batch, channels, length]. `MaxPool2d` explains the arguments."""
+
     _function = F.max_pool1d
 
 
 class MaxPool2d(_MaxPoolNd):
+    """The maximum of each window of `kernel_size` in [batch, channels, height, width], with or without the batch.
+
+    Windows lie `stride` apart, by default their own size, and their taps `dilation` apart. `padding` extends both sides
+    with elements that never win. `ceil_mode` keeps a last window that only partly fits. `return_indices` also gives
+    each maximum's index in its flattened channel.
+    """
+
     _function = F.max_pool2d
 
 
 class MaxPool3d(_MaxPoolNd):
+    """The maximum of each window of [batch, channels, depth, height, width]. `MaxPool2d` explains the arguments."""
+
     _function = F.max_pool3d
 
 
 class AvgPool1d(_AvgPoolNd):
+    """The mean of each window of [batch, channels, length]. `AvgPool2d` explains the arguments."""
+
     _function = functools.partial(average_pool, 1)  # `F.avg_pool1d` takes no divisor
 
 
 class AvgPool2d(_AvgPoolNd):
+    """The mean of each window of `kernel_size` in [batch, channels, height, width], with or without the batch.
+
+    Windows lie `stride` apart, by default their own size. `padding` adds zeros on both sides, which count towards the
+    mean if `count_include_pad`. `ceil_mode` keeps a last window that only partly fits. `divisor_override` divides each
+    sum in the place of the count.
+    """
+
     _function = F.avg_pool2d
 
 
 class AvgPool3d(_AvgPoolNd):
+    """The mean of each window of [batch, channels, depth, height, width]. `AvgPool2d` explains the arguments."""
+
     _function = F.avg_pool3d
 
 
 class AdaptiveAvgPool1d(_AdaptiveAvgPoolNd):
+    """Resizes the last axis to `output_size`, by the means of evenly spread windows."""
+
     _function = F.adaptive_avg_pool1d
 
 
 class AdaptiveAvgPool2d(_AdaptiveAvgPoolNd):
+    """Resizes the last two axes to `output_size`, by the means of evenly spread windows. None keeps a size."""
+
     _function = F.adaptive_avg_pool2d
 
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPoolNd):
+    """Resizes the last three axes to `output_size`, by the means of evenly spread windows. None keeps a size."""
+
     _function = F.adaptive_avg_pool3d
 
 
 class AdaptiveMaxPool1d(_AdaptiveMaxPoolNd):
+    """Resizes the last axis to `output_size` by the maxima of windows. `return_indices` also gives their indices."""
+
     _function = F.adaptive_max_pool1d
 
 
 class AdaptiveMaxPool2d(_AdaptiveMaxPoolNd):
+    """Resizes the last two axes to `output_size` by the maxima of windows. `return_indices` adds their flat indices."""
+
     _function = F.adaptive_max_pool2d
 
 
 class AdaptiveMaxPool3d(_AdaptiveMaxPoolNd):
+    """Resizes the last three axes to `output_size` by the maxima of windows. `return_indices` adds flat indices."""
+
     _function = F.adaptive_max_pool3d

@@ -15,7 +15,12 @@ __all__ = ["Embedding"]
 
 
 class Embedding(Module):
-    """Looks up a vector for each index. The one at `padding_idx` starts as zeros and is not trained."""
+    """A table of `num_embeddings` learnt vectors, which maps indices of [...] to [..., embedding_dim].
+
+    The vectors start standard normal, but the one at `padding_idx` starts as zeros and is not trained. With `max_norm`,
+    a vector that is looked up is first scaled, in place, to at most that `norm_type`-norm. `scale_grad_by_freq` divides
+    a vector's gradient by the number of its uses in the call. `sparse=True` is not supported.
+    """
 
     def __init__(
         self,
@@ -61,6 +66,7 @@ class Embedding(Module):
         scale_grad_by_freq: bool = False,
         sparse: bool = False,
     ) -> Self:
+        """A layer whose table is `embeddings`, of [count, width]. It is not trained if `freeze`."""
         if embeddings.ndim != 2:
             raise error(AssertionError, "Embedding", f"expected 2-D embeddings, got {list(embeddings.shape)}")
         count, width = embeddings.shape

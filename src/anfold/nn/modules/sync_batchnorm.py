@@ -18,7 +18,8 @@ __all__ = ["SyncBatchNorm"]
 class SyncBatchNorm(_BatchNorm):
     """Batch norm whose training statistics are those of the batches of all ranks in `process_group` together.
 
-    The batches may differ in size, or be empty. The gradients of weight and bias are each rank's own share.
+    The input is [batch, channels, ...], and `BatchNorm2d` explains the other arguments. The batches may differ in size,
+    or be empty. The gradients of weight and bias are each rank's own share.
     """
 
     def __init__(

@@ -87,17 +87,31 @@ def _attend(attention: Module, x: Tensor, source: Tensor, mask: Mask, padding: M
 
 
 class TransformerEncoderLayer(_Layer):
+    """Self-attention and then a feed-forward network, each with dropout, a residual connection and a layer norm.
+
+    Tokens have `d_model` features, and attention has `nhead` heads. The network has `dim_feedforward` hidden features
+    and an `activation`: "relu", "gelu" or a function. `dropout` is the rate of every dropout, `layer_norm_eps` the eps
+    of every norm, and `bias=False` leaves out every bias. A block is `norm(x + f(x))`, or `x + f(norm(x))` if
+    `norm_first`. Tensors are [tokens, batch, d_model], or [batch, tokens, d_model] if `batch_first`.
+    """
+
     _attentions = ("self_attn",)
 
     def forward(
         self, src: Tensor, src_mask: Mask = None, src_key_padding_mask: Mask = None, is_causal: bool = False
     ) -> Tensor:
+        """Encode `src`. The masks and `is_causal` go to `MultiheadAttention.forward`, which explains them."""
         return self._residuals(
             src, lambda x: self._sa_block(x, src_mask, src_key_padding_mask, is_causal=is_causal), self._ff_block
         )
 
 
 class TransformerDecoderLayer(_Layer):
+    """Self-attention, attention to an encoder's output, and a feed-forward network, as three residual blocks.
+
+    `TransformerEncoderLayer` explains the arguments.
+    """
+
     _attentions = ("self_attn", "multihead_attn")
 
     def forward(
@@ -111,6 +125,7 @@ class TransformerDecoderLayer(_Layer):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Tensor:
+        """Decode `tgt`. The `tgt_` arguments mask its attention to itself, and the `memory_` ones that to `memory`."""
         return self._residuals(
             tgt,
             lambda x: self._sa_block(x, tgt_mask, tgt_key_padding_mask, tgt_is_causal),
@@ -133,7 +148,11 @@ class _Stack(Module):
 
 
 class TransformerEncoder(_Stack):
-    """With `enable_nested_tensor`, inference gives zeros at padded places wherever PyTorch's shortcut for it would."""
+    """`num_layers` copies of `encoder_layer`, which start with equal weights, and then `norm` if there is one.
+
+    `enable_nested_tensor` only affects the results at padded tokens: in inference they are zero before `norm`, in the
+    cases where PyTorch skips such tokens. With `mask_check`, that happens only if all padding follows the real tokens.
+    """
 
     use_nested_tensor = False
 
@@ -157,7 +176,7 @@ class TransformerEncoder(_Stack):
             x = layer(x, src_mask=mask, src_key_padding_mask=padding, is_causal=bool(is_causal))
         if padding is not None and mask is None and self._skips_padding(src):
             padded = padding.bool()
-            if self.mask_check:  # the shortcut is only for padding at the ends
+            if self.mask_check:  # PyTorch skips padded tokens only if no real token follows one
                 padded = padded & (padded[:, :-1] <= padded[:, 1:]).all()
             x = x.masked_fill(padded[..., None], 0)
         return x if self.norm is None else self.norm(x)
@@ -165,13 +184,13 @@ class TransformerEncoder(_Stack):
     def _skips_padding(self, src: Tensor) -> bool:
         if not self.use_nested_tensor or src.ndim != 3 or not self.layers or self.layers[0].training:
             return False
-        if mode.autocast is not None and mode.autocast[True] is not None:  # only a GPU's autocast rules it out
+        if mode.autocast is not None and mode.autocast[True] is not None:  # PyTorch skips nothing under CUDA autocast
             return False
         return not (mode.grad and any(x.requires_grad for x in (src, *self.layers[0].parameters())))
 
 
 def _has_shortcut(layer: Module) -> bool:
-    """Whether PyTorch can run copies of this layer on the unpadded places alone."""
+    """Whether PyTorch's inference would skip padded tokens in a stack of this layer, and leave zeros there."""
     if not isinstance(layer, TransformerEncoderLayer) or not isinstance(layer.self_attn, MultiheadAttention):
         return False
     attention, activation = layer.self_attn, layer.activation
@@ -185,6 +204,8 @@ def _has_shortcut(layer: Module) -> bool:
 
 
 class TransformerDecoder(_Stack):
+    """`num_layers` copies of `decoder_layer`, which start with equal weights, and then `norm` if there is one."""
+
     def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
         super().__init__(decoder_layer, num_layers, norm)
 
@@ -215,6 +236,12 @@ class TransformerDecoder(_Stack):
 
 
 class Transformer(Module):
+    """An encoder of `num_encoder_layers` and a decoder of `num_decoder_layers`, each ending in a layer norm.
+
+    `custom_encoder` and `custom_decoder` take their places, and `TransformerEncoderLayer` explains the other arguments.
+    Every weight matrix starts Xavier-uniform. Embeddings and positions are left to the caller.
+    """
+
     def __init__(
         self,
         d_model: int = 512,
@@ -260,6 +287,11 @@ class Transformer(Module):
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
     ) -> Tensor:
+        """Encode `src`, and decode `tgt` against that memory. The result is shaped like `tgt`.
+
+        The `src_` arguments mask the encoder's self-attention, the `tgt_` ones the decoder's, and the `memory_` ones
+        the decoder's attention to the memory. `MultiheadAttention.forward` explains them.
+        """
         memory = self.encoder(src, src_mask, src_key_padding_mask, src_is_causal)
         masks = (tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask)
         result: Tensor = self.decoder(tgt, memory, *masks, tgt_is_causal, memory_is_causal)

@@ -12,6 +12,11 @@ __all__ = ["Upsample", "UpsamplingBilinear2d", "UpsamplingNearest2d"]
 
 @settings
 class Upsample(Stateless):
+    """Resizes the spatial axes of [batch, channels, ...] to `size`, or by `scale_factor`.
+
+    `functional.interpolate` explains `mode`, `align_corners` and `recompute_scale_factor`.
+    """
+
     size: Sizes | None = None
     scale_factor: float | Sequence[float] | None = None
     mode: str = "nearest"
@@ -32,10 +37,14 @@ class Upsample(Stateless):
 
 
 class UpsamplingNearest2d(Upsample):
+    """Resizes [batch, channels, height, width] to `size`, or by `scale_factor`, by repeating pixels."""
+
     def __init__(self, size: Sizes | None = None, scale_factor: float | Sequence[float] | None = None) -> None:
         super().__init__(size, scale_factor, "nearest")
 
 
 class UpsamplingBilinear2d(Upsample):
+    """Resizes [batch, channels, height, width] to `size`, or by `scale_factor`, bilinearly with aligned corners."""
+
     def __init__(self, size: Sizes | None = None, scale_factor: float | Sequence[float] | None = None) -> None:
         super().__init__(size, scale_factor, "bilinear", True)

@@ -26,7 +26,10 @@ def get_total_norm(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """The norm of all elements together."""
+    """The `norm_type`-norm of all elements of `tensors` together.
+
+    With `error_if_nonfinite`, a norm that is NaN or infinite is an error. `foreach` changes nothing.
+    """
     order, tensors = float(norm_type), _listed(tensors)
     if not tensors:
         return api.zeros(())
@@ -41,6 +44,7 @@ def get_total_norm(
 def clip_grads_with_norm_(
     parameters: Tensor | Iterable[Tensor], max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
+    """Scale the gradients of `parameters`, in place, by `max_norm / (total_norm + 1e-6)` if that is below 1."""
     factor = (max_norm / (total_norm + 1e-6)).clamp(max=1.0)
     for grad in _gradients(parameters):
         grad.mul_(factor)
@@ -53,7 +57,11 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """Scale the gradients so that their norm, taken together, is at most `max_norm`. Returns the norm that they had."""
+    """Scale the gradients of `parameters`, in place, so that their joint `norm_type`-norm is at most `max_norm`.
+
+    Returns the norm that they had. With `error_if_nonfinite`, a norm that is NaN or infinite is an error. `foreach`
+    changes nothing.
+    """
     parameters = _listed(parameters)
     total = get_total_norm(_gradients(parameters), norm_type, error_if_nonfinite)
     clip_grads_with_norm_(parameters, max_norm, total)
@@ -62,5 +70,6 @@ def clip_grad_norm_(
 
 @grad_mode(False)
 def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None) -> None:
+    """Clamp each element of the gradients of `parameters`, in place, to [-`clip_value`, `clip_value`]."""
     for grad in _gradients(parameters):
         grad.clamp_(-clip_value, clip_value)

@@ -10,6 +10,7 @@ __all__ = ["parameters_to_vector", "vector_to_parameters"]
 
 
 def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
+    """All elements of `parameters`, in order, as one new vector."""
     return api.cat([parameter.reshape(-1) for parameter in parameters])
 
 

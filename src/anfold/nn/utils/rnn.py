@@ -24,7 +24,12 @@ class _Packed(NamedTuple):
 
 
 class PackedSequence(_Packed):
-    """The steps one after the other. Step t has a row for each of the `batch_sizes[t]` longest sequences."""
+    """A batch of sequences without padding, as recurrent layers take it. `pack_padded_sequence` makes one.
+
+    `data` holds the steps one after the other, and step t has a row for each of the `batch_sizes[t]` longest sequences.
+    `sorted_indices` lists the batch's sequences from the longest down, and `unsorted_indices` is its inverse. Both are
+    None if the batch was in that order.
+    """
 
     __slots__ = ()
 
@@ -40,6 +45,7 @@ class PackedSequence(_Packed):
         return super().__new__(cls, data, batch_sizes, sorted_indices, unsorted_indices)
 
     def to(self, *args: Any, **kwargs: Any) -> PackedSequence:
+        """The batch with its data converted as by `Tensor.to`. `batch_sizes` stays on the CPU."""
         data = self.data.to(*args, **kwargs)
         orders = (None if order is None else order.to(data.device) for order in self[2:])
         return PackedSequence(data, self.batch_sizes, *orders)
@@ -51,7 +57,10 @@ def pad_sequence(
     padding_value: float = 0.0,
     padding_side: str = "right",
 ) -> Tensor:
-    """Sequences of [steps, ...] as one tensor of [steps, batch, ...], filled up to the longest."""
+    """Stack `sequences` of [steps, ...] as [longest, batch, ...], or [batch, longest, ...] if `batch_first`.
+
+    Shorter ones are filled with `padding_value` on the `padding_side`, "right" or "left".
+    """
     op, sequences = "pad_sequence", list(sequences)
     check_choice(op, "padding_side", padding_side, ("left", "right"), RuntimeError)
     check_tensors(op, *sequences)
@@ -72,6 +81,7 @@ def _numbers(lengths: Sequence[int] | Tensor) -> list[int]:
 def unpad_sequence(
     padded_sequences: Tensor, lengths: Sequence[int] | Tensor, batch_first: bool = False
 ) -> list[Tensor]:
+    """The sequences of [steps, batch, ...], or [batch, steps, ...] if `batch_first`, each cut to its length."""
     return [x[:length] for x, length in zip(padded_sequences.unbind(0 if batch_first else 1), _numbers(lengths))]
 
 
@@ -89,6 +99,10 @@ def _longer(lengths: list[int]) -> list[int]:
 def pack_padded_sequence(
     input: Tensor, lengths: Sequence[int] | Tensor, batch_first: bool = False, enforce_sorted: bool = True
 ) -> PackedSequence:
+    """Pack the first `lengths[i]` steps of each sequence i of [steps, batch, ...] for a recurrent layer.
+
+    With `batch_first` the input is [batch, steps, ...]. If `enforce_sorted`, the lengths must not increase.
+    """
     op, lengths, x = "pack_padded_sequence", _numbers(lengths), input.transpose(0, 1) if batch_first else input
     if not lengths or x._shape[1:2] != (len(lengths),) or not 0 < min(lengths) <= max(lengths) <= len(x):
         expected = f"a length from 1 to {len(x)} for each sequence of {list(input.shape)}"
@@ -101,13 +115,17 @@ def pack_padded_sequence(
 
 
 def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:
+    """Pack `sequences` of [steps, ...] for a recurrent layer. If `enforce_sorted`, they must come longest first."""
     return pack_padded_sequence(pad_sequence(sequences), [len(x) for x in sequences], enforce_sorted=enforce_sorted)
 
 
 def pad_packed_sequence(
     sequence: PackedSequence, batch_first: bool = False, padding_value: float = 0.0, total_length: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The padded batch, in the order that it had before packing, and the lengths."""
+    """Unpack into [steps, batch, ...], in the order before packing. Returns that tensor and the lengths.
+
+    `padding_value` fills each sequence up to the longest, or to `total_length`. `batch_first` swaps the first two axes.
+    """
     data, counts = sequence.data, _numbers(sequence.batch_sizes)
     steps, batch = len(counts) if total_length is None else total_length, counts[0]
     if steps < len(counts):
