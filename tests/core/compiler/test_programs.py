@@ -7,6 +7,7 @@ import pytest
 from core.ops.samples import Reversed, type_of
 from fuzz.tuning import guard_bytes, tuned
 
+from anfold._core.backends.cpu.backend import PASSES
 from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.compiler import pipeline
 from anfold._core.ir.emitter import named
@@ -132,7 +133,7 @@ def test_host_ops_run_in_order_between_native_calls(monkeypatch):
     assert seen == [(19,), (19, 19), (5, 19)]
 
 
-@pytest.mark.parametrize("name", [name for name in pipeline.PASSES if name not in pipeline.REQUIRED])
+@pytest.mark.parametrize("name", [each.name for each in PASSES if each.off])
 def test_each_optional_pass_can_be_off(name, monkeypatch):
     def step(emit, weight, x, index):
         y = emit.apply(named("batch_norm", (0,)), [x @ weight, *[x.lift(number) for number in (1, 0, 0.1)]])[0]

@@ -11,7 +11,7 @@ import functools
 import hashlib
 from typing import Any
 
-from anfold._core.backends.cpu.exchange import HEAD_BYTES, GroupWord
+from anfold._core.loops.exchange import HEAD_BYTES, GroupWord
 
 SIGNATURE_BYTES = HEAD_BYTES - 1
 MOST_ENCLOSED_BYTES = 4096  # sending this much more costs less than a second round

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from anfold._core.backends.cpu.program import Program
 from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import build_graph
 from anfold._core.ir.op import Op
 from anfold._core.ops.lowered.transfer import result_device
 from anfold._core.runtime.arrays import Array, ArrayMeta, empty
+from anfold._core.runtime.backend import Program
 from anfold._core.support.lru import LruCache
 
 _programs: LruCache[Program] = LruCache(8192)  # several times the distinct ops and shapes of a large model

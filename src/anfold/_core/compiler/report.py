@@ -4,12 +4,12 @@ import collections
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from anfold._core.backends.cpu.program import Program
 from anfold._core.loops.kernels import Multiply, Nest, Pack
 from anfold._core.loops.launches import Launch, Plan
 from anfold._core.ops.primitives.control import Host
 from anfold._core.passes.fusion.protect import PROTECTIVE_COPY
 from anfold._core.passes.layout.placement import reach
+from anfold._core.runtime.backend import Program
 
 
 @dataclass(frozen=True)

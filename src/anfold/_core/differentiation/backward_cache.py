@@ -10,7 +10,6 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from anfold._core.backends.cpu.program import Program
 from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.ir.emitter import Term, Use, Zero
 from anfold._core.ir.extents import Shape, UnknownExtentError, bind, known, symbol
@@ -21,6 +20,7 @@ from anfold._core.ops.primitives.arithmetic import present
 from anfold._core.ops.primitives.sources import Size
 from anfold._core.passes.graph.simplify import SimplifyingEmitter
 from anfold._core.runtime.arrays import Array
+from anfold._core.runtime.backend import Program
 from anfold._core.support.counters import counters
 from anfold._core.support.lru import LruCache
 

@@ -8,7 +8,6 @@ from typing import Any, Self, cast
 
 import numpy as np
 
-from anfold._core.backends.cuda.driver import is_inherited
 from anfold._core.differentiation.mode import mode
 from anfold._core.functions.exchange import values_of
 from anfold._core.ir import dtypes
@@ -64,7 +63,7 @@ class Generator:
     def _restore(self, state: bytes, op: str) -> Self:
         _check_eager(op)
         with drawing:
-            if self._state._device is CPU or not is_inherited():
+            if not self._state._device.backend.is_lost():
                 self._state._assign(_key_and_counter(self._switched(state)), op)
             self._seed = int.from_bytes(state[-8:], "little")
         return self

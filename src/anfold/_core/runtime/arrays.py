@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import sys
 import weakref
 from typing import Any
@@ -10,13 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anfold._core.backends.cuda.driver import gpu
-from anfold._core.backends.cuda.memory import ForeignGpuBuffer, GpuBuffer
 from anfold._core.ir.dtypes import BY_NUMPY, DType
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.types import TensorType
 from anfold._core.runtime.device import CPU, Device
-from anfold._core.runtime.memory import Buffer, ForeignBuffer, allocate
+from anfold._core.runtime.memory import Buffer, allocate
 
 
 class ArrayMeta:
@@ -65,7 +62,7 @@ class Array:
 
 def empty(meta: ArrayMeta) -> Array:
     """A new array of a dense meta, for the caller to fill."""
-    return Array(GpuBuffer(meta.nbytes) if meta.device is not CPU else allocate(meta.nbytes), 0, meta)
+    return Array(meta.device.backend.allocate(meta.nbytes), 0, meta)
 
 
 def moved(array: Array, device: Device) -> Array:
@@ -73,18 +70,19 @@ def moved(array: Array, device: Device) -> Array:
     meta = array.meta
     if meta.device is device:
         return array
-    (low, high), inward = meta.byte_span(), device is not CPU
-    buffer = GpuBuffer(high - low) if inward else allocate(high - low)
-    gpu().copy(buffer.address, array.address + low, high - low, inward, not inward)
-    if not inward:
-        gpu().synchronize()
-    elif array.buffer.pins:  # another library's memory may be page-locked, and is then read only later
-        gpu().wait()
+    low, high = meta.byte_span()
+    buffer = device.backend.allocate(high - low)
+    if device is CPU:
+        meta.device.backend.copy_out(buffer.address, array.address + low, high - low)
+    else:
+        array = moved(array, CPU)
+        device.backend.copy_in(buffer.address, array.address + low, high - low, shared=bool(array.buffer.pins))
     return Array(buffer, -low, meta_of(meta.type.dtype, meta.layout, device))
 
 
 def copy_from_numpy(source: NDArray[Any]) -> Array:
-    array = empty(meta_of(BY_NUMPY[source.dtype], Layout.dense(source.shape)))
+    meta = meta_of(BY_NUMPY[source.dtype], Layout.dense(source.shape))
+    array = Array(allocate(meta.nbytes), 0, meta)
     as_numpy(array)[...] = source
     return array
 
@@ -92,7 +90,7 @@ def copy_from_numpy(source: NDArray[Any]) -> Array:
 def share_numpy(source: NDArray[Any], device: Device = CPU) -> Array:
     """An array on the memory of `source`, whose strides are whole elements."""
     layout = Layout(source.shape, tuple(stride // source.itemsize for stride in source.strides))
-    buffer = (ForeignGpuBuffer if device is not CPU else ForeignBuffer)(source, source.ctypes.data, source.nbytes)
+    buffer = device.backend.borrow(source, source.ctypes.data, source.nbytes)
     return Array(buffer, 0, meta_of(BY_NUMPY[source.dtype], layout, device))
 
 
@@ -127,7 +125,7 @@ def as_numpy(array: Array, pin: bool = False) -> NDArray[Any]:
 
 
 def on_host(array: Array) -> NDArray[Any]:
-    """The elements of an array on either device, to be read."""
+    """The elements of an array on any device, to be read."""
     return as_numpy(moved(array, CPU))
 
 
@@ -147,8 +145,9 @@ class Holder:
     def claim(self) -> None:
         """Become the sole owner without moving: whoever else holds the unpinned array gets a copy."""
         old = self.value
-        theirs, mine = old.buffer, (GpuBuffer if old.meta.device is not CPU else allocate)(old.buffer.nbytes)
-        (gpu().copy if old.meta.device is not CPU else ctypes.memmove)(mine.address, theirs.address, theirs.nbytes)
+        backend = old.meta.device.backend
+        theirs, mine = old.buffer, backend.allocate(old.buffer.nbytes)
+        backend.copy(mine.address, theirs.address, theirs.nbytes)
         mine.block, mine.address, theirs.block, theirs.address = theirs.block, theirs.address, mine.block, mine.address
         mine.capacity, theirs.capacity = theirs.capacity, mine.capacity
         self.value = Array(mine, old.offset, old.meta)

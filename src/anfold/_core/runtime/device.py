@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from anfold._core.runtime.backend import Backend
 
 
 class Device:
     """A kind of memory and its processor. A process uses one of each kind, so a name gives one object: use `is`."""
 
-    __slots__ = ("name",)
+    __slots__ = ("backend", "name")
     name: str
+    backend: Backend  # set when it is registered
     _interned: ClassVar[dict[str, Device]] = {}
 
     def __new__(cls, name: str) -> Device:

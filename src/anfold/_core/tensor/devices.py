@@ -8,9 +8,9 @@ import functools
 import re
 from typing import TypeAlias
 
-from anfold._core.backends.cuda.driver import device_index, take_device
+from anfold._core.backends.registry import backends
 from anfold._core.ir.layout import Ints, Layout
-from anfold._core.runtime.device import CPU, CUDA, Device
+from anfold._core.runtime.device import CPU, Device
 from anfold._core.support.errors import error
 from anfold._core.tensor.arguments import integer, refuse
 from anfold._core.tensor.handle import Tensor
@@ -23,7 +23,8 @@ __all__ = [
 
 DeviceLike: TypeAlias = "device | str | int"
 
-DEVICE_NAME = re.compile(r"(cpu|cuda|mps|xpu|meta)(?::(0|[1-9][0-9]{0,5}))?")
+UNSUPPORTED_DEVICES = ("mps", "xpu", "meta")  # programs name these to ask whether they are there
+DEVICE_NAME = re.compile(r"([a-z]+)(?::(0|[1-9][0-9]{0,5}))?")
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -38,7 +39,8 @@ class device:
             raise error(TypeError, "device", f"expected a device, a string or an index, got {type!r}")
         name = f"cuda:{type}" if isinstance(type, int) else str(type)
         name += "" if index is None else f":{integer(index, 'index')}"
-        if (match := DEVICE_NAME.fullmatch(name)) is None:
+        match = DEVICE_NAME.fullmatch(name)
+        if match is None or not (match[1] in backends or match[1] in UNSUPPORTED_DEVICES):
             raise error(RuntimeError, "device", f"expected a name such as 'cpu' or 'cuda:0', got {name!r}")
         object.__setattr__(self, "type", match[1])
         object.__setattr__(self, "index", None if match[2] is None else int(match[2]))
@@ -52,7 +54,7 @@ class device:
 
 def public_device(internal: Device) -> device:
     """What `Tensor.device` gives: the name, and the index if the device has one."""
-    return _numbered(internal.name, None if internal is CPU else device_index())
+    return _numbered(internal.name, internal.backend.index())
 
 
 _numbered = functools.cache(device)
@@ -63,12 +65,11 @@ def resolve_device(wanted: DeviceLike | None, default: Device = CPU) -> Device:
     if wanted is None:
         return default
     chosen = wanted if type(wanted) is device else device(wanted)
-    if chosen.type == "cpu":
-        return CPU
-    if chosen.type != "cuda":
-        raise refuse(f"the device '{chosen}' is not available: tensors can only be on 'cpu' or 'cuda'")
-    take_device(chosen.index)
-    return CUDA
+    if (backend := backends.get(chosen.type)) is None:
+        usable = " or ".join(map(repr, backends))
+        raise refuse(f"the device '{chosen}' is not available: tensors can only be on {usable}")
+    backend.take(chosen.index)
+    return backend.device
 
 
 class Named(enum.Enum):

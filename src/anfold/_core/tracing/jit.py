@@ -10,8 +10,8 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeVar, cast, overload
 
-from anfold._core.backends.cpu.program import Program
 from anfold._core.differentiation.mode import mode
+from anfold._core.runtime.backend import Program
 from anfold._core.support.counters import counters
 from anfold._core.support.errors import StaleTraceError, error, user_line
 from anfold._core.support.lru import LruCache

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anfold._core.backends.cpu.program import Program
-from anfold._core.backends.cuda.program import CudaProgram
 from anfold._core.compiler.eager import copy_as, copy_into
 from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.differentiation.tape import Edge
@@ -18,6 +16,7 @@ from anfold._core.ir.dtypes import float64
 from anfold._core.ir.graph import Graph
 from anfold._core.ir.layout import Layout
 from anfold._core.runtime.arrays import Array, ArrayMeta, as_numpy, copy_from_numpy, meta_of
+from anfold._core.runtime.backend import Program
 from anfold._core.runtime.device import CPU
 from anfold._core.support.interrupts import InterruptsHeld
 from anfold._core.support.lru import LruCache
@@ -119,7 +118,7 @@ class Variant:
         program = self._program_for(list(map(_meta, arrays)))
         with InterruptsHeld():
             results = program(arrays)
-            if isinstance(program, CudaProgram) and (pinned or effects.overwrites()):
+            if pinned or effects.overwrites():
                 program.confirm()
             finished()
             del arrays

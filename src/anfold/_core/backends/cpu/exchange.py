@@ -6,24 +6,13 @@ Its details are the address of the group's words, the operand's bytes, and the h
 MPI's handles are `int` in some libraries and pointers in others. Either travels in a word.
 """
 
-import enum
-
 from anfold._core.backends.cpu.arguments import FAILED_CHECK, Arguments
 from anfold._core.backends.cpu.builder import I8, I32, I64, POINTER, Module, Register, Variable
 from anfold._core.backends.cpu.scheduler import nanoseconds
+from anfold._core.loops.exchange import HEAD_BYTES, HEAD_WORDS, SPIN_SECONDS, GroupWord
 
-HEAD_WORDS = 24
-HEAD_BYTES = 8 * HEAD_WORDS
 QUICK_POLLS = 16  # enough for the rank that comes last, whose time is everyone's
-SPIN_SECONDS = 0.02  # ranks in step arrive within this; a longer wait leaves the core to others
 STATUS_WORDS = 8  # more than any library's MPI_Status
-
-
-class GroupWord(enum.IntEnum):
-    """What the kernel and Python share. With POSTED, the kernel has left REQUEST to Python, or MPI's ERROR code."""
-
-    IALLGATHER, TEST, COMMUNICATOR, BYTE, SENT, RECEIVED, ENVELOPE_BYTES, RANKS = range(8)
-    FORBIDDEN, COUNT, POSTED, REQUEST, ERROR = range(8, 13)
 
 
 def generate_exchange(module: Module) -> None:

@@ -117,7 +117,8 @@ def _target_machine(processor: Processor) -> Iterator[Any]:
 @functools.cache
 def _loader() -> Any:
     _idle_machines(host)
-    loader = llvm.create_lljit_compiler()
+    # LLVM's older linker maps an object's code and constants separately, and aborts if they land over 2 GiB apart.
+    loader = llvm.create_lljit_compiler(use_jit_link=True)
     keep_forever(loader)
     return loader
 
@@ -148,6 +149,8 @@ def _emit_object(machine: Any, module: Any) -> bytes:
     """`machine.emit_object(module)`, outside the one lock that llvmlite puts round every call.
 
     Nearly all of the time goes here, and LLVM needs no lock between threads with contexts and machines of their own.
+    On two cores, this took a small ResNet's wait with a cold cache from 2.2 s to 1.4 s. llvmlite has no public call
+    without the lock, so this uses the private `_cfn`, and a test fails when a release changes it.
     """
     library = llvm.ffi.lib
     with llvm.ffi.OutputString() as message:

@@ -30,7 +30,7 @@ class _Output(NamedTuple):
     meta: ArrayMeta | None  # None for a donated input, which comes back as it is
 
 
-class Program:
+class CpuProgram:
     """Holds no memory between calls, so several threads may run it at once."""
 
     def __init__(self, plan: Plan, donated: Mapping[int, int], refusals: Sequence[Refusal]) -> None:
@@ -84,6 +84,9 @@ class Program:
                 given = inputs[slot]
                 results.append(Array(given.buffer, given.offset + offset, meta) if meta else given)
         return results
+
+    def confirm(self) -> None:
+        """A call raises its own failures."""
 
     def source_of(self, launch: Launch) -> str:
         return "" if isinstance(launch.kernel, Op) else str(generate(launch.kernel))

@@ -1,9 +1,9 @@
 """A compiled program on a GPU: gives a plan its buffers, and queues it launch by launch or as one CUDA graph."""
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+from collections.abc import Sequence
 
-from anfold._core.backends.cpu.program import Program
 from anfold._core.backends.cuda.builder import FIRST_BUFFER, VECTOR_BYTES
 from anfold._core.backends.cuda.driver import CALL_FAILED, gpu, lock
 from anfold._core.backends.cuda.memory import GpuBuffer, pool
@@ -11,10 +11,11 @@ from anfold._core.backends.cuda.nests import Options
 from anfold._core.backends.cuda.steps import Recording, Steps
 from anfold._core.loops.launches import Launch, Plan
 from anfold._core.passes.fusion.cluster import Refusal
-from anfold._core.runtime.arrays import Array, ArrayMeta, meta_of, moved
-from anfold._core.runtime.device import CPU, CUDA, Device
+from anfold._core.runtime.arrays import Array, meta_of, moved
+from anfold._core.runtime.backend import Compilation
+from anfold._core.runtime.device import CPU, CUDA
 from anfold._core.support.observers import observers
-from anfold._core.support.settings import GpuFlags, settings
+from anfold._core.support.settings import settings
 
 ALIGNMENT = 256  # of the parts of the scratch memory; the libraries ask this of their workspace
 MOST_MOVES = 1  # an input whose address changes more often is copied, rather than the graph recorded again
@@ -24,34 +25,29 @@ def _aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
-class CudaProgram(Program):
+class CudaProgram:
     """Takes and gives arrays on either device, and computes on the GPU.
 
     Kernels need GPU memory whose first element is aligned, and a graph needs addresses that stay the same. A buffer
     that falls short is staged: copied to the scratch memory before the work, and back after it if it is written.
     """
 
-    def __init__(
-        self,
-        make_plan: Callable[[GpuFlags, list[Refusal]], Plan],
-        metas: Sequence[ArrayMeta],
-        donated: Mapping[int, int],
-        result_devices: Sequence[Device],
-        repeated: bool,
-    ) -> None:
-        self._make_plan, self._metas, self._donated = make_plan, metas, donated
-        self._result_devices, self._repeated = result_devices, repeated
+    def __init__(self, request: Compilation) -> None:
+        self._request, self._metas, self._donated = request, request.metas, request.donated
         with lock:
             self._build()
 
     def _build(self) -> None:
+        """Also runs again when the user has changed a setting that decides which kernels may be used."""
         flags, count = settings.gpu, len(self._metas)
-        self.refusals = refusals = list[Refusal]()
-        self.plan = plan = self._make_plan(flags, refusals)
+        request = dataclasses.replace(self._request, refusals=[])
+        plan: Plan = request.run_passes(request)
+        self.plan = plan
+        self.refusals: Sequence[Refusal] = request.refusals
         self._may_fail = plan.may_fail
-        options = Options(self._repeated, flags.deterministic, count if self._may_fail else 0)
+        options = Options(request.repeated, flags.deterministic, count if self._may_fail else 0)
         self._work = Steps(gpu(), plan, options)
-        self._replays = self._repeated and not self._work.waits and bool(plan.launches)
+        self._replays = request.repeated and not self._work.waits and bool(plan.launches)
         allocations = [operand.allocation for launch in plan.launches for operand in launch.operands]
         self._used = sorted(
             {allocation.slot for allocation in allocations if allocation and allocation.slot is not None}
@@ -82,11 +78,11 @@ class CudaProgram(Program):
             if self._used or self._may_fail:
                 self._run([array.address for array in inputs] + [buffer.address for buffer in buffers])
                 if any(inputs[slot].buffer.pins for slot in self._on_host):
-                    gpu().wait()  # as in `moved`
+                    gpu().wait()  # another library's memory may be page-locked, and is then read only later
             starts = [(array.buffer, array.offset) for array in inputs] + [(buffer, 0) for buffer in buffers]
             results = [Array(starts[slot][0], starts[slot][1] + at, meta) for slot, at, meta in self._results]  # type: ignore[index]
         kept = {output: inputs[place] for place, output in self._donated.items()}
-        return [kept.get(n) or moved(array, self._result_devices[n]) for n, array in enumerate(results)]
+        return [kept.get(n) or moved(array, self._request.result_devices[n]) for n, array in enumerate(results)]
 
     def confirm(self) -> None:
         """Raise now if the last call failed. For a caller who is about to write its results into existing tensors."""

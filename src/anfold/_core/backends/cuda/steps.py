@@ -18,10 +18,11 @@ from anfold._core.backends.cuda.builder import BLOCK, STATUS, Kernel, Place, joi
 from anfold._core.backends.cuda.driver import Gpu
 from anfold._core.backends.cuda.machine_code import load_kernels
 from anfold._core.backends.cuda.nests import Options, generate_nest
+from anfold._core.backends.cuda.ops import MatrixProduct
 from anfold._core.backends.cuda.routines import generate_product, generate_sort
 from anfold._core.loops.kernels import Branch, Nest, Sort
 from anfold._core.loops.launches import Launch, Plan
-from anfold._core.ops.lowered.routines import MatrixProduct, Routine
+from anfold._core.ops.lowered.routines import Routine
 from anfold._core.ops.primitives.collectives import Collective
 from anfold._core.ops.primitives.control import Host
 from anfold._core.support.errors import error

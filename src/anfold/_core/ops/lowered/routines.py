@@ -1,4 +1,4 @@
-"""Ops for a GPU: the work that NVIDIA's libraries do whole."""
+"""Work that a backend runs whole, by a library or a kernel of its own."""
 
 from typing import Any
 
@@ -15,15 +15,3 @@ class Routine(Physical):
 
     def infer(self, inputs: Types, sizes: Shape) -> Types:
         return self.results
-
-
-class MatrixProduct(Routine):
-    """[batch, rows, depth] times [batch, depth, columns], plus any [columns]. Without a `call`, it is generated."""
-
-
-class Affine(Routine):
-    """[rows..., depth] times [depth, columns], plus [columns], before it is known how its operands lie."""
-
-
-class Cudnn(Routine):
-    """Its operands are row-major and aligned."""

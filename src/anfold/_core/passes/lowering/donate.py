@@ -48,23 +48,6 @@ def donate(plan: Plan, homes: Mapping[int, Result], in_place: bool = True) -> Pl
     return plan
 
 
-def donate_unstoppable(plan: Plan, homes: Mapping[int, Result], in_place: bool = True) -> Plan:
-    """`donate` for a GPU, which goes on after a failed check with only the stores of nests into state held back.
-
-    No other launch may then write state itself. Nor may any write integers, which a later one could trust as indices.
-    """
-    others = {
-        o.allocation for each in plan.launches if not isinstance(each.kernel, Nest) for o in each.operands if o.writes
-    }
-    risky = {
-        output: home
-        for output, home in (homes.items() if plan.may_fail else ())
-        if plan.results[output].allocation in others or not home.allocation.dtype.is_floating_point
-    }
-    donate(plan, {output: home for output, home in homes.items() if output not in risky}, in_place)
-    return donate(plan, risky, False)
-
-
 def _read_in_time(reads: Uses, place: int, writer: Operand, launch: Launch) -> bool:
     """Whether each old element is read before `launch` writes it: earlier, or by the same step of the same loop."""
     one_pass = isinstance(launch.kernel, Nest) and launch.kernel.schedule is not Schedule.ROWS

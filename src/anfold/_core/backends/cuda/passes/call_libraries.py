@@ -7,6 +7,7 @@ from typing import NamedTuple
 from anfold._core.backends.cuda import dnn
 from anfold._core.backends.cuda.blas import as_matrix, plan_product
 from anfold._core.backends.cuda.builder import VECTOR_BYTES
+from anfold._core.backends.cuda.ops import Affine, Cudnn, MatrixProduct
 from anfold._core.ir.dtypes import HALVES, float64
 from anfold._core.ir.emitter import Term
 from anfold._core.ir.extents import known
@@ -17,7 +18,7 @@ from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.composites.attention import Attention, AttentionBackward
 from anfold._core.ops.composites.convolution import Convolution, ConvolutionInput, Convolving
 from anfold._core.ops.lowered.physical import Whole
-from anfold._core.ops.lowered.routines import Affine, Cudnn, MatrixProduct, Routine
+from anfold._core.ops.lowered.routines import Routine
 from anfold._core.ops.primitives.arithmetic import Add, Cast, Mul
 from anfold._core.ops.primitives.contraction import Contract, Linear
 from anfold._core.ops.primitives.control import Cond

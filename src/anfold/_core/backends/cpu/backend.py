@@ -1,0 +1,49 @@
+"""The CPU's backend, and its passes in order."""
+
+import functools
+from collections.abc import Sequence
+
+from anfold._core.backends.cpu.passes.bands import form_bands
+from anfold._core.backends.cpu.program import CpuProgram
+from anfold._core.backends.cpu.target import host
+from anfold._core.ir.graph import Graph
+from anfold._core.loops.launches import Plan
+from anfold._core.passes import shared
+from anfold._core.passes.fusion.standalone import StandalonePlacer
+from anfold._core.passes.graph.collectives import overlap_gradients
+from anfold._core.passes.graph.expand import expand
+from anfold._core.passes.layout.lay_out import lay_out
+from anfold._core.passes.lowering.donate import donate
+from anfold._core.passes.lowering.lower import Target, lower
+from anfold._core.runtime.backend import Compilation, HostMemory, Pass, optional, required, switched
+from anfold._core.runtime.device import CPU
+from anfold._core.support.settings import settings
+
+
+def _lower(graph: Graph, request: Compilation) -> Plan:
+    plan = lower(graph, Target(host.panel_columns, functools.partial(shared.plan_branch, request)))
+    plan.threads = settings.threads
+    return plan
+
+
+PASSES = (
+    *shared.GRAPH_PASSES,
+    required("expand", lambda graph, _: expand(graph, keep_standalone="fuse" not in settings.disabled_passes)),
+    optional(overlap_gradients),
+    shared.ORDER_COLLECTIVES,
+    required("lay_out", lambda graph, request: lay_out(graph, request.layouts, request.donated, StandalonePlacer())),
+    *shared.FUSION_PASSES,
+    required("lower", _lower),
+    switched("update_in_place", lambda plan, request, on: donate(plan, shared.donated_homes(plan, request), on)),
+    switched("bands", lambda plan, _, on: form_bands(plan, on)),
+    shared.PLAN_MEMORY,
+)
+
+
+class CpuBackend(HostMemory):
+    device = CPU
+    passes: Sequence[Pass] = PASSES
+    dlpack_type: int | None = 1  # kDLCPU
+
+    def compile(self, request: Compilation) -> CpuProgram:
+        return CpuProgram(request.run_passes(request), request.donated, request.refusals)

@@ -1,0 +1,98 @@
+"""The backend for NVIDIA's GPUs, and its passes in order."""
+
+import functools
+from collections.abc import Sequence
+
+from anfold._core.backends.cuda import driver
+from anfold._core.backends.cuda.driver import gpu
+from anfold._core.backends.cuda.memory import ForeignGpuBuffer, GpuBuffer, pool
+from anfold._core.backends.cuda.passes.batch_launches import batch_launches
+from anfold._core.backends.cuda.passes.call_libraries import RoutinePlacer, call_libraries
+from anfold._core.backends.cuda.passes.hoist_scalars import hoist_scalars
+from anfold._core.backends.cuda.passes.update_in_place import update_in_place
+from anfold._core.backends.cuda.program import CudaProgram
+from anfold._core.ir.dtypes import DType
+from anfold._core.ir.graph import Graph
+from anfold._core.loops.launches import Plan
+from anfold._core.passes import shared
+from anfold._core.passes.graph.expand import expand
+from anfold._core.passes.layout.lay_out import lay_out
+from anfold._core.passes.lowering.lower import Target, lower
+from anfold._core.runtime.backend import Compilation, Pass, optional, required, switched
+from anfold._core.runtime.device import CUDA
+from anfold._core.runtime.memory import Buffer
+from anfold._core.support.settings import settings
+
+
+def _lay_out(graph: Graph, request: Compilation) -> Graph:
+    return lay_out(graph, request.layouts, request.donated, RoutinePlacer(settings.gpu))
+
+
+def _no_panels(dtype: DType) -> int:
+    raise AssertionError("RoutinePlacer takes every product, so none has an operand to pack")
+
+
+def _lower(graph: Graph, request: Compilation) -> Plan:
+    return lower(graph, Target(_no_panels, functools.partial(shared.plan_branch, request)))
+
+
+# There is no `overlap_gradients`. A collective that goes through the host works on copies of its operands, which are
+# freed when its step ends, so it cannot be started in one step and finished in a later one.
+PASSES = (
+    *shared.GRAPH_PASSES,
+    required("call_libraries", lambda graph, _: call_libraries(graph, settings.gpu)),
+    required("expand", lambda graph, _: expand(graph, keep_standalone=False)),
+    shared.ORDER_COLLECTIVES,
+    required("lay_out", _lay_out),
+    *shared.FUSION_PASSES,
+    required("lower", _lower),
+    optional(hoist_scalars),
+    switched("update_in_place", update_in_place),
+    switched("batch_launches", lambda plan, _, on: batch_launches(plan, on)),
+    shared.PLAN_MEMORY,
+)
+
+
+class CudaBackend:
+    device = CUDA
+    passes: Sequence[Pass] = PASSES
+    dlpack_type: int | None = 2  # kDLCUDA
+
+    def compile(self, request: Compilation) -> CudaProgram:
+        return CudaProgram(request)
+
+    def take(self, index: int | None) -> None:
+        driver.take_device(index)
+
+    def index(self) -> int:
+        return driver.device_index()
+
+    def is_lost(self) -> bool:
+        return driver.is_inherited()
+
+    def allocate(self, nbytes: int) -> Buffer:
+        return GpuBuffer(nbytes)
+
+    def borrow(self, owner: object, address: int, nbytes: int) -> Buffer:
+        return ForeignGpuBuffer(owner, address, nbytes)
+
+    def live_bytes(self) -> int:
+        return pool.live_bytes
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        gpu().copy(target, source, nbytes)
+
+    def copy_in(self, target: int, source: int, nbytes: int, shared: bool) -> None:
+        gpu().copy(target, source, nbytes, from_gpu=False)
+        if shared:  # it may be page-locked, and the driver then reads it only when the copy's turn comes
+            gpu().wait()
+
+    def copy_out(self, target: int, source: int, nbytes: int) -> None:
+        gpu().copy(target, source, nbytes, to_gpu=False)
+        gpu().synchronize()
+
+    def synchronize(self) -> None:
+        gpu().synchronize()
+
+    def dlpack_stream(self) -> int:
+        return int(gpu().stream)

@@ -1,0 +1,155 @@
+"""The interface between a device and everything else: its memory, its passes, and the programs that it runs."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from anfold._core.ir.graph import Graph
+from anfold._core.ir.layout import Layout
+from anfold._core.loops.launches import Launch, Plan
+from anfold._core.runtime import memory
+from anfold._core.runtime.arrays import Array, ArrayMeta
+from anfold._core.runtime.device import Device
+from anfold._core.runtime.memory import Buffer, ForeignBuffer
+
+if TYPE_CHECKING:
+    from anfold._core.passes.fusion.cluster import Refusal
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """What `compile_graph` was asked for. Each pass gets it beside the IR."""
+
+    graph: Graph
+    metas: Sequence[ArrayMeta]  # of the inputs
+    donated: Mapping[int, int]
+    result_devices: Sequence[Device]
+    repeated: bool
+    run_passes: Callable[[Compilation], Any]  # the compiler's loop: gives what the backend's last pass gives
+    refusals: list[Refusal] = field(default_factory=list)  # what `fuse` kept apart, and why
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return [meta.layout for meta in self.metas]
+
+
+class Pass(NamedTuple):
+    """One step from a graph or plan to the next. Its name is the one that the `ANFOLD_` variables take."""
+
+    name: str
+    run: Callable[[Any, Compilation], Any]
+    off: Callable[[Any, Compilation], Any] | None  # runs in its place when it is disabled; None if it cannot be
+
+
+def required(name: str, run: Callable[[Any, Compilation], Any]) -> Pass:
+    """A pass that the later ones depend on."""
+    return Pass(name, run, None)
+
+
+def optional(rewrite: Callable[[Any], Any]) -> Pass:
+    """A pass that needs only the IR, is named after its function, and is skipped when it is disabled."""
+    return Pass(rewrite.__name__, lambda ir, _: rewrite(ir), lambda ir, _: ir)
+
+
+def switched(name: str, run: Callable[[Any, Compilation, bool], Any]) -> Pass:
+    """A pass that has work to do even when it is disabled, and is told whether it is on."""
+    return Pass(name, lambda ir, request: run(ir, request, True), lambda ir, request: run(ir, request, False))
+
+
+class Program(Protocol):
+    """A compiled graph. Several threads may call it at once."""
+
+    plan: Plan  # for reports, as are the next two
+    refusals: Sequence[Refusal]
+
+    def source_of(self, launch: Launch) -> str:
+        """The code that was generated for a launch of the plan, if any."""
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        """The graph's outputs, from arrays of the metas that it was compiled for. The work may only be queued."""
+
+    def confirm(self) -> None:
+        """Raise now if a check of the last call failed. It does nothing where the call itself would have raised."""
+
+
+class Backend(Protocol):
+    """All that is particular to one device. Addresses are integers, and work on a device runs in the order given."""
+
+    device: Device
+    passes: Sequence[Pass]  # in the order in which they run
+    dlpack_type: int | None  # DLPack's number for this kind of device, if it has one
+
+    def compile(self, request: Compilation) -> Program:
+        """The program for what `request.run_passes` gives. Some of its inputs and results may be on the CPU."""
+
+    def take(self, index: int | None) -> None:
+        """Make a device of this kind the one of this process, or raise why it cannot be used."""
+
+    def index(self) -> int | None:
+        """The number of this process's device, where they are numbered."""
+
+    def is_lost(self) -> bool:
+        """Whether this process was forked from one that used the device, and so can reach none of its memory."""
+
+    def allocate(self, nbytes: int) -> Buffer: ...
+
+    def borrow(self, owner: object, address: int, nbytes: int) -> Buffer:
+        """A buffer on another library's memory, which `owner` keeps alive."""
+
+    def live_bytes(self) -> int:
+        """The size of all allocated buffers that are still in use."""
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        """Copy within the device."""
+
+    def copy_in(self, target: int, source: int, nbytes: int, shared: bool) -> None:
+        """Copy from the host, which may change the source at once. `shared` says that another library allocated it."""
+
+    def copy_out(self, target: int, source: int, nbytes: int) -> None:
+        """Copy to the host, and synchronise."""
+
+    def synchronize(self) -> None:
+        """Wait for all queued work, and raise the first check that failed in it."""
+
+    def dlpack_stream(self) -> int | None:
+        """The stream that a producer must order its work before, where there are streams."""
+
+
+class HostMemory:
+    """The part of a backend that keeps its arrays in the host's memory and finishes each call before it returns."""
+
+    def take(self, index: int | None) -> None:
+        pass
+
+    def index(self) -> int | None:
+        return None
+
+    def is_lost(self) -> bool:
+        return False
+
+    def allocate(self, nbytes: int) -> Buffer:
+        return memory.allocate(nbytes)
+
+    def borrow(self, owner: object, address: int, nbytes: int) -> Buffer:
+        return ForeignBuffer(owner, address, nbytes)
+
+    def live_bytes(self) -> int:
+        return memory.pool.live_bytes
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        ctypes.memmove(target, source, nbytes)
+
+    def copy_in(self, target: int, source: int, nbytes: int, shared: bool) -> None:
+        self.copy(target, source, nbytes)
+
+    def copy_out(self, target: int, source: int, nbytes: int) -> None:
+        self.copy(target, source, nbytes)
+
+    def synchronize(self) -> None:
+        pass
+
+    def dlpack_stream(self) -> int | None:
+        return None
