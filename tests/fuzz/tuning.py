@@ -9,17 +9,17 @@ from anfold._core.runtime import memory
 from anfold._core.support.settings import settings
 
 SMALL = {
-    "passes.bands": dict(PARALLEL_COST=16, CACHE_BYTES=256, FINE_UNITS=1),
-    "passes.tasks": dict(PARALLEL_COST=16, TASK_COST=8, CACHE_BYTES=256, PRODUCT_ROWS=2),
-    "compiler.program": dict(PAUSE_COST=200),
-    "passes.donate": dict(PAUSE_COST=200, SMALL_STATE=8),
-    "passes.lower": dict(FAR_STRIDE=128),
-    "passes.merge_sums": dict(LEAST_SUMS=2),
-    "passes.nests": dict(LONG_ROW=12),
-    "passes.placement": dict(PART_ELEMENTS=8, LEAST_PART_ROWS=4),
-    "passes.products": dict(LEAST_PART_DEPTH=4, LEAST_PARTS=2, OPERAND_SHARE=1, DEEP=1),
-    "passes.split_batch_norm": dict(LEAST_PER_PART=2, MOST_PER_PART=8),
-    "ops.attention": dict(QUERY_BLOCK=12),
+    "backends.cpu.passes.bands": dict(PARALLEL_COST=16, CACHE_BYTES=256, FINE_UNITS=1),
+    "backends.cpu.passes.tasks": dict(PARALLEL_COST=16, TASK_COST=8, CACHE_BYTES=256, PRODUCT_ROWS=2),
+    "backends.cpu.program": dict(PAUSE_COST=200),
+    "passes.lowering.donate": dict(PAUSE_COST=200, SMALL_STATE=8),
+    "passes.lowering.lower": dict(FAR_STRIDE=128),
+    "passes.graph.merge_sums": dict(LEAST_SUMS=2),
+    "passes.lowering.nests": dict(LONG_ROW=12),
+    "passes.layout.placement": dict(PART_ELEMENTS=8, LEAST_PART_ROWS=4),
+    "passes.layout.products": dict(LEAST_PART_DEPTH=4, LEAST_PARTS=2, OPERAND_SHARE=1, DEEP=1),
+    "passes.graph.split_batch_norm": dict(LEAST_PER_PART=2, MOST_PER_PART=8),
+    "ops.composites.attention": dict(QUERY_BLOCK=12),
 }
 
 
