@@ -117,6 +117,13 @@ def test_a_moved_module_is_traced_again(gpu):
     assert_close(run(), wanted.cuda())
 
 
+def test_a_gradient_rule_branches(gpu, jit):
+    gradient = jit(anfold.grad(anfold.prod))
+    for factors, wanted in ([2.0, 3.0, 4.0], [12, 8, 6]), ([2.0, 0.0, 4.0], [0, 8, 0]):
+        found = gradient(anfold.tensor(factors, device="cuda"))
+        assert found.is_cuda and found.tolist() == wanted
+
+
 def test_random_numbers(gpu):
     def draws(wrap):
         anfold.manual_seed(3)

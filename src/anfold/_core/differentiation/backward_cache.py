@@ -1,17 +1,19 @@
 """The two-level cache of optimised backward graphs, and the usage analysis that tells the tape what to keep.
 
 Level 1 holds a gradient rule's simplified graph with a symbol for every extent. Level 2 binds the symbols, folds
-what then turns out to change nothing, and compiles the rest.
+what then turns out to change nothing, and compiles the rest. A rule that branches or reads a value has no graph
+here: the tape keeps all of its op's operands and results, and runs it on the eager emitter.
 """
 
 from __future__ import annotations
 
+import enum
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from anfold._core.compiler.pipeline import compile_graph
-from anfold._core.ir.emitter import Term, Use, Zero
+from anfold._core.ir.emitter import Side, Term, UnknownValueError, Use, Zero
 from anfold._core.ir.extents import Shape, UnknownExtentError, bind, known, symbol
 from anfold._core.ir.graph import Graph, Value
 from anfold._core.ir.op import Op
@@ -24,7 +26,7 @@ from anfold._core.runtime.backend import Program
 from anfold._core.support.counters import counters
 from anfold._core.support.lru import LruCache
 
-PROGRAMS_PER_PLAN = 8  # one for each arrangement in memory of the saved values and gradients
+PROGRAMS_PER_GRAPH = 8  # one for each arrangement in memory of the saved values and gradients
 
 Key: TypeAlias = tuple[Op, Shape, Types, Types, tuple[bool, ...], tuple[bool, ...]]  # a `Signature`, but cheaper
 
@@ -43,11 +45,18 @@ class Signature(NamedTuple):
 class Rule(NamedTuple):
     """A graph from the op's inputs, its outputs and their gradients to the gradients of the inputs in `results`."""
 
-    graph: Graph | None  # None if the rule reads a size, and so has no meta that is free of sizes
-    results: tuple[int, ...] = ()
+    graph: Graph
+    results: tuple[int, ...]
 
 
-class Plan:
+class Needs(enum.Enum):
+    """What a rule must know that a level's key does not say. The level holds this in the place of a graph."""
+
+    SIZES = enum.auto()
+    VALUES = enum.auto()
+
+
+class BackwardGraph:
     """A backward graph for concrete types, with only the inputs that it reads.
 
     It reads the forward values at `saved`, counting the op's inputs and then its outputs, which are `forward` in all,
@@ -58,14 +67,13 @@ class Plan:
 
     def __init__(self, rule: Rule, forward: int) -> None:
         graph = rule.graph
-        assert graph is not None
         read: set[Value] = {value for node in graph.nodes for value in node.inputs}.union(graph.outputs)
         places = [place for place, value in enumerate(graph.inputs) if value in read]
         self.saved = tuple(place for place in places if place < forward)
         self.douts = tuple(place - forward for place in places if place >= forward)
         self.results = rule.results
         self.graph = Graph(tuple(graph.inputs[place] for place in places), graph.nodes, graph.outputs)
-        self.programs: LruCache[Program] = LruCache(PROGRAMS_PER_PLAN)
+        self.programs: LruCache[Program] = LruCache(PROGRAMS_PER_GRAPH)
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         metas = tuple([array.meta for array in arrays])
@@ -73,34 +81,43 @@ class Plan:
         return program(arrays)
 
 
-_level1: LruCache[Rule] = LruCache(1024)
-_level2: LruCache[Plan] = LruCache(4096)
+_level1: LruCache[Rule | Needs] = LruCache(1024)
+_level2: LruCache[BackwardGraph | Needs] = LruCache(4096)
 
 
-def plan_for(key: Key) -> Plan:
-    plan = _level2.get(key)
-    if plan is not None:
+def backward_graph_for(key: Key) -> BackwardGraph | None:
+    """The backward graph of one application of an op, or None if its rule must run on the eager emitter."""
+    found = _level2.get(key)
+    if type(found) is BackwardGraph:
         counters.bprop_level2_hits += 1
-        return plan
-    signature = Signature(*key)
-    forward = len(signature.inputs) + len(signature.outputs)
-    if not signature.op.interned:  # it holds a graph, which no other op shares and the cache must not keep alive
-        return Plan(_run_rule(signature), forward)
+        return found
+    if found is None:
+        signature = Signature(*key)
+        # An op that is not interned holds a graph, which no other op shares and the cache must not keep alive.
+        rule = _bound_rule(signature) if signature.op.interned else _run_rule(signature)
+        found = BackwardGraph(rule, len(signature.inputs) + len(signature.outputs)) if isinstance(rule, Rule) else rule
+        if signature.op.interned:
+            _level2.put(signature, found)
+    return found if isinstance(found, BackwardGraph) else None
+
+
+def _bound_rule(signature: Signature) -> Rule | Needs:
+    """The rule for the signature's sizes, by way of level 1."""
     general = _without_sizes(signature)
     rule = _level1.get(general)
-    if rule is None:
+    if rule is None or rule is Needs.SIZES:
         counters.bprop_misses += 1
+    elif isinstance(rule, Rule):
+        counters.bprop_level1_hits += 1
+    if rule is None:
         try:
             rule = _run_rule(general)
         except UnknownExtentError:
-            rule = Rule(None)
+            rule = Needs.SIZES
         _level1.put(general, rule)
-    elif rule.graph is None:
-        counters.bprop_misses += 1
-    else:
-        counters.bprop_level1_hits += 1
-    bound = _run_rule(signature) if rule.graph is None else Rule(_bind(rule.graph, signature), rule.results)
-    return _level2.put(signature, Plan(bound, forward))
+    if isinstance(rule, Rule):
+        return Rule(_bind(rule.graph, signature), rule.results)
+    return _run_rule(signature) if rule is Needs.SIZES else rule
 
 
 def entries() -> int:
@@ -124,11 +141,21 @@ def _without_sizes(signature: Signature) -> Signature:
     return signature._replace(sizes=sizes, inputs=inputs, outputs=outputs)
 
 
-def _run_rule(signature: Signature) -> Rule:
-    emit = SimplifyingEmitter()
+class _BranchlessEmitter(SimplifyingEmitter):
+    """Stops a rule at its first conditional. A graph would compile both sides, and an eager step needs only one."""
+
+    def branch(self, predicate: Term, if_true: Side, if_false: Side, operands: Sequence[Term]) -> Sequence[Term]:
+        raise UnknownValueError
+
+
+def _run_rule(signature: Signature) -> Rule | Needs:
+    emit = _BranchlessEmitter() if signature.op.interned else SimplifyingEmitter()
     inputs, outputs, given = ([emit.input(type) for type in types] for types in (*signature[2:4], signature.outputs))
     douts = [dout if flows else Zero(emit, dout.type) for dout, flows in zip(given, signature.flows)]
-    gradients = signature.op.backward(Use(emit, inputs, signature.sizes, outputs, douts, signature.wants))
+    try:
+        gradients = signature.op.backward(Use(emit, inputs, signature.sizes, outputs, douts, signature.wants))
+    except UnknownValueError:
+        return Needs.VALUES
     found = {
         place: gradient
         for place, gradient in enumerate(map(present, gradients))

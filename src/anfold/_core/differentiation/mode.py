@@ -13,6 +13,7 @@ from anfold._core.ir.graph import Value
 from anfold._core.ir.op import Op
 from anfold._core.runtime.arrays import Array
 from anfold._core.runtime.device import CPU, Device
+from anfold._core.support.errors import error
 
 if TYPE_CHECKING:
     from anfold._core.differentiation.tape import Edge, Entry, TapeNode, Tracked
@@ -60,6 +61,13 @@ def device_of(value: Payload) -> Device:
     if isinstance(value, Array):
         return value.meta.device
     return CPU if mode.trace is None else mode.trace.device_of(value)
+
+
+def value_of(payload: Payload) -> Array:
+    """The real array behind a tensor's value, for a gradient rule that reads it."""
+    if not isinstance(payload, Array):
+        raise error(RuntimeError, "jit", f"a gradient rule reads a {payload.type}, which has no value while tracing")
+    return payload
 
 
 @contextlib.contextmanager

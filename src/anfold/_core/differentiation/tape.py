@@ -6,18 +6,20 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, cast
 
+from numpy.typing import NDArray
+
 from anfold._core.compiler.eager import copy_as, run
-from anfold._core.differentiation.backward_cache import Key, Plan, plan_for
-from anfold._core.differentiation.mode import Payload, device_of, mode
-from anfold._core.ir.emitter import Emitter, Term, Use, Zero
+from anfold._core.differentiation.backward_cache import BackwardGraph, Key, backward_graph_for
+from anfold._core.differentiation.mode import Payload, device_of, mode, value_of
+from anfold._core.ir.emitter import Emitter, Side, Term, Use, Zero
 from anfold._core.ir.extents import Shape
-from anfold._core.ir.graph import inline
+from anfold._core.ir.graph import emit_cond_node, inline
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import Types
 from anfold._core.ops.lowered.transfer import Transfer
 from anfold._core.ops.primitives.arithmetic import present
-from anfold._core.runtime.arrays import Array, meta_of
+from anfold._core.runtime.arrays import Array, meta_of, on_host
 from anfold._core.runtime.device import Device, common_device
 from anfold._core.support.errors import MixedDevicesError, Source, error, user_line
 from anfold._core.support.settings import settings
@@ -74,9 +76,9 @@ class Leaf(TapeNode):
 class Entry(TapeNode):
     """One application of an op. `saved` has the operands and results that its backward reads, by their place."""
 
-    __slots__ = ("key", "plan", "saved")
+    __slots__ = ("cached", "key", "saved")
     key: Key
-    plan: Plan | None  # None if the rule is to run on the eager emitter
+    cached: BackwardGraph | None  # None if the rule is to run on the eager emitter
     saved: dict[int, Payload] | None
 
     def __init__(
@@ -88,11 +90,11 @@ class Entry(TapeNode):
         flows = tuple([type.dtype.is_floating_point for type in outputs])
         self.key = key = (op, sizes, tuple([value.type for value in values]), outputs, wants, flows)
         try:
-            self.plan = plan = plan_for(key) if settings.backward_cache else None
+            self.cached = cached = backward_graph_for(key) if settings.backward_cache else None
         except NotImplementedError:  # an op without a derivative is only an error once a gradient reaches it
-            self.plan = plan = None
+            self.cached = cached = None
         forward = (*values, *results)
-        self.saved = {place: frozen(forward[place]) for place in (plan.saved if plan else range(len(forward)))}
+        self.saved = {place: frozen(forward[place]) for place in (cached.saved if cached else range(len(forward)))}
 
     def name(self) -> str:
         return self.key[0].name
@@ -104,27 +106,27 @@ class Entry(TapeNode):
     def is_freed(self) -> bool:
         return self.saved is None
 
-    def _plan_for(self, wants: tuple[bool, ...], flows: tuple[bool, ...]) -> Plan | None:
-        if self.plan is None or (wants, flows) == self.key[4:]:
-            return self.plan
-        return plan_for((*self.key[:4], wants, flows))
+    def _backward_graph(self, wants: tuple[bool, ...], flows: tuple[bool, ...]) -> BackwardGraph | None:
+        if self.cached is None or (wants, flows) == self.key[4:]:
+            return self.cached
+        return backward_graph_for((*self.key[:4], wants, flows))
 
     def backward(self, douts: Sequence[Tracked | None], wants: tuple[bool, ...]) -> Sequence[Tracked | None]:
         saved = self.saved
         if saved is None:
             raise freed_error(self.name())
-        plan = self._plan_for(wants, tuple([dout is not None for dout in douts]))
-        if plan is None:
+        cached = self._backward_graph(wants, tuple([dout is not None for dout in douts]))
+        if cached is None:
             return self._run_rule(saved, douts, wants)
-        incoming: list[Any] = [douts[place] for place in plan.douts]
+        incoming: list[Any] = [douts[place] for place in cached.douts]
         results: Sequence[Term]
         if mode.grad or mode.trace is not None:
-            results = inline(plan.graph, eager, [self._recall(saved, place) for place in plan.saved] + incoming)
+            results = inline(cached.graph, eager, [self._recall(saved, place) for place in cached.saved] + incoming)
         else:
-            arrays: list[Any] = [saved[place] for place in plan.saved] + [dout.value for dout in incoming]
-            results = [Tracked(array) for array in plan.run(arrays)]
+            arrays: list[Any] = [saved[place] for place in cached.saved] + [dout.value for dout in incoming]
+            results = [Tracked(array) for array in cached.run(arrays)]
         gradients: list[Any] = [None] * len(wants)
-        for place, result in zip(plan.results, results):
+        for place, result in zip(cached.results, results):
             gradients[place] = result
         return gradients
 
@@ -135,7 +137,8 @@ class Entry(TapeNode):
     def _run_rule(
         self, saved: dict[int, Payload], douts: Sequence[Tracked | None], wants: tuple[bool, ...]
     ) -> Sequence[Tracked | None]:
-        terms, count = [self._recall(saved, place) for place in saved], len(self.edges)
+        count = len(self.edges)
+        terms = [self._recall(saved, place) for place in range(count + len(self.types))]
         incoming = [dout or Zero(eager, type) for dout, type in zip(douts, self.types)]
         use = Use(eager, terms[:count], self.key[1], terms[count:], incoming, wants)
         return cast("list[Tracked | None]", [present(gradient) for gradient in self.key[0].backward(use)])
@@ -216,6 +219,14 @@ class EagerEmitter(Emitter):
             device = common_device([device_of(term.value) for term in tracked])
             return self.emit(op, [term.placed(device) for term in tracked], sizes)
         return [Tracked(result, edge_of(entry, index)) for index, result in enumerate(results)]
+
+    def read(self, term: Term) -> NDArray[Any]:
+        return on_host(value_of(cast("Tracked", term.real()).value))
+
+    def branch(self, predicate: Term, if_true: Side, if_false: Side, operands: Sequence[Term]) -> Sequence[Term]:
+        if mode.trace is not None:  # a read would cut the step in two
+            return emit_cond_node(self, predicate, if_true, if_false, operands)
+        return (if_true if self.read(predicate) else if_false)(self, *operands)
 
 
 eager = EagerEmitter()

@@ -6,16 +6,24 @@ emitter runs it at once. Ops are found by name here because they are declared in
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
+
+from numpy.typing import NDArray
 
 from anfold._core.ir.dtypes import DType, Number, bool_, encode, widened
 from anfold._core.ir.extents import Extent, Shape, Symbolic, product
 from anfold._core.ir.op import REGISTRY, Op
 from anfold._core.ir.types import TensorType
+from anfold._core.support.errors import error
 
 Operand: TypeAlias = "Term | Number | Symbolic"
 Gradients: TypeAlias = "Sequence[Term | None]"
+Side: TypeAlias = "Callable[..., Sequence[Term]]"  # of a conditional: takes an emitter and the operands
+
+
+class UnknownValueError(RuntimeError):
+    """A rule needs the value of a term that has none yet, so it can only run on the eager emitter."""
 
 
 def named(name: str, *attributes: Any) -> Op:
@@ -26,6 +34,23 @@ class Emitter:
     def emit(self, op: Op, inputs: Sequence[Term], sizes: Shape = ()) -> Sequence[Term]:
         """Record or run one op on real operands."""
         raise NotImplementedError
+
+    def read(self, term: Term) -> NDArray[Any]:
+        """The elements of `term`, for a rule that must know them. No gradient flows through what it does with them."""
+        raise NotImplementedError
+
+    def branch(self, predicate: Term, if_true: Side, if_false: Side, operands: Sequence[Term]) -> Sequence[Term]:
+        """`cond`, on a 0-d predicate and real operands."""
+        raise NotImplementedError
+
+    def cond(self, predicate: Term, if_true: Side, if_false: Side, operands: Sequence[Term]) -> Sequence[Term]:
+        """`if_true(emit, *operands)` if `predicate`, one boolean, holds, and else `if_false(emit, *operands)`.
+
+        Both sides give terms of the same types, and compute only with the emitter and the terms that they are given.
+        """
+        if predicate.dtype is not bool_ or predicate.type.size != 1:
+            raise error(RuntimeError, "cond", f"the condition must be one boolean, got {predicate.type}")
+        return self.branch(predicate.reshape(()), if_true, if_false, [term.real() for term in operands])
 
     def apply(self, op: Op, inputs: Sequence[Term], sizes: Shape = ()) -> Sequence[Term]:
         """Emit one op. Symbolic zeros pass through a linear op, and become real for any other."""

@@ -6,13 +6,15 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
-from anfold._core.ir.emitter import Emitter, Term
-from anfold._core.ir.extents import Shape
+from numpy.typing import NDArray
+
+from anfold._core.ir.emitter import Emitter, Side, Term, UnknownValueError, named
+from anfold._core.ir.extents import Shape, is_known, known
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType, Types
-from anfold._core.support.errors import Source
+from anfold._core.support.errors import Source, error
 
 _type_of = operator.attrgetter("type")
 _node_of = operator.attrgetter("node")
@@ -87,6 +89,16 @@ class GraphEmitter(Emitter):
     def emit(self, op: Op, inputs: Sequence[Term], sizes: Shape = ()) -> Sequence[Term]:
         return self.add(op, inputs, sizes, inferred(op, inputs, sizes))
 
+    def read(self, term: Term) -> NDArray[Any]:
+        """A graph knows only the values of ops without operands, such as constants."""
+        node = producer(term)
+        if node is None or node.inputs or node.op.has_effect or not is_known(node.sizes):
+            raise error(UnknownValueError, "read", f"a {term.type} has no value until its graph runs", self.source)
+        return node.op.evaluate([], known(node.sizes))[0]
+
+    def branch(self, predicate: Term, if_true: Side, if_false: Side, operands: Sequence[Term]) -> Sequence[Term]:
+        return emit_cond_node(self, predicate, if_true, if_false, operands)
+
     def add(self, op: Op, inputs: Sequence[Term], sizes: Shape, results: Sequence[TensorType]) -> tuple[Value, ...]:
         """Append a node whose result types are already known."""
         node = Node(op, tuple(inputs), sizes, self.source)  # type: ignore[arg-type]
@@ -120,6 +132,22 @@ def build_graph(function: Callable[..., Iterable[Term]], types: Types) -> Graph:
     """Record `function(emit, *inputs)` on inputs of these types."""
     emit = GraphEmitter()
     return emit.finish(function(emit, *[emit.input(type) for type in types]))
+
+
+def emit_cond_node(
+    emit: Emitter, predicate: Term, if_true: Side, if_false: Side, operands: Sequence[Term]
+) -> Sequence[Term]:
+    """Record each side of a conditional as a graph, and emit the node that chooses between them."""
+    types = tuple(TensorType(term.dtype, known(term.shape)) for term in operands)  # nothing binds a subgraph's symbols
+    return emit.apply(named("cond", _side_graph(if_true, types), _side_graph(if_false, types)), [predicate, *operands])
+
+
+def _side_graph(side: Side, types: Types) -> Graph:
+    emit = GraphEmitter()
+    results = [term.real() for term in side(emit, *map(emit.input, types))]
+    if any(term.emit is not emit for term in (*results, *[value for node in emit.nodes for value in node.inputs])):
+        raise error(RuntimeError, "cond", "a side uses a term from outside. Pass it as an operand")
+    return emit.finish(results)
 
 
 def replay(graph: Graph, emit: Emitter, inputs: Sequence[Term]) -> dict[Value, Term]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anfold._core.differentiation.backward_cache import Plan, Rule, plan_for
+from anfold._core.differentiation.backward_cache import BackwardGraph, Rule, backward_graph_for
 from anfold._core.differentiation.tape import Edge, Entry, TapeNode, Tracked, freed_error, frozen
 from anfold._core.ir.emitter import Term, Zero
 from anfold._core.ir.graph import Graph, Node, Value
@@ -29,12 +29,12 @@ class Differentiable:
         self.types = tuple(value.type for value in self.graph.outputs)
         self._places = {value: place for place, value in enumerate(self._ports + self.graph.outputs)}
         self.saved = [self._places[value] for value in residuals]
-        self._plans: LruCache[Plan] = LruCache(PLANS_PER_GRAPH)
+        self._plans: LruCache[BackwardGraph] = LruCache(PLANS_PER_GRAPH)
 
-    def plan_for(self, wants: tuple[bool, ...], flows: tuple[bool, ...]) -> Plan:
+    def backward_graph_for(self, wants: tuple[bool, ...], flows: tuple[bool, ...]) -> BackwardGraph:
         return self._plans.get((wants, flows)) or self._plans.put((wants, flows), self._make_plan(wants, flows))
 
-    def _make_plan(self, wants: tuple[bool, ...], flows: tuple[bool, ...]) -> Plan:
+    def _make_plan(self, wants: tuple[bool, ...], flows: tuple[bool, ...]) -> BackwardGraph:
         graph, emit = self.graph, SimplifyingEmitter()
         forward = [emit.input(value.type) for value in self._ports + graph.outputs]
         given = [emit.input(type) for type in self.types]
@@ -52,7 +52,7 @@ class Differentiable:
         data = len(graph.inputs) - len(wants)
         gradients = pullback(graph, emit, terms, douts, (False,) * data + wants)[data:]
         found = {place: gradient for place, gradient in enumerate(gradients) if gradient is not None}
-        return Plan(Rule(emit.finish(found.values()), tuple(found)), len(forward))
+        return BackwardGraph(Rule(emit.finish(found.values()), tuple(found)), len(forward))
 
 
 def _is_free(node: Node) -> bool:
@@ -70,9 +70,9 @@ def _residuals(graph: Graph, wants: Sequence[bool]) -> list[Value]:
             continue
         inputs, outputs = (tuple([value.type for value in values]) for values in (node.inputs, node.outputs))
         wanted, flows = (tuple([value in active for value in values]) for values in (node.inputs, node.outputs))
-        plan = plan_for((node.op, node.sizes, inputs, outputs, wanted, flows))
-        flowing.update(node.inputs[place] for place in plan.results)
-        for place in plan.saved:
+        plan = backward_graph_for((node.op, node.sizes, inputs, outputs, wanted, flows))
+        flowing.update(active.intersection(node.inputs) if plan is None else [node.inputs[n] for n in plan.results])
+        for place in range(len(inputs + outputs)) if plan is None else plan.saved:
             value = (node.inputs + node.outputs)[place]
             if value in active:
                 flowing.add(value)
@@ -95,8 +95,8 @@ class Call(Entry):
     def name(self) -> str:
         return "jit"
 
-    def _plan_for(self, wants: tuple[bool, ...], flows: tuple[bool, ...]) -> Plan:
-        return self._function.plan_for(wants, flows)
+    def _backward_graph(self, wants: tuple[bool, ...], flows: tuple[bool, ...]) -> BackwardGraph:
+        return self._function.backward_graph_for(wants, flows)
 
 
 class Freed(TapeNode):

@@ -1,5 +1,6 @@
 """Ops that steer differentiation and execution rather than compute."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import ClassVar, TypeAlias
 
@@ -8,7 +9,7 @@ import numpy as np
 from anfold._core.ir.dtypes import DType, bool_
 from anfold._core.ir.emitter import Emitter, Gradients, Term, Use, Zero
 from anfold._core.ir.extents import Shape
-from anfold._core.ir.graph import Graph, build_graph, replay
+from anfold._core.ir.graph import Graph, replay
 from anfold._core.ir.op import Arrays, Op
 from anfold._core.ir.types import Types
 from anfold._core.loops.scalars import LoopBuilder, Scalar
@@ -85,20 +86,14 @@ class Cond(Op):
         predicate, *operands = use.inputs
         wants, given = use.wants[1:], [dout for dout in use.douts if not isinstance(dout, Zero)]
 
-        def gradient_graph(branch: Graph) -> Graph:
-            def gradients(emit: Emitter, *inputs: Term) -> list[Term]:
-                rest = iter(inputs[len(operands) :])
-                douts = [
-                    Zero(emit, v.type) if isinstance(d, Zero) else next(rest) for v, d in zip(branch.outputs, use.douts)
-                ]
-                found = pullback(branch, emit, replay(branch, emit, inputs), douts, wants)
-                return [dx or Zero(emit, x.type) for x, dx, wanted in zip(inputs, found, wants) if wanted]
+        def gradients(branch: Graph, emit: Emitter, *inputs: Term) -> list[Term]:
+            rest = iter(inputs[len(operands) :])
+            douts = [Zero(emit, dout.type) if isinstance(dout, Zero) else next(rest) for dout in use.douts]
+            found = pullback(branch, emit, replay(branch, emit, inputs), douts, wants)
+            return [dx or Zero(emit, x.type) for x, dx, wanted in zip(inputs, found, wants) if wanted]
 
-            flowing = [value for value, dout in zip(branch.outputs, use.douts) if not isinstance(dout, Zero)]
-            return build_graph(gradients, tuple(value.type for value in (*branch.inputs, *flowing)))
-
-        op = Cond(gradient_graph(self.if_true), gradient_graph(self.if_false))
-        results = iter(use.emit.apply(op, [predicate, *operands, *given]))
+        if_true, if_false = (functools.partial(gradients, branch) for branch in (self.if_true, self.if_false))
+        results = iter(use.emit.cond(predicate, if_true, if_false, [*operands, *given]))
         return [None, *[next(results) if wanted else None for wanted in wants]]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import ml_dtypes
 import numpy as np
 
 from anfold._core.ir.dtypes import extremes, int64
@@ -52,14 +53,32 @@ class Prod(Reduction):
     reference = np.prod
 
     def backward(self, use: Use) -> Gradients:
-        # The product of the elements before each one times that of those after it: no division, so zeros are fine.
-        (x,) = use.inputs
+        """Each element gets the product of the others. That is `out / x`, unless `out` has lost what they were."""
+        operands = [use.inputs[0], self.spread(use.out), self.spread(use.dout)]
+        return use.emit.cond(use.emit(AllNormal(), use.out), self._by_division, self._by_scans, operands)
+
+    def _by_division(self, emit: Emitter, x: Term, out: Term, dout: Term) -> list[Term]:
+        return [(dout.widen() * (out.widen() / x.widen())).cast(x.dtype)]
+
+    def _by_scans(self, emit: Emitter, x: Term, out: Term, dout: Term) -> list[Term]:
+        """The product of the elements before each one times that of those after it."""
         order = [axis for axis in range(x.rank) if axis not in self.axes] + list(self.axes)
         moved, last = x.permute(order), x.rank - len(self.axes)
         rows = moved.reshape((*moved.shape[:last], x.count(self.axes)))
         flip = Flip((last,))
-        others = _product_before(rows, last) * use.emit(flip, _product_before(use.emit(flip, rows), last))
-        return [self.spread(use.dout) * others.reshape(moved.shape).permute(inverse_order(order))]
+        others = _product_before(rows, last) * emit(flip, _product_before(emit(flip, rows), last))
+        return [dout * others.reshape(moved.shape).permute(inverse_order(order))]
+
+
+class AllNormal(Composite):
+    """Whether no element is zero, subnormal, infinite or NaN."""
+
+    differentiable = False
+
+    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
+        size, limits = inputs[0].call("abs"), ml_dtypes.finfo(inputs[0].dtype.numpy)
+        normal = (size >= float(limits.smallest_normal)) & (size <= float(limits.max))
+        return [(~normal).cast(int64).sum(range(size.rank)).eq(0)]
 
 
 class Extreme(Reduction):
