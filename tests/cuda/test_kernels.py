@@ -42,7 +42,7 @@ def agree(cases, repeated=False, oracle=interpret):
         for name, function, operands in cases:
             for result in function(emit, *itertools.islice(rest, len(operands))):
                 names.append(name)
-                yield emit(named("transfer", True), result)
+                yield emit(named("transfer", CUDA, CPU), result)
 
     graph = build_graph(everything, tuple(map(type_of, arrays)))
     inputs = [moved(copy_from_numpy(array), CUDA) for array in arrays]

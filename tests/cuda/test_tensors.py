@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 import torch
 
@@ -297,6 +298,29 @@ def test_dlpack_shares_memory(gpu, dtype):
     assert twin.is_cuda and twin.dtype is dtype and x.tolist() == [[0, 2, 2, 2]] * 2
     if gpu is None and torch.cuda.is_available():
         assert anfold.from_dlpack(torch.from_dlpack(x) + 1).tolist() == [[1, 3, 3, 3]] * 2
+
+
+def test_dlpack_copies_to_the_cpu_when_asked(gpu):
+    x = anfold.arange(4.0, device="cuda")
+    for twin in (np.from_dlpack(x, device="cpu"), anfold.from_dlpack(x, device="cpu")):
+        twin[0] = 7
+        assert twin.tolist() == [7, 1, 2, 3] and x.tolist() == [0, 1, 2, 3]
+    with pytest.raises(BufferError, match="without a copy"):
+        x.__dlpack__(dl_device=(1, 0), copy=False)
+    with pytest.raises(BufferError, match=r"device \(2, 1\) directly"):
+        x.__dlpack__(dl_device=(2, 1))
+    with pytest.raises(ValueError, match="not on cpu"):
+        anfold.from_dlpack(x, device="cpu", copy=False)
+
+    class Old:
+        """A producer that knows of no `dl_device`."""
+
+        __dlpack_device__ = x.__dlpack_device__
+
+        def __dlpack__(self, stream=None):
+            return x.__dlpack__(stream=stream)
+
+    assert anfold.from_dlpack(Old(), device="cpu").numpy().tolist() == [0, 1, 2, 3]
 
 
 def gradients_of(function, *tensors):

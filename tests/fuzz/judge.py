@@ -11,10 +11,11 @@ from fuzz.generator import make_input, scope_for
 from fuzz.tuning import guard_bytes, replaced, tuned
 
 import anfold
-from anfold._core.backends.reference.interpreter import interpret
+from anfold._core.backends.reference.backend import REFERENCE
 from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.runtime import memory
-from anfold._core.runtime.arrays import as_numpy, copy_from_numpy
+from anfold._core.runtime.backend import Compilation
+from anfold._core.runtime.device import CPU
 from anfold._core.support.settings import settings
 
 CALLS = 4  # the second and the last find their arguments as the call before left them
@@ -26,20 +27,10 @@ class Mismatch(AssertionError):
     pass
 
 
-class _Interpreted:
-    """Stands in for a compiled program."""
-
-    def __init__(self, graph, metas, donated=None, *others, **options):
-        self.graph, self.donated = graph, donated or {}
-        self.may_fail = any(node.op.has_effect for node in graph.nodes)
-
-    def __call__(self, inputs):
-        arrays = interpret(self.graph, [as_numpy(array).copy() for array in inputs])
-        results = [copy_from_numpy(array) for array in arrays]
-        for place, output in self.donated.items():
-            as_numpy(inputs[place])[...] = arrays[output]
-            results[output] = inputs[place]
-        return results
+def _interpreted(graph, metas, donated=None, repeated=False):
+    """The reference backend's program in the place of a compiled one. It can work on the CPU's arrays."""
+    request = Compilation(graph, metas, donated or {}, [CPU] * len(graph.outputs), repeated, lambda each: each.graph)
+    return REFERENCE.backend.compile(request)
 
 
 def _backward(fw, outputs):
@@ -169,7 +160,7 @@ def _run_ours(program):
     # Memory that is never reused keeps a guard after each of its parts.
     apart = frozenset({"plan_memory"} if len(program.lines) % 4 == 0 else ())
     with tuned(1, program.small_tuning), guard_bytes():
-        with replaced("anfold._core.tracing", compile_graph, _Interpreted):
+        with replaced("anfold._core.tracing", compile_graph, _interpreted):
             runs = {"reference": run(program, anfold, anfold.jit)}
         runs["eager"] = run(program, anfold)
         with mock.patch.multiple(settings, disabled_passes=apart, threads=program.threads):

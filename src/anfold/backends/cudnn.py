@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from anfold._core.backends.cuda import driver
+from anfold._core.support.nvidia import package
 from anfold._core.support.settings import settings
 
 __all__ = ["allow_tf32", "benchmark", "deterministic", "enabled", "is_available", "version"]
@@ -17,7 +18,7 @@ benchmark = False  # a hint about speed; engines are always chosen by cuDNN's he
 
 def version() -> int | None:
     try:
-        return int(driver.package("cudnn").backend_version()) if driver.is_available() else None
+        return int(package("cudnn").backend_version()) if driver.is_available() else None
     except RuntimeError:  # the package or its library is missing
         return None
 

@@ -6,12 +6,14 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, Self, TypeAlias
 
-from anfold._core.backends.cuda import driver, nccl
+from anfold._core.backends.cuda import driver
+from anfold._core.communication import nccl
 from anfold._core.communication.job import join_job
 from anfold._core.communication.mpi import Alone, MpiCommunicator
 from anfold._core.functions.generators import default_generators
 from anfold._core.runtime.device import CUDA
 from anfold._core.support.errors import error
+from anfold._core.support.nvidia import UnavailableError
 from anfold._core.tensor.arguments import integers, refuse
 from anfold._core.tensor.devices import DeviceLike, resolve_device
 from anfold._core.tensor.dispatch import public
@@ -200,7 +202,7 @@ def is_available() -> bool:
 def is_nccl_available() -> bool:
     try:
         nccl.library()
-    except driver.UnavailableError:
+    except UnavailableError:
         return False
     return True
 

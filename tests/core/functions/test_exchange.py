@@ -137,3 +137,16 @@ def test_a_pickle_keeps_the_order_of_strides():
         twin = pickle.loads(pickle.dumps(original))
         assert type(twin) is type(original) and anfold.equal(twin, original)
         assert twin.stride()[1:] == original.stride()[1:]
+
+
+def test_from_dlpack_asks_a_device_that_we_lack_for_a_copy_on_the_cpu():
+    class OnMetal:
+        def __dlpack_device__(self):
+            return 8, 0
+
+        def __dlpack__(self, *, max_version=None, dl_device=None, copy=None):
+            if dl_device != (1, 0):
+                raise BufferError("only the CPU is offered")
+            return np.arange(3).__dlpack__(max_version=max_version)
+
+    assert anfold.from_dlpack(OnMetal(), device="cpu").tolist() == [0, 1, 2]

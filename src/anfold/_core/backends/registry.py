@@ -2,6 +2,7 @@
 
 from anfold._core.backends.cpu.backend import CpuBackend
 from anfold._core.backends.cuda.backend import CudaBackend
+from anfold._core.backends.reference.backend import ReferenceBackend
 from anfold._core.runtime.backend import Backend
 
 backends: dict[str, Backend] = {}  # by the name of the device
@@ -13,3 +14,4 @@ def register(backend: Backend) -> None:
 
 register(CpuBackend())
 register(CudaBackend())
+register(ReferenceBackend())

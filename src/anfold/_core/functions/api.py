@@ -23,7 +23,8 @@ from anfold._core.functions.element_types import (
     bfloat16, bool, can_cast, double, dtype, finfo, float, float16, float32, float64, get_default_dtype, half, iinfo,
     int, int8, int16, int32, int64, long, promote_types, result_type, set_default_dtype, short, uint8,
 )
-from anfold._core.functions.exchange import from_dlpack, from_numpy, to_dlpack
+from anfold._core.functions.dlpack import from_dlpack, to_dlpack
+from anfold._core.functions.exchange import from_numpy
 from anfold._core.functions.generators import (
     Generator, default_generator, get_rng_state, initial_seed, manual_seed, seed, set_rng_state,
 )

@@ -1,40 +1,27 @@
-"""Reading a tensor's values, and sharing its memory with NumPy and through DLPack."""
+"""Reading a tensor's values, and sharing its memory with NumPy."""
 
 from __future__ import annotations
 
-import ctypes
 import operator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from anfold._core.backends.cuda.driver import device_index, gpu, take_device
 from anfold._core.compiler.eager import copy_as
 from anfold._core.differentiation.mode import mode
 from anfold._core.ir import dtypes
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.layout import Layout
 from anfold._core.runtime.arrays import Array, as_numpy, copy_from_numpy, meta_of, on_host, share_numpy
-from anfold._core.runtime.device import CPU, CUDA, Device
+from anfold._core.runtime.device import CPU, Device
 from anfold._core.support.errors import error
 from anfold._core.tensor.arguments import refuse
-from anfold._core.tensor.devices import DeviceLike, resolve_device
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.storage import Storage, steps_between
 
-__all__ = ["from_dlpack", "from_numpy", "to_dlpack"]
-
-DLPACK_CPU, DLPACK_CUDA = 1, 2
-DLPACK_UNSIGNED, DLPACK_BFLOAT = 1, 4
-DLPACK_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}  # in the struct of each capsule
-DLPACK_DEVICE_OFFSET, DLPACK_TYPE_OFFSET = 8, 20  # in that tensor
-
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+__all__ = ["from_numpy"]
 
 
 def check_not_traced(op: str, need: str = "reads the value of a tensor") -> None:
@@ -95,7 +82,7 @@ def _settled(x: Tensor, op: str) -> Array:
     return array
 
 
-def _shared(x: Tensor, op: str, kind: type[Exception] = RuntimeError) -> NDArray[Any]:
+def shared_array(x: Tensor, op: str, kind: type[Exception] = RuntimeError) -> NDArray[Any]:
     if x._grad_edge() is not None and mode.grad and mode.trace is None:
         raise error(kind, op, f"can't call {op}() on a tensor that requires grad. Use tensor.detach().{op}() instead")
     array = _settled(x, op)
@@ -108,7 +95,7 @@ def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
     """A NumPy array on the same memory. bfloat16 becomes the type of that name in `ml_dtypes`."""
     if input._device is not CPU and not force:
         raise error(TypeError, "numpy", f"can't convert a tensor on {input._device} to NumPy. Use Tensor.cpu() first")
-    return _shared(Tensor._alias(input)._placed(CPU) if force else input, "numpy")
+    return shared_array(Tensor._alias(input)._placed(CPU) if force else input, "numpy")
 
 
 def data_ptr(input: Tensor) -> int:
@@ -129,7 +116,7 @@ def can_share(array: NDArray[Any]) -> bool:
     return whole and array.dtype.isnative and array.flags.aligned
 
 
-def _on_memory_of(array: NDArray[Any], writable: bool, place: Device = CPU) -> Tensor:
+def on_memory_of(array: NDArray[Any], writable: bool, place: Device = CPU) -> Tensor:
     dtype_of_array(array)
     if not can_share(array):
         raise refuse(
@@ -153,103 +140,4 @@ def from_numpy(ndarray: NDArray[Any]) -> Tensor:
     """A tensor on the memory of an array. A read-only array is copied."""
     if not isinstance(ndarray, np.ndarray):
         raise refuse(f"expected a NumPy array, got {type(ndarray).__name__}", TypeError)
-    return _on_memory_of(np.asarray(ndarray), ndarray.flags.writeable)
-
-
-def _description(capsule: object) -> int:
-    name = _capsule_name(capsule)
-    if name not in DLPACK_TENSOR_OFFSETS:
-        raise refuse("expected a DLPack capsule that has not been used yet")
-    return int(_capsule_pointer(capsule, name) + DLPACK_TENSOR_OFFSETS[name])
-
-
-def dlpack_device(place: Device) -> tuple[int, int]:
-    return (DLPACK_CPU, 0) if place is CPU else (DLPACK_CUDA, device_index())
-
-
-def _device_of(capsule: object) -> Any:
-    """The kind and index of a capsule's device, to be changed, since NumPy's DLPack support knows only the CPU."""
-    return (ctypes.c_int32 * 2).from_address(_description(capsule) + DLPACK_DEVICE_OFFSET)
-
-
-def _takes_gpu(kind: int, index: int) -> bool:
-    """Whether a DLPack device is a GPU, which must then be this process's."""
-    if kind == DLPACK_CUDA:
-        take_device(index)
-    return kind == DLPACK_CUDA
-
-
-def _retype(capsule: object, old: int, new: int) -> bool:
-    """Change the type code of a capsule of 16-bit elements, since NumPy's DLPack support does not know bfloat16."""
-    code_and_bits = (ctypes.c_uint8 * 2).from_address(_description(capsule) + DLPACK_TYPE_OFFSET)
-    found = list(code_and_bits) == [old, 16]
-    if found:
-        code_and_bits[0] = new
-    return found
-
-
-def to_dlpack(input: Tensor, **options: Any) -> object:
-    """A DLPack capsule on the same memory. The options are those of the array API's `__dlpack__`."""
-    return _capsule(input, **options) if input._device is CPU else _gpu_capsule(input, **options)
-
-
-def _gpu_capsule(
-    x: Tensor, *, stream: object = None, max_version: object = None, dl_device: Any = None, copy: bool | None = None
-) -> object:
-    """All queued work has ended by the time this returns, so it is ordered before that of any `stream`."""
-    if dl_device is not None and tuple(dl_device) != dlpack_device(x._device):
-        raise error(
-            BufferError, "__dlpack__", f"cannot export from {x.device} to the device {dl_device}. Use Tensor.to"
-        )
-    capsule = _capsule(x.clone() if copy else x, max_version=max_version)
-    _device_of(capsule)[:] = dlpack_device(x._device)
-    gpu().synchronize()
-    return capsule
-
-
-def _capsule(input: Tensor, **options: Any) -> object:
-    array = _shared(input, "__dlpack__", BufferError)
-    if input._dtype is not dtypes.bfloat16:
-        return array.__dlpack__(**options)
-    capsule = array.view(np.uint16).__dlpack__(**options)
-    _retype(capsule, DLPACK_UNSIGNED, DLPACK_BFLOAT)
-    return capsule
-
-
-class _Offer:
-    """Presents a capsule as the object that NumPy wants to take one from."""
-
-    def __init__(self, capsule: object) -> None:
-        self.capsule = capsule
-
-    def __dlpack__(self, **options: Any) -> Any:
-        return self.capsule
-
-
-@public
-def from_dlpack(ext_tensor: Any, *, device: DeviceLike | None = None, copy: bool | None = None) -> Tensor:
-    """A tensor on the memory of another library's array, or of a DLPack capsule."""
-    resolve_device(device)
-    capsule = ext_tensor
-    if hasattr(ext_tensor, "__dlpack__"):
-        is_cuda = hasattr(ext_tensor, "__dlpack_device__") and _takes_gpu(*ext_tensor.__dlpack_device__())
-        order = {"stream": int(gpu().stream)} if is_cuda else {}
-        try:
-            capsule = ext_tensor.__dlpack__(max_version=(1, 0), **order)
-        except TypeError:  # a producer from before DLPack 1.0
-            capsule = ext_tensor.__dlpack__(**order)
-    if type(capsule).__name__ != "PyCapsule":
-        raise refuse(f"expected an object with __dlpack__ or a capsule, got {type(ext_tensor).__name__}", TypeError)
-    place = CUDA if _takes_gpu(*_device_of(capsule)) else CPU
-    if place is not CPU:
-        _device_of(capsule)[:] = dlpack_device(CPU)
-    is_bfloat = _retype(capsule, DLPACK_BFLOAT, DLPACK_UNSIGNED)
-    has_flags = _capsule_name(capsule) != b"dltensor"
-    array = np.from_dlpack(_Offer(capsule))
-    writable = array.flags.writeable or not has_flags
-    if copy is False and not writable:
-        raise refuse("copy=False cannot be met, since the memory is read-only", ValueError)
-    if copy is False and resolve_device(device, place) is not place:
-        raise refuse(f"copy=False cannot be met, since the memory is not on {device}", ValueError)
-    array = array.view(dtypes.bfloat16.numpy) if is_bfloat else array
-    return _on_memory_of(array, writable and not copy, place)._placed(resolve_device(device, place))
+    return on_memory_of(np.asarray(ndarray), ndarray.flags.writeable)

@@ -8,13 +8,14 @@ from typing import Any, Self, cast
 
 import numpy as np
 
+from anfold._core.backends.registry import backends
 from anfold._core.differentiation.mode import mode
 from anfold._core.functions.exchange import values_of
 from anfold._core.ir import dtypes
 from anfold._core.ir.layout import Ints
 from anfold._core.ops.primitives.random import Draw
 from anfold._core.runtime.arrays import Array, copy_from_numpy, moved
-from anfold._core.runtime.device import CPU, CUDA, Device
+from anfold._core.runtime.device import CPU, Device
 from anfold._core.support.errors import error
 from anfold._core.tensor.arguments import integer, refuse
 from anfold._core.tensor.devices import DeviceLike, device, public_device, resolve_device
@@ -129,7 +130,7 @@ def _unplaced(internal: Device) -> Generator:
     return generator
 
 
-default_generators = {each: _unplaced(each) for each in (CPU, CUDA)}
+default_generators = {each: _unplaced(each) for each in [backend.device for backend in backends.values()]}
 default_generator = default_generators[CPU]
 
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from anfold._core.functions import arithmetic, comparison, copying, exchange, printing, shapes, subscripts
+from anfold._core.functions import arithmetic, comparison, copying, dlpack, exchange, printing, shapes, subscripts
 from anfold._core.functions.creation import as_tensor, from_sizes_or_data
 from anfold._core.functions.function_methods import FunctionMethods as Functions
 from anfold._core.functions.gradients import GradientMethods
@@ -174,10 +174,10 @@ class Methods(Functions, InPlace, GradientMethods):
     __reduce__ = copying.reduce
 
     __array_priority__ = 1000  # so that NumPy leaves `array * tensor` to the tensor
-    __dlpack__ = exchange.to_dlpack
+    __dlpack__ = dlpack.to_dlpack
 
     def __dlpack_device__(self: Tensor) -> tuple[int, int]:
-        return exchange.dlpack_device(self._device)
+        return dlpack.dlpack_device(self._device)
 
     def __array__(self: Tensor, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(exchange.numpy(self), dtype, copy=copy)

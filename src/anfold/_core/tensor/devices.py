@@ -66,8 +66,8 @@ def resolve_device(wanted: DeviceLike | None, default: Device = CPU) -> Device:
         return default
     chosen = wanted if type(wanted) is device else device(wanted)
     if (backend := backends.get(chosen.type)) is None:
-        usable = " or ".join(map(repr, backends))
-        raise refuse(f"the device '{chosen}' is not available: tensors can only be on {usable}")
+        usable = ", ".join(map(repr, backends))
+        raise refuse(f"the device '{chosen}' is not available: tensors can be on {usable}")
     backend.take(chosen.index)
     return backend.device
 

@@ -2,9 +2,8 @@
 
 import dataclasses
 
-from anfold._core.backends.cuda import memory as gpu_memory
+from anfold._core.backends.registry import backends
 from anfold._core.differentiation import backward_cache
-from anfold._core.runtime.memory import pool
 from anfold._core.support.counters import counters
 from anfold._core.support.errors import error
 from anfold._core.tensor.grad_modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
@@ -36,8 +35,6 @@ def stats() -> dict[str, int]:
 def memory_allocated(device: object = "cpu") -> int:
     """The bytes that live tensors and tapes hold, without the free blocks of the pool."""
     kind = "cuda" if isinstance(device, int) else str(device).partition(":")[0]
-    if kind == "cuda":
-        return gpu_memory.pool.live_bytes
-    if kind != "cpu":
+    if kind not in backends:
         raise error(RuntimeError, "memory_allocated", f"no tensors can be on device {str(device)!r}")
-    return pool.live_bytes
+    return backends[kind].live_bytes()

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anfold._core.backends.cuda.builder import VECTOR_BYTES
-from anfold._core.backends.cuda.driver import INSTALL, UnavailableError, gpu, package
+from anfold._core.backends.cuda.driver import gpu
 from anfold._core.ir.dtypes import DType, float32, float64, widened
 from anfold._core.ir.layout import Layout
 from anfold._core.support.errors import error
+from anfold._core.support.nvidia import INSTALL, UnavailableError, package
 
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
 MOST_EXTENT = 2**31 - 1

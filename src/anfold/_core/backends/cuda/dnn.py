@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from anfold._core.backends.cuda.blas import LibraryCall
-from anfold._core.backends.cuda.driver import INSTALL, UnavailableError, gpu, package
+from anfold._core.backends.cuda.driver import gpu
 from anfold._core.ir.dtypes import DType, float32
 from anfold._core.ir.layout import Layout
 from anfold._core.support.errors import error
+from anfold._core.support.nvidia import INSTALL, UnavailableError, package
 
 _TYPES = {"float16": "HALF", "bfloat16": "BFLOAT16", "float32": "FLOAT"}
 # The frontend's own attention kernels, which it would compile on first use. The library's come compiled.

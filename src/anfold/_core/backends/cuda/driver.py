@@ -2,17 +2,17 @@
 
 import array
 import functools
-import importlib
 import os
 import threading
 from typing import Any
 
 from anfold._core.loops.scalars import Check
 from anfold._core.support.errors import Source, error
+from anfold._core.support.nvidia import UnavailableError, package
 
-INSTALL = "Install NVIDIA's packages with: pip install 'anfold[cuda]'"
 LEAST_DRIVER = 13_000  # code from NVRTC 13 loads on any driver for CUDA 13
 LEAST_ARCHITECTURE = 75  # the oldest that NVRTC 13 compiles for
+BUS_NAME_BYTES = 32
 OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
 NOT_READY = 600  # CUDA_ERROR_NOT_READY
 FAILED_CHECK, FAILED_VALUE, CALL_FAILED, STATUS_WORDS = range(4)  # the prelude's Status
@@ -20,20 +20,8 @@ FAILED_CHECK, FAILED_VALUE, CALL_FAILED, STATUS_WORDS = range(4)  # the prelude'
 lock = threading.RLock()  # held while queueing work that shares scratch memory or kernel arguments
 
 
-class UnavailableError(RuntimeError):
-    """There is no GPU to use, or something that it needs is not installed."""
-
-
 class OutOfMemoryError(RuntimeError):
     """The GPU's memory is full."""
-
-
-def package(name: str) -> Any:
-    """One of NVIDIA's modules. They are optional and slow to load, so nothing imports them earlier."""
-    try:
-        return importlib.import_module(name)
-    except (ImportError, OSError) as failure:
-        raise error(UnavailableError, "cuda", f"cannot load {name} ({failure}). {INSTALL}") from None
 
 
 def checked(module: Any, function: str, *arguments: Any) -> Any:
@@ -154,6 +142,9 @@ class Gpu:
                 self.call(function, target, source, nbytes, self.stream)
                 if not to_gpu:
                     self.wait()
+
+    def bus_id(self) -> bytes:
+        return bytes(self.call("cuDeviceGetPCIBusId", BUS_NAME_BYTES, self.device)).partition(b"\0")[0]
 
     def is_idle(self) -> bool:
         (status,) = self.api.cuStreamQuery(self.stream)

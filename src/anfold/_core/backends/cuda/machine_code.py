@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from anfold._core.backends.cuda.builder import BLOCK, TILE, WARP
-from anfold._core.backends.cuda.driver import INSTALL, UnavailableError, checked, gpu, package
+from anfold._core.backends.cuda.driver import checked, gpu
 from anfold._core.loops.scalars import PHILOX_INCREMENT, PHILOX_MULTIPLIER, PHILOX_ROUNDS
 from anfold._core.runtime import kernel_cache
 from anfold._core.support.counters import counters
 from anfold._core.support.errors import error
+from anfold._core.support.nvidia import INSTALL, UnavailableError, package
 
 # Without contraction, a value that two kernels compute has the same bits in both, as it has on a CPU.
 FLAGS = ("--std=c++17", "--fmad=false")

@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from anfold._core.backends.cuda import nccl
 from anfold._core.backends.cuda.blas import LibraryCall
 from anfold._core.backends.cuda.builder import BLOCK, STATUS, Kernel, Place, joined, place_of
 from anfold._core.backends.cuda.driver import Gpu
@@ -20,6 +19,7 @@ from anfold._core.backends.cuda.machine_code import load_kernels
 from anfold._core.backends.cuda.nests import Options, generate_nest
 from anfold._core.backends.cuda.ops import MatrixProduct
 from anfold._core.backends.cuda.routines import generate_product, generate_sort
+from anfold._core.communication import nccl
 from anfold._core.loops.kernels import Branch, Nest, Sort
 from anfold._core.loops.launches import Launch, Plan
 from anfold._core.ops.lowered.routines import Routine

@@ -1,7 +1,4 @@
-"""NumPy as a device. It has no passes and no kernels, so it shares no mistake with the backends that it checks.
-
-Only the tests register it.
-"""
+"""NumPy as a device. It has no passes and no kernels, so it shares no mistake with the backends that it checks."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Interprets graphs with NumPy. This is the tests' oracle; the product never runs on it."""
+"""Interprets graphs with NumPy. This is the tests' oracle, and nothing falls back on it."""
 
 from typing import Any
 

@@ -11,9 +11,8 @@ import hashlib
 import socket
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
-from anfold._core.backends.cuda.driver import INSTALL, Gpu, UnavailableError, package
 from anfold._core.communication.mpi import MpiCommunicator
 from anfold._core.ir.dtypes import uint8
 from anfold._core.ir.types import TensorType
@@ -27,10 +26,21 @@ from anfold._core.ops.primitives.collectives import (
     ScatterSum,
 )
 from anfold._core.support.errors import error
+from anfold._core.support.nvidia import INSTALL, UnavailableError, package
 
-BUS_NAME_BYTES = 32
 _SUMMED_TYPES = {name.lower(): name for name in ("Int8", "Uint8", "Int32", "Int64", "Float32", "Float64")}
 _ADVICE = "All ranks had come, but NCCL did not finish. Set NCCL_DEBUG=WARN to see why, or pass backend='mpi'"
+
+
+class Gpu(Protocol):
+    """What NCCL's work needs of the device that it is queued on."""
+
+    stream: Any
+
+    def bus_id(self) -> bytes:
+        """Tells the GPUs of one machine apart."""
+
+    def is_idle(self) -> bool: ...
 
 
 def library() -> Any:
@@ -66,8 +76,7 @@ def _connect(device: Gpu, group: MpiCommunicator, label: str) -> Link | None:
     except UnavailableError as failure:
         api = None
         warnings.warn(f"collectives go through host memory. {failure}", RuntimeWarning, stacklevel=1)
-    bus = bytes(device.call("cuDeviceGetPCIBusId", BUS_NAME_BYTES, device.device)).partition(b"\0")[0]
-    name = hashlib.blake2b(socket.gethostname().encode() + bus, digest_size=16).digest()
+    name = hashlib.blake2b(socket.gethostname().encode() + device.bus_id(), digest_size=16).digest()
     everyones = _gathered(group, f"{label}, finding the GPUs", bytes([api is not None]) + name)
     if not all(each[0] for each in everyones) or len(set(everyones)) < group.size:
         return None
