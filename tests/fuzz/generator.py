@@ -359,7 +359,7 @@ class _Builder:
 
     def apart(self, name, target):
         """PyTorch leaves a write undefined if what it reads overlaps it."""
-        return name + ".clone()" * (self.scope[name].untyped_allocation() is target.untyped_allocation())
+        return name + ".clone()" * (self.scope[name].untyped_storage() is target.untyped_storage())
 
     def write(self, a, x):
         if _overlaps_itself(x):
