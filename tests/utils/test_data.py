@@ -1,4 +1,7 @@
 import collections
+import contextlib
+import itertools
+import logging.handlers
 import multiprocessing
 import os
 import subprocess
@@ -222,3 +225,119 @@ def test_bad_input(fw, kind, make):
 def test_a_setting_that_would_be_ignored_cannot_be_changed(name):
     with pytest.raises(ValueError, match=name):
         setattr(anfold.utils.data.DataLoader(range(4)), name, 2)
+
+
+def outcomes(loader):
+    """Each batch of an epoch, or in its place the kind of error that it raised."""
+    batches, seen = iter(loader), []
+    while len(seen) < 20:
+        try:
+            seen.append(next(batches).tolist())
+        except StopIteration:
+            break
+        except (OSError, RuntimeError) as exception:
+            seen.append(type(exception))
+    return seen
+
+
+def corrupt(index):
+    return fail(OSError("corrupt image")) if index == 3 else index
+
+
+class Stream(data.IterableDataset):
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        return self.make()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_epoch_goes_on_after_a_caught_error(workers):
+    def epoch(*arguments, **settings):
+        return outcomes(data.DataLoader(*arguments, num_workers=workers, **settings))
+
+    assert epoch(Calls(corrupt, 12), 2) == [[0, 1], OSError, [4, 5], [6, 7], [8, 9], [10, 11]]
+    assert epoch(Calls(lambda index: index or fail(StopIteration())), 3) == [RuntimeError, [3, 4, 5]]
+    faulty_order = Stream(lambda: map(corrupt, range(7)))
+    assert epoch(range(7), 2, sampler=faulty_order) == [[0, 1], OSError, [2, 4], [5, 6]]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_goes_on_after_a_caught_error_and_loses_no_other_sample(workers):
+    loader = data.DataLoader(Stream(lambda: map(corrupt, range(6))), 2, num_workers=workers)
+    assert outcomes(loader) == [[0, 1], OSError, [2, 4], [5]]
+
+
+def test_a_generator_that_an_error_has_ended_is_reported():
+    with pytest.warns(UserWarning, match="ends here"):
+        assert outcomes(data.DataLoader(Stream(lambda: (corrupt(n) for n in range(6))), 2)) == [[0, 1], OSError, [2]]
+
+
+def test_a_dead_worker_never_passes_for_the_end_of_the_epoch():
+    assert outcomes(data.DataLoader(Calls(lambda _: os._exit(7)), num_workers=1)) == [RuntimeError] * 20
+
+
+def test_a_batch_that_timed_out_still_comes():
+    released = multiprocessing.Event()
+    loader = data.DataLoader(Calls(lambda index: released.wait() * index, 3), num_workers=1, timeout=0.05)
+    batches, seen = iter(loader), []
+    with pytest.raises(RuntimeError, match="timed out"):
+        next(batches)
+    released.set()
+    while len(seen) < 3:
+        with contextlib.suppress(RuntimeError):
+            seen.append(next(batches).item())
+    assert seen == [0, 1, 2]
+
+
+def test_workers_draw_different_numbers_from_pytorch_too():
+    def draws():
+        anfold.manual_seed(0)
+        loader = data.DataLoader(Calls(lambda _: torch.rand(()).item(), 4), num_workers=2)
+        return [batch.item() for _ in range(3) for batch in loader]
+
+    assert len(set(first := draws())) == 12 and draws() == first
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_what_a_worker_prints_is_not_lost(persistent):
+    script = f"""
+from anfold.utils.data import DataLoader
+loader = DataLoader(range(4), None, num_workers=2, collate_fn=print, persistent_workers={persistent})
+list(loader)
+"""
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, env=buffered, timeout=60).stdout
+    assert sorted(printed.split()) == [b"0", b"1", b"2", b"3"]
+
+
+def test_what_a_worker_logs_is_not_lost_when_the_epoch_is_left_early(tmp_path):
+    logger = logging.Logger("worker")
+
+    def start(_):
+        file = (tmp_path / "log").open("w")
+        logger.addHandler(logging.handlers.MemoryHandler(99, target=logging.StreamHandler(file)))
+
+    samples = Calls(lambda index: logger.warning("read %d", index) or bytes(1 << 22))  # more than a pipe holds
+    next(iter(data.DataLoader(samples, num_workers=1, worker_init_fn=start)))
+    assert (tmp_path / "log").read_text().startswith("read 0\n")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: data.RandomSampler(range(9), replacement=True, num_samples=10**12),
+        lambda: data.RandomSampler(range(9), num_samples=10**12),
+        lambda: data.WeightedRandomSampler([1] * 9, 10**12),
+    ],
+)
+def test_an_endless_sampler_draws_as_it_goes_whatever_else_is_drawn(make, monkeypatch):
+    monkeypatch.setattr(data.sampler, "ROUND_SIZE", 16)
+
+    def first_indices(between):
+        anfold.manual_seed(0)
+        return [(between(), index)[1] for index in itertools.islice(make(), 99)]
+
+    indices = first_indices(lambda: None)
+    assert set(indices) == set(range(9)) and first_indices(lambda: anfold.rand(1)) == indices

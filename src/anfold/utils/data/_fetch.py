@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anfold._core.functions import api
+from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor
 from anfold.utils.data._collate import default_collate
 from anfold.utils.data.dataset import IterableDataset, Subset, TensorDataset
@@ -27,6 +28,12 @@ class Fetcher:
 
     def fetch(self, request: Any) -> list[Any]:
         """A list of the one batch, or an empty list at the end of a stream."""
+        try:
+            return self._fetch(request)
+        except StopIteration as cause:  # it would pass for the end of the epoch
+            raise error(RuntimeError, "DataLoader", "the dataset or collate_fn raised StopIteration") from cause
+
+    def _fetch(self, request: Any) -> list[Any]:
         if isinstance(self.dataset, IterableDataset):
             return self._from_stream()
         if not self.batched:
@@ -42,9 +49,9 @@ class Fetcher:
 
     def _from_stream(self) -> list[Any]:
         if self.stream is None:
-            size = self.batch_size
-            self.stream = iter(self.dataset if size is None else BatchSampler(self.dataset, size, self.drop_last))
-        return [self.collate(samples) for samples in itertools.islice(self.stream, 1)]
+            self.stream = iter(())  # a stream that fails to open does so once
+            self.stream = iter(BatchSampler(self.dataset, self.batch_size or 1, self.drop_last))
+        return [self.collate(samples if self.batched else samples[0]) for samples in itertools.islice(self.stream, 1)]
 
 
 def _is_plain_tensors(dataset: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Worker processes that fetch batches ahead of the training loop."""
+"""Worker processes that fetch batches ahead of the training loop, as the main process sees them."""
 
 from __future__ import annotations
 
@@ -6,166 +6,154 @@ import collections
 import contextlib
 import itertools
 import multiprocessing
-import multiprocessing.connection
+import multiprocessing.util
 import os
 import pickle
-import queue
-import random
-import signal
-import threading
-import traceback
-import weakref
+import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
-
-from anfold._core.functions import api
 from anfold._core.support.errors import error
 from anfold.utils.data._fetch import Fetcher
+from anfold.utils.data._serving import Failure, WorkerInfo, serve
+
+GRACE_SECONDS = 5.0  # for a worker to finish the sample that it is reading, and perhaps caching, before it is killed
+PIPE_BYTES = 1 << 20  # more than a pipe holds
 
 
-class WorkerInfo(NamedTuple):
-    id: int
-    num_workers: int
-    seed: int
-    dataset: Any
-
-
-_info: WorkerInfo | None = None
-
-
-def get_worker_info() -> WorkerInfo | None:
-    """In a loader's worker, its `id`, `num_workers`, `seed` and own copy of the `dataset`. Elsewhere None."""
-    return _info
-
-
-class _Failure(NamedTuple):
-    """An exception in a form that always crosses to another process."""
-
-    pickled: bytes
-    report: str
-
-    @classmethod
-    def of(cls, exception: Exception) -> _Failure:
-        report = "".join(traceback.format_exception(exception)).rstrip()
-        try:
-            return cls(pickle.dumps(exception), report)
-        except Exception:
-            return cls(b"", report)
-
-    def rebuild(self, worker: int) -> Exception:
-        try:
-            exception: Exception = pickle.loads(self.pickled)
-        except Exception:
-            exception = RuntimeError(self.report.splitlines()[-1])
-        exception.add_note(f"Raised in DataLoader worker {worker}:\n{self.report}")
-        return exception
+@dataclass
+class _Worker:
+    process: Any
+    pipe: Any
+    overdue: bool = False  # it has timed out, so it gets no grace
 
 
 class Workers:
-    """Processes that serve requests in turn. They end when this is closed or dropped, or when its process dies."""
+    """Processes that serve requests. They end when this is dropped or has failed, or when its process ends."""
 
     def __init__(
         self, fetcher: Fetcher, count: int, seed: int, prepare: Callable[[int], None] | None, context: Any
     ) -> None:
-        self._pipes: list[Any] = []
-        self._processes: list[Any] = []
-        self._epoch = 0
-        self.close = weakref.finalize(self, _stop, os.getpid(), self._processes, self._pipes)
+        self.count, self.epoch = count, 0
+        self.failure: str | None = None  # why they can serve no more
+        self._workers: list[_Worker] = []
+        # With a priority, this runs at exit before `multiprocessing` terminates its daemons.
+        self._stop = multiprocessing.util.Finalize(self, _stop, (self._workers,), exitpriority=0)
         if context is None or isinstance(context, str):
             context = multiprocessing.get_context(context)
         for number in range(count):
             ours, theirs = context.Pipe()
-            self._pipes.append(ours)
             info = WorkerInfo(number, count, seed + number, fetcher.dataset)
             with theirs:
-                process = context.Process(target=_serve, args=(theirs, fetcher, info, prepare), daemon=True)
+                process = context.Process(target=serve, args=(theirs, fetcher, info, prepare), daemon=True)
                 process.start()
-            self._processes.append(process)
+            self._workers.append(_Worker(process, ours))
 
-    def batches(self, requests: Iterator[Any], ahead: int, timeout: float) -> Iterator[Any]:
-        """The batch of each request in order, with each worker up to `ahead` batches in front."""
-        epoch = self._epoch = self._epoch + 1
-        waiting: collections.deque[int] = collections.deque()
+    def are_sound(self) -> bool:
+        """Whether they can be trusted with another epoch."""
+        return self.failure is None and not any(worker.overdue for worker in self._workers)
 
-        def ask(worker: int) -> None:
-            for request in itertools.islice(requests, 1):
-                with contextlib.suppress(ConnectionError):  # a dead worker is reported when its turn comes
-                    self._pipes[worker].send((epoch, request))
-                waiting.append(worker)
+    def send(self, number: int, request: bytes) -> None:
+        # A dead worker is reported when its turn comes.
+        with self._transfer(), contextlib.suppress(ConnectionError):
+            self._workers[number].pipe.send_bytes(request)
 
-        for worker in [*range(len(self._pipes))] * ahead:
-            ask(worker)
-        while waiting:
-            if epoch != self._epoch:
-                raise error(RuntimeError, "DataLoader", "a newer iterator has taken over the persistent workers")
-            worker = waiting.popleft()
+    def receive(self, number: int, timeout: float) -> tuple[int, bytes]:
+        """The epoch and the pickle of a worker's next answer, which can still be had after a wait that failed."""
+        worker = self._workers[number]
+        worker.overdue = not worker.pipe.poll(timeout or None)
+        if worker.overdue:
+            raise error(RuntimeError, "DataLoader", f"timed out after {timeout} seconds")
+        with self._transfer():
             try:
-                answer = self._receive(worker, timeout)
-            except BaseException:
-                self.close()  # a pipe may hold half a message
-                raise
-            for batch in answer:
-                ask(worker)
-                yield batch
+                return worker.pipe.recv(), worker.pipe.recv_bytes()
+            except (EOFError, OSError):
+                worker.process.join()
+                self.failure = f"worker {number} exited unexpectedly with code {worker.process.exitcode}"
+                raise error(RuntimeError, "DataLoader", self.failure) from None
 
-    def _receive(self, worker: int, timeout: float) -> list[Any]:
-        pipe, process = self._pipes[worker], self._processes[worker]
+    @contextlib.contextmanager
+    def _transfer(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:  # the pipe may hold half a message
+            self.failure = self.failure or "a transfer from or to a worker was interrupted. Start the epoch again"
+            self._stop()
+            raise
+
+
+class Prefetcher:
+    """One epoch's batches in the order of `requests`, with each worker up to `ahead` batches in front."""
+
+    def __init__(self, workers: Workers, requests: Iterator[Any], ahead: int, timeout: float) -> None:
+        self._workers, self._requests, self._timeout = workers, requests, timeout
+        self._epoch = workers.epoch = workers.epoch + 1
+        self._idle = collections.deque([*range(workers.count)] * ahead)
+        self._waiting: collections.deque[int | Exception] = collections.deque()  # a worker, or the sampler's error
+
+    def fetch(self) -> list[Any]:
+        """A list of the next batch, or an empty list at the end. An error takes the place of one batch."""
+        if self._workers.failure is not None:
+            raise error(RuntimeError, "DataLoader", self._workers.failure)
+        if self._epoch != self._workers.epoch:
+            raise error(RuntimeError, "DataLoader", "a newer iterator has taken over the persistent workers")
+        self._ask()
+        while self._waiting:
+            if isinstance(self._waiting[0], Exception):  # a local name for it would keep the workers in a cycle
+                raise self._waiting.popleft()  # type: ignore[misc]
+            number = self._waiting[0]
+            if answer := self._receive(number):  # else that worker's stream has ended
+                self._idle.append(number)
+                self._ask()
+                if isinstance(answer, Failure):
+                    raise answer.rebuild(number)
+                return answer
+        return []
+
+    def _ask(self) -> None:
+        while self._idle and not (self._waiting and isinstance(self._waiting[-1], Exception)):
+            try:
+                requests = [pickle.dumps((self._epoch, request)) for request in itertools.islice(self._requests, 1)]
+            except Exception as exception:  # it waits its turn, behind the batches that are on their way
+                self._waiting.append(exception)
+                return
+            if not requests:
+                return
+            self._workers.send(self._idle[0], requests[0])
+            self._waiting.append(self._idle.popleft())
+
+    def _receive(self, number: int) -> list[Any] | Failure:
         epoch = None
         while epoch != self._epoch:  # an epoch that was left early still has answers on the way
-            if not pipe.poll(timeout or None):
-                raise error(RuntimeError, "DataLoader", f"timed out after {timeout} seconds")
-            try:
-                epoch, answer = pickle.loads(pipe.recv_bytes())
-            except (EOFError, OSError):
-                process.join()
-                message = f"worker {worker} exited unexpectedly with code {process.exitcode}"
-                raise error(RuntimeError, "DataLoader", message) from None
-        if isinstance(answer, _Failure):
-            raise answer.rebuild(worker)
-        return list(answer)
-
-
-def _stop(owner: int, processes: list[Any], pipes: list[Any]) -> None:
-    if os.getpid() != owner:  # a forked process inherits this finalizer
-        return
-    for process in processes:
-        process.kill()  # a worker holds nothing shared, and may be stuck in the dataset
-        process.join()
-    for pipe in pipes:
-        pipe.close()
-
-
-def _serve(pipe: Any, fetcher: Fetcher, info: WorkerInfo, prepare: Callable[[int], None] | None) -> None:
-    global _info
-    _info = info
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the main process's to handle
-    api.set_num_threads(1)
-    api.manual_seed(info.seed)
-    random.seed(info.seed)
-    np.random.seed(info.seed % 2**32)
-    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(pipe, requests), daemon=True).start()
-    current = None
-    while True:
-        epoch, request = requests.get()
+            epoch, answer = self._workers.receive(number, self._timeout)
+        self._waiting.popleft()
         try:
-            if prepare is not None:
-                prepare(info.id)
-                prepare = None
-            if epoch != current:
-                current, fetcher.stream = epoch, None
-            answer = pickle.dumps((epoch, fetcher.fetch(request)), pickle.HIGHEST_PROTOCOL)
+            batches: list[Any] | Failure = pickle.loads(answer)
         except Exception as exception:
-            answer = pickle.dumps((epoch, _Failure.of(exception)))
-        pipe.send_bytes(answer)
+            return Failure.of(exception)
+        return batches
 
 
-def _listen(pipe: Any, requests: queue.SimpleQueue[Any]) -> None:
-    """Keeps the pipe drained, so that both ends are never stuck sending, and ends the worker if its parent dies."""
-    parent: Any = multiprocessing.parent_process()
-    with contextlib.suppress(EOFError, OSError):
-        while parent.sentinel not in multiprocessing.connection.wait([pipe, parent.sentinel]):
-            requests.put(pipe.recv())
-    os._exit(0)
+def _stop(workers: list[_Worker]) -> None:
+    """Let the workers end by themselves, so that nothing they have written is lost, and kill those that do not."""
+    deadline = time.monotonic() + GRACE_SECONDS
+    leaving = [worker for worker in workers if not worker.overdue]
+    try:
+        for worker in leaving:
+            with contextlib.suppress(OSError):
+                worker.pipe.send(None)
+        for worker in leaving:
+            with contextlib.suppress(OSError):  # it cannot end while it is stuck sending a batch
+                while worker.pipe.poll(_left(deadline)) and os.read(worker.pipe.fileno(), PIPE_BYTES):
+                    pass
+            worker.process.join(_left(deadline))
+    finally:
+        for worker in workers:
+            worker.process.kill()
+            worker.process.join()
+            worker.pipe.close()
+
+
+def _left(deadline: float) -> float:
+    return max(0.0, deadline - time.monotonic())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
@@ -11,7 +12,7 @@ from anfold._core.support.errors import error
 from anfold._core.tracing.protocols import refuse_in_trace
 from anfold.utils.data._collate import default_collate, default_convert
 from anfold.utils.data._fetch import Fetcher
-from anfold.utils.data._workers import Workers
+from anfold.utils.data._workers import Prefetcher, Workers
 from anfold.utils.data.dataset import Dataset, IterableDataset
 from anfold.utils.data.sampler import BatchSampler, RandomSampler, SequentialSampler
 
@@ -27,6 +28,14 @@ def _require(condition: object, message: str) -> None:
 
 class DataLoader(Generic[_T]):
     """Batches of a dataset, fetched here or, with `num_workers`, ahead of time by other processes.
+
+    The order is the dataset's, a random one from `generator` with `shuffle`, or that of `sampler`. It is cut into lists
+    of `batch_size`, without a short last one if `drop_last`, unless `batch_sampler` gives the lists. `collate_fn` makes
+    a batch of each list's samples. With `batch_size=None` samples come one by one.
+
+    Each worker is seeded, calls `worker_init_fn(id)`, and stays `prefetch_factor` batches ahead. It ends with the epoch
+    unless `persistent_workers`. `multiprocessing_context` says how it starts, and `timeout` is the most seconds to wait
+    for a batch, if not 0. After an error from one batch, `next` goes on with the following one.
 
     Batches always come in order. `pin_memory` is a hint about speed, and batches stay in ordinary memory.
     """
@@ -95,42 +104,42 @@ class DataLoader(Generic[_T]):
         fetcher = Fetcher(
             self.dataset, self.collate_fn, self.batch_sampler is not None, self.batch_size, self.drop_last
         )
-        batches = self._prefetch(fetcher, requests, seed) if self.num_workers else _fetch_here(fetcher, requests)
-        return _Epoch(self, batches)
+        if self.num_workers:
+            batches = Prefetcher(self._workers_for(fetcher, seed), requests, self.prefetch_factor or 1, self.timeout)
+            return _Epoch(self, batches.fetch)
+        return _Epoch(self, functools.partial(_fetch_here, fetcher, requests))
 
     def _order(self) -> Any:
         return next(order for order in (self.batch_sampler, self.sampler, self.dataset) if order is not None)
 
-    def _prefetch(self, fetcher: Fetcher, requests: Iterator[Any], seed: int) -> Iterator[Any]:
+    def _workers_for(self, fetcher: Fetcher, seed: int) -> Workers:
         workers = self._workers
-        if workers is None or not workers.close.alive:
+        if workers is None or not workers.are_sound():
             workers = Workers(fetcher, self.num_workers, seed, self.worker_init_fn, self.multiprocessing_context)
         self._workers = workers if self.persistent_workers else None
-        try:
-            yield from workers.batches(requests, self.prefetch_factor or 1, self.timeout)
-        finally:
-            if not self.persistent_workers:
-                workers.close()
+        return workers
 
 
-def _fetch_here(fetcher: Fetcher, requests: Iterator[Any]) -> Iterator[Any]:
+def _fetch_here(fetcher: Fetcher, requests: Iterator[Any]) -> list[Any]:
     for request in requests:
-        if not (batch := fetcher.fetch(request)):
-            return
-        yield from batch
+        return fetcher.fetch(request)
+    return []
 
 
 class _Epoch:
-    """One pass over a loader."""
+    """One pass over a loader. It is no generator, because it must go on after an error that the loop has caught."""
 
-    def __init__(self, loader: DataLoader[Any], batches: Iterator[Any]) -> None:
-        self._loader, self._batches = loader, batches
+    def __init__(self, loader: DataLoader[Any], fetch: Callable[[], list[Any]]) -> None:
+        self._loader, self._fetch = loader, fetch
 
     def __iter__(self) -> _Epoch:
         return self
 
     def __next__(self) -> Any:
-        return next(self._batches)
+        for batch in self._fetch():
+            return batch
+        self._fetch = list  # drops the workers, which ends them unless the loader keeps them
+        raise StopIteration
 
     def __len__(self) -> int:
         return len(self._loader)

@@ -14,9 +14,10 @@ __all__ = ["DistributedSampler"]
 
 
 class DistributedSampler(Sampler[int]):
-    """Every `num_replicas`-th index of an order that all ranks share. Call `set_epoch` to shuffle anew.
+    """Every `num_replicas`-th index, from `rank` on, of an order that all ranks share. Both default to the job's.
 
-    All ranks get equally many: the order wraps around to fill the last round, or with `drop_last` leaves it out.
+    With `shuffle` the order is drawn from `seed` and the epoch, so call `set_epoch` to shuffle anew. All ranks get
+    equally many: the order wraps around to fill the last round, or with `drop_last` leaves it out.
     """
 
     def __init__(
@@ -48,4 +49,5 @@ class DistributedSampler(Sampler[int]):
         return self.num_samples
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next pass. All ranks must give the same `epoch`."""
         self.epoch = epoch

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any, Generic, TypeVar
 
 from anfold._core.functions import api
 from anfold._core.ir.dtypes import float64
-from anfold._core.support.errors import error
+from anfold._core.support.errors import error, warn
+from anfold._core.tensor.handle import Tensor
 
 __all__ = [
     "BatchSampler",
@@ -21,10 +23,22 @@ __all__ = [
 
 _T = TypeVar("_T", covariant=True)
 
+ROUND_SIZE = 1 << 16  # indices drawn at once: a few milliseconds, and two megabytes as a list
+
 
 def _check_count(caller: str, name: str, count: object) -> None:
     if not isinstance(count, int) or isinstance(count, bool) or count <= 0:
         raise error(ValueError, caller, f"{name} must be a positive integer, got {count!r}")
+
+
+def _in_rounds(
+    draw: Callable[[int, api.Generator | None], Tensor], count: int, round_size: int, generator: api.Generator | None
+) -> Iterator[int]:
+    """`count` indices, drawn a round at a time as they are asked for."""
+    if count > round_size:  # how far a loader reads ahead must change neither these draws nor the model's
+        generator = api.Generator().manual_seed(int(api.randint(2**62, (), generator=generator)))
+    for start in range(0, count, round_size):
+        yield from draw(min(round_size, count - start), generator).tolist()
 
 
 class Sampler(Generic[_T]):
@@ -48,7 +62,10 @@ class SequentialSampler(Sampler[int]):
 
 
 class RandomSampler(Sampler[int]):
-    """Indices in a new random order each time. Without `replacement`, none repeats until all have come."""
+    """Indices in a new random order each time. Without `replacement`, none repeats until all have come.
+
+    `num_samples` is how many one pass gives, by default the length. `generator` is what they are drawn from.
+    """
 
     def __init__(
         self,
@@ -66,12 +83,15 @@ class RandomSampler(Sampler[int]):
         return len(self.data_source) if self._num_samples is None else self._num_samples
 
     def __iter__(self) -> Iterator[int]:
-        size, count = len(self.data_source), self.num_samples
-        if self.replacement:
-            yield from api.randint(size, (count,), generator=self.generator).tolist()
-            return
-        rounds = [api.randperm(size, generator=self.generator).tolist() for _ in range(0, count, size)]
-        yield from itertools.islice(itertools.chain(*rounds), count)
+        size = len(self.data_source)
+        _check_count("RandomSampler", "the length of data_source", size)
+
+        def draw(count: int, generator: api.Generator | None) -> Tensor:
+            if self.replacement:
+                return api.randint(size, (count,), generator=generator)
+            return api.randperm(size, generator=generator)[:count]
+
+        return _in_rounds(draw, self.num_samples, ROUND_SIZE if self.replacement else size, self.generator)
 
     def __len__(self) -> int:
         return self.num_samples
@@ -91,7 +111,7 @@ class SubsetRandomSampler(Sampler[int]):
 
 
 class WeightedRandomSampler(Sampler[int]):
-    """Indices drawn in proportion to `weights`."""
+    """`num_samples` indices drawn from `generator` in proportion to `weights`, which repeat only with `replacement`."""
 
     def __init__(
         self,
@@ -107,7 +127,11 @@ class WeightedRandomSampler(Sampler[int]):
         self.num_samples, self.replacement, self.generator = num_samples, replacement, generator
 
     def __iter__(self) -> Iterator[int]:
-        yield from api.multinomial(self.weights, len(self), self.replacement, generator=self.generator).tolist()
+        def draw(count: int, generator: api.Generator | None) -> Tensor:
+            return api.multinomial(self.weights, count, self.replacement, generator=generator)
+
+        round_size = max(ROUND_SIZE, len(self.weights)) if self.replacement else self.num_samples
+        return _in_rounds(draw, self.num_samples, round_size, self.generator)
 
     def __len__(self) -> int:
         return self.num_samples
@@ -122,11 +146,31 @@ class BatchSampler(Sampler[list[int]]):
         self.batch_size, self.drop_last = batch_size, drop_last
 
     def __iter__(self) -> Iterator[list[int]]:
-        source = iter(self.sampler)
-        while batch := list(itertools.islice(source, self.batch_size)):
-            if len(batch) == self.batch_size or not self.drop_last:
-                yield batch
+        return _Batches(iter(self.sampler), self.batch_size, self.drop_last)
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.sampler), self.batch_size)
         return whole + bool(rest and not self.drop_last)
+
+
+class _Batches(Iterator[list[Any]]):
+    """Unlike a generator, this goes on after its source has raised, and keeps the entries gathered until then."""
+
+    def __init__(self, source: Iterator[Any], size: int, drop_last: bool) -> None:
+        self._source, self._size, self._least = source, size, size if drop_last else 1
+        self._batch: list[Any] = []
+        self._cut_short = False
+
+    def __next__(self) -> list[Any]:
+        if self._cut_short:
+            self._cut_short = False
+            warn("DataLoader", "a generator cannot go on after an error, so its stream ends here. Catch it inside")
+        try:
+            self._batch.extend(itertools.islice(self._source, self._size - len(self._batch)))
+        except BaseException:
+            self._cut_short = inspect.isgenerator(self._source)
+            raise
+        batch, self._batch = self._batch, []
+        if len(batch) < self._least:
+            raise StopIteration
+        return batch
