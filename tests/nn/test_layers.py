@@ -177,7 +177,10 @@ def test_other_dtypes(code, arguments, dtype, tolerance):
     found = [run_layer(fw, layer, arguments, dtype=dtype) for fw, layer in ((anfold, ours), (torch, theirs))]
     count = len(found[0]) if dtype == "float64" else 1  # PyTorch's half-precision gradients are too rough to compare
     assert_alike(found[0][:count], found[1][:count], tolerance)
-    assert [x.dtype.name for x in found[0]] == [str(x.dtype).removeprefix("torch.") for x in found[1]]
+    expected = [str(x.dtype).removeprefix("torch.") for x in found[1]]
+    if "BatchNorm" in code and dtype == "bfloat16":
+        expected[-3:-1] = ["float32"] * 2  # our running statistics
+    assert [x.dtype.name for x in found[0]] == expected
 
 
 @pytest.mark.parametrize(

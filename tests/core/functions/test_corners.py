@@ -103,3 +103,11 @@ def test_random_with_one_bound():
     x = anfold.zeros(200, dtype=anfold.int8)
     assert x.random_(125, None).unique().tolist() == [125, 126, 127]
     assert x.random_(2).unique().tolist() == x.random_(to=2).unique().tolist() == [0, 1]
+
+
+def test_equal_updates_to_one_place_all_count(jit):
+    def program():
+        places, updates = anfold.zeros(1, dtype=anfold.int64).expand(9), anfold.ones(1).expand(9)
+        return anfold.ones(2).scatter_add(0, places, updates), anfold.ones(2).index_add(0, places, updates)
+
+    assert [each.tolist() for each in jit(program)()] == [[10, 1], [10, 1]]

@@ -7,8 +7,9 @@ import math
 from collections.abc import Callable
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
+from anfold._core.functions.pointwise import widen
 from anfold._core.functions.selection import check_mask, coordinates
-from anfold._core.ir.dtypes import bool_, extremes, int32, int64
+from anfold._core.ir.dtypes import HALVES, bool_, extremes, int32, int64
 from anfold._core.ir.layout import Ints
 from anfold._core.ops.composites import formulas
 from anfold._core.ops.primitives.indexing import CheckIndex, Gather, Scatter
@@ -141,6 +142,8 @@ class Scattering(NamedTuple):
             result = fresh(x)
             result[tuple(map(slice, reach))] = self.applied_to(_corner(x, reach))
             return result
+        if self.reduce == "mean" and x._dtype in HALVES:  # the sum may overflow where the mean does not
+            return convert(self._replace(updates=widen(self.updates)).applied_to(widen(x)), x._dtype)
         if not self.include_self:
             lowest, highest = extremes(x._dtype)
             x = self._put("", x, {"prod": 1, "amax": lowest, "amin": highest}.get(self.reduce, 0))

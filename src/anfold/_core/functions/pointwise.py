@@ -8,7 +8,7 @@ from collections.abc import Callable
 from anfold._core.functions.arithmetic import clamp, pow
 from anfold._core.functions.element_types import finfo
 from anfold._core.functions.mutation import in_place
-from anfold._core.ir.dtypes import bool_
+from anfold._core.ir.dtypes import HALVES, bool_, float32
 from anfold._core.ops.composites import activations, formulas, special
 from anfold._core.ops.composites.formulas import Formula
 from anfold._core.ops.primitives import arithmetic, transcendental
@@ -32,6 +32,11 @@ Function = Callable[[Tensor], Tensor]
 def floating(x: Tensor) -> Tensor:
     """Integers and bools as the default dtype."""
     return x if x._type.dtype.is_floating_point else arranged_like(convert(x, defaults.dtype), [x])
+
+
+def widen(x: Tensor) -> Tensor:
+    """Half precision as float32, for a function of several steps that should round once."""
+    return arranged_like(convert(x, float32), [x]) if x._type.dtype in HALVES else x
 
 
 def unary(op: Elementwise, name: str = "", floats: bool = True) -> Function:

@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, Unpack
 
+import numpy as np
+
 from anfold._core.functions.creation import Options, created, like
 from anfold._core.functions.generators import Generator, draw
 from anfold._core.functions.sorting import search_sorted
@@ -59,13 +61,27 @@ def _integers(low: int, high: int, shape: Ints, source: Source) -> Callable[[DTy
             least, most = -LARGEST_HALF, LARGEST_HALF
         if not least <= low < high <= most + 1:
             raise refuse(f"expected low < high, both within the range of {dtype.name}, got {low} and {high}")
-        span = high - low
+        span, exact = high - low, _whole_numbers(dtype)
+        limits = None if exact[0] <= low and high - 1 <= exact[1] else _limits(low, high, dtype)
+        if limits and limits[0] > limits[1]:
+            raise refuse(f"{dtype.name} has no number from {low} to below {high}")
         # Taking a remainder favours small numbers by span / 2**63, so a wide span is scaled from the top bits instead.
         bits = source(RandomBits(int64), shape)
         offsets = (bits & LOW_63_BITS).fmod(span) if span < 2**31 else _high_product(bits, span)
-        return convert(offsets + low if low else offsets, dtype)
+        numbers = convert(offsets + low if low else offsets, dtype)
+        return numbers.clamp(*limits) if limits else numbers
 
     return make
+
+
+def _limits(low: float, high: float, dtype: DType) -> tuple[float, float]:
+    """The least and the greatest number of a floating dtype in [low, high), out of which rounding may carry a draw."""
+    with np.errstate(over="ignore"):
+        ends = np.array([low, high], np.float64).astype(dtype.numpy)
+        inner = np.nextafter(ends, np.array([math.inf, -math.inf], dtype.numpy))
+    least = float(ends[0] if float(ends[0]) >= low else inner[0])
+    greatest = float(ends[1] if float(ends[1]) < high else inner[1])
+    return least, greatest
 
 
 def _high_product(bits: Tensor, span: int) -> Tensor:
@@ -262,8 +278,8 @@ def uniform_(
 
     def make(dtype: DType) -> Tensor:
         fractions = _floats(Uniform, input._shape, _source(generator, input._device))(widened(dtype))
-        numbers = convert(fractions * (high - low) + low, dtype)
-        return numbers.where(numbers != high, low)  # rounding may reach the open end
+        numbers, (least, greatest) = fractions * (high - low) + low, _limits(low, high, dtype)
+        return convert(numbers.clamp(least, greatest) if least <= greatest else numbers, dtype)
 
     return _redrawn(input, make)
 

@@ -6,10 +6,12 @@ import math
 from typing import Any
 
 from anfold._core.functions.comparison import isnan, where
+from anfold._core.functions.pointwise import widen
 from anfold._core.functions.reductions import ValuesAndIndices, amax, check_not_empty, reduced_shape
-from anfold._core.ir.dtypes import bool_, int32, int64
+from anfold._core.ir.dtypes import bool_, float64, int32, int64, widened
 from anfold._core.ir.layout import Ints
 from anfold._core.ops.primitives.indexing import Gather
+from anfold._core.ops.primitives.random import PRECISION
 from anfold._core.ops.primitives.reductions import Argsort, RunningMax
 from anfold._core.tensor.arguments import axis_of, check_choice, check_floating, check_rank, integer, refuse
 from anfold._core.tensor.building import (
@@ -138,7 +140,7 @@ def _quantile(
 ) -> Tensor:
     check_floating(input)
     check_choice(interpolation, "interpolation", ("linear", "lower", "higher", "midpoint", "nearest"))
-    fractions = beside(convert(q, input._dtype), input)
+    fractions = beside(convert(q, widened(input._dtype)), input)
     check_rank(fractions, 0, 1)
     valid = (fractions >= 0) & (fractions <= 1)
     fractions = require(fractions, valid, "quantile", "q must be between 0 and 1")
@@ -147,6 +149,8 @@ def _quantile(
     last, length = len(x._shape) - 1, x._shape[axis]
     ordered = sort(moved(x, axis, last)).values
     numbers = (~isnan(ordered)).sum(-1, keepdim=True)
+    if length > 2 ** PRECISION[fractions._dtype]:
+        fractions = convert(fractions, float64)
     ranks = flattened(fractions) * (numbers - 1).clamp_min(0)
     if not skip_nan:
         ranks = ranks.masked_fill(numbers < length, length - 1)  # where NaN is sorted to
@@ -155,7 +159,9 @@ def _quantile(
         return apply(Gather(last, True), ordered, convert(places, int64).clamp_max(length - 1))
 
     if interpolation in ("linear", "midpoint"):
-        result = at(ranks).lerp(at(ranks.ceil()), ranks.frac() if interpolation == "linear" else 0.5)
+        below, above = widen(at(ranks)), widen(at(ranks.ceil()))
+        weight = convert(ranks.frac(), below._dtype) if interpolation == "linear" else 0.5
+        result = convert(below.lerp(above, weight), input._dtype)
     else:
         result = at({"lower": Tensor.floor, "higher": Tensor.ceil, "nearest": Tensor.round}[interpolation](ranks))
     axes = tuple(range(len(input._shape))) if dim is None else (axis,)

@@ -8,7 +8,7 @@ from typing import Any
 
 from anfold._core.functions.exchange import check_not_traced, item
 from anfold._core.functions.joining import cat
-from anfold._core.functions.pointwise import floating
+from anfold._core.functions.pointwise import floating, widen
 from anfold._core.functions.reductions import amax, amin, mean, reduced_shape, sum
 from anfold._core.ir.dtypes import DType, bool_, int64, widened
 from anfold._core.ops.composites.measures import Deviation, EuclideanNorm, PowerNorm, Variance
@@ -151,8 +151,9 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     if p <= 0 or maxnorm < 0:
         raise refuse(f"expected p > 0 and maxnorm >= 0, got {p} and {maxnorm}")
     axis = axis_of(dim, len(input._shape))
-    norms = vector_norm(input, p, [other for other in range(len(input._shape)) if other != axis], True)
-    return input * (maxnorm / (norms + 1e-7)).where(norms > maxnorm, 1)
+    x = widen(input)
+    norms = vector_norm(x, p, [other for other in range(len(x._shape)) if other != axis], True)
+    return convert(x * (maxnorm / (norms + 1e-7)).where(norms > maxnorm, 1), input._dtype)
 
 
 def _neighbours(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
@@ -208,7 +209,8 @@ def cov(
 ) -> Tensor:
     """The covariances of the rows. The weights give each column's frequency and importance."""
     check_rank(input, 0, 2)
-    x = floating(reshaped(input, (1, 1, *input._shape)[-2:]))
+    rows = floating(reshaped(input, (1, 1, *input._shape)[-2:]))
+    x = widen(rows)
     weights = x.new_ones(x._shape[1])
     for given in (fweights, aweights):
         if given is not None:
@@ -218,23 +220,25 @@ def cov(
     total = weights.sum()
     centred = x - (x * weights).sum(1, keepdim=True) / total
     freedom = total - (correction if aweights is None else correction * (weights * aweights).sum() / total)
-    return fresh(((centred * weights) @ centred.T / freedom.clamp_min(0)).squeeze())
+    covariances = (centred * weights) @ centred.T / freedom.clamp_min(0)
+    return fresh((covariances if x is rows else convert(covariances, rows._dtype)).squeeze())
 
 
 @public
 def corrcoef(input: Tensor) -> Tensor:
-    covariances = cov(input)
+    x = floating(input)
+    covariances = cov(widen(x))
     if not covariances._shape:
-        return covariances / covariances
+        return convert(covariances / covariances, x._dtype)
     deviations = covariances.diagonal().sqrt()
-    return (covariances / deviations[:, None] / deviations).clamp(-1, 1)
+    return convert((covariances / deviations[:, None] / deviations).clamp(-1, 1), x._dtype)
 
 
 @public
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     """Counts in equal bins from `min` to `max`, or over the data's range if those are equal."""
     check_floating(input)
-    x, low, high = Tensor._alias(flattened(input)), min, max
+    x, low, high = widen(Tensor._alias(flattened(input))), min, max
     if low == high and x._shape[0]:
         check_not_traced("histc", "without min and max, its bins depend on a tensor's value")
         low, high = item(x.min()), item(x.max())
@@ -244,6 +248,5 @@ def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
         raise refuse(f"cannot divide the range from {low} to {high} into {bins} bins")
     inside = (x >= low) & (x <= high)
     places = convert(((x - low) * bins / (high - low)).where(inside, 0), int64).clamp(0, bins - 1)
-    return convert(
-        apply(Scatter(0, False, "add"), repeated(0, int64, (bins,), x), convert(inside, int64), places), x._dtype
-    )
+    counts = apply(Scatter(0, False, "add"), repeated(0, int64, (bins,), x), convert(inside, int64), places)
+    return convert(counts, input._dtype)

@@ -1,6 +1,7 @@
 """Losses on classes and probabilities."""
 
 from anfold._core.functions import api
+from anfold._core.functions.pointwise import widen
 from anfold._core.ir import dtypes
 from anfold._core.ir.extents import broadcast_shapes
 from anfold._core.ops.composites import losses
@@ -137,7 +138,7 @@ def _soft_cross_entropy(
 ) -> Tensor:
     axis, dtype = min(1, input.ndim - 1), common_dtype("cross_entropy", (input, target))
     if smoothing:
-        target = target * (1 - smoothing) + smoothing / max(1, input.shape[axis])
+        target = widen(target) * (1 - smoothing) + smoothing / max(1, input.shape[axis])
     terms = input.log_softmax(axis, dtype=dtypes.widened(dtype)) * target
     return reduced(-(terms if weight is None else terms * weight).sum(axis), reduction).to(dtype)
 
@@ -213,5 +214,9 @@ def kl_div(
     the number of classes; "sum" or "none".
     """
     reduction = chosen_reduction("kl_div", size_average, reduce, reduction, (*REDUCTIONS, "batchmean"))
-    loss = compare("kl_div", losses.Divergence(reduction.replace("batchmean", "sum"), bool(log_target)), input, target)
-    return loss / input.shape[0] if reduction == "batchmean" and input.ndim else loss
+    loss = losses.Divergence(reduction.replace("batchmean", "sum"), bool(log_target))
+    if reduction != "batchmean":
+        return compare("kl_div", loss, input, target)
+    check_tensors("kl_div", input, target)
+    total = compare("kl_div", loss, widen(input), widen(target))  # the sum may overflow where the mean does not
+    return convert(total / input.shape[0] if input.ndim else total, common_dtype("kl_div", (input, target)))

@@ -2,6 +2,7 @@
 
 from anfold._core.differentiation.mode import grad_mode
 from anfold._core.functions import api
+from anfold._core.functions.pointwise import widen
 from anfold._core.ir import dtypes
 from anfold._core.ops.composites.rerouting import Reroute
 from anfold._core.ops.primitives.contraction import Linear
@@ -10,6 +11,7 @@ from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.building import reshaped
 from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.promotion import promote_types, result_dtype
 from anfold.nn.functional._checks import check_floats, check_tensors, composed, whole
 
 __all__ = ["bilinear", "cosine_similarity", "embedding", "linear", "normalize", "one_hot", "pairwise_distance"]
@@ -73,7 +75,8 @@ def embedding(
     rows = apply(Gather(0, False), weight, index)
     if scale_grad_by_freq:
         uses = index.new_zeros(count).index_add(0, index.flatten(), index.new_ones(index.numel()))
-        rows = apply(Reroute(), rows.detach(), rows / uses[index].unsqueeze(-1))
+        shares = apply(Gather(0, False), widen(weight), index) / uses[index].unsqueeze(-1)
+        rows = apply(Reroute(), rows.detach(), shares.to(weight._dtype))
     if padding_idx is not None and rows.requires_grad:
         rows = api.where((index == padding_idx % count).unsqueeze(-1), rows.detach(), rows)
     return rows
@@ -81,7 +84,7 @@ def embedding(
 
 @grad_mode(False)
 def _shorten_rows(weight: Tensor, index: Tensor, max_norm: float, norm_type: float) -> None:
-    rows = weight[index]
+    rows = widen(weight[index])
     lengths = rows.norm(norm_type, dim=1, keepdim=True)
     weight[index] = api.where(lengths > max_norm, rows * (max_norm / (lengths + 1e-7)), rows)
 
@@ -107,7 +110,8 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 def normalize(input: Tensor, p: float = 2.0, dim: int | tuple[int, ...] = 1, eps: float = 1e-12) -> Tensor:
     """`input` over its p-norm along `dim`, or over `eps` if that is greater."""
     check_floats("normalize", input)
-    return input / input.norm(p, dim=dim, keepdim=True).clamp(min=eps)
+    x = widen(input)
+    return (x / x.norm(p, dim=dim, keepdim=True).clamp(min=eps)).to(input._dtype)
 
 
 @composed
@@ -117,15 +121,16 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
     def direction(x: Tensor) -> Tensor:
         """As in PyTorch, a norm that is raised to `eps` keeps its gradient."""
         check_floats("cosine_similarity", x)
+        x = widen(x)
         norm = x.norm(2, dim=dim, keepdim=True)
         return x / api.where(norm < eps, norm - norm.detach() + eps, norm)
 
     first, second = map(direction, api.broadcast_tensors(x1, x2))
-    return (first * second).sum(dim)
+    return (first * second).sum(dim).to(promote_types(x1._dtype, x2._dtype))
 
 
 @composed
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
     """The `p`-norm of `x1 - x2 + eps` along the last axis, which `keepdim` keeps with size 1."""
     check_tensors("pairwise_distance", x1, x2)
-    return (x1 - x2 + eps).norm(p, dim=-1, keepdim=keepdim)
+    return (widen(x1) - widen(x2) + eps).norm(p, dim=-1, keepdim=keepdim).to(result_dtype((x1, x2), floats=True))

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 
 from anfold._core.functions import api
+from anfold._core.functions.pointwise import widen
 from anfold._core.ir.dtypes import widened
 from anfold._core.ir.extents import broadcast_shapes
 from anfold._core.ir.op import Op
@@ -64,8 +65,10 @@ def _weighted(
     """With a weight for each element, the mean is over the sum of the weights."""
     if weight is None:
         return compare(op, loss(reduction), input, target)
-    each = compare(op, loss("none"), input, target) * _element_weights(op, weight, input)
-    return each.sum() / weight.sum() if reduction == "mean" else reduced(each, reduction)
+    check_tensors(op, input, target)
+    each = compare(op, loss("none"), widen(input), widen(target)) * widen(_element_weights(op, weight, input))
+    total = each.sum() / widen(weight).sum() if reduction == "mean" else reduced(each, reduction)
+    return convert(total, result_dtype((input, target, weight)))
 
 
 def _element_weights(op: str, weight: Tensor, input: Tensor) -> Tensor:
@@ -165,11 +168,12 @@ def poisson_nll_loss(
     Stirling's approximation of log(target!). `reduction` is "mean", "sum" or "none".
     """
     reduction = chosen_reduction("poisson_nll_loss", size_average, reduce, reduction)
+    dtype, input, target = result_dtype((input, target), floats=True), widen(input), widen(target)
     each = input.exp() - target * input if log_input else input - target * (input + eps).log()
     if full:
         count = target.clamp(min=1)
         each = each + api.where(target > 1, count * count.log() - count + 0.5 * (2 * math.pi * count).log(), 0)
-    return reduced(each, reduction)
+    return convert(reduced(each, reduction), dtype)
 
 
 @composed
@@ -183,14 +187,15 @@ def gaussian_nll_loss(
     """
     op = "gaussian_nll_loss"
     check_choice(op, "reduction", reduction, REDUCTIONS)
-    var = var if isinstance(var, Tensor) else api.full_like(input, var)
+    dtype, input, target = result_dtype((input, target, var), floats=True), widen(input), widen(target)
+    var = widen(var) if isinstance(var, Tensor) else api.full_like(input, var)
     var = var.unsqueeze(-1) if var.ndim == input.ndim - 1 else var
     if var.ndim != input.ndim or broadcast_shapes(input._shape, var._shape) != input._shape:
         raise error(ValueError, op, f"a var of {list(var.shape)} does not fit an input of {list(input.shape)}")
     var = apply(Require(ValueError, op, "var has negative entries"), var, ~(var < 0))
     var = var + (var.clamp(min=eps) - var).detach()
     each = 0.5 * (var.log() + (input - target).square() / var)
-    return reduced(each + 0.5 * math.log(2 * math.pi) if full else each, reduction)
+    return convert(reduced(each + 0.5 * math.log(2 * math.pi) if full else each, reduction), dtype)
 
 
 # Margins
@@ -303,7 +308,9 @@ def triplet_margin_loss(
     _check_same_rank(op, anchor, positive, negative)
     if margin <= 0:
         raise error(ValueError, op, f"margin must be positive, got {margin}")
+    dtype = result_dtype((anchor, positive, negative), floats=True)
+    anchor, positive, negative = widen(anchor), widen(positive), widen(negative)
     far = pairwise_distance(anchor, negative, p, eps)
     if swap:
         far = far.minimum(pairwise_distance(positive, negative, p, eps))
-    return reduced((margin + pairwise_distance(anchor, positive, p, eps) - far).clamp(min=0), reduction)
+    return convert(reduced((margin + pairwise_distance(anchor, positive, p, eps) - far).clamp(min=0), reduction), dtype)

@@ -3,6 +3,7 @@
 import math
 
 from anfold._core.differentiation.mode import grad_mode
+from anfold._core.functions.pointwise import widen
 from anfold._core.ir import dtypes
 from anfold._core.ir.layout import Ints
 from anfold._core.ops.composites.nonlinearities import RmsNorm
@@ -223,5 +224,6 @@ def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: flo
         raise error(
             ValueError, "local_response_norm", f"expected at least 3 dimensions and a positive size, got {given}"
         )
-    squares = pad(input.square(), (0, 0) * (input.ndim - 2) + (size // 2, (size - 1) // 2))
-    return input / (squares.unfold(1, size, 1).mean(-1) * alpha + k) ** beta
+    x = widen(input)
+    squares = pad(x.square(), (0, 0) * (input.ndim - 2) + (size // 2, (size - 1) // 2))
+    return (x / (squares.unfold(1, size, 1).mean(-1) * alpha + k) ** beta).to(input._dtype)

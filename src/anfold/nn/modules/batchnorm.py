@@ -1,8 +1,10 @@
 """Batch normalisation layers."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 from anfold._core.functions import api
+from anfold._core.functions.pointwise import widen
 from anfold._core.ir import dtypes
 from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor
@@ -13,6 +15,8 @@ from anfold.nn.modules._settings import describe
 from anfold.nn.modules.normalization import _Affine
 
 __all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"]
+
+_STATISTICS = ("running_mean", "running_var")
 
 
 class _NormBase(_Affine):
@@ -36,14 +40,22 @@ class _NormBase(_Affine):
     ) -> None:
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self.affine, self.track_running_stats = affine, track_running_stats
-        for name in ("running_mean", "running_var"):
-            self.register_buffer(
-                name, api.empty(num_features, device=device, dtype=dtype) if track_running_stats else None
-            )
+        for name in _STATISTICS:
+            statistic = widen(api.empty(num_features, device=device, dtype=dtype)) if track_running_stats else None
+            self.register_buffer(name, statistic)
         self.register_buffer(
             "num_batches_tracked", api.empty((), device=device, dtype=dtypes.int64) if track_running_stats else None
         )
         self._add_affine((num_features,), affine, bias, device, dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Running statistics stay float32 in a half-precision layer, where their small steps would round to nothing."""
+        before = {name: self._buffers.get(name) for name in _STATISTICS}
+        super()._apply(fn, recurse)
+        for name, old in before.items():
+            if old is not None and (new := self._buffers[name]) is not None and new.dtype in dtypes.HALVES:
+                self._buffers[name] = old.to(new.device, dtypes.float32)
+        return self
 
     def reset_running_stats(self) -> None:
         """Set the running mean to 0, the running variance to 1, and the count of batches to 0."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from anfold._core.differentiation.mode import grad_mode
 from anfold._core.functions import api
+from anfold._core.functions.pointwise import widen
 from anfold._core.ops.primitives.logic import Require
 from anfold._core.tensor.handle import Tensor, apply
 
@@ -26,14 +27,14 @@ def get_total_norm(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """The `norm_type`-norm of all elements of `tensors` together.
+    """The `norm_type`-norm of all elements of `tensors` together. For half precision it is float32, which has room.
 
     With `error_if_nonfinite`, a norm that is NaN or infinite is an error. `foreach` changes nothing.
     """
     order, tensors = float(norm_type), _listed(tensors)
     if not tensors:
         return api.zeros(())
-    total = api.stack([tensor.norm(order) for tensor in tensors]).norm(order)
+    total = api.stack([widen(tensor).norm(order) for tensor in tensors]).norm(order)
     if error_if_nonfinite:
         require = Require(RuntimeError, "clip_grad_norm_", f"the total norm of order {order} is non-finite")
         return apply(require, total, total < math.inf)
@@ -45,7 +46,7 @@ def clip_grads_with_norm_(
     parameters: Tensor | Iterable[Tensor], max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
     """Scale the gradients of `parameters`, in place, by `max_norm / (total_norm + 1e-6)` if that is below 1."""
-    factor = (max_norm / (total_norm + 1e-6)).clamp(max=1.0)
+    factor = (max_norm / (widen(total_norm) + 1e-6)).clamp(max=1.0)
     for grad in _gradients(parameters):
         grad.mul_(factor)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from anfold._core.ir.dtypes import HALVES
 from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.layout import Ints
@@ -64,5 +65,8 @@ class Logsumexp(Statistic):
         return total if self.keep else total.reshape(n for axis, n in enumerate(x.shape) if axis not in self.axes)
 
     def backward(self, use: Use) -> Gradients:
-        out, dout = (term.widen() if self.keep else term.widen().unsqueeze(*self.axes) for term in (use.out, use.dout))
-        return [(dout * (use.inputs[0].widen() - out).exp()).cast(use.out.dtype)]
+        # Rounded to bfloat16, a result near 100 is off by up to a quarter, and so would every gradient be.
+        x = use.inputs[0].widen()
+        out = use.emit(self, x) if use.out.dtype in HALVES else use.out
+        out, dout = (term if self.keep else term.unsqueeze(*self.axes) for term in (out, use.dout.widen()))
+        return [(dout * (x - out).exp()).cast(use.out.dtype)]

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anfold._core.ir.dtypes import INTEGERS, int64
+from anfold._core.ir.dtypes import HALVES, INTEGERS, int64
 from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
-from anfold._core.ir.extents import Shape, differ, known
+from anfold._core.ir.extents import Shape, differ, known, product
 from anfold._core.ir.layout import Ints, Layout
 from anfold._core.ir.op import Arrays, Op
 from anfold._core.ir.types import TensorType, Types
@@ -114,6 +114,21 @@ class Scatter(Indexed):
         base, updates, index = inputs
         return [_combined(base.copy(), self.places(base.shape, index), updates, self.combine)]
 
+    def in_float32(self, inputs: Sequence[Term], sizes: Shape) -> Term | None:
+        """The result with one rounding, if it sums or multiplies in half precision: in bfloat16, 256 + 1 is 256."""
+        (base, updates, index), axis = inputs, self.axis
+        if base.dtype not in HALVES or self.combine not in ("add", "mul"):
+            return None
+        emit, (extent, count) = base.emit, known([base.shape[axis], product(index.shape)])
+        if self.along or count >= extent:
+            return emit(self, base.widen(), updates.widen(), index).cast(base.dtype)
+        # Few slices of a large table: only those are widened, and updates of one place share the total of the last.
+        places, gather, replace = index.reshape((count,)), Gather(axis, False), Scatter(axis, False, "")
+        latest = emit(Scatter(0, False, ""), emit.full(TensorType(int64, (extent,)), 0), emit.iota(count), places)
+        slots, touched = emit(Gather(0, False), latest, places), emit(gather, base, places).widen()
+        totals = emit(self, touched, updates.widen().reshape(touched.shape), slots)
+        return emit(replace, base, emit(gather, totals, slots).cast(base.dtype), places)
+
     def backward(self, use: Use) -> Gradients:
         (base, updates, index), emit, dout = use.inputs, use.emit, use.dout
 
@@ -128,11 +143,13 @@ class Scatter(Indexed):
         if not self.combine:
             return put("", dout, emit.full(updates.type, 0)), pick(dout), None
         if self.combine == "mul":
+            base, updates, dout = base.widen(), updates.widen(), dout.widen()
             zero = updates.eq(0)
             safe = zero.select(1, updates)
             other_zeros = pick(put("add", emit.full(base.type, 0), zero.cast(base.dtype))) - zero.cast(base.dtype)
             others = (other_zeros > 0).select(0, pick(dout * put("mul", base, safe)) / safe)
-            return dout * put("mul", emit.full(base.type, 1), updates), others, None
+            dbase = dout * put("mul", emit.full(base.type, 1), updates)
+            return dbase.cast(use.out.dtype), others.cast(use.out.dtype), None
         stayed, won = matches(base, use.out), matches(updates, pick(use.out))
         wide = dout.widen()  # half precision cannot count many ties
         share = (wide / put("add", stayed.cast(wide.dtype), won.cast(wide.dtype))).cast(base.dtype)
@@ -156,6 +173,13 @@ class Update(Op):
         base, updates = inputs
         (places,) = self.view.evaluate([np.arange(base.size).reshape(base.shape)], known(sizes))
         return [_combined(base.flatten(), (places,), updates, self.combine).reshape(base.shape)]
+
+    def in_float32(self, inputs: Sequence[Term], sizes: Shape) -> Term | None:
+        """The result with one rounding, if half-precision updates may meet in one place."""
+        base, updates = inputs
+        if base.dtype in HALVES and self.combine and self.view.overlapping_axes(updates.rank, known(sizes)):
+            return base.emit(self, base.widen(), updates.widen(), sizes=sizes).cast(base.dtype)
+        return None
 
     def backward(self, use: Use) -> Gradients:
         kept = use.dout

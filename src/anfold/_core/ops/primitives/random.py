@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from anfold._core.ir.dtypes import DType, bfloat16, float16, float32, float64, int32, int64, widened
+from anfold._core.ir.dtypes import HALVES, DType, bfloat16, float16, float32, float64, int32, int64, widened
 from anfold._core.ir.emitter import Emitter, Term
 from anfold._core.ir.extents import Shape, product
 from anfold._core.ir.op import Arrays
@@ -50,10 +50,19 @@ class Draw(Composite):
 
 
 def _fraction(bits: Term, dtype: DType) -> Term:
-    """The low bits as a number in [0, 1) that `dtype` holds exactly."""
-    digits = PRECISION[dtype]
+    """The low bits as a number in [0, 1) that `dtype` holds exactly.
+
+    Half precision takes as many bits as float32 and rounds down, so that a draw is below 0.001 once in a thousand.
+    """
+    digits = PRECISION[widened(dtype)]
     whole = bits & ((1 << digits) - 1)
-    return (whole if dtype is float64 else whole.cast(int32)).cast(widened(dtype)) * 2.0**-digits
+    whole = whole if dtype is float64 else whole.cast(int32)
+    if dtype in HALVES:
+        excess = whole.call("shift_right", PRECISION[dtype])
+        for distance in (1, 2, 4, 8):  # sets every bit below the highest
+            excess = excess | excess.call("shift_right", distance)
+        whole = whole & ~excess
+    return whole.cast(widened(dtype)) * 2.0**-digits
 
 
 class RandomBits(Draw):

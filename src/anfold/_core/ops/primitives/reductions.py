@@ -63,11 +63,11 @@ class Prod(Reduction):
     def _by_scans(self, emit: Emitter, x: Term, out: Term, dout: Term) -> list[Term]:
         """The product of the elements before each one times that of those after it."""
         order = [axis for axis in range(x.rank) if axis not in self.axes] + list(self.axes)
-        moved, last = x.permute(order), x.rank - len(self.axes)
+        moved, last = x.widen().permute(order), x.rank - len(self.axes)
         rows = moved.reshape((*moved.shape[:last], x.count(self.axes)))
         flip = Flip((last,))
         others = _product_before(rows, last) * emit(flip, _product_before(emit(flip, rows), last))
-        return [dout * others.reshape(moved.shape).permute(inverse_order(order))]
+        return [(dout.widen() * others.reshape(moved.shape).permute(inverse_order(order))).cast(x.dtype)]
 
 
 class AllNormal(Composite):
@@ -194,17 +194,17 @@ class Cumprod(Scan):
     def backward(self, use: Use) -> Gradients:
         # The gradient at i is (product before i) * t[i], where t[i] = dout[i] + x[i + 1] * t[i + 1]. That recurrence
         # is solved by doubling, which needs no division and so holds to any order when elements are zero.
-        (x,), axis = use.inputs, self.axis
+        x, axis = use.inputs[0].widen(), self.axis
         (length,) = known([x.shape[axis]])
 
         def ahead(term: Term, by: int) -> Term:
             zeros = use.emit.full(TensorType(x.dtype, (*x.shape[:axis], by, *x.shape[axis + 1 :])), 0)
             return use.emit.concat([term, zeros], axis).slice(axis, by, length)
 
-        total, factor, reach = use.dout, ahead(x, 1), 1
+        total, factor, reach = use.dout.widen(), ahead(x, 1), 1
         while reach < length:
             total, factor, reach = total + factor * ahead(total, reach), factor * ahead(factor, reach), 2 * reach
-        return [_product_before(x, axis) * total]
+        return [(_product_before(x, axis) * total).cast(use.out.dtype)]
 
 
 class RunningMax(Scan):

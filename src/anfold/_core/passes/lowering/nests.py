@@ -108,6 +108,8 @@ class _Lowering:
         *_, lane = strides = layout.strides
         inner = strides[len(strides) - 1 - len(self.loops.inner) : -1]
         varies = (Varies.OUTER if any(strides) or writes else 0) | Varies.INNER * any(inner) | Varies.LANE * bool(lane)
+        if writes and pitch is not None and self.loops.inner:  # a scatter of equal updates to one place adds each
+            varies |= Varies.INNER
         self.operands.append(Operand(allocation, layout, writes, pitch))
         self.accesses.append(Access(int(varies), lane == 1))
         self.weight += MEMORY_WEIGHT * (bool(lane) or any(inner)) * (1 if lane in (0, 1) else LEAST_LANES // 2)
