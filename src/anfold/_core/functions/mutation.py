@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from anfold._core.differentiation.mode import mode
 from anfold._core.ir.dtypes import bool_
@@ -18,6 +18,7 @@ from anfold._core.tensor.promotion import FULL_FLOATS, PLAIN_NUMBERS, Operand, c
 
 __all__ = ["diagonal_scatter", "select_scatter", "slice_scatter"]
 
+F = TypeVar("F", bound=Callable[..., Tensor])
 P = ParamSpec("P")
 
 
@@ -64,6 +65,11 @@ def in_place(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Con
 
     write.__doc__ = f"The in-place form of `{function.__name__}`."
     return public(write, name)
+
+
+def with_in_place(function: F) -> tuple[F, F]:
+    """`function` and its in-place form."""
+    return function, cast("F", in_place(function))
 
 
 def accumulating(function: Callable[..., Tensor], op: Elementwise) -> Callable[..., Tensor]:
