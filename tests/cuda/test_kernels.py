@@ -132,6 +132,18 @@ def test_scatter_add_is_atomic_unless_deterministic(deterministic):
     assert sum("add_atomically" in program.source_of(each) for each in program.plan.launches) == 8 * (not deterministic)
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_scatter_with_another_output(deterministic):
+    def messages(emit, base, u, index):
+        return emit(named("scatter", 0, False, "add"), base * 2, m := u.exp(), index), m
+
+    settings.gpu = GpuFlags(deterministic=deterministic)
+    index = np.random.default_rng(0).integers(0, 5, 90)
+    program = agree([(f"{n} wide", messages, [normal(5, n), normal(90, n), index]) for n in (16, 7)])
+    sources = [program.source_of(each) for each in program.plan.launches if "exp" in each.origin.ops]
+    assert [source.count("add_atomically") for source in sources] == [not deterministic] * 2
+
+
 def products(dtypes):
     def multiply(emit, a, b):
         stacked, turned = a.unsqueeze(0).broadcast((2, 20, 35)), b.transpose()

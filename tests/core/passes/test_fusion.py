@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import anfold
+from anfold._core.passes.fusion import outline
 from anfold._core.support.settings import settings
 
 
@@ -83,6 +84,103 @@ def test_the_optimiser_makes_one_pass_over_each_parameter():
     report = anfold.explain(step)
     assert ["sqrt" in kernel.ops for kernel in report.kernels] == [False, True, True, True]  # the first counts steps
     assert report.arena_bytes == 0 and addresses == [parameter.data_ptr() for parameter in parameters]
+
+
+def averaged_step(fw, afterwards, shapes=((40, 7), (3,), (40, 7))):
+    """A step of AdamW, followed by `afterwards(average, parameter)` for each parameter."""
+    rng = np.random.default_rng(0)
+    parameters, averages, grads = ([fw.tensor(rng.standard_normal(s, np.float32)) for s in shapes] for _ in range(3))
+    for parameter, grad in zip(parameters, grads):
+        parameter.requires_grad_().grad = grad
+    optimizer = fw.optim.AdamW(parameters, lr=0.1)
+
+    def step():
+        optimizer.step()
+        with fw.no_grad():
+            for average, parameter in zip(averages, parameters):
+                afterwards(average, parameter)
+
+    step = anfold.jit(step) if fw is anfold else step
+    for _ in range(3):
+        step()
+    return step, np.concatenate([each.detach().numpy().ravel() for each in parameters + averages])
+
+
+def report_on_averaged_step(*arguments):
+    (step, ours), (_, theirs) = averaged_step(anfold, *arguments), averaged_step(torch, *arguments)
+    np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
+    return anfold.explain(step)
+
+
+def test_a_moving_average_joins_the_optimisers_pass():
+    report = report_on_averaged_step(lambda average, parameter: average.lerp_(parameter, 0.01))
+    updates = [kernel for kernel in report.kernels if kernel.bytes > 9 * 3 * 4]  # the others only count steps
+    assert ["sqrt" in kernel.ops for kernel in updates] == [True] * 3
+    assert updates[0].bytes < 10 * 40 * 7 * 4  # five tensors are read, and four written
+    assert "copy" not in [kernel.name for kernel in report.kernels]
+
+
+def test_an_update_is_fused_once_for_each_shape(monkeypatch):
+    bodies, subgraph = [], outline._subgraph
+    monkeypatch.setattr(outline, "_subgraph", lambda *parts: bodies.append(subgraph(*parts)) or bodies[-1])
+
+    def updates_outlined(afterwards, count):
+        bodies.clear()
+        averaged_step(anfold, afterwards, [(5, 7)] * count)
+        return sum(any(getattr(node.op, "label", "") == "sqrt" for node in body.nodes) for body in bodies)
+
+    for afterwards in (lambda average, parameter: None, lambda average, parameter: average.lerp_(parameter, 0.01)):
+        assert 0 < updates_outlined(afterwards, 1) == updates_outlined(afterwards, 6)
+
+
+@pytest.mark.parametrize(
+    "afterwards",
+    [lambda average, parameter: average.add_(parameter.flip(0)), lambda average, p: average.copy_(p / p.norm())],
+    ids=["out of step", "a reduction"],
+)
+def test_other_readers_leave_the_update_in_place(afterwards):
+    kernels = report_on_averaged_step(afterwards).kernels
+    assert sum("follow" in kernel.ops for kernel in kernels) == 3
+    assert not any(kernel.name == "copy" or {"follow", "sum"} <= set(kernel.ops) for kernel in kernels)
+
+
+@pytest.mark.parametrize("row", [(), (5,), (200,), (3, 5)], ids=str)
+def test_a_scatters_kernel_has_other_outputs(row):
+    def messages(fw, i, u):
+        m = (u * 2).exp()
+        return fw.zeros(8, *row).index_add(0, i, m), m
+
+    report = compiled(messages, [11], (11, *row))
+    (kernel,) = [kernel for kernel in report.kernels if {"exp", "scatter_add"} & set(kernel.ops)]
+    assert {"exp", "scatter_add"} <= set(kernel.ops) and report.copies == 0
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda fw, i, u: ((m := u.exp()).index_add(0, i, m), m),
+        lambda fw, i, u: (fw.zeros(8, 5).index_add(0, i, (m := u.exp()).flip(0)), m),
+        lambda fw, i, u: (fw.zeros(8, 5).index_add(0, i, (m := u.exp())[i]), m),
+        lambda fw, i, u: (fw.zeros(8, 5).index_add(0, i, m := u.softmax(0)), m),
+        lambda fw, i, u: ((m := u.exp()).sum(0).expand(8, 5).index_add(0, i, m), m),
+    ],
+    ids=["its base", "out of step", "gathered", "a reduction", "needed for the base"],
+)
+def test_what_a_scatter_needs_whole_is_computed_before_it(function):
+    assert not any({"exp", "scatter_add"} <= set(k.ops) for k in compiled(function, [8], (8, 5)).kernels)
+
+
+def test_state_that_a_scatters_kernel_replaces_is_read_first():
+    state, index = anfold.arange(8.0)[:, None].repeat(1, 5), anfold.tensor([1, 1, 0, 2, 2, 2, 7, 7])
+
+    def step(state, u):
+        total = state.index_add(0, index, new := u.exp())
+        state.copy_(new)
+        return total
+
+    twin, u = state.clone(), anfold.zeros(8, 5)
+    assert anfold.jit(step)(state, u).tolist() == step(twin, u).tolist()
+    assert state.tolist() == twin.tolist()
 
 
 def shared(fw, x, i, u):

@@ -55,8 +55,9 @@ def divide(launch: Launch, nest: Nest, deterministic: bool) -> Division:
     shape, lane = launch.shape, len(launch.shape) - 1
     inner = tuple(range(nest.outer, lane))
     along = (*inner, lane) if nest.schedule is Schedule.ROWS else inner
-    stores = [statement for statement in nest.body if statement.action == "store"]
-    sums = all(store.function == "add" and store.dtype in ATOMIC_TYPES for store in stores)
+    # A store that neither combines nor has an index is another output of a scatter's kernel, and cannot collide.
+    stores = [each for each in nest.body if each.action == "store" and (each.function or each.operands[1:])]
+    sums = bool(stores) and all(store.function == "add" and store.dtype in ATOMIC_TYPES for store in stores)
     atomic = nest.schedule is Schedule.MAP and bool(inner) and sums and not deterministic
     along = () if atomic else along
     free = tuple(axis for axis in range(lane + 1) if axis not in along)
@@ -275,7 +276,7 @@ class _Generator:
 
     def store(self, number: int) -> None:
         _, dtype, (source, *index), function, detail = self.body[number]
-        out, (address, pack), atomic = self.out, self.address(number, index), self.division.atomic
+        out, (address, pack), atomic = self.out, self.address(number, index), self.division.atomic and bool(function)
         value, target = self.name(source), "staged.at[lane]" if pack else f"*{address}"
         merges = bool(function) and not atomic
         value = elements.compute(function, dtype, value, f"decode({target})") if merges else value

@@ -118,6 +118,10 @@ class Fused(Physical):
         vars(self)["has_effect"] = any(node.op.has_effect for node in self.body.nodes)
 
     @property
+    def is_pointwise(self) -> bool:
+        return all(node.op.is_pointwise for node in self.body.nodes if isinstance(node.op, Loop))
+
+    @property
     def overwritten(self) -> int | None:
         """The operand into whose memory the last result goes, if the kernel ends in a scatter."""
         last = self.body.nodes[-1]

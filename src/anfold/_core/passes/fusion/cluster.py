@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from anfold._core.ir.graph import Graph, Node, Value
-from anfold._core.ops.lowered.physical import Loop
+from anfold._core.ops.lowered.physical import Fused, Loop
 from anfold._core.ops.primitives.arithmetic import Follow
 from anfold._core.ops.primitives.elementwise import Elementwise
-from anfold._core.ops.primitives.indexing import Gather
+from anfold._core.ops.primitives.indexing import Gather, Scatter
 from anfold._core.ops.primitives.reductions import Reduction
 from anfold._core.ops.primitives.sources import Generated, is_generated
 from anfold._core.passes.fusion.domains import Domain, domain_of, join, reads_in_step
@@ -47,6 +47,7 @@ class Region:
     before: dict[Region, None] = field(default_factory=dict)
     after: dict[Region, None] = field(default_factory=dict)
     closed: bool = False  # it ends in a scatter or a scan
+    inlined: int = 0  # how many nodes lie in those of its members that are fused already
 
 
 def cluster(graph: Graph, refusals: list[Refusal], fuse: bool = True) -> list[Region]:
@@ -54,6 +55,9 @@ def cluster(graph: Graph, refusals: list[Refusal], fuse: bool = True) -> list[Re
 
     First, from the end, each pointwise node moves into its readers if it then need not be stored. Then regions merge
     with their producers, and with siblings that read the same value, wherever that is legal and worth while.
+
+    A pointwise kernel that is fused already, such as an optimiser's update, merges only with pointwise readers of its
+    results. Its producers differ from one parameter to the next, and each would make it another kernel to compile.
     """
     state = _Clustering(graph, refusals)
     state.absorb_producers(fuse)
@@ -85,9 +89,7 @@ class _Clustering:
                     region.nodes[node], region.domain = None, domain
                     del region.reads[output]
             else:
-                loop = node.op if isinstance(node.op, Loop) else None
-                region = Region({node: None}, domain_of(loop) if loop else None, position)
-                region.closed = not (loop and (loop.is_pointwise or isinstance(loop.op, Reduction)))
+                region = _region_of(node, position)
                 for reader in {r: None for v in node.outputs for user in self.users[v] for r in hosts[user]}:
                     region.after[reader] = reader.before[region] = None
                 self.home[node], self.roots[region], regions, chain[node] = region, [node], [region], 0
@@ -120,20 +122,27 @@ class _Clustering:
 
     def merge_with_producers(self) -> None:
         for node in self.nodes:
-            if node in self.home and not self.home[node].closed:
-                for value in sorted(self.stored_reads(self.home[node]), key=lambda v: -self.home[v.node].position):  # type: ignore[index]
+            if node in self.home and isinstance(node.op, Loop):
+                for value in sorted(self.stored_reads(node, node.op), key=lambda v: -self.home[v.node].position):  # type: ignore[index]
                     assert value.node is not None
                     if reason := self.merge(self.home[value.node], self.home[node]):
                         self.refusals.append(Refusal(_label(value.node), _label(node), node.source, reason))
 
-    def stored_reads(self, region: Region) -> list[Value]:
-        return [value for value in region.reads if value.node is not None and isinstance(value.node.op, Loop)]
+    def stored_reads(self, root: Node, loop: Loop) -> list[Value]:
+        """The values whose producers might join the region of `root`. For a scatter, those that make its updates."""
+        region = self.home[root]
+        computed = [value for value in region.reads if value.node and isinstance(value.node.op, Loop | Fused)]
+        if isinstance(loop.op, Scatter):
+            return [
+                value for value in computed if value is not root.inputs[0] and value.type.size == loop.views[0].size
+            ]
+        return [] if region.closed else computed
 
     def merge_siblings(self) -> None:
         """Merge regions that read the same value, and those that only move a single number of the state."""
         readers: dict[Value | None, list[Node]] = {}
         for region in sorted(self.roots, key=lambda region: region.position):
-            if not region.closed and region.domain:
+            if not region.closed and not region.inlined and region.domain:
                 shared: list[Value | None] = [value for value in region.reads if value.type.size >= region.domain.size]
                 counter = region.domain.size == 1 and not region.before
                 for value in [None] if counter else shared:
@@ -148,7 +157,7 @@ class _Clustering:
         """Make one region of two, of which `first` is the earlier, or say why not."""
         if first is second:
             return None
-        if first.closed or second.closed or not first.domain or not second.domain:
+        if first.closed or not first.domain or not second.domain:
             return "a scatter or scan must finish before its result is read"
         domain = join(first.domain, second.domain)
         if domain is None:
@@ -163,20 +172,29 @@ class _Clustering:
         return reason
 
     def illegal(self, first: Region, second: Region, domain: Domain) -> str | None:
+        if second.closed and first.domain and (first.domain.inner or first.domain.size != domain.size):
+            return "a scatter cannot share its loops with a reduction"
         for node in second.nodes:
             for place, value in enumerate(node.inputs):
                 if value.node is not None and self.home.get(value.node) is first:
-                    assert isinstance(node.op, Loop) and isinstance(value.node.op, Loop)
+                    if not isinstance(node.op, Loop):
+                        return "a kernel that is fused already takes its operands from memory"
+                    assert isinstance(value.node.op, Loop | Fused)
                     if not reads_in_step(node.op, place, value.node.op, value.type.size, domain):
                         return "it reads elements other than the one being computed"
         return None
 
     def unprofitable(self, first: Region, second: Region, domain: Domain) -> str | None:
-        if len(first.nodes | second.nodes) > MOST_NODES or len(first.reads | second.reads) > MOST_OPERANDS:
+        inlined = first.inlined + second.inlined
+        if len(first.nodes | second.nodes) + inlined > MOST_NODES or len(first.reads | second.reads) > MOST_OPERANDS:
             return "the kernel would grow too large"
+        if inlined and domain.inner:
+            return "an update that shares its loops with a reduction or a scatter cannot work in place"
+        if second.closed and _has_check(first) and not _has_check(second):
+            return "a scatter that shares its loops with a check cannot work in place"
         if any(_is_awkward(root) for root in self.roots[first]):
             return "bringing a value into another order is cheaper on its own"
-        if domain.inner and domain.inner[-1][0] > WIDE_ROW:
+        if domain.inner and domain.inner[-1][0] > WIDE_ROW and not second.closed:
             for region, other in ((first, second), (second, first)):
                 assert region.domain is not None
                 streams = region.domain.size == domain.size and not region.domain.inner
@@ -187,6 +205,7 @@ class _Clustering:
     def unite(self, first: Region, second: Region, domain: Domain) -> None:
         second.nodes.update(first.nodes)
         second.domain = domain
+        second.inlined += first.inlined
         second.reads = {value: None for value in first.reads | second.reads if value.node not in second.nodes}
         for earlier in first.before:
             del earlier.after[first]
@@ -197,6 +216,21 @@ class _Clustering:
                 later.before[second] = second.after[later] = None
         self.home.update(dict.fromkeys(self.roots[first], second))
         self.roots[second] += self.roots.pop(first)
+
+
+def _region_of(node: Node, position: int) -> Region:
+    op = node.op
+    if isinstance(op, Loop):
+        closed = not (op.is_pointwise or isinstance(op.op, Reduction))
+        return Region({node: None}, domain_of(op), position, closed=closed)
+    if isinstance(op, Fused) and op.is_pointwise:
+        loops = sum(isinstance(inner.op, Loop) for inner in op.body.nodes)
+        return Region({node: None}, domain_of(op), position, inlined=loops)
+    return Region({node: None}, None, position, closed=True)
+
+
+def _has_check(region: Region) -> bool:
+    return any(node.op.has_effect for node in region.nodes)
 
 
 def _make_adjacent(first: Region, second: Region, saves_much: bool) -> str | None:
@@ -240,13 +274,15 @@ def _reachable(
 def _is_awkward(node: Node) -> bool:
     """Whether `node` brings a value into another order, which would give all that joined it short, strided loops."""
     loop = node.op
+    if isinstance(loop, Fused):
+        return _is_awkward(loop.body.nodes[-1])
     if not isinstance(loop, Loop) or not isinstance(loop.op, Follow) or not loop.domain:
         return False
     return loop.views[1].strides[-1] not in (0, 1)
 
 
 def _label(node: Node) -> str:
-    return node.op.label if isinstance(node.op, Loop) else node.op.name
+    return node.op.label if isinstance(node.op, Loop | Fused) else node.op.name
 
 
 def _cheaper_than_storing(node: Node) -> bool:

@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from anfold._core.ir.layout import Ints, Layout, dense_strides
-from anfold._core.ops.lowered.physical import Loop
+from anfold._core.ops.lowered.physical import Fused, Loop
 from anfold._core.ops.primitives.reductions import Reduction
 
 
@@ -37,10 +37,14 @@ class Domain(NamedTuple):
         return tuple(high // low for high, low in spans), tuple(axes)
 
 
+def domain_of(op: Loop | Fused) -> Domain:
+    return _domain(op.domain, op.axes)
+
+
 @functools.lru_cache(maxsize=4096)
-def domain_of(loop: Loop) -> Domain:
-    shape, cuts, inner = loop.domain, dense_strides(loop.domain), []
-    for _, group in itertools.groupby(enumerate(loop.axes), lambda pair: pair[1] - pair[0]):
+def _domain(shape: Ints, axes: Ints) -> Domain:
+    cuts, inner = dense_strides(shape), []
+    for _, group in itertools.groupby(enumerate(axes), lambda pair: pair[1] - pair[0]):
         run = [axis for _, axis in group]
         inner.append((cuts[run[-1]], cuts[run[0]] * shape[run[0]]))
     return Domain(math.prod(shape), frozenset(cuts), tuple(inner))
@@ -80,9 +84,10 @@ def row_spread(domain: Domain) -> Layout:
     return Layout(shape, tuple(0 if axis in axes else stride for axis, stride in enumerate(strides))).coalesced()
 
 
-def reads_in_step(reader: Loop, operand: int, writer: Loop, size: int, domain: Domain) -> bool:
+def reads_in_step(reader: Loop, operand: int, writer: Loop | Fused, size: int, domain: Domain) -> bool:
     """Whether, within `domain`, `reader` needs just the element of the `size` that `writer` has at hand."""
-    if operand < reader.stored_operands or not (writer.is_pointwise or isinstance(writer.op, Reduction)):
+    reduces = isinstance(writer, Loop) and isinstance(writer.op, Reduction)
+    if operand < reader.stored_operands or not (writer.is_pointwise or reduces):
         return False
     if reader.in_order[operand] == size:
         return True

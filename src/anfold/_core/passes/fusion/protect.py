@@ -54,7 +54,7 @@ def _donated_in_place(graph: Graph, donated: Mapping[int, int]) -> dict[Value, N
         result, first = graph.outputs[output].node, None
         assert result is not None
         value = result.inputs[0]
-        while value.node is not None and (place := _overwritten(value.node)) is not None:
+        while value.node and value is value.node.outputs[-1] and (place := _overwritten(value.node)) is not None:
             first, value = value.node, value.node.inputs[place]
         if first is not None and value is graph.inputs[source] and position[first] > last_check:
             free[value] = first
