@@ -1,5 +1,7 @@
 """The public names and signatures are a promise. After adding some, run this file to write the list again."""
 
+import collections
+import dataclasses
 import importlib
 import inspect
 import pkgutil
@@ -123,12 +125,46 @@ def broken_promises():
     return broken
 
 
+def has_docstring(value):
+    """Whether `value` has a text of its own: not its base class's, nor the signature that a dataclass makes up."""
+    text = vars(value).get("__doc__") if inspect.isclass(value) else value.__doc__
+    return bool(text) and not text.startswith(f"{getattr(value, '__name__', '')}(")
+
+
+def functions_and_classes():
+    """Those that modules offer, and the methods and properties of `Tensor` other than Python's own protocols."""
+    for name in pinned():
+        parent, _, last = name.rpartition(".")
+        if inspect.ismodule(resolve(parent)) or (parent == "anfold.Tensor" and last[0] != "_"):
+            value = resolve(name)
+            if isinstance(value, property) or ((inspect.isclass(value) or inspect.isroutine(value)) and is_ours(value)):
+                yield name, value
+
+
 def test_nothing_was_removed_or_changed_incompatibly():
     assert not broken_promises()
 
 
 def test_the_list_is_complete():
     assert not current().keys() - pinned().keys(), "run `python tests/test_public_api.py`"
+
+
+def test_nineteen_in_twenty_names_have_a_docstring():
+    values = dict(functions_and_classes())
+    lacking = [name for name, value in values.items() if not has_docstring(value)]
+    assert 20 * len(lacking) <= len(values), f"{len(lacking)} of {len(values)} have none: {', '.join(lacking)}"
+
+
+def test_what_counts_as_a_docstring():
+    class Documented:
+        """Says something."""
+
+    class Heir(Documented):
+        pass
+
+    assert has_docstring(Documented)
+    for value in (Heir, dataclasses.make_dataclass("Record", ["x"]), collections.namedtuple("Pair", "x y"), lambda: 0):
+        assert not has_docstring(value)
 
 
 @pytest.mark.parametrize(

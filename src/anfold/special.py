@@ -15,7 +15,9 @@ __all__ = [
 expit = _pointwise.sigmoid
 gammaln = _pointwise.lgamma
 psi = digamma
-entr = _pointwise.composed(_ops.Entr)
-ndtr = _pointwise.composed(_ops.ndtr)
-ndtri = _pointwise.composed(_ops.Ndtri)
-xlog1py = _arithmetic.binary_function("xlog1py", _ops.xlog1py, floats=True)
+entr = _pointwise.composed(_ops.Entr, doc="The entropy term `-x * log(x)`, which is 0 at 0 and -inf below.")
+ndtr = _pointwise.composed(_ops.ndtr, doc="The standard normal distribution function at each element.")
+ndtri = _pointwise.composed(_ops.Ndtri, doc="The standard normal quantile of each probability: the inverse of `ndtr`.")
+xlog1py = _arithmetic.binary_function(
+    "xlog1py", _ops.xlog1py, floats=True, doc="`input * log1p(other)`, where `0 * log(0)` is 0."
+)

@@ -101,7 +101,14 @@ def _as_setting(number: Operand) -> Tensor:
 
 
 class SGD(_FirstOrder):
-    """Stochastic gradient descent, with optional momentum."""
+    """Stochastic gradient descent: `p -= lr * g`, where g is the gradient plus `weight_decay * p`.
+
+    With `momentum`, a buffer b starts as the first g and then becomes `momentum * b + (1 - dampening) * g`. The step
+    uses b in the place of g, or `g + momentum * b` if `nesterov`.
+
+    `params` are tensors, or dicts of "params" and that group's own settings. `maximize` negates the gradient. `foreach`
+    and `fused` change nothing, and `differentiable=True` is not supported.
+    """
 
     def __init__(
         self,
@@ -134,7 +141,15 @@ class SGD(_FirstOrder):
 
 
 class Adam(_FirstOrder):
-    """Adam (Kingma and Ba 2015), with the optional AMSGrad maximum."""
+    """Adam (Kingma and Ba 2015): `p -= lr * m / (sqrt(v) + eps)`.
+
+    m and v are running averages of the gradient and of its square, which keep the fractions `betas` of themselves at
+    each step and are corrected for starting at zero. `amsgrad` uses the greatest average of squares so far.
+    `weight_decay * p` is added to the gradient, or with `decoupled_weight_decay` acts as in `AdamW`.
+
+    `params` are tensors, or dicts of "params" and that group's own settings. `maximize` negates the gradient.
+    `foreach`, `fused` and `capturable` change nothing, and `differentiable=True` is not supported.
+    """
 
     def __init__(
         self,
@@ -167,7 +182,10 @@ class Adam(_FirstOrder):
 
 
 class AdamW(Adam):
-    """Adam with a weight decay that shrinks the parameters directly (Loshchilov and Hutter 2019)."""
+    """Adam whose weight decay is `p *= 1 - lr * weight_decay` before each step (Loshchilov and Hutter 2019).
+
+    The decay thus stays out of the running averages. `Adam` explains the other arguments.
+    """
 
     def __init__(
         self,
@@ -207,7 +225,12 @@ class AdamW(Adam):
 
 
 class RMSprop(_FirstOrder):
-    """Divides each gradient by a running root mean square, or with `centered` by a running standard deviation."""
+    """`p -= lr * g / (sqrt(v) + eps)`, where v becomes `alpha * v + (1 - alpha) * g ** 2` at each step.
+
+    g is the gradient plus `weight_decay * p`. If `centered`, the square of the running mean of g is taken from v under
+    the root. With `momentum`, the quotients add up in a buffer that decays by that factor, and the step uses the
+    buffer. `Adam` explains the other arguments.
+    """
 
     def __init__(
         self,
@@ -234,7 +257,11 @@ class RMSprop(_FirstOrder):
 
 
 class Adagrad(_FirstOrder):
-    """Divides each gradient by the root of the sum of all its squares so far (Duchi et al. 2011)."""
+    """`p -= lr * g / (sqrt(s) + eps)`, where s is the sum of all `g ** 2` so far (Duchi et al. 2011).
+
+    g is the gradient plus `weight_decay * p`, and s starts at `initial_accumulator_value`. After t steps, `lr` is
+    divided by `1 + t * lr_decay`. `Adam` explains the other arguments.
+    """
 
     def __init__(
         self,

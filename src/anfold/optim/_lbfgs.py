@@ -18,10 +18,14 @@ LEAST_CURVATURE = 1e-10  # a pair with less would make the estimate of the Hessi
 
 
 class LBFGS(Optimizer):
-    """A quasi-Newton method over all parameters at once, which must form one group.
+    """Limited-memory BFGS: a quasi-Newton method over all of `params` at once, which must form one group.
 
-    Each `step` takes up to `max_iter` iterations and calls its closure many times. The closure may be jitted.
-    `step` itself cannot be, since it branches on the loss.
+    It estimates the curvature from the last `history_size` iterations, and moves `lr` times the resulting direction.
+    With `line_search_fn="strong_wolfe"` that is only the first length tried. A `step` ends after `max_iter` iterations
+    or `max_eval` calls of its closure (by default 1.25 times as many), once no element of the gradient exceeds
+    `tolerance_grad`, or once the loss or the parameters change by less than `tolerance_change`.
+
+    The closure may be jitted. `step` itself cannot be, since it branches on the loss.
     """
 
     def __init__(

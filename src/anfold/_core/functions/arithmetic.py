@@ -50,7 +50,7 @@ SIMPLE_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
 
 
 def binary_function(
-    name: str, op: Elementwise | type[Formula], floats: bool = False
+    name: str, op: Elementwise | type[Formula], floats: bool = False, doc: str | None = None
 ) -> Callable[[Operand, Operand], Tensor]:
     """The public function that promotes two operands, to floats at least if `floats`, and applies `op`."""
 
@@ -59,6 +59,7 @@ def binary_function(
             return binary(op, input, other, floats)
         return evaluate(op, input, other, floats=floats)
 
+    function.__doc__ = doc
     return public(function, name)
 
 
@@ -68,11 +69,13 @@ def _is_one(number: Operand) -> bool:
 
 @public
 def add(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
+    """`input + alpha * other`, elementwise. Like all elementwise functions, it broadcasts and promotes its operands."""
     return binary(ADD, input, other) if _is_one(alpha) else evaluate(formulas.add_scaled, input, other, then=[alpha])
 
 
 @public
 def sub(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
+    """`input - alpha * other`, elementwise."""
     for operand in (input, other):
         if type(operand) is bool or (isinstance(operand, Tensor) and operand._type.dtype is bool_):
             raise refuse("is not defined for bool. To invert a mask use ~ or logical_not, and for a difference ^")
@@ -81,44 +84,48 @@ def sub(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
 
 @public
 def rsub(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
+    """`other - alpha * input`, elementwise."""
     return sub(other, input, alpha=alpha)
 
 
 @public
 def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    """`input / other`, elementwise. `rounding_mode` rounds the quotient: "floor" down, and "trunc" towards zero."""
     if rounding_mode is None:
         return binary(DIV, input, other, True)
     check_choice(rounding_mode, "rounding_mode", (None, *formulas.rounded_div))
     return evaluate(formulas.rounded_div[rounding_mode], input, other)
 
 
-mul = multiply = binary_function("mul", MUL)
-true_divide = binary_function("true_divide", DIV, floats=True)
-floor_divide = binary_function("floor_divide", formulas.floor_divide)
-remainder = binary_function("remainder", formulas.remainder)
-fmod = binary_function("fmod", formulas.fmod)
-maximum = binary_function("maximum", Maximum())
-minimum = binary_function("minimum", Minimum())
-fmax = binary_function("fmax", formulas.fmax)
-fmin = binary_function("fmin", formulas.fmin)
-heaviside = binary_function("heaviside", formulas.heaviside)
-copysign = binary_function("copysign", Copysign(), floats=True)
-atan2 = arctan2 = binary_function("atan2", Atan2(), floats=True)
-hypot = binary_function("hypot", special.hypot, floats=True)
-xlogy = binary_function("xlogy", special.xlogy, floats=True)
-logaddexp = binary_function("logaddexp", special.Logaddexp, floats=True)
+mul = multiply = binary_function("mul", MUL, doc="`input * other`, elementwise.")
+true_divide = binary_function("true_divide", DIV, floats=True, doc="`input / other`, elementwise, in floating point.")
+floor_divide = binary_function("floor_divide", formulas.floor_divide, doc="`input / other`, rounded down.")
+remainder = binary_function("remainder", formulas.remainder, doc="`input % other`, with the sign of `other`.")
+fmod = binary_function("fmod", formulas.fmod, doc="The remainder of `input / other`, with the sign of `input`.")
+maximum = binary_function("maximum", Maximum(), doc="The greater of `input` and `other`, or NaN if either is.")
+minimum = binary_function("minimum", Minimum(), doc="The lesser of `input` and `other`, or NaN if either is.")
+fmax = binary_function("fmax", formulas.fmax, doc="The greater of `input` and `other`, ignoring a NaN.")
+fmin = binary_function("fmin", formulas.fmin, doc="The lesser of `input` and `other`, ignoring a NaN.")
+heaviside = binary_function("heaviside", formulas.heaviside, doc="0 where `input` < 0, `other` at 0, and 1 above.")
+copysign = binary_function("copysign", Copysign(), floats=True, doc="`|input|` with the sign of `other`.")
+atan2 = arctan2 = binary_function("atan2", Atan2(), floats=True, doc="The angle of y = `input`, x = `other`.")
+hypot = binary_function("hypot", special.hypot, floats=True, doc="`sqrt(input ** 2 + other ** 2)`.")
+xlogy = binary_function("xlogy", special.xlogy, floats=True, doc="`input * log(other)`, where `0 * log(0)` is 0.")
+logaddexp = binary_function("logaddexp", special.Logaddexp, floats=True, doc="`log(exp(input) + exp(other))`.")
 subtract = sub
 divide = div
 
 
 @public
 def logaddexp2(input: Tensor, other: Tensor) -> Tensor:
+    """`log2(2 ** input + 2 ** other)`, elementwise and without overflow."""
     wide = logaddexp(convert(input, float64) * math.log(2), convert(other, float64) * math.log(2)) / math.log(2)
     return convert(wide, result_dtype((input, other), floats=True))
 
 
 @public
 def pow(input: Operand, exponent: Operand) -> Tensor:
+    """`input ** exponent`, elementwise. Either may be a number."""
     if isinstance(exponent, np.generic):
         exponent = exponent.item()
     dtype = result_dtype((input, exponent))
@@ -135,11 +142,13 @@ def pow(input: Operand, exponent: Operand) -> Tensor:
 
 @public
 def float_power(input: Operand, exponent: Operand) -> Tensor:
+    """`input ** exponent`, elementwise, in float64."""
     return pow(*[convert(each, float64) if isinstance(each, Tensor) else each for each in (input, exponent)])
 
 
 @public
 def ldexp(input: Tensor, other: Tensor) -> Tensor:
+    """`input * 2 ** other`, elementwise."""
     wide, exponent = convert(input, float64), convert(other, float64)
     if not other._dtype.is_floating_point:  # in three factors, each of which is finite and not zero
         exponent = exponent.clamp(-3000, 3000)
@@ -150,11 +159,13 @@ def ldexp(input: Tensor, other: Tensor) -> Tensor:
 
 @public
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    """`input + value * tensor1 * tensor2`, elementwise."""
     return evaluate(formulas.addcmul, input, tensor1, tensor2, then=[value])
 
 
 @public
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    """`input + value * tensor1 / tensor2`, elementwise."""
     if not result_dtype((tensor1, tensor2)).is_floating_point:
         raise refuse(f"is not defined for the integer division of {tensor1._dtype.name} by {tensor2._dtype.name}")
     return evaluate(formulas.addcdiv, input, tensor1, tensor2, then=[value])
@@ -162,6 +173,7 @@ def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand =
 
 @public
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    """`input + weight * (end - input)`, elementwise: the point that lies the fraction `weight` of the way to `end`."""
     check_floating(input)
     check_same_dtype(input, end)
     return evaluate(formulas.lerp, input, end, then=[weight])
@@ -169,6 +181,7 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
 
 @public
 def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """Each element raised to at least `min`, then lowered to at most `max`. A bound is a number, a tensor or None."""
     bounds = [bound for bound in (min, max) if bound is not None]
     if not bounds:
         raise refuse("at least one of min and max must not be None")
@@ -183,11 +196,13 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
 
 @public
 def clamp_min(input: Tensor, min: Operand) -> Tensor:
+    """Each element raised to at least `min`."""
     return clamp(input, min)
 
 
 @public
 def clamp_max(input: Tensor, max: Operand) -> Tensor:
+    """Each element lowered to at most `max`."""
     return clamp(input, None, max)
 
 

@@ -26,11 +26,13 @@ __all__ = ["clone"]
 
 @public
 def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
+    """A copy that shares no elements with `input`, and passes gradients back. `memory_format` chooses its strides."""
     return arranged(apply(Copy(), input), memory_format, input)
 
 
 @public
 def contiguous(input: Tensor, memory_format: MemoryFormat = contiguous_format) -> Tensor:
+    """The tensor itself if its strides are those of `memory_format`, by default row-major, and else such a copy."""
     return input if is_contiguous(input, memory_format) else arranged(fresh(input), memory_format, input)
 
 
@@ -44,9 +46,10 @@ def to(
     copy: bool = False,
     memory_format: MemoryFormat | None = None,
 ) -> Tensor:
-    """`to(dtype)`, `to(device, dtype=None)` or `to(other)`. The tensor itself, if nothing would change.
+    """Convert, as `to(dtype)`, `to(device, dtype=None)` or `to(other)`, which takes both from another tensor.
 
-    The source of a transfer may change as soon as this returns, which `non_blocking` allows but does not demand.
+    Gives the tensor itself if nothing would change, unless `copy`. `memory_format` chooses the strides. `non_blocking`
+    changes nothing: the source of a transfer may always be overwritten as soon as this returns.
     """
     if args:
         first, *rest = args
@@ -71,16 +74,19 @@ def to(
 
 @public
 def type_as(input: Tensor, other: Tensor) -> Tensor:
+    """The tensor converted to the dtype and device of `other`."""
     return to(input, other.device, other._dtype)
 
 
 @public
 def cpu(input: Tensor, memory_format: MemoryFormat | None = None) -> Tensor:
+    """The tensor itself if it is on the CPU, and else a copy there."""
     return to(input, "cpu", memory_format=memory_format)
 
 
 @public
 def cuda(input: Tensor, device: DeviceLike | None = None, non_blocking: bool = False) -> Tensor:
+    """The tensor itself if it is on this process's GPU, and else a copy there. `device` names that GPU."""
     return to(input, "cuda" if device is None else device, non_blocking=non_blocking)
 
 
@@ -92,4 +98,5 @@ def converter(dtype: DType) -> Callable[..., Tensor]:
             return input
         return to(input, dtype=dtype, memory_format=memory_format)
 
+    convert.__doc__ = f"The tensor converted to {dtype.name}, as by `to({dtype}, memory_format=memory_format)`."
     return convert

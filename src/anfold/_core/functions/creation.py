@@ -135,7 +135,11 @@ def _assembled(data: Any, dtype: DType) -> Tensor:
 
 @public
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
-    """A new tensor with a copy of a number, nested sequences, an array or a tensor."""
+    """A new tensor with a copy of `data`: a number, nested sequences, an array or a tensor.
+
+    Every function that makes a tensor takes the options `dtype`, `device` and `requires_grad`. Here the dtype defaults
+    to that of the data, where Python's floats have the default dtype and its ints int64.
+    """
     if isinstance(data, Tensor):
         return created(lambda dtype: to(Tensor._alias(data), dtype, copy=True), data._dtype, **options)
     if hasattr(data, "__array__"):
@@ -156,7 +160,7 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
 
 @public
 def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike | None = None) -> Tensor:
-    """Like `tensor`, but it keeps the memory of an array, and a tensor's history, where it can."""
+    """Like `tensor`, but shares an array's memory where it can, and converts a tensor as `Tensor.to` does."""
     if isinstance(data, np.ndarray) and data.dtype in dtypes.BY_NUMPY and can_share(data):
         data = from_numpy(data)
     return to(data, device, dtype) if isinstance(data, Tensor) else tensor(data, dtype=dtype, device=device)
@@ -170,6 +174,7 @@ def _full(shape: Ints, value: Operand, default: DType, options: Options) -> Tens
 
 @public
 def full(size: Sequence[int], fill_value: Operand, **options: Unpack[Options]) -> Tensor:
+    """A tensor of the shape `size`, filled with `fill_value`, whose kind decides the dtype unless one is given."""
     dtype = fill_value._dtype if isinstance(fill_value, Tensor) else number_dtype(fill_value, "full")
     default = {Kind.BOOL: dtypes.bool_, Kind.INTEGER: dtypes.int64, Kind.FLOAT: defaults.dtype}[dtype.kind]
     return _full(shape_of(size), fill_value, default, options)
@@ -177,17 +182,19 @@ def full(size: Sequence[int], fill_value: Operand, **options: Unpack[Options]) -
 
 @public
 def zeros(*size: Dims, **options: Unpack[Options]) -> Tensor:
+    """A tensor of the shape `size`, filled with 0. The options are `dtype`, `device` and `requires_grad`."""
     return _full(shape_of(size), 0, defaults.dtype, options)
 
 
 @public
 def ones(*size: Dims, **options: Unpack[Options]) -> Tensor:
+    """A tensor of the shape `size`, filled with 1. The options are `dtype`, `device` and `requires_grad`."""
     return _full(shape_of(size), 1, defaults.dtype, options)
 
 
 @public
 def empty(*size: Dims, memory_format: MemoryFormat | None = None, **options: Unpack[Options]) -> Tensor:
-    """A tensor whose elements are unspecified."""
+    """A tensor of the shape `size` whose elements are unspecified. `memory_format` chooses its strides."""
     result = zeros(*size, **options)
     return arranged(result, memory_format, result)
 
@@ -196,48 +203,58 @@ def empty(*size: Dims, memory_format: MemoryFormat | None = None, **options: Unp
 def full_like(
     input: Tensor, fill_value: Operand, *, memory_format: MemoryFormat | None = None, **options: Unpack[Options]
 ) -> Tensor:
+    """A tensor filled with `fill_value`, with the shape of `input` and by default its dtype, device and strides."""
     return arranged(_full(input._shape, fill_value, input._dtype, like(input, options)), memory_format, input)
 
 
 @public
 def zeros_like(input: Tensor, *, memory_format: MemoryFormat | None = None, **options: Unpack[Options]) -> Tensor:
+    """Zeros with the shape of `input`, and by default its dtype, device and order of strides."""
     return full_like(input, 0, memory_format=memory_format, **options)
 
 
 @public
 def ones_like(input: Tensor, *, memory_format: MemoryFormat | None = None, **options: Unpack[Options]) -> Tensor:
+    """Ones with the shape of `input`, and by default its dtype, device and order of strides."""
     return full_like(input, 1, memory_format=memory_format, **options)
 
 
 empty_like = public(zeros_like, "empty_like")
+empty_like.__doc__ = "A tensor of unspecified elements, with the shape of `input` and by default its dtype and device."
 
 
 @public
 def new_full(input: Tensor, size: Sequence[int], fill_value: Operand, **options: Unpack[Options]) -> Tensor:
+    """A tensor of the shape `size`, filled with `fill_value`, by default of this one's dtype and device."""
     return _full(shape_of(size), fill_value, input._dtype, like(input, options))
 
 
 @public
 def new_zeros(input: Tensor, *size: Dims, **options: Unpack[Options]) -> Tensor:
+    """Zeros of the shape `size`, by default of this tensor's dtype and device."""
     return _full(shape_of(size), 0, input._dtype, like(input, options))
 
 
 @public
 def new_ones(input: Tensor, *size: Dims, **options: Unpack[Options]) -> Tensor:
+    """Ones of the shape `size`, by default of this tensor's dtype and device."""
     return _full(shape_of(size), 1, input._dtype, like(input, options))
 
 
 new_empty = public(new_zeros, "new_empty")
+new_empty.__doc__ = "A tensor of the shape `size` and unspecified elements, by default of this one's dtype and device."
 
 
 @public
 def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
+    """`tensor(data)`, by default with this tensor's dtype and device."""
     options["dtype"] = options.get("dtype") or input._dtype
     return tensor(data, **like(input, options))
 
 
 @public
 def scalar_tensor(s: Operand, **options: Unpack[Options]) -> Tensor:
+    """The number `s` as a 0-d tensor, of the default dtype unless one is given."""
     return _full((), s, defaults.dtype, options)
 
 
@@ -250,7 +267,10 @@ def _number(value: Any) -> Any:
 
 @public
 def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Options]) -> Tensor:
-    """`arange(end)` or `arange(start, end, step=1)`."""
+    """The numbers from `start` up to, but without, `end`, `step` apart. `arange(end)` starts from 0.
+
+    The dtype defaults to int64 if all three are ints.
+    """
     start, end, step = bounds = [_number(value) for value in ((0, start, step) if end is None else (start, end, step))]
     if not all(map(math.isfinite, bounds)) or step == 0 or (end - start) * step < 0:
         raise refuse(f"cannot count from {start} to {end} in steps of {step}")
@@ -282,6 +302,8 @@ def _evenly_spaced(start: Operand, end: Operand, steps: int, whole_ends: bool = 
 
 @public
 def linspace(start: Operand, end: Operand, steps: int, **options: Unpack[Options]) -> Tensor:
+    """`steps` evenly spaced numbers from `start` to `end`, both included."""
+
     def make(dtype: DType) -> Tensor:
         return convert(_evenly_spaced(start, end, steps, not dtype.is_floating_point), dtype)
 
@@ -290,11 +312,13 @@ def linspace(start: Operand, end: Operand, steps: int, **options: Unpack[Options
 
 @public
 def logspace(start: Operand, end: Operand, steps: int, base: float = 10.0, **options: Unpack[Options]) -> Tensor:
+    """`base ** linspace(start, end, steps)`: numbers that are evenly spaced on a logarithmic scale."""
     return created(lambda dtype: convert(base ** _evenly_spaced(start, end, steps), dtype), defaults.dtype, **options)
 
 
 @public
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
+    """A matrix of `n` rows and `m` columns, by default `n`, with ones on its diagonal and zeros elsewhere."""
     rows, columns = shape_of((n, n if m is None else m))
     return created(lambda dtype: convert(iota(rows, None, 1) == iota(columns, None), dtype), defaults.dtype, **options)
 
@@ -313,7 +337,10 @@ from_sizes_or_data = public(_from_sizes_or_data, "Tensor")
 
 @public
 def frombuffer(buffer: Any, *, dtype: DType, count: int = -1, offset: int = 0, requires_grad: bool = False) -> Tensor:
-    """A vector on the memory of an object with the buffer protocol. Memory that is read-only is copied."""
+    """A vector of `count` elements, by default all, on the memory of `buffer` from the byte `offset` on.
+
+    `buffer` is any object with the buffer protocol. Memory that is read-only is copied.
+    """
 
     def make(dtype: DType) -> Tensor:
         return as_tensor(np.frombuffer(buffer, dtype.numpy, count, offset))

@@ -70,10 +70,9 @@ def to_dlpack(
 
 @public
 def from_dlpack(ext_tensor: Any, *, device: DeviceLike | None = None, copy: bool | None = None) -> Tensor:
-    """A tensor on the memory of another library's array, or of a DLPack capsule.
+    """A tensor on the memory of `ext_tensor`, another library's array or a DLPack capsule, moved to `device` if given.
 
-    It is a copy if `copy` is true, if the memory is read-only, or if it is not on `device`. With `copy=False`, the last
-    two are errors.
+    `copy=True` always copies, and `copy=False` makes a need to copy an error.
     """
     wanted = None if device is None else resolve_device(device)
     capsule = _request_capsule(ext_tensor, wanted, copy) if hasattr(ext_tensor, "__dlpack__") else ext_tensor

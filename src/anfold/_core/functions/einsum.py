@@ -129,7 +129,12 @@ def _from_sublists(args: Sequence[Any]) -> tuple[str, Sequence[Tensor]]:
 
 @public
 def einsum(*args: Any) -> Tensor:
-    """`einsum(equation, *operands)`. The pair with the smallest product is contracted first."""
+    """Sums of products by labelled axes, as in `einsum("bij,bjk->bik", a, b)`.
+
+    The equation has a letter for each axis of each operand, and `...` for axes that broadcast. Letters that the result
+    lacks are summed over. Without `->`, the result has the letters that occur once, in alphabetical order. Each operand
+    may instead be followed by a list of ints as its labels. The pair with the smallest product is contracted first.
+    """
     if len(args) < 2:
         raise refuse("expected an equation and at least one operand", ValueError)
     equation, operands = (args[0], args[1:]) if isinstance(args[0], str) else _from_sublists(args)

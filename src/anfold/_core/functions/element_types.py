@@ -40,7 +40,11 @@ class Limits:
 
 
 class finfo(Limits):
-    """The limits of a floating-point dtype."""
+    """The limits of a floating-point dtype, by default the default one.
+
+    `min` and `max` are its finite extremes, `eps` the gap above 1, `tiny` or `smallest_normal` the least positive
+    normal number, `resolution` its decimal precision, and `bits` its width.
+    """
 
     def __init__(self, type: DType | None = None) -> None:
         type = dtype_of(type, defaults.dtype)
@@ -54,7 +58,7 @@ class finfo(Limits):
 
 
 class iinfo(Limits):
-    """The limits of an integer dtype."""
+    """The limits of an integer dtype: its extremes `min` and `max`, and its width in `bits`."""
 
     def __init__(self, type: DType) -> None:
         type = dtype_of(type)
@@ -65,6 +69,7 @@ class iinfo(Limits):
 
 
 def get_default_dtype() -> DType:
+    """The dtype of Python floats and of new tensors: float32, unless `set_default_dtype` chose another."""
     return defaults.dtype
 
 
@@ -78,14 +83,17 @@ def set_default_dtype(d: DType) -> None:
 
 @public
 def promote_types(type1: DType, type2: DType) -> DType:
+    """The dtype in which tensors of `type1` and `type2` are combined."""
     return promotion.promote_types(dtype_of(type1), dtype_of(type2))
 
 
 @public
 def result_type(tensor: Operand, other: Operand) -> DType:
+    """The dtype of `tensor + other`. Numbers and 0-d tensors count only if they are of a higher kind, such as float."""
     return promotion.result_dtype((tensor, other))
 
 
 @public
 def can_cast(from_: DType, to: DType) -> builtins.bool:
+    """Whether a result of the dtype `from_` may be stored as `to`: no float as an integer, and no number as a bool."""
     return dtype_of(from_).kind <= dtype_of(to).kind

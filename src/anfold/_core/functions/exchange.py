@@ -49,12 +49,12 @@ def number_of(x: Tensor, op: str, kind: type[Exception] = RuntimeError) -> Any:
 
 
 def item(input: Tensor) -> Any:
-    """The only element, as a Python number."""
+    """The only element of a tensor, as a Python number."""
     return number_of(input, "item")
 
 
 def tolist(input: Tensor) -> Any:
-    """The elements as nested lists of Python numbers."""
+    """The elements as nested lists of Python numbers, or as one number for a 0-d tensor."""
     return values_of(input, "tolist").tolist()
 
 
@@ -92,7 +92,10 @@ def shared_array(x: Tensor, op: str, kind: type[Exception] = RuntimeError) -> ND
 
 
 def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
-    """A NumPy array on the same memory. bfloat16 becomes the type of that name in `ml_dtypes`."""
+    """A NumPy array on the same memory. bfloat16 becomes the type of that name in `ml_dtypes`.
+
+    With `force`, a tensor that requires grad is first detached, and one on a GPU is copied to the CPU.
+    """
     if input._device is not CPU and not force:
         raise error(TypeError, "numpy", f"can't convert a tensor on {input._device} to NumPy. Use Tensor.cpu() first")
     return shared_array(Tensor._alias(input)._placed(CPU) if force else input, "numpy")

@@ -46,7 +46,7 @@ def _key_and_counter(state: bytes) -> Tensor:
 
 
 class Generator:
-    """A stream of counter-based random numbers."""
+    """A stream of counter-based random numbers on `device`, for the `generator` argument of random functions."""
 
     _stream = 0
 
@@ -89,6 +89,7 @@ class Generator:
 
     @public
     def manual_seed(self, seed: int) -> Self:
+        """Start the stream again from `seed`, an int of at most 64 bits. Returns the generator."""
         seed = integer(seed, "the seed")
         if not -(2**63) <= seed < 2**64:
             raise refuse(f"the seed must fit into 64 bits, got one of {seed.bit_length()}", ValueError)
@@ -99,6 +100,7 @@ class Generator:
         return self.manual_seed(secrets.randbits(64))._seed
 
     def initial_seed(self) -> int:
+        """The seed that the stream last started from."""
         return self._seed
 
     def _state_bytes(self) -> bytes:
@@ -112,6 +114,7 @@ class Generator:
 
     @public
     def set_state(self, new_state: Tensor) -> Self:
+        """Go on from `new_state`, which `get_state` gave. Returns the generator."""
         if new_state._type != (dtypes.uint8, (STATE_BYTES,)):
             raise refuse(f"expected a state from get_state, of uint8[{STATE_BYTES}], got {new_state._type}")
         return self._restore(values_of(new_state, "set_state").tobytes(), "set_state")
@@ -152,25 +155,29 @@ def draw(op: Draw, shape: Ints, generator: Generator | None, device: Device) -> 
 
 
 def manual_seed(seed: int) -> Generator:
-    """Seed the default generator of each device."""
+    """Start the default generator of each device from `seed`. Returns that of the CPU."""
     for generator in default_generators.values():
         generator.manual_seed(int(seed))
     return default_generator
 
 
 def seed() -> int:
+    """Seed the default generators from the operating system's randomness, and return the seed."""
     return manual_seed(secrets.randbits(64)).initial_seed()
 
 
 def initial_seed() -> int:
+    """The seed that the CPU's default generator last started from."""
     return default_generator.initial_seed()
 
 
 def get_rng_state() -> Tensor:
+    """The state of the CPU's default generator, as a uint8 tensor for `set_rng_state`."""
     return default_generator.get_state()
 
 
 def set_rng_state(new_state: Tensor) -> None:
+    """Put the CPU's default generator back into `new_state`, which `get_rng_state` gave."""
     default_generator.set_state(new_state)
 
 

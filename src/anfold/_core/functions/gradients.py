@@ -20,7 +20,7 @@ class HookHandle:
         self._tensor, self._node, self._hook = weakref.ref(tensor), weakref.ref(node), weakref.ref(hook)
 
     def remove(self) -> None:
-        tensor = self._tensor()  # whose hooks move on to another leaf when its type changes
+        tensor = self._tensor()  # if its dtype or shape has changed since, the hook has moved to its new leaf node
         later = () if tensor is None else (tensor._edge, tensor._former_leaf)
         for node in filter(None, (self._node(), *(edge[0] for edge in later if edge))):
             node.hooks = tuple(pair for pair in node.hooks if pair[1] is not self._hook())
@@ -37,6 +37,7 @@ class GradientMethods:
 
     @property
     def requires_grad(self: Any) -> bool:
+        """Whether ops on this tensor are recorded for `backward`. It can be set on a leaf."""
         if mode.trace is not None:
             self._note()
         return self._grad_edge() is not None
@@ -46,6 +47,7 @@ class GradientMethods:
         self.requires_grad_(requires_grad)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set `requires_grad` of this leaf, and return the tensor."""
         tensor = cast("Tensor", self)
         if not isinstance(requires_grad, bool):
             raise error(TypeError, "requires_grad_", f"expected True or False, got {type(requires_grad).__name__}")
@@ -65,6 +67,7 @@ class GradientMethods:
 
     @property
     def grad(self: Any) -> Tensor | None:
+        """The sum of the gradients that `backward` has given this tensor, or None. It can be set."""
         return get_grad(self)
 
     @grad.setter
@@ -91,11 +94,12 @@ class GradientMethods:
 
     @property
     def is_leaf(self: Any) -> bool:
+        """Whether no recorded op made this tensor. `backward` fills the `.grad` of the leaves that require grad."""
         return cast("bool", self._is_leaf())
 
     @property
     def data(self) -> Tensor:
-        """The same elements without a history. Setting it makes this tensor a handle on other elements."""
+        """The same elements, outside the autograd graph. Setting it makes this tensor share another's elements."""
         return self.detach()
 
     @data.setter
@@ -112,10 +116,11 @@ class GradientMethods:
             self._become_leaf()
 
     def detach(self: Any) -> Tensor:
-        """Another handle on the same elements, without a history."""
+        """A tensor that shares these elements, and through which no gradient flows."""
         return Tensor._alias(self)
 
     def detach_(self) -> Self:
+        """Make this tensor, which must not be a view, a leaf that does not require grad."""
         tensor = cast("Tensor", self)
         if tensor._base is not None:
             raise error(RuntimeError, "detach_", "cannot detach a view in place. Use detach()")
@@ -130,11 +135,16 @@ class GradientMethods:
         create_graph: bool = False,
         inputs: Tensors | None = None,
     ) -> None:
-        """Add this tensor's gradient to the `.grad` of every leaf that it depends on."""
+        """Add the gradient of this tensor to the `.grad` of every leaf that it depends on, or of `inputs` only.
+
+        `gradient` weights the elements, and is needed unless there is only one. `retain_graph` keeps what a second
+        backward pass needs. `create_graph` records this pass for higher derivatives, and by default retains the graph.
+        """
         backward(self, gradient, retain_graph, create_graph, inputs)
 
     @property
     def retains_grad(self: Any) -> bool:
+        """Whether `retain_grad` was called on this computed tensor."""
         return not self._is_leaf() and any(owner() is self for _, owner in self._edge[0].retained)
 
     def retain_grad(self: Any) -> None:

@@ -75,6 +75,10 @@ def _gather(x: Tensor, dim: int, index: Tensor, op: str, wrap: bool = False) -> 
 
 @public
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    """The elements that `index` picks along `dim`. For dim 0 of a matrix, `result[i, j] = input[index[i, j], j]`.
+
+    `index` has the rank of `input`, and the result has its shape. `sparse_grad=True` is not supported.
+    """
     if sparse_grad:
         raise refuse("sparse_grad=True is not supported", NotImplementedError)
     return _gather(input, dim, index, "gather")
@@ -82,6 +86,7 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
 
 @public
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """Like `gather`, but `input` and `indices` broadcast on the other axes. Without `dim`, both are flattened."""
     if dim is None:
         return _gather(flattened(input), 0, flattened(indices), "take_along_dim", wrap=True)
     if len(input._shape) != len(indices._shape):
@@ -94,6 +99,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
 
 @public
 def take(input: Tensor, index: Tensor) -> Tensor:
+    """The elements of the flattened `input` at `index`, in the shape of `index`."""
     return apply(Gather(0, False), flattened(input), checked(index, input._type.size, "take", wrap=True))
 
 
@@ -108,6 +114,7 @@ def _slice_places(x: Tensor, dim: int, index: Tensor, op: str, wrap: bool = Fals
 
 @public
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The slices of `input` along `dim` at the positions in the vector `index`."""
     axis, places, shape = _slice_places(input, dim, index, "index_select")
     return reshaped(apply(Gather(axis, False), at_least_1d(input), places), shape if input._shape else ())
 
@@ -157,7 +164,7 @@ class Scattering(NamedTuple):
 def _scatterers(
     plan: Callable[Concatenate[Tensor, P], Scattering],
 ) -> tuple[Callable[Concatenate[Tensor, P], Tensor], Callable[Concatenate[Tensor, P], Tensor]]:
-    """The public function that carries out a plan, and its in-place form."""
+    """The public function that carries out `plan` and has its docstring, and the in-place form of that."""
     name = plan.__name__.removeprefix("_plan_")
 
     def copying(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -167,6 +174,7 @@ def _scatterers(
         return scatter_into(input, plan(input, *args, **kwargs), name + "_")
 
     both: Any = [functools.wraps(plan)(function) for function in (copying, writing)]
+    both[1].__doc__ = f"`{name}` in place: {plan.__doc__}"
     return public(both[0], name), public(both[1], name + "_")
 
 
@@ -201,6 +209,11 @@ def _plan_scatter(
     value: Operand | None = None,
     reduce: str | None = None,
 ) -> Scattering:
+    """`input` with `src` written at `index` along `dim`: for dim 0, `result[index[i, j], j] = src[i, j]`.
+
+    A number `value` may take the place of `src`. `reduce`, "add" or "multiply", combines with what is there. Without
+    it, the last of repeated indices wins.
+    """
     check_choice(reduce, "reduce", (None, "add", "multiply"))
     source = value if src is None else src
     if source is None or (src is not None and value is not None):
@@ -210,12 +223,17 @@ def _plan_scatter(
 
 
 def _plan_scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Scattering:
+    """`input` with `src` added at `index` along `dim`: for dim 0, `result[index[i, j], j] += src[i, j]`."""
     return _elements(input, dim, index, src, "scatter_add")._replace(reduce="sum")
 
 
 def _plan_scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Scattering:
+    """Like `scatter_add`, but combines by `reduce`: "sum", "prod", "mean", "amax" or "amin".
+
+    Without `include_self`, an element of `input` that gets updates does not take part in their reduction.
+    """
     reduce = {"max": "amax", "min": "amin"}.get(reduce, reduce)
     check_choice(reduce, "reduce", tuple(REDUCTIONS))
     return _elements(input, dim, index, src, "scatter_reduce")._replace(reduce=reduce, include_self=include_self)
@@ -232,18 +250,24 @@ def _slices(x: Tensor, dim: int, index: Tensor, source: Tensor, op: str, reduce:
 
 
 def _plan_index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Operand = 1) -> Scattering:
+    """`input` with `alpha` times slice i of `source` added to its slice `index[i]`, both along `dim`."""
     if type(alpha) is not int or alpha != 1:
         source = evaluate(formulas.scaled, source, then=[alpha])
     return _slices(input, dim, index, source, "index_add", "sum")
 
 
 def _plan_index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Scattering:
+    """`input` with slice i of `source` in the place of its slice `index[i]`, both along `dim`."""
     return _slices(input, dim, index, source, "index_copy")
 
 
 def _plan_index_reduce(
     input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Scattering:
+    """Like `index_add`, but combines by `reduce`: "prod", "mean", "amax" or "amin".
+
+    Without `include_self`, a slice of `input` that gets updates does not take part in their reduction.
+    """
     check_choice(reduce, "reduce", ("prod", "mean", "amax", "amin"))
     return _slices(input, dim, index, source, "index_reduce", reduce)._replace(include_self=include_self)
 
@@ -258,6 +282,7 @@ index_reduce, index_reduce_ = _scatterers(_plan_index_reduce)
 
 @public
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    """`input` with the number `value` in its slices along `dim` at the positions in the vector `index`."""
     axis, places, _ = _slice_places(input, dim, index, "index_fill", wrap=True)
     unmarked = repeated(False, bool_, (input._shape or (1,))[axis : axis + 1], input)
     marked = apply(
@@ -270,7 +295,7 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor
 
 @public
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    """Where the mask is true, the elements of `source` in turn."""
+    """`input` with the elements of `source`, one after the other, wherever `mask` is True."""
     check_mask(mask)
     check_same_dtype(input, source)
     shape = joint_shape(input._shape, mask._shape)
@@ -283,5 +308,6 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 
 @public
 def unravel_index(indices: Tensor, shape: Dims) -> tuple[Tensor, ...]:
+    """The coordinates of the row-major `indices` into a tensor of `shape`, as one tensor per axis."""
     extents = shape_of(shape)
     return tuple(coordinates(checked(indices, math.prod(extents), "unravel_index"), extents))

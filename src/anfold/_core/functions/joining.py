@@ -45,6 +45,7 @@ def _promoted(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 @public
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Join `tensors` along their existing axis `dim`. Their other sizes must agree."""
     promoted = _promoted(tensors)
     parts = [part for part in promoted if part._shape != (0,)]  # an empty vector joins anything
     if not parts:
@@ -61,6 +62,7 @@ concat = concatenate = cat
 
 @public
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Join `tensors` of one shape along a new axis, which becomes axis `dim` of the result."""
     parts = _promoted(tensors)
     shape = parts[0]._shape
     for place, part in enumerate(parts):
@@ -74,22 +76,26 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 @public
 def hstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join `tensors` side by side: along axis 1, or end to end if they are vectors."""
     parts = atleast_1d(tensors_of(tensors))
     return cat(parts, 0 if len(parts[0]._shape) == 1 else 1)
 
 
 @public
 def vstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join `tensors` along axis 0. A vector counts as one row."""
     return cat(atleast_2d(tensors_of(tensors)), 0)
 
 
 @public
 def dstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join `tensors` along axis 2, after `atleast_3d` of each."""
     return cat(atleast_3d(tensors_of(tensors)), 2)
 
 
 @public
 def column_stack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join `tensors` along axis 1. A vector counts as one column."""
     return cat([x if len(x._shape) > 1 else reshaped(x, (x._type.size, 1)) for x in tensors_of(tensors)], 1)
 
 
@@ -98,6 +104,7 @@ row_stack = vstack
 
 @public
 def block_diag(*tensors: Tensor) -> Tensor:
+    """A matrix with `tensors` as blocks down its diagonal, and zeros elsewhere. A vector counts as one row."""
     blocks = atleast_2d(_promoted(tensors))
     width, start, rows = sum(block._shape[1] for block in blocks), 0, []
     for block in blocks:
@@ -111,6 +118,10 @@ def block_diag(*tensors: Tensor) -> Tensor:
 
 @public
 def meshgrid(*tensors: Tensor | Sequence[Tensor], indexing: str | None = None) -> tuple[Tensor, ...]:
+    """Coordinate grids: each of n vectors, broadcast along its own axis of an n-dimensional grid.
+
+    Vector k runs along axis k. `indexing="xy"` swaps the first two axes, and "ij" is the default.
+    """
     check_choice(indexing, "indexing", (None, "ij", "xy"))
     vectors = tensors_of(tensors[0] if len(tensors) == 1 and not isinstance(tensors[0], Tensor) else tensors)
     check_same_dtype(*vectors)
@@ -128,6 +139,7 @@ def meshgrid(*tensors: Tensor | Sequence[Tensor], indexing: str | None = None) -
 
 @public
 def cartesian_prod(*tensors: Tensor) -> Tensor:
+    """Every choice of one element from each vector, as the rows of a matrix. One vector alone is returned as it is."""
     for vector in tensors:
         check_rank(vector, 1, 1)
     return tensors[0] if len(tensors) == 1 else stack([flattened(grid) for grid in meshgrid(*tensors)], 1)
@@ -153,6 +165,7 @@ def _parts(x: Tensor, axis: int, lengths: Ints) -> tuple[Tensor, ...]:
 
 @public
 def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    """Views of consecutive parts along `dim`, of the lengths `split_sizes`, which must add up to its size."""
     (axis, extent), lengths = _split_axis(input, dim), integers(split_sizes, "a size")
     if sum(lengths) != extent or min(lengths, default=0) < 0:
         raise refuse(f"the sizes {list(lengths)} must not be negative and must sum to {extent}, the size of dim {dim}")
@@ -161,6 +174,7 @@ def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) ->
 
 @public
 def split(tensor: Tensor, split_size_or_sections: Dims, dim: int = 0) -> tuple[Tensor, ...]:
+    """Views of consecutive parts along `dim`: of one length, where the last may be shorter, or of a list of lengths."""
     if isinstance(split_size_or_sections, tuple | list):
         return split_with_sizes(tensor, split_size_or_sections, dim)
     (axis, extent), size = _split_axis(tensor, dim), integer(split_size_or_sections, "split_size")
@@ -171,17 +185,20 @@ def split(tensor: Tensor, split_size_or_sections: Dims, dim: int = 0) -> tuple[T
 
 
 def split_method(input: Tensor, split_size: Dims, dim: int = 0) -> tuple[Tensor, ...]:
+    """Views of consecutive parts along `dim`. `split_size` is their length (the last may be shorter), or a list."""
     return split(input, split_size, dim)
 
 
 @public
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """Views of at most `chunks` parts along `dim`, each of `ceil(size / chunks)` slices but perhaps the last."""
     (axis, extent), count = _split_axis(input, dim), _count(integer(chunks, "chunks"))
     return split(input, -(-extent // count), axis) if extent else _parts(input, axis, (0,) * count)
 
 
 @public
 def tensor_split(input: Tensor, indices_or_sections: Dims | Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    """Views of parts along `dim`: a number of parts whose lengths differ by at most 1, or cut at a list of indices."""
     axis, extent = _split_axis(input, dim)
     cuts: Any = tolist(indices_or_sections) if isinstance(indices_or_sections, Tensor) else indices_or_sections
     if isinstance(cuts, tuple | list):
@@ -191,7 +208,7 @@ def tensor_split(input: Tensor, indices_or_sections: Dims | Tensor, dim: int = 0
     return _parts(input, axis, (size + 1,) * longer + (size,) * (cuts - longer))
 
 
-def _even_splitter(name: str, rank: int, dim: int) -> Callable[[Tensor, Dims], tuple[Tensor, ...]]:
+def _even_splitter(name: str, rank: int, dim: int, doc: str) -> Callable[[Tensor, Dims], tuple[Tensor, ...]]:
     def split_evenly(input: Tensor, indices_or_sections: Dims) -> tuple[Tensor, ...]:
         check_rank(input, rank)
         axis = min(dim, len(input._shape) - 1)
@@ -199,16 +216,18 @@ def _even_splitter(name: str, rank: int, dim: int) -> Callable[[Tensor, Dims], t
             raise refuse(f"cannot split an axis of size {input._shape[axis]} into {indices_or_sections} equal parts")
         return tensor_split(input, indices_or_sections, axis)
 
+    split_evenly.__doc__ = doc
     return public(split_evenly, name)
 
 
-hsplit = _even_splitter("hsplit", 1, 1)
-vsplit = _even_splitter("vsplit", 2, 0)
-dsplit = _even_splitter("dsplit", 3, 2)
+hsplit = _even_splitter("hsplit", 1, 1, doc="`tensor_split` along axis 1, or 0 of a vector. A count must divide it.")
+vsplit = _even_splitter("vsplit", 2, 0, doc="`tensor_split` along axis 0. A number of parts must divide its size.")
+dsplit = _even_splitter("dsplit", 3, 2, doc="`tensor_split` along axis 2. A number of parts must divide its size.")
 
 
 @public
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    """Views of all slices along `dim`, each without that axis."""
     if not input._shape:
         raise refuse("cannot be applied to a 0-d tensor", IndexError)
     axis, extent = _split_axis(input, dim)

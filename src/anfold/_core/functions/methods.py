@@ -382,37 +382,46 @@ class Methods(Functions, GradientMethods):
 
     @property
     def device(self: Tensor) -> devices.device:
+        """The device that holds the elements."""
         return devices.public_device(self._device)
 
     @property
     def is_cuda(self: Tensor) -> bool:
+        """Whether the tensor is on a GPU."""
         return self._device is CUDA
 
     @property
     def is_cpu(self: Tensor) -> bool:
+        """Whether the tensor is on the CPU."""
         return self._device is CPU
 
     def get_device(self: Tensor) -> int:
+        """The index of the tensor's GPU, or -1 for the CPU."""
         return -1 if self.device.index is None else self.device.index
 
     @property
     def shape(self: Tensor) -> Size:
+        """The size of each axis."""
         return Size(self._type.shape)  # type: ignore[arg-type]
 
     @property
     def dtype(self: Tensor) -> DType:
+        """The type of the elements."""
         return self._type.dtype
 
     @property
     def ndim(self: Tensor) -> int:
+        """The number of axes."""
         return len(self._type.shape)
 
     @property
     def itemsize(self: Tensor) -> int:
+        """The size of one element in bytes."""
         return self._dtype.itemsize
 
     @property
     def nbytes(self: Tensor) -> int:
+        """The number of elements times `itemsize`."""
         return self._type.nbytes
 
     @property
@@ -427,6 +436,7 @@ class Methods(Functions, GradientMethods):
 
     @property
     def real(self: Tensor) -> Tensor:
+        """The tensor itself, since every dtype is real."""
         return self
 
     def new(self: Tensor, *args: Any, device: devices.DeviceLike | None = None) -> Tensor:

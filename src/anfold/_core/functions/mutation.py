@@ -24,7 +24,7 @@ P = ParamSpec("P")
 
 def overwrite(target: Tensor, source: Tensor, op: str) -> Tensor:
     """Write `source`, which has the dtype of `target`, into all of it."""
-    if not source._shape and (repeated := target._repeated_axes()):  # all twins get one value, so one of each will do
+    if not source._shape and (repeated := target._repeated_axes()):  # one write serves a whole expanded axis
         overwrite(view(Slice(tuple(repeated), ()), target, (0, 1, 1) * len(repeated)), source, op)
         return target
     shape, source = target._shape, source._placed(target._device)
@@ -39,17 +39,20 @@ def overwrite(target: Tensor, source: Tensor, op: str) -> Tensor:
 
 @public
 def copy_(input: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
+    """Overwrite the elements with those of `src`, which is broadcast and converted. `non_blocking` changes nothing."""
     dtype = input._dtype
     return overwrite(input, convert(src, dtype) if isinstance(src, Tensor) else element(src, dtype), "copy_")
 
 
 @public
 def fill_(input: Tensor, value: Operand) -> Tensor:
+    """Set every element to `value`, a number or a 0-d tensor."""
     return overwrite(input, element(value, input._dtype), "fill_")
 
 
 @public
 def zero_(input: Tensor) -> Tensor:
+    """Set every element to 0."""
     return overwrite(input, constant(0, input._dtype), "zero_")
 
 
@@ -63,7 +66,7 @@ def in_place(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Con
             check_storable(result, input)
         return input._assign(convert(result, input._dtype), name)
 
-    write.__doc__ = f"The in-place form of `{function.__name__}`."
+    write.__doc__ = f"`{function.__name__}` in place: {function.__doc__}"
     return public(write, name)
 
 
@@ -101,6 +104,7 @@ def _replaced(x: Tensor, part: Callable[[Tensor], Tensor], src: Tensor) -> Tenso
 
 @public
 def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
+    """A copy of `input` with `src` in the place of its slice `index` along `dim`."""
     return _replaced(input, lambda x: x.select(dim, index), src)
 
 
@@ -108,10 +112,12 @@ def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
 def slice_scatter(
     input: Tensor, src: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Tensor:
+    """A copy of `input` with `src` in the place of its slices `start:end:step` along `dim`."""
     key = (*[slice(None)] * axis_of(dim, len(input._shape)), slice(start, end, step))
     return _replaced(input, lambda x: x[key], src)
 
 
 @public
 def diagonal_scatter(input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """A copy of `input` with `src` in the place of `diagonal(input, offset, dim1, dim2)`."""
     return _replaced(input, lambda x: x.diagonal(offset, dim1, dim2), src)

@@ -39,7 +39,7 @@ def widen(x: Tensor) -> Tensor:
     return arranged_like(convert(x, float32), [x]) if x._type.dtype in HALVES else x
 
 
-def unary(op: Elementwise, name: str = "", floats: bool = True) -> Function:
+def unary(op: Elementwise, name: str = "", floats: bool = True, doc: str | None = None) -> Function:
     """The public function that applies `op`, to floats at least if `floats`."""
 
     def function(input: Tensor) -> Tensor:
@@ -47,59 +47,72 @@ def unary(op: Elementwise, name: str = "", floats: bool = True) -> Function:
             input = floating(input)
         return apply(op, input) if input._layout is None else arranged_like(apply(op, input), [input])
 
+    function.__doc__ = doc
     return public(function, name or op.name)
 
 
-def composed(formula: type[Formula], name: str = "") -> Function:
-    return public(lambda input: evaluate(formula, floating(input)), name or formula.name)
+def composed(formula: type[Formula], name: str = "", doc: str | None = None) -> Function:
+    """The public function that evaluates `formula` on floats."""
+
+    def function(input: Tensor) -> Tensor:
+        return evaluate(formula, floating(input))
+
+    function.__doc__ = doc
+    return public(function, name or formula.name)
 
 
-def _rounding(op: Elementwise) -> Function:
+def _rounding(op: Elementwise, doc: str | None = None) -> Function:
     rounded = unary(op, floats=False)
-    return public(lambda input: rounded(input) if input._dtype.is_floating_point else input.clone(), op.name)
+
+    def function(input: Tensor) -> Tensor:
+        return rounded(input) if input._dtype.is_floating_point else input.clone()
+
+    function.__doc__ = doc
+    return public(function, op.name)
 
 
-abs = absolute = unary(arithmetic.Abs(), floats=False)
-neg = negative = unary(arithmetic.Neg(), floats=False)
-relu = unary(activations.Relu(), floats=False)
-floor = _rounding(arithmetic.Floor())
-ceil = _rounding(arithmetic.Ceil())
-trunc = fix = _rounding(arithmetic.Trunc())
+abs = absolute = unary(arithmetic.Abs(), floats=False, doc="The absolute value of each element.")
+neg = negative = unary(arithmetic.Neg(), floats=False, doc="`-x` of each element.")
+relu = unary(activations.Relu(), floats=False, doc="`max(x, 0)` of each element.")
+floor = _rounding(arithmetic.Floor(), doc="Each element rounded down to a whole number.")
+ceil = _rounding(arithmetic.Ceil(), doc="Each element rounded up to a whole number.")
+trunc = fix = _rounding(arithmetic.Trunc(), doc="Each element rounded towards zero to a whole number.")
 _round = _rounding(arithmetic.Round())
 _sign = unary(arithmetic.Sign(), floats=False)
 
-sqrt = unary(transcendental.Sqrt())
-exp = unary(transcendental.Exp())
-expm1 = unary(transcendental.Expm1())
-log = unary(transcendental.Log())
-log1p = unary(transcendental.Log1p())
-sin = unary(transcendental.Sin())
-cos = unary(transcendental.Cos())
-tan = unary(transcendental.Tan())
-asin = arcsin = unary(transcendental.Asin())
-acos = arccos = unary(transcendental.Acos())
-atan = arctan = unary(transcendental.Atan())
-sinh = unary(transcendental.Sinh())
-cosh = unary(transcendental.Cosh())
-tanh = unary(transcendental.Tanh())
-sigmoid = unary(transcendental.Sigmoid())
-erf = unary(transcendental.Erf())
-erfc = unary(transcendental.Erfc())
+sqrt = unary(transcendental.Sqrt(), doc="The square root of each element.")
+exp = unary(transcendental.Exp(), doc="`e ** x` of each element.")
+expm1 = unary(transcendental.Expm1(), doc="`exp(x) - 1` of each element, precise also near 0.")
+log = unary(transcendental.Log(), doc="The natural logarithm of each element.")
+log1p = unary(transcendental.Log1p(), doc="`log(1 + x)` of each element, precise also near 0.")
+sin = unary(transcendental.Sin(), doc="The sine of each element, an angle in radians.")
+cos = unary(transcendental.Cos(), doc="The cosine of each element, an angle in radians.")
+tan = unary(transcendental.Tan(), doc="The tangent of each element, an angle in radians.")
+asin = arcsin = unary(transcendental.Asin(), doc="The inverse sine of each element, from -pi / 2 to pi / 2.")
+acos = arccos = unary(transcendental.Acos(), doc="The inverse cosine of each element, from 0 to pi.")
+atan = arctan = unary(transcendental.Atan(), doc="The inverse tangent of each element, from -pi / 2 to pi / 2.")
+sinh = unary(transcendental.Sinh(), doc="The hyperbolic sine of each element.")
+cosh = unary(transcendental.Cosh(), doc="The hyperbolic cosine of each element.")
+tanh = unary(transcendental.Tanh(), doc="The hyperbolic tangent of each element.")
+sigmoid = unary(transcendental.Sigmoid(), doc="`1 / (1 + exp(-x))` of each element.")
+erf = unary(transcendental.Erf(), doc="The error function of each element.")
+erfc = unary(transcendental.Erfc(), doc="`1 - erf(x)` of each element, precise also for large x.")
 
-rsqrt = composed(formulas.rsqrt)
-log2 = composed(special.log2)
-log10 = composed(special.log10)
-asinh = arcsinh = composed(special.Asinh)
-acosh = arccosh = composed(special.Acosh)
-atanh = arctanh = composed(special.Atanh)
-sinc = composed(special.sinc)
-erfinv = composed(special.Erfinv)
-lgamma = composed(special.LogGamma, "lgamma")
-digamma = composed(special.digamma)
+rsqrt = composed(formulas.rsqrt, doc="`1 / sqrt(x)` of each element.")
+log2 = composed(special.log2, doc="The logarithm to base 2 of each element.")
+log10 = composed(special.log10, doc="The logarithm to base 10 of each element.")
+asinh = arcsinh = composed(special.Asinh, doc="The inverse hyperbolic sine of each element.")
+acosh = arccosh = composed(special.Acosh, doc="The inverse hyperbolic cosine of each element.")
+atanh = arctanh = composed(special.Atanh, doc="The inverse hyperbolic tangent of each element.")
+sinc = composed(special.sinc, doc="`sin(pi * x) / (pi * x)` of each element, and 1 at 0.")
+erfinv = composed(special.Erfinv, doc="The inverse error function of each element, which must lie in [-1, 1].")
+lgamma = composed(special.LogGamma, "lgamma", doc="`log(|gamma(x)|)` of each element.")
+digamma = composed(special.digamma, doc="The derivative of `lgamma` at each element.")
 
 
 @public
 def sign(input: Tensor) -> Tensor:
+    """-1, 0 or 1 for each element, as it is negative, zero or positive."""
     return input.clone() if input._dtype is bool_ else _sign(input)
 
 
@@ -108,6 +121,7 @@ sgn = sign
 
 @public
 def positive(input: Tensor) -> Tensor:
+    """`+input`, which is the tensor itself."""
     if input._dtype is bool_:
         raise refuse("is not defined for bool")
     return input
@@ -115,7 +129,7 @@ def positive(input: Tensor) -> Tensor:
 
 @public
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
-    """To the nearest number with that many decimals, and to the even one at a tie."""
+    """Each element rounded to that many `decimals`, and to the even neighbour at a tie. -1 rounds to tens."""
     if not integer(decimals, "decimals"):
         return _round(input)
     check_floating(input)
@@ -124,37 +138,44 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
 
 @public
 def frac(input: Tensor) -> Tensor:
+    """`x - trunc(x)` of each element: its fractional part, with its sign."""
     check_floating(input)
     return evaluate(formulas.frac, input)
 
 
 @public
 def reciprocal(input: Tensor) -> Tensor:
+    """`1 / x` of each element."""
     return 1 / floating(input)
 
 
 @public
 def square(input: Tensor) -> Tensor:
+    """`x ** 2` of each element."""
     return pow(input, 2)
 
 
 @public
 def exp2(input: Tensor) -> Tensor:
+    """`2 ** x` of each element."""
     return pow(2, floating(input))
 
 
 @public
 def deg2rad(input: Tensor) -> Tensor:
+    """Angles in degrees, converted to radians."""
     return floating(input) * (math.pi / 180)
 
 
 @public
 def rad2deg(input: Tensor) -> Tensor:
+    """Angles in radians, converted to degrees."""
     return floating(input) * (180 / math.pi)
 
 
 @public
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
+    """`log(x / (1 - x))`, the inverse of `sigmoid`. With `eps`, x is first clamped to [eps, 1 - eps]."""
     x = floating(input)
     return evaluate(special.Logit, x if eps is None else clamp(x, eps, 1 - eps))
 
@@ -163,6 +184,7 @@ def logit(input: Tensor, eps: float | None = None) -> Tensor:
 def nan_to_num(
     input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
+    """Replace NaN by `nan`, and the infinities by `posinf` and `neginf`, by default the dtype's finite limits."""
     if not input._dtype.is_floating_point:
         return input.clone()
     largest = finfo(input._dtype).max

@@ -52,6 +52,12 @@ def set_printoptions(
     profile: str | None = None,
     sci_mode: bool | None = None,
 ) -> None:
+    """Choose how tensors print.
+
+    `precision` is the number of decimals, and `linewidth` that of characters in a line. A tensor of more than
+    `threshold` elements shows only `edgeitems` at each end of an axis. `profile`, "default", "short" or "full", sets
+    all four. `sci_mode` switches scientific notation on or off, and None lets the values decide.
+    """
     check_choice(profile, "profile", (None, *PROFILES))
     counts = {"precision": precision, "edgeitems": edgeitems, "linewidth": linewidth}
     if any(count is not None and integer(count, name) < 0 for name, count in counts.items()):

@@ -34,6 +34,10 @@ MATRIX_PRODUCT = Contract(0, 1)
 
 @public
 def matmul(input: Tensor, other: Tensor) -> Tensor:
+    """`input @ other`: [..., n, k] times [..., k, m] gives [..., n, m], and the leading axes broadcast.
+
+    A vector counts as a row on the left and as a column on the right, and the result lacks that axis.
+    """
     left, right = input._shape, other._shape
     if not left or not right:
         raise refuse(f"both operands need at least one dimension, got {list(left)} and {list(right)}")
@@ -55,11 +59,13 @@ def _product_of_ranks(left: Tensor, left_rank: int, right: Tensor, right_rank: i
 
 @public
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    """The product of a matrix of [n, k] and one of [k, m], as [n, m]."""
     return _product_of_ranks(input, 2, mat2, 2)
 
 
 @public
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    """The products of [batch, n, k] and [batch, k, m], as [batch, n, m]."""
     if input._shape[:1] != mat2._shape[:1]:
         raise refuse(f"the batches of {list(input._shape)} and {list(mat2._shape)} differ in size")
     return _product_of_ranks(input, 3, mat2, 3)
@@ -67,21 +73,25 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
 
 @public
 def mv(input: Tensor, vec: Tensor) -> Tensor:
+    """The product of a matrix of [n, k] and a vector of [k], as [n]."""
     return _product_of_ranks(input, 2, vec, 1)
 
 
 @public
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    """The sum of the products of the elements of two vectors."""
     return _product_of_ranks(input, 1, tensor, 1)
 
 
 @public
 def vdot(input: Tensor, other: Tensor) -> Tensor:
+    """The same as `dot`, since every dtype is real."""
     return dot(input, other)
 
 
 @public
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    """The matrix of `input[i] * vec2[j]`, from two vectors."""
     check_rank(input, 1, 1)
     check_rank(vec2, 1, 1)
     return reshaped(input, (*input._shape, 1)) * vec2
@@ -92,6 +102,7 @@ ger = outer
 
 @public
 def inner(input: Tensor, other: Tensor) -> Tensor:
+    """Dot products along the last axes. The result has the other axes of `input`, then those of `other`."""
     return tensordot(input, other, ([-1], [-1])) if input._shape and other._shape else input * other
 
 
@@ -112,31 +123,40 @@ def _plus(input: Tensor, product: Any, first: Tensor, second: Tensor, beta: Oper
 
 @public
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
+    """`beta * input + alpha * (mat1 @ mat2)`, for matrices. With `beta=0`, even NaN in `input` is ignored."""
     return _plus(input, mm, mat1, mat2, beta, alpha)
 
 
 @public
 def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
+    """`beta * input + alpha * (mat @ vec)`, for a matrix and a vector."""
     return _plus(input, mv, mat, vec, beta, alpha)
 
 
 @public
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
+    """`beta * input + alpha * outer(vec1, vec2)`."""
     return _plus(input, outer, vec1, vec2, beta, alpha)
 
 
 @public
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
+    """`beta * input + alpha * bmm(batch1, batch2)`."""
     return _plus(input, bmm, batch1, batch2, beta, alpha)
 
 
 @public
 def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
+    """`beta * input + alpha * bmm(batch1, batch2).sum(0)`."""
     return _plus(input, lambda left, right: bmm(left, right).sum(0), batch1, batch2, beta, alpha)
 
 
 @public
 def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] | Tensor = 2) -> Tensor:
+    """Multiply `a` and `b` and sum over pairs of axes. The result has the other axes of `a`, then those of `b`.
+
+    An int `dims` pairs that many last axes of `a` with the first ones of `b`. Two lists name the axes of each.
+    """
     named: Any = (dims.item() if dims.numel() == 1 else dims.tolist()) if isinstance(dims, Tensor) else dims
     if not isinstance(named, tuple | list):
         if not 0 <= integer(named, "dims") <= min(len(a._shape), len(b._shape)):
@@ -156,6 +176,7 @@ def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] | Tensor
 
 @public
 def kron(input: Tensor, other: Tensor) -> Tensor:
+    """The Kronecker product: a block `x * other` in the place of each element x of `input`."""
     rank = max(len(input._shape), len(other._shape))
     left, right = ((1,) * (rank - len(x._shape)) + x._shape for x in (input, other))
     blocks = reshaped(input, tuple(n for extent in left for n in (extent, 1)))
@@ -175,6 +196,7 @@ def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
 
 @public
 def matrix_power(input: Tensor, n: int) -> Tensor:
+    """Each square matrix of [..., m, m] to the power `n`, which must not be negative."""
     check_rank(input, 2)
     if input._shape[-1] != input._shape[-2]:
         raise refuse(f"expected square matrices, got {list(input._shape)}")

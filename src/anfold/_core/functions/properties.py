@@ -17,11 +17,12 @@ __all__ = ["Size", "conj", "get_device", "is_complex", "is_floating_point", "is_
 
 
 class Size(tuple[int, ...]):
-    """The shape of a tensor."""
+    """The shape of a tensor: a tuple with the size of each axis."""
 
     __slots__ = ()
 
     def numel(self) -> int:
+        """The number of elements of a tensor of this shape."""
         return math.prod(self)
 
     @overload
@@ -57,6 +58,7 @@ def size(input: Tensor, dim: None = None) -> Size: ...
 def size(input: Tensor, dim: int) -> int: ...
 @public
 def size(input: Tensor, dim: int | None = None) -> Size | int:
+    """The shape, or the size of the axis `dim`."""
     return Size(input._shape) if dim is None else _entry(input._shape, dim)
 
 
@@ -66,13 +68,14 @@ def stride(input: Tensor, dim: None = None) -> Ints: ...
 def stride(input: Tensor, dim: int) -> int: ...
 @public
 def stride(input: Tensor, dim: int | None = None) -> Ints | int:
-    """The strides that PyTorch would report. They decide which reshapes are views."""
+    """The logical strides in elements, or that of the axis `dim`. They decide which reshapes are views."""
     strides = input._logical_layout().strides
     return strides if dim is None else _entry(strides, dim)
 
 
 @public
 def storage_offset(input: Tensor) -> int:
+    """How many elements into its base a view starts, by the logical strides."""
     input._note()
     traced = any(step.place is not None for step in steps_between(None, input._view))
     if (trace := current_trace()) and (traced or trace.is_argument(input._storage)):
@@ -82,6 +85,7 @@ def storage_offset(input: Tensor) -> int:
 
 @public
 def is_contiguous(input: Tensor, memory_format: MemoryFormat = contiguous_format) -> bool:
+    """Whether the logical strides leave no gaps and have the order of `memory_format`, by default row-major."""
     if memory_format is contiguous_format:
         return input._layout is None or input._layout.is_row_major()
     order = order_of(memory_format, len(input._shape))
@@ -89,34 +93,41 @@ def is_contiguous(input: Tensor, memory_format: MemoryFormat = contiguous_format
 
 
 def dim(input: Tensor) -> int:
+    """The number of axes."""
     return len(input._type.shape)
 
 
 @public
 def numel(input: Tensor) -> int:
+    """The number of elements."""
     return input._type.size
 
 
 def element_size(input: Tensor) -> int:
+    """The size of one element in bytes."""
     return input._dtype.itemsize
 
 
 @public
 def is_floating_point(input: Tensor) -> bool:
+    """Whether the tensor's dtype is float16, bfloat16, float32 or float64."""
     return input._dtype.is_floating_point
 
 
 @public
 def is_complex(input: Tensor) -> bool:
+    """Whether the tensor's dtype is complex, which none is."""
     return input._dtype.is_complex
 
 
 @public
 def is_signed(input: Tensor) -> bool:
+    """Whether the tensor's dtype has negative numbers, as all have but bool and uint8."""
     return input._dtype.is_signed
 
 
 def is_tensor(obj: object) -> TypeGuard[Tensor]:
+    """Whether `obj` is a `Tensor`."""
     return isinstance(obj, Tensor)
 
 

@@ -40,24 +40,28 @@ __all__ = [
 
 @public
 def flip(input: Tensor, *dims: Dims) -> Tensor:
+    """A copy with the order of the elements reversed along each of `dims`."""
     axes = axes_of(dims, len(input._shape))
     return apply(Flip(tuple(sorted(axes))), input) if axes and input._shape else fresh(input)
 
 
 @public
 def fliplr(input: Tensor) -> Tensor:
+    """A copy with the columns, axis 1, in reverse order."""
     check_rank(input, 2)
     return flip(input, 1)
 
 
 @public
 def flipud(input: Tensor) -> Tensor:
+    """A copy with the rows, axis 0, in reverse order."""
     check_rank(input, 1)
     return flip(input, 0)
 
 
 @public
 def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
+    """A copy turned by `k` quarter turns, from the first of the two `dims` towards the second."""
     check_rank(input, 2)
     axes, turns = axes_of(dims, len(input._shape)), integer(k, "k") % 4
     if len(axes) != 2:
@@ -68,6 +72,7 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
 
 @public
 def roll(input: Tensor, shifts: Dims, dims: Dims | None = None) -> Tensor:
+    """A copy with the elements moved by `shifts` along `dims`, wrapping round. Without `dims`, as if flattened."""
     amounts, named = integers(shifts, "a shift"), () if dims is None else integers(dims, "dim")
     if len(amounts) != (len(named) or 1):
         raise refuse(f"shifts and dims must have one length, got {list(amounts)} and {list(named)}")
@@ -82,6 +87,7 @@ def roll(input: Tensor, shifts: Dims, dims: Dims | None = None) -> Tensor:
 
 @public
 def repeat(input: Tensor, *repeats: Dims) -> Tensor:
+    """Copies of the whole tensor laid end to end, `repeats[k]` of them along axis k. Extra counts add leading axes."""
     counts = shape_of(repeats)
     if len(counts) < len(input._shape):
         raise refuse(f"expected a count for each dimension of {list(input._shape)}, got {list(counts)}")
@@ -93,6 +99,7 @@ def repeat(input: Tensor, *repeats: Dims) -> Tensor:
 
 @public
 def tile(input: Tensor, *dims: Dims) -> Tensor:
+    """Like `Tensor.repeat`, with the counts `dims`. Leading axes that have no count are not repeated."""
     counts = shape_of(dims)
     return repeat(input, (1,) * (len(input._shape) - len(counts)) + counts)
 
@@ -117,7 +124,11 @@ def _owners(counts: Tensor, total: int | None) -> Tensor:
 def repeat_interleave(
     input: Tensor, repeats: Tensor | int | None = None, dim: int | None = None, *, output_size: int | None = None
 ) -> Tensor:
-    """Repeat each element or slice in place. With a tensor of repeats, jit needs `output_size`."""
+    """Repeat each slice along `dim` next to itself, as ab to aabb. Without `dim`, the input is flattened.
+
+    `repeats` is one count, or a tensor with a count per slice, whose sum must then be read unless `output_size` gives
+    it. Without `repeats`, the result has each index i `input[i]` times.
+    """
     if repeats is None:
         return convert(_owners(input, output_size), input._dtype)
     x = flattened(input) if dim is None or not input._shape else input
@@ -143,18 +154,21 @@ def _above_diagonal(x: Tensor, offset: int) -> tuple[Tensor, int]:
 
 @public
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    """The matrices of the last two axes with zeros above `diagonal`: 0 is the main one, and 1 the next above."""
     height, limit = _above_diagonal(input, diagonal)
     return input.masked_fill(height > limit, 0)
 
 
 @public
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    """The matrices of the last two axes with zeros below `diagonal`: 0 is the main one, and 1 the next above."""
     height, limit = _above_diagonal(input, diagonal)
     return input.masked_fill(height < limit, 0)
 
 
 @public
 def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    """Matrices along the new axes `dim1` and `dim2`, with the last axis of `input` on the diagonal `offset`."""
     check_rank(input, 1)
     axes, side = axes_of((dim1, dim2), len(input._shape) + 1), input._shape[-1] + abs(integer(offset, "offset"))
     batch = iter(input._shape)
@@ -167,24 +181,30 @@ def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -
 
 @public
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:
+    """A matrix with the vector `input` on `diagonal`, or that diagonal of the matrix `input`.
+
+    1 is above the main one.
+    """
     check_rank(input, 1, 2)
     return diag_embed(input, diagonal) if len(input._shape) == 1 else input.diagonal(diagonal).clone()
 
 
 @public
 def diagflat(input: Tensor, offset: int = 0) -> Tensor:
+    """A matrix with the flattened `input` on the diagonal `offset` above the main one."""
     return diag_embed(flattened(input), offset)
 
 
 @public
 def trace(input: Tensor) -> Tensor:
+    """The sum of the diagonal of a matrix."""
     check_rank(input, 2, 2)
     return diagonal(input).sum()
 
 
 @public
 def fill_diagonal_(input: Tensor, fill_value: Operand, wrap: bool = False) -> Tensor:
-    """With `wrap`, the diagonal of a tall matrix starts again, after a gap of one row."""
+    """Set the main diagonal to `fill_value`. With `wrap`, that of a tall matrix starts again after a gap of a row."""
     check_rank(input, 2)
     if len(input._shape) > 2 and len(set(input._shape)) > 1:
         raise refuse(f"all dimensions must be of equal size, got {list(input._shape)}")
@@ -193,7 +213,7 @@ def fill_diagonal_(input: Tensor, fill_value: Operand, wrap: bool = False) -> Te
     return input.masked_fill_(functools.reduce(operator.and_, [rows == other for other in others]), fill_value)
 
 
-def _triangle_indices(name: str, cut: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
+def _triangle_indices(name: str, cut: Callable[[Tensor, int], Tensor], doc: str) -> Callable[..., Tensor]:
     def indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
         inside = cut(repeated(True, bool_, shape_of((row, col)), None), offset)
         reach = offset if cut is tril else col - row - offset  # an upper triangle is a lower one, turned
@@ -201,8 +221,13 @@ def _triangle_indices(name: str, cut: Callable[[Tensor, int], Tensor]) -> Callab
         places = true_places_of_count(inside, count)
         return created(lambda dtype: convert(stack(coordinates(places, inside._shape)), dtype), int64, **options)
 
+    indices.__doc__ = doc
     return public(indices, name)
 
 
-tril_indices = _triangle_indices("tril_indices", tril)
-triu_indices = _triangle_indices("triu_indices", triu)
+tril_indices = _triangle_indices(
+    "tril_indices", tril, doc="The coordinates, as [2, n], that `tril` with `offset` keeps of a `row` by `col` matrix."
+)
+triu_indices = _triangle_indices(
+    "triu_indices", triu, doc="The coordinates, as [2, n], that `triu` with `offset` keeps of a `row` by `col` matrix."
+)

@@ -58,16 +58,22 @@ def _accumulated(x: Tensor, dtype: DType | None) -> Tensor:
 
 @public
 def sum(input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    """The sum over the axes `dim`, by default all, which `keepdim` keeps with size 1.
+
+    The input is first converted to `dtype`. Without one, integers and bools are summed as int64.
+    """
     return reduced(Sum, _accumulated(input, dtype), reduced_axes(dim, len(input._shape)), keepdim)
 
 
 @public
 def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    """The product along `dim`, by default of all elements. `keepdim` and `dtype` are as in `sum`."""
     return reduced(Prod, _accumulated(input, dtype), reduced_axes(dim, len(input._shape)), keepdim)
 
 
 @public
 def mean(input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    """The mean over the axes `dim`, by default all, which `keepdim` keeps with size 1. `dtype` converts first."""
     x = convert(input, dtype_of(dtype, input._dtype))
     check_floating(x)
     return reduced(Mean, x, reduced_axes(dim, len(x._shape)), keepdim)
@@ -75,11 +81,13 @@ def mean(input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, dtype
 
 @public
 def nansum(input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    """Like `sum`, with each NaN counted as 0."""
     return sum(input.masked_fill(isnan(input), 0), dim, keepdim, dtype=dtype)
 
 
 @public
 def nanmean(input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    """Like `mean`, over only the elements that are not NaN."""
     check_floating(input)
     dtype = dtype_of(dtype, input._dtype)
     return convert(nansum(input, dim, keepdim, dtype=widened(dtype)) / sum(~isnan(input), dim, keepdim), dtype)
@@ -87,10 +95,11 @@ def nanmean(input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, dt
 
 @public
 def count_nonzero(input: Tensor, dim: Dims | None = None) -> Tensor:
+    """How many elements are not zero, over the axes `dim`, by default all."""
     return sum(truth(input), dim)
 
 
-def _quantifier(name: str, op: type[Amax | Amin], vacuous: bool) -> Callable[..., Tensor]:
+def _quantifier(name: str, op: type[Amax | Amin], vacuous: bool, doc: str) -> Callable[..., Tensor]:
     def quantify(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
         axes = () if dim in ((), []) else reduced_axes(dim, len(input._shape))
         if 0 in input._shape:
@@ -99,11 +108,12 @@ def _quantifier(name: str, op: type[Amax | Amin], vacuous: bool) -> Callable[...
             result = reduced(op, truth(input), axes, keepdim)
         return convert(result, uint8) if input._dtype is uint8 else result
 
+    quantify.__doc__ = doc
     return public(quantify, name)
 
 
-all = _quantifier("all", Amin, vacuous=True)
-any = _quantifier("any", Amax, vacuous=False)
+all = _quantifier("all", Amin, vacuous=True, doc="Whether all elements are nonzero, over `dim` as in `sum`.")
+any = _quantifier("any", Amax, vacuous=False, doc="Whether any element is nonzero, over `dim` as in `sum`.")
 
 
 def check_not_empty(x: Tensor, axes: Ints, named: bool) -> None:
@@ -119,16 +129,19 @@ def _extreme(op: type[Amax | Amin], x: Tensor, dim: Dims | None, keepdim: bool) 
 
 @public
 def amax(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
+    """The maximum over the axes `dim`, by default all, which `keepdim` keeps. Ties share the gradient."""
     return _extreme(Amax, input, dim, keepdim)
 
 
 @public
 def amin(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
+    """The minimum over the axes `dim`, by default all, which `keepdim` keeps. Ties share the gradient."""
     return _extreme(Amin, input, dim, keepdim)
 
 
 @public
 def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Extremes:
+    """`(min, max)` along `dim`, by default of all elements. `keepdim` keeps that axis with size 1."""
     return Extremes(amin(input, dim, keepdim), amax(input, dim, keepdim))
 
 
@@ -145,7 +158,7 @@ def max(input: Tensor, other: Tensor | None = None, /) -> Tensor: ...
 def max(input: Tensor, dim: int, keepdim: bool = False) -> ValuesAndIndices: ...
 @public
 def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
-    """The greatest element; or along `dim` the greatest and their places; or the greater of two tensors."""
+    """The greatest element; or `(values, indices)` of the greatest along `dim`; or `maximum` with a tensor `other`."""
     if isinstance(dim, Tensor) or other is not None:
         return maximum(input, dim if other is None else other)
     return amax(input, None, keepdim) if dim is None else _placed_extreme(input, dim, keepdim, True)
@@ -157,7 +170,7 @@ def min(input: Tensor, other: Tensor | None = None, /) -> Tensor: ...
 def min(input: Tensor, dim: int, keepdim: bool = False) -> ValuesAndIndices: ...
 @public
 def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
-    """The least element; or along `dim` the least and their places; or the lesser of two tensors."""
+    """The least element; or `(values, indices)` of the least along `dim`; or `minimum` with a tensor `other`."""
     if isinstance(dim, Tensor) or other is not None:
         return minimum(input, dim if other is None else other)
     return amin(input, None, keepdim) if dim is None else _placed_extreme(input, dim, keepdim, False)
@@ -172,16 +185,19 @@ def _place_of_extreme(x: Tensor, dim: int | None, keepdim: bool, greatest: bool)
 
 @public
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The index of the first maximum along `dim`, which `keepdim` keeps; or, without `dim`, in the flattened tensor."""
     return _place_of_extreme(input, dim, keepdim, True)
 
 
 @public
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The index of the first minimum along `dim`, which `keepdim` keeps; or, without `dim`, in the flattened tensor."""
     return _place_of_extreme(input, dim, keepdim, False)
 
 
 @public
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    """`log(sum(exp(x)))` over the axes `dim`, without overflow. `keepdim` keeps them with size 1."""
     x, axes = floating(input), reduced_axes(dim, len(input._shape))
     return reduced(Sum, x, axes, keepdim).log() if 0 in x._shape else reduced(Logsumexp, x, axes, keepdim)
 
@@ -192,11 +208,13 @@ def _along(op: Callable[[int], Op], x: Tensor, dim: int) -> Tensor:
 
 @public
 def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    """The running sums along `dim`. The input is first converted to `dtype`, for integers by default int64."""
     return _along(Cumsum, _accumulated(input, dtype), dim)
 
 
 @public
 def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    """The running products along `dim`. The input is first converted to `dtype`, for integers by default int64."""
     return _along(Cumprod, _accumulated(input, dtype), dim)
 
 
@@ -211,20 +229,23 @@ def _running_extreme(x: Tensor, keys: Tensor, dim: int) -> ValuesAndIndices:
 
 @public
 def cummax(input: Tensor, dim: int) -> ValuesAndIndices:
+    """`(values, indices)` of the running maximum along `dim`. Of equal elements, the last counts."""
     return _running_extreme(input, input, dim)
 
 
 @public
 def cummin(input: Tensor, dim: int) -> ValuesAndIndices:
+    """`(values, indices)` of the running minimum along `dim`. Of equal elements, the last counts."""
     return _running_extreme(input, -input if input._dtype.is_floating_point else ~input, dim)
 
 
 @public
 def logcumsumexp(input: Tensor, dim: int) -> Tensor:
-    """By doubling, since no one shift keeps every partial sum in range."""
+    """`log(cumsum(exp(x)))` along `dim`, without overflow."""
     check_floating(input)
     axis, x = axis_of(dim, len(input._shape)), convert(at_least_1d(input), widened(input._dtype))
     length = x._shape[axis]
+    # A scan of `logaddexp` in doubling steps: subtracting one maximum would make the early sums underflow.
     for reach in (2**level for level in range(math.ceil(math.log2(length or 1)))):
         joined = sliced(x, axis, reach, length - reach).logaddexp(sliced(x, axis, 0, length - reach))
         x = apply(Concat(axis), sliced(x, axis, 0, reach), joined)
@@ -239,9 +260,11 @@ def _normalised(op: Callable[[int], Op], x: Tensor, dim: int, dtype: DType | Non
 
 @public
 def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    """`exp(x) / sum(exp(x))`, with the sum along `dim`. The input is first converted to `dtype`, if given."""
     return _normalised(Softmax, input, dim, dtype)
 
 
 @public
 def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    """`x - log(sum(exp(x)))`, with the sum along `dim`. The input is first converted to `dtype`, if given."""
     return _normalised(LogSoftmax, input, dim, dtype)

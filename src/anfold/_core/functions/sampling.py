@@ -105,11 +105,13 @@ def _whole_numbers(dtype: DType) -> tuple[int, int]:
 
 @public
 def rand(*size: Dims, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor of the shape `size`, drawn evenly from [0, 1) by `generator`, or else by the device's default one."""
     return created(_floats(Uniform, shape_of(size), _source_for(generator, options)), defaults.dtype, **options)
 
 
 @public
 def randn(*size: Dims, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor of the shape `size`, drawn from the standard normal distribution by `generator` or the default one."""
     return created(_floats(Normal, shape_of(size), _source_for(generator, options)), defaults.dtype, **options)
 
 
@@ -117,7 +119,7 @@ def randn(*size: Dims, generator: Generator | None = None, **options: Unpack[Opt
 def randint(
     low: int = 0, high: Any = None, size: Any = None, *, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
-    """`randint(high, size)` or `randint(low, high, size)`."""
+    """Whole numbers drawn evenly from [`low`, `high`), as `randint(high, size)` or `randint(low, high, size)`."""
     if size is None:
         low, high, size = 0, low, high
     elif high is None:
@@ -140,6 +142,7 @@ def rand_like(
     memory_format: MemoryFormat | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
+    """`rand` with the shape of `input`, and by default its dtype, device and order of strides."""
     source = _source_for(generator, like(input, options))
     return _like(input, _floats(Uniform, input._shape, source), memory_format, options)
 
@@ -152,6 +155,7 @@ def randn_like(
     memory_format: MemoryFormat | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
+    """`randn` with the shape of `input`, and by default its dtype, device and order of strides."""
     source = _source_for(generator, like(input, options))
     return _like(input, _floats(Normal, input._shape, source), memory_format, options)
 
@@ -166,6 +170,7 @@ def randint_like(
     memory_format: MemoryFormat | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
+    """`randint` in [`low`, `high`) with the shape of `input`, and by default its dtype. A lone bound is `high`."""
     source = _source_for(generator, like(input, options))
     make = _integers(*((0, low) if high is None else (low, high)), input._shape, source)
     return _like(input, make, memory_format, options)
@@ -173,6 +178,7 @@ def randint_like(
 
 @public
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    """The numbers from 0 to `n - 1` in a random order, by default as int64."""
     shape = shape_of([n])
 
     def make(dtype: DType) -> Tensor:
@@ -226,6 +232,7 @@ def _trials(p: Operand, shape: Ints, source: Source) -> Tensor:
 
 @public
 def bernoulli(input: Tensor, p: float | None = None, *, generator: Generator | None = None) -> Tensor:
+    """Ones and zeros like `input`. Each is 1 with the probability that `input` has there, or `p` if given."""
     return convert(_trials(input if p is None else p, input._shape, _source(generator, input._device)), input._dtype)
 
 
@@ -233,7 +240,10 @@ def bernoulli(input: Tensor, p: float | None = None, *, generator: Generator | N
 def multinomial(
     input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
 ) -> Tensor:
-    """Indices drawn from each row of weights."""
+    """`num_samples` indices from each row of `input`, drawn in proportion to its weights, which need not sum to 1.
+
+    Without `replacement`, no index is drawn twice from a row.
+    """
     check_floating(input)
     check_rank(input, 1, 2)
     count, categories = integer(num_samples, "num_samples"), input._shape[-1]
@@ -286,22 +296,26 @@ def uniform_(
 
 @public
 def normal_(input: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    """Fill with normal numbers of this `mean` and standard deviation `std`."""
     return _redrawn(input, lambda dtype: _gaussian(mean, std, input._shape, dtype, _source(generator, input._device)))
 
 
 @public
 def log_normal_(input: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Generator | None = None) -> Tensor:
+    """Fill with `exp` of normal numbers of this `mean` and standard deviation `std`."""
     source = _source(generator, input._device)
     return _redrawn(input, lambda dtype: _gaussian(mean, std, input._shape, widened(dtype), source).exp())
 
 
 @public
 def bernoulli_(input: Tensor, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
+    """Fill with ones and zeros, each 1 with the probability `p`, a number or a tensor that broadcasts."""
     return _redrawn(input, lambda dtype: _trials(p, input._shape, _source(generator, input._device)))
 
 
 @public
 def exponential_(input: Tensor, lambd: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    """Fill from the exponential distribution of the rate `lambd`, whose mean is `1 / lambd`."""
     check_floating(input)
     if not lambd > 0:
         raise refuse(f"expects lambd > 0, got {lambd}")

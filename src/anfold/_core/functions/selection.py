@@ -48,6 +48,7 @@ def nonzero(input: Tensor, *, as_tuple: Literal[False] = False) -> Tensor: ...
 def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ...
 @public
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
+    """The coordinates of the nonzero elements, as [count, axes], or with `as_tuple` as one vector per axis."""
     places = true_places(truth(input), "nonzero")
     if as_tuple:
         return tuple(coordinates(places, input._shape or (1,)))
@@ -58,6 +59,7 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, 
 
 @public
 def argwhere(input: Tensor) -> Tensor:
+    """The coordinates of the nonzero elements in row-major order, as [count, axes]."""
     return nonzero(input)
 
 
@@ -68,6 +70,7 @@ def check_mask(mask: Tensor) -> None:
 
 @public
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """A vector of the elements of `input` where the bool tensor `mask` is True. The two broadcast."""
     check_mask(mask)
     shape = joint_shape(input._shape, mask._shape)
     places = true_places(stretched(mask, shape), "masked_select")
@@ -104,7 +107,11 @@ def unique(
     return_counts: bool = False,
     dim: int | None = None,
 ) -> Any:
-    """The distinct elements or slices. They come in order even if `sorted` does not demand it."""
+    """The distinct elements, or distinct slices along `dim`, in ascending order whatever `sorted` says.
+
+    `return_inverse` also gives the index in the result of each one of `input`, and `return_counts` how often each
+    occurs.
+    """
     return _distinct(input, dim, False, return_inverse, return_counts)
 
 
@@ -112,11 +119,16 @@ def unique(
 def unique_consecutive(
     input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> Any:
+    """Like `unique`, but merges only runs of equal neighbours, and keeps their order."""
     return _distinct(input, dim, True, return_inverse, return_counts)
 
 
 @public
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """How often each of 0, 1, 2... occurs in the vector `input`, or the sum of its `weights` there.
+
+    The result reaches to the greatest value, and has at least `minlength` elements.
+    """
     check_eager("bincount")
     if len(input._shape) != 1 or (input._shape[0] and (input._dtype not in INTEGERS or item(input.min()) < 0)):
         raise refuse(f"expected a vector of integers that are not negative, got {input._type}")

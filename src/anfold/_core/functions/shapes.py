@@ -58,12 +58,13 @@ def viewed_as(x: Tensor, shape: Ints) -> Tensor:
 
 @public
 def reshape(input: Tensor, *shape: Dims) -> Tensor:
+    """The same elements in row-major order, in `shape`, where one size may be -1. A view if the strides allow it."""
     return viewed_as(input, _resolved(shape, input._type.size))
 
 
 @public
 def view(input: Tensor, *size: Dims | DType) -> Tensor:
-    """Like `reshape`, but an error where that would copy."""
+    """A view of the shape `size`, where one size may be -1. Like `reshape`, but an error where that would copy."""
     if size and type(size[0]) is DType:
         raise refuse(f"viewing the bits as another dtype is not supported, got {size[0]}", NotImplementedError)
     shape = _resolved(size, input._type.size)
@@ -77,16 +78,19 @@ def view(input: Tensor, *size: Dims | DType) -> Tensor:
 
 @public
 def view_as(input: Tensor, other: Tensor) -> Tensor:
+    """`view` with the shape of `other`."""
     return view(input, other._shape)
 
 
 @public
 def reshape_as(input: Tensor, other: Tensor) -> Tensor:
+    """`reshape` to the shape of `other`."""
     return reshape(input, other._shape)
 
 
 @public
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """`reshape` that joins the axes from `start_dim` to `end_dim`, both included, into one."""
     shape = input._shape
     first, last = axis_of(start_dim, len(shape)), axis_of(end_dim, len(shape))
     if first > last:
@@ -98,11 +102,13 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 @public
 def ravel(input: Tensor) -> Tensor:
+    """All elements in row-major order, as a contiguous vector."""
     return viewed_as(input.contiguous(), (input._type.size,))
 
 
 @public
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """A view with the axis `dim` split into axes of `sizes`, where one may be -1."""
     check_rank(input, 1)
     axis = axis_of(dim, len(input._shape))
     return viewed_as(input, check_limits(with_extent(input._shape, axis, *_resolved(sizes, input._shape[axis]))))
@@ -110,6 +116,7 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
 
 @public
 def squeeze(input: Tensor, *dim: Dims) -> Tensor:
+    """A view without the axes of size 1, or without those of them that `dim` names."""
     shape = input._shape
     axes = axes_of(dim, len(shape)) if dim else range(len(shape))
     return viewed_as(input, tuple([n for axis, n in enumerate(shape) if n != 1 or axis not in axes]))
@@ -117,27 +124,36 @@ def squeeze(input: Tensor, *dim: Dims) -> Tensor:
 
 @public
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    """A view with a new axis of size 1, which becomes axis `dim`."""
     shape = input._shape
     axis = axis_of(dim, len(shape) + 1)
     return viewed_as(input, check_limits((*shape[:axis], 1, *shape[axis:])))
 
 
-def _at_least(rank: int, padded: Callable[[Ints], Ints]) -> Callable[..., Any]:
+def _at_least(rank: int, padded: Callable[[Ints], Ints], doc: str) -> Callable[..., Any]:
     def function(*tensors: Any) -> Any:
         if len(tensors) == 1 and not isinstance(tensors[0], tuple | list):
             return tensors[0] if len(tensors[0]._shape) >= rank else viewed_as(tensors[0], padded(tensors[0]._shape))
         return tuple(map(function, tensors[0] if len(tensors) == 1 else tensors))
 
+    function.__doc__ = doc
     return public(function, f"atleast_{rank}d")
 
 
-atleast_1d = _at_least(1, lambda shape: (1,))
-atleast_2d = _at_least(2, lambda shape: (1, *(shape or (1,))))
-atleast_3d = _at_least(3, lambda shape: (*(1, 1, *shape)[-2:], 1))
+atleast_1d = _at_least(1, lambda shape: (1,), doc="Each of `tensors` with at least one axis: [] becomes [1].")
+atleast_2d = _at_least(
+    2, lambda shape: (1, *(shape or (1,))), doc="Each of `tensors` with at least two axes: [n] becomes [1, n]."
+)
+atleast_3d = _at_least(
+    3,
+    lambda shape: (*(1, 1, *shape)[-2:], 1),
+    doc="Each of `tensors` with at least three axes: [n] becomes [1, n, 1], and [m, n] becomes [m, n, 1].",
+)
 
 
 @public
 def permute(input: Tensor, *dims: Dims) -> Tensor:
+    """A view with the axes reordered: its axis k is axis `dims[k]` of `input`."""
     order = axes_of(dims, len(input._shape))
     if len(order) != len(input._shape):
         raise refuse(f"{list(integers(dims, 'dims'))} is not an order of the axes of {list(input._shape)}")
@@ -146,6 +162,7 @@ def permute(input: Tensor, *dims: Dims) -> Tensor:
 
 @public
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    """A view with the axes `dim0` and `dim1` swapped."""
     order = list(range(len(input._shape)))
     first, second = axis_of(dim0, len(order)), axis_of(dim1, len(order))
     if order:
@@ -158,18 +175,20 @@ swapdims = transpose
 
 @public
 def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
+    """A view with the axes `axis0` and `axis1` swapped, as by `transpose`."""
     return transpose(input, axis0, axis1)
 
 
 @public
 def t(input: Tensor) -> Tensor:
+    """The transpose of a matrix, as a view. A tensor of fewer axes keeps its shape."""
     check_rank(input, 0, 2)
     return transpose(input, 0, -1)
 
 
 @public
 def adjoint(input: Tensor) -> Tensor:
-    """The last two axes swapped."""
+    """A view with the last two axes swapped."""
     if input._shape:
         check_rank(input, 2)
     return transpose(input, -1, -2 if input._shape else 0)
@@ -177,6 +196,7 @@ def adjoint(input: Tensor) -> Tensor:
 
 @public
 def movedim(input: Tensor, source: Dims, destination: Dims) -> Tensor:
+    """A view with the axes `source` moved to the positions `destination`. The others keep their order."""
     rank = len(input._shape)
     sources, destinations = axes_of(source, rank), axes_of(destination, rank)
     if len(sources) != len(destinations):
@@ -190,6 +210,7 @@ moveaxis = movedim
 
 @public
 def expand(input: Tensor, *size: Dims) -> Tensor:
+    """A view broadcast to `size`: axes of size 1 repeat, new ones come in front, and -1 keeps a size."""
     sizes, old = integers(size, "a size"), input._shape
     added = len(sizes) - len(old)
     if added < 0:
@@ -200,27 +221,32 @@ def expand(input: Tensor, *size: Dims) -> Tensor:
 
 @public
 def expand_as(input: Tensor, other: Tensor) -> Tensor:
+    """A view broadcast to the shape of `other`."""
     return expand(input, other._shape)
 
 
 @public
 def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:
+    """A view broadcast to the shape `size`, as by `Tensor.expand`."""
     return expand(input, size)
 
 
 @public
 def broadcast_shapes(*shapes: Dims) -> Size:
+    """The shape that tensors of these `shapes` broadcast to."""
     return Size(joint_shape(*map(shape_of, shapes)))
 
 
 @public
 def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Views of `tensors`, all broadcast to one shape."""
     shape = joint_shape(*[tensor._shape for tensor in tensors])
     return tuple(expand(tensor, shape) for tensor in tensors)
 
 
 @public
 def sum_to_size(input: Tensor, *size: Dims) -> Tensor:
+    """Sum over the axes along which the shape `size` would be broadcast to this tensor's, giving that shape."""
     shape = shape_of(size)
     if joint_shape(shape, input._shape) != input._shape:
         raise refuse(f"{list(shape)} does not broadcast to {list(input._shape)}")
@@ -231,6 +257,7 @@ def sum_to_size(input: Tensor, *size: Dims) -> Tensor:
 
 @public
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    """A view of `length` slices along `dim`, from the index `start` on."""
     check_rank(input, 1)
     axis, start, length = axis_of(dim, len(input._shape)), integer(start, "start"), integer(length, "length")
     extent = input._shape[axis]
@@ -250,6 +277,7 @@ def place_in(index: int, extent: int, axis: int) -> int:
 
 @public
 def select(input: Tensor, dim: int, index: int) -> Tensor:
+    """A view of the slice at `index` along `dim`, without that axis."""
     if not input._shape:
         raise refuse("cannot be applied to a 0-d tensor", IndexError)
     axis = axis_of(dim, len(input._shape))
@@ -259,6 +287,10 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
 
 @public
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """A view of the diagonal of the axes `dim1` and `dim2`, as a new last axis.
+
+    `offset` counts upwards from the main.
+    """
     first, second = axes_of((dim1, dim2), len(input._shape))
     row, column = max(-integer(offset, "offset"), 0), max(offset, 0)
     length = min(input._shape[first] - row, input._shape[second] - column)
@@ -267,7 +299,7 @@ def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
 
 @public
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
-    """Sliding windows along an axis, each of which runs through a new last axis."""
+    """A view of windows of `size` along `dimension`, `step` apart. Each runs along a new last axis."""
     axis, size, step = axis_of(dimension, len(input._shape)), integer(size, "size"), integer(step, "step")
     extent = input._shape[axis] if input._shape else 1
     if not 0 <= size <= extent or step <= 0:
@@ -294,4 +326,5 @@ def in_place_view(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callabl
             input._base, input._base_edge = base, base._edge
         return input
 
+    become.__doc__ = f"Turn the tensor itself into the result of `{function.__name__}`: {function.__doc__}"
     return public(become, name)

@@ -51,23 +51,26 @@ def _picked(x: Tensor, axis: int, places: Tensor, shape: Ints) -> ValuesAndIndic
 
 @public
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Tensor:
+    """The indices that sort `input` along `dim`, upwards unless `descending`. The sort is always stable."""
     return reshaped(_order(*_rows(input, dim), descending), input._shape)
 
 
 @public
 def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> ValuesAndIndices:
+    """`(values, indices)` sorted along `dim`, upwards unless `descending`. It is always stable, and NaN is greatest."""
     x, axis = _rows(input, dim)
     return _picked(x, axis, _order(x, axis, descending), input._shape)
 
 
 @public
 def msort(input: Tensor) -> Tensor:
+    """The values of `input`, sorted upwards along axis 0."""
     return sort(input, 0).values
 
 
 @public
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> ValuesAndIndices:
-    """The `k` largest or smallest elements along an axis. They come in order even if `sorted` does not demand it."""
+    """`(values, indices)` of the `k` largest along `dim`, or the smallest if not `largest`. They are always sorted."""
     (x, axis), k = _rows(input, dim), integer(k, "k")
     if not 0 <= k <= x._shape[axis]:
         raise refuse(f"k={k} is out of range for an axis of size {x._shape[axis]}")
@@ -85,6 +88,8 @@ def _ranked(input: Tensor, dim: int, keepdim: bool, rank: Any) -> ValuesAndIndic
 
 @public
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
+    """`(values, indices)` of the `k`th smallest along `dim`, counted from 1. `keepdim` keeps that axis."""
+
     def rank(x: Tensor, axis: int) -> Tensor:
         if not 1 <= integer(k, "k") <= x._shape[axis]:
             raise refuse(f"k={k} is out of range for an axis of size {x._shape[axis]}")
@@ -113,18 +118,19 @@ def _median(input: Tensor, dim: int | None, keepdim: bool, skip_nan: bool) -> An
 
 @public
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    """The lower of the middle elements; along `dim`, with its place."""
+    """The middle element, or the lower of two; or `(values, indices)` of that along `dim`, which `keepdim` keeps."""
     return _median(input, dim, keepdim, skip_nan=False)
 
 
 @public
 def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """Like `median`, over only the elements that are not NaN."""
     return _median(input, dim, keepdim, skip_nan=True)
 
 
 @public
 def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
-    """The smallest of the most frequent values, and its last place."""
+    """`(values, indices)` of the most frequent value along `dim`: the smallest such value, and its last index."""
 
     def rank(x: Tensor, axis: int) -> Tensor:
         ordered = sort(Tensor._alias(x), axis).values
@@ -172,6 +178,11 @@ def _quantile(
 def quantile(
     input: Tensor, q: Tensor | float, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
 ) -> Tensor:
+    """The value below which the fraction `q` of the elements lie, along `dim` or in the whole tensor.
+
+    A vector `q` adds a first axis, and `keepdim` keeps `dim` with size 1. Between two elements, `interpolation` is
+    "linear", "lower", "higher", "midpoint" or "nearest".
+    """
     return _quantile(input, q, dim, keepdim, interpolation, skip_nan=False)
 
 
@@ -179,6 +190,7 @@ def quantile(
 def nanquantile(
     input: Tensor, q: Tensor | float, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
 ) -> Tensor:
+    """Like `quantile`, over only the elements that are not NaN."""
     return _quantile(input, q, dim, keepdim, interpolation, skip_nan=True)
 
 
@@ -203,6 +215,11 @@ def searchsorted(
     side: str | None = None,
     sorter: Tensor | None = None,
 ) -> Tensor:
+    """The index at which each value of `input` would go into the last axis of `sorted_sequence` to keep it sorted.
+
+    That is before equal elements, or after them with `right` or `side="right"`. The sequence is a vector, or has a row
+    for each row of `input`; `sorter` has the indices that sort it, if it is not sorted. `out_int32` gives int32.
+    """
     check_choice(side, "side", (None, "right") if right else (None, "left", "right"))
     check_rank(sorted_sequence, 1)
     dtype = result_dtype((sorted_sequence, input))
@@ -215,12 +232,20 @@ def searchsorted(
 
 @public
 def bucketize(input: Operand, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
+    """The bucket i of each value x, with `boundaries[i - 1] < x <= boundaries[i]`, for sorted `boundaries`.
+
+    With `right`, a value on a boundary goes into the bucket above. `out_int32` gives int32 and not int64.
+    """
     check_rank(boundaries, 1, 1)
     return searchsorted(boundaries, input, out_int32=out_int32, right=right)
 
 
 @public
 def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    """True where one of `elements` is among `test_elements`, or with `invert` is not.
+
+    `assume_unique` changes nothing.
+    """
     dtype = result_dtype((elements, test_elements))
     values, members = (Tensor._alias(convert(each, dtype)) for each in (elements, test_elements))
     members = flattened(members)

@@ -35,7 +35,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _spread(name: str, op: type[Variance]) -> Callable[..., Tensor]:
+def _spread(name: str, op: type[Variance], doc: str) -> Callable[..., Tensor]:
     def spread(
         input: Tensor,
         dim: Dims | None = None,
@@ -54,6 +54,7 @@ def _spread(name: str, op: type[Variance]) -> Callable[..., Tensor]:
         freedom = max(math.prod(input._shape[axis] for axis in axes) - lost, 0)
         return apply(op(axes, bool(keepdim)), input, constant(freedom, widened(input._dtype)))
 
+    spread.__doc__ = doc
     return public(spread, name)
 
 
@@ -69,11 +70,19 @@ def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Ten
         first = spread(input, dim, unbiased, keepdim, correction=correction)
         return first, mean(input, None if isinstance(dim, bool) else dim, keepdim)
 
+    both.__doc__ = f"The pair of `{spread.__name__}`, whose arguments it takes, and the mean over the same axes."
     return public(both, f"{spread.__name__}_mean")
 
 
-var = _spread("var", Variance)
-std = _spread("std", Deviation)
+var = _spread(
+    "var",
+    Variance,
+    doc="""`sum((x - mean) ** 2) / (count - correction)` over the axes `dim`, by default all, which `keepdim` keeps.
+
+    `correction` defaults to 1, and `unbiased=False` makes it 0.
+    """,
+)
+std = _spread("std", Deviation, doc="The standard deviation: the square root of `var`, whose arguments it takes.")
 var_mean = _with_mean(var)
 std_mean = _with_mean(std)
 
@@ -122,6 +131,10 @@ def norm(
     keepdim: bool = False,
     dtype: DType | None = None,
 ) -> Tensor:
+    """`sum(|x| ** p) ** (1 / p)` over the axes `dim`, by default all, which `keepdim` keeps with size 1.
+
+    "fro" means 2, inf gives the greatest |x|, -inf the least, and 0 the count of nonzeros. `dtype` converts first.
+    """
     if isinstance(p, str) and p != "fro":
         raise refuse(f"p={p!r} is not supported; 'fro' and numbers are")
     return vector_norm(input, 2 if p is None or isinstance(p, str) else p, dim, keepdim, dtype=dtype)
@@ -129,12 +142,16 @@ def norm(
 
 @public
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
+    """The `p`-norm of all elements of `input - other`."""
     return vector_norm(input - other, p)
 
 
 @public
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary") -> Tensor:
-    """The distance of each row of `x1` from each of `x2`. Every mode takes differences, which do not cancel."""
+    """The `p`-norm distance of each row of [..., n, k] from each row of [..., m, k], as [..., n, m].
+
+    Every `compute_mode` subtracts the rows, which is precise also for nearby ones.
+    """
     check_rank(x1, 2)
     check_rank(x2, 2)
     if x1._shape[-1] != x2._shape[-1] or p < 0:
@@ -146,7 +163,7 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_fo
 
 @public
 def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
-    """Scale down each slice along `dim` whose norm is above `maxnorm`."""
+    """Scale each slice along `dim` whose `p`-norm exceeds `maxnorm` down to that norm."""
     check_rank(input, 2)
     if p <= 0 or maxnorm < 0:
         raise refuse(f"expected p > 0 and maxnorm >= 0, got {p} and {maxnorm}")
@@ -165,6 +182,7 @@ def _neighbours(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 def diff(
     input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
 ) -> Tensor:
+    """`x[i + 1] - x[i]` along `dim`, taken `n` times, after `prepend` and `append` are joined to the input."""
     check_rank(input, 1)
     if integer(n, "n") < 0:
         raise refuse(f"the order cannot be negative, got {n}")
@@ -192,11 +210,13 @@ def _trapezoids(y: Tensor, x: Tensor | None, dx: Any, dim: int) -> Tensor:
 
 @public
 def trapezoid(y: Tensor, x: Tensor | None = None, *, dx: float = 1, dim: int = -1) -> Tensor:
+    """The integral of the samples `y` along `dim` by the trapezoid rule. They lie at `x`, or else `dx` apart."""
     return _trapezoids(y, x, dx, dim).sum(dim)
 
 
 @public
 def cumulative_trapezoid(y: Tensor, x: Tensor | None = None, *, dx: float = 1, dim: int = -1) -> Tensor:
+    """The integrals that `trapezoid` gives from the first sample to each later one."""
     return _trapezoids(y, x, dx, dim).cumsum(dim)
 
 
@@ -207,7 +227,11 @@ trapz = trapezoid
 def cov(
     input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
 ) -> Tensor:
-    """The covariances of the rows. The weights give each column's frequency and importance."""
+    """The covariance matrix of the rows of `input`, whose columns are the observations.
+
+    `correction` is taken from the number of observations in the divisor. `fweights` says how often each observation
+    occurred, and `aweights` how much it counts.
+    """
     check_rank(input, 0, 2)
     rows = floating(reshaped(input, (1, 1, *input._shape)[-2:]))
     x = widen(rows)
@@ -226,6 +250,7 @@ def cov(
 
 @public
 def corrcoef(input: Tensor) -> Tensor:
+    """The matrix of Pearson's correlations between the rows of `input`, whose columns are the observations."""
     x = floating(input)
     covariances = cov(widen(x))
     if not covariances._shape:
@@ -236,7 +261,7 @@ def corrcoef(input: Tensor) -> Tensor:
 
 @public
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    """Counts in equal bins from `min` to `max`, or over the data's range if those are equal."""
+    """The counts of elements in `bins` equal bins from `min` to `max`, or over the data's range if those are equal."""
     check_floating(input)
     x, low, high = widen(Tensor._alias(flattened(input))), min, max
     if low == high and x._shape[0]:

@@ -238,6 +238,7 @@ setitem = public(_setitem, "setitem")
 
 @public
 def index_put_(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
+    """`input[indices] = values`, for a tuple of index tensors. With `accumulate` it adds, repeated indices included."""
     check_same_dtype(input, values)
     key = tuple(
         reshaped(index, (1,)) if index._dtype is not bool_ and not index._shape else index
@@ -250,4 +251,5 @@ def index_put_(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumul
 
 @public
 def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
+    """A copy of `input` with `values` at the index tensors `indices`, or with them added there if `accumulate`."""
     return index_put_(fresh(input), indices, values, accumulate)

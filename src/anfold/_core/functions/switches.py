@@ -23,6 +23,7 @@ def set_num_threads(count: int, /) -> None:
 
 
 def get_num_threads() -> int:
+    """How many threads run kernels on the CPU."""
     return settings.threads
 
 
@@ -35,6 +36,7 @@ def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None
 
 
 def are_deterministic_algorithms_enabled() -> bool:
+    """Whether `use_deterministic_algorithms` is switched on."""
     return settings.gpu.deterministic
 
 
@@ -46,14 +48,17 @@ def set_float32_matmul_precision(precision: str) -> None:
 
 
 def get_float32_matmul_precision() -> str:
+    """What `set_float32_matmul_precision` chose: "highest", "high" or "medium"."""
     return settings.gpu.product_precision
 
 
 def get_default_device() -> device:
+    """The device of new tensors that name none, which is always the CPU."""
     return public_device(CPU)
 
 
 @public
 def set_default_device(device: DeviceLike | None) -> None:
+    """Choose the `device` of new tensors. Only the CPU is supported."""
     if resolve_device(device) is not CPU:
         raise refuse("only 'cpu' can be the default. Pass device= or use .to", NotImplementedError)

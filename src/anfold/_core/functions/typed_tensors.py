@@ -35,7 +35,8 @@ class TypedTensor(type):
 
 
 def _declare(name: str, dtype: DType) -> TypedTensor:
-    return _by_dtype.setdefault(dtype, TypedTensor(name, (), {"dtype": dtype, "__module__": "anfold"}))
+    doc = f"Makes a tensor of {dtype.name} from sizes or data. Every CPU tensor of that dtype is an instance of it."
+    return _by_dtype.setdefault(dtype, TypedTensor(name, (), {"dtype": dtype, "__module__": "anfold", "__doc__": doc}))
 
 
 BoolTensor = _declare("BoolTensor", dtypes.bool_)
