@@ -56,6 +56,7 @@ from anfold._core.functions.rearranging import (
     diag, diag_embed, diagflat, flip, fliplr, flipud, repeat_interleave, roll, rot90, tile, trace, tril, tril_indices,
     triu, triu_indices,
 )
+from anfold._core.functions.recurrent import gru, lstm, rnn_relu, rnn_tanh
 from anfold._core.functions.reductions import (
     all, amax, amin, aminmax, any, argmax, argmin, count_nonzero, cummax, cummin, cumprod, cumsum, log_softmax,
     logcumsumexp, logsumexp, max, mean, min, nanmean, nansum, prod, softmax, sum,

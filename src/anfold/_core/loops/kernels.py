@@ -76,11 +76,16 @@ class Branch:
 
 
 @dataclass(frozen=True, slots=True)
+class Repeat:
+    """Runs a program at each step of [blocks, steps]. Its operands are an arena and the program's buffers."""
+
+
+@dataclass(frozen=True, slots=True)
 class Exchange:
     """Gathers a small first operand from all ranks into the second."""
 
 
-Kernel: TypeAlias = Nest | Multiply | Pack | Sort | Branch | Exchange
+Kernel: TypeAlias = Nest | Multiply | Pack | Sort | Branch | Repeat | Exchange
 
 
 def variation(nest: Nest) -> list[int]:

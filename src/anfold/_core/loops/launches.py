@@ -72,7 +72,7 @@ class Launch:
     splits_columns: bool = False
     details: Ints = ()  # what else the kernel is told: a nest's constants, how a product's axes are grouped
     checks: tuple[tuple[Check, Source | None], ...] = ()
-    branches: tuple[Plan, ...] = ()
+    branches: tuple[Plan, ...] = ()  # what it runs: the two sides of a conditional, or the step of a loop
 
     @property
     def rows(self) -> int:
@@ -131,6 +131,7 @@ class Plan:
     bands: list[Band] = field(default_factory=list)
     outputs: list[Allocation] = field(default_factory=list)  # the buffers that each call makes
     arena_bytes: int = 0
+    prologue: list[Launch] = field(default_factory=list)  # of a loop's step: runs once, and writes the last inputs
 
     @property
     def may_fail(self) -> bool:

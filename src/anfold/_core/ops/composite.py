@@ -44,9 +44,14 @@ def active_values(graph: Graph, wants: Sequence[bool]) -> set[Value]:
 
 
 def pullback(
-    graph: Graph, emit: Emitter, terms: Mapping[Value, Term], douts: Sequence[Term], wants: Sequence[bool]
+    graph: Graph,
+    emit: Emitter,
+    terms: Mapping[Value, Term],
+    douts: Sequence[Term],
+    wants: Sequence[bool],
+    inner: Sequence[Value] = (),
 ) -> list[Term | None]:
-    """The gradients of a graph's inputs, given those of its outputs and, in `terms`, each of its values."""
+    """The gradients of a graph's inputs and then of `inner`, given those of its outputs and each of its values."""
     active = active_values(graph, wants)
     totals: dict[Value, Term] = {}
 
@@ -62,6 +67,7 @@ def pullback(
                 emit.source = node.source
             inputs, outputs = [terms[value] for value in node.inputs], [terms[value] for value in node.outputs]
             incoming = [totals.pop(value, Zero(emit, value.type)) for value in node.outputs]
+            totals.update(pair for pair in zip(node.outputs, incoming) if pair[0] in inner)
             wanted = [value in active for value in node.inputs]
             accumulate(node.inputs, node.op.backward(Use(emit, inputs, node.sizes, outputs, incoming, wanted)))
-    return [totals.get(value) for value in graph.inputs]
+    return [totals.get(value) for value in (*graph.inputs, *inner)]

@@ -30,6 +30,8 @@ class Compilation:
     repeated: bool
     run_passes: Callable[[Compilation], Any]  # the compiler's loop: gives what the backend's last pass gives
     refusals: list[Refusal] = field(default_factory=list)  # what `fuse` kept apart, and why
+    invariant: Sequence[int] = ()  # if the graph is the step of a loop, the inputs that are the same at every step
+    threads: int | None = None  # if its work is to be cut for another number than the settings have
 
     @property
     def layouts(self) -> list[Layout]:

@@ -1,7 +1,9 @@
 """Every setting and stated limit, and the environment variables behind them."""
 
+import operator
 import os
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,5 +66,10 @@ class Settings:
     check_traces: bool = field(default_factory=lambda: _flag("ANFOLD_CHECK_TRACES", False))
     gpu: GpuFlags = field(default_factory=GpuFlags)
 
+    def snapshot(self) -> Hashable:
+        """A key for whatever is compiled under these settings."""
+        return _values_of(self)
 
+
+_values_of = operator.attrgetter(*[each.name for each in fields(Settings)])
 settings = Settings()

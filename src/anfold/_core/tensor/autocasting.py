@@ -13,11 +13,12 @@ from anfold._core.tensor.handle import Tensor, apply
 F = TypeVar("F", bound=Callable[..., Any])
 
 _PRODUCTS = """addbmm addmm baddbmm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d einsum
-    inner linear matmul matrix_power mm multi_dot prelu scaled_dot_product_attention tensordot vecdot"""
+    inner linear lstm matmul matrix_power mm multi_dot prelu rnn_relu rnn_tanh scaled_dot_product_attention tensordot
+    vecdot"""
 _LOSSES = """binary_cross_entropy binary_cross_entropy_with_logits cdist cosine_embedding_loss cross_entropy
     hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss nll_loss poisson_nll_loss prod
     smooth_l1_loss soft_margin_loss triplet_margin_loss"""
-_FULL_ON_CPU = """adaptive_avg_pool3d adaptive_max_pool3d avg_pool3d max_pool3d nanquantile quantile trace"""
+_FULL_ON_CPU = """adaptive_avg_pool3d adaptive_max_pool3d avg_pool3d gru max_pool3d nanquantile quantile trace"""
 _FULL_ON_GPU = """acos asin cosh cosine_similarity cumprod cumsum dist erfinv exp expm1 group_norm interpolate
     layer_norm log log10 log1p log2 log_softmax logsumexp matrix_norm norm normalize pow reciprocal renorm rms_norm
     rsqrt sinh softmax softmin softplus sum tan vector_norm"""
@@ -38,7 +39,7 @@ def _lists(*names: str) -> _Lists:
 
 _LISTS = {
     "cpu": _lists(_PRODUCTS, f"{_LOSSES} {_FULL_ON_CPU}", "index_copy"),
-    "cuda": _lists(f"{_PRODUCTS} addmv addr mv", f"{_LOSSES} {_FULL_ON_GPU}", _WIDEST_ON_GPU),
+    "cuda": _lists(f"{_PRODUCTS} addmv addr gru mv", f"{_LOSSES} {_FULL_ON_GPU}", _WIDEST_ON_GPU),
 }
 _ELIGIBLE = HALVES | {float32}
 

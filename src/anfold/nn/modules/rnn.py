@@ -1,6 +1,6 @@
 """Recurrent layers and their single steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 from anfold._core.differentiation.mode import mode
@@ -129,6 +129,11 @@ class _Cell(_Recurrent):
 
 
 class RNNCell(_Elman, _Cell):
+    """One step of an `RNN`: from an input of [batch, input_size] and a state of [batch, hidden_size], the next state.
+
+    The state is zeros by default, and the batch axis may be left out. `nonlinearity` is "tanh" or "relu".
+    """
+
     def __init__(
         self,
         input_size: int,
@@ -143,15 +148,27 @@ class RNNCell(_Elman, _Cell):
 
 
 class GRUCell(_Gru, _Cell):
-    pass
+    """One step of a `GRU`: from an input of [batch, input_size] and a state of [batch, hidden_size], the next state.
+
+    The state is zeros by default, and the batch axis may be left out.
+    """
 
 
 class LSTMCell(_Lstm, _Cell):
-    pass
+    """One step of an `LSTM`: from an input of [batch, input_size] and a pair of state and cell, the next pair.
+
+    Both are [batch, hidden_size] and zeros by default. The batch axis may be left out.
+    """
 
 
 class RNNBase(_Recurrent):
-    """Layers that each run over a whole sequence, in one direction or both. Under `jit` the steps are unrolled."""
+    """Layers that each run over a whole sequence, as one loop whatever its length.
+
+    Each of `num_layers` reads the outputs of the one before, through `dropout` while training. `input_size` and
+    `hidden_size` are the widths of an input step and of the state. Without `bias` no linear map has one. With
+    `batch_first`, inputs and outputs are [batch, steps, width]. A `bidirectional` layer also runs from the last step
+    to the first, with weights of its own. `proj_size` is for `LSTM`.
+    """
 
     def __init__(
         self,
@@ -191,50 +208,36 @@ class RNNBase(_Recurrent):
         """Does nothing: the weights need no particular place in memory."""
 
     def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
-        """The last layer's output at every step, and each layer's and direction's final state."""
-        runs = self.num_layers * (1 + self.bidirectional)
+        """The last layer's output at every step, and each layer's and direction's final state.
+
+        `input` is [steps, batch, input_size], one sequence of [steps, input_size], or packed. The output has the
+        directions side by side on its last axis. The state `hx`, zeros by default, is [layers * directions, batch,
+        hidden_size] whatever `batch_first` says, and has no batch axis if the input has none.
+        """
+        runs, function = self.num_layers * (1 + self.bidirectional), self._function()
+        options = (self._weights(), self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
         if isinstance(input, PackedSequence):
             self._check_input(input.data, (2,))
-            counts = input.batch_sizes.tolist()
-            state = _reordered(self._initial(input.data, hx, (runs, counts[0])), input.sorted_indices)
-            output, state = self._run(input.data, state, counts)
+            order = input.sorted_indices
+            start = self._initial(input.data, hx, (runs, int(input.batch_sizes[0]) if order is None else len(order)))
+            output, *state = function(input.data, input.batch_sizes, _as_result(_reordered(start, order)), *options)
             return input._replace(data=output), _as_result(_reordered(state, input.unsorted_indices))
         self._check_input(input, (2, 3))
-        x = input[:, None] if input.ndim == 2 else input.transpose(0, 1) if self.batch_first else input
-        if not len(x):
-            raise error(
-                RuntimeError, self._get_name(), f"expected a sequence of at least one step, got {list(input.shape)}"
-            )
         if input.ndim == 2:
-            output, state = self._run(x, [part[:, None] for part in self._initial(x, hx, (runs,))], None)
+            start = [part[:, None] for part in self._initial(input, hx, (runs,))]
+            output, *state = function(input[:, None], _as_result(start), *options, False)
             return output[:, 0], _as_result([part[:, 0] for part in state])
-        output, state = self._run(x, self._initial(x, hx, (runs, x.shape[1])), None)
-        return output.transpose(0, 1) if self.batch_first else output, _as_result(state)
+        start = self._initial(input, hx, (runs, input.shape[0 if self.batch_first else 1]))
+        output, *state = function(input, _as_result(start), *options, self.batch_first)
+        return output, _as_result(state)
 
-    def _run(self, x: Tensor, initial: State, counts: list[int] | None) -> tuple[Tensor, State]:
-        """`x` is [steps, batch, features], or with `counts` the steps one after the other, each of so many rows."""
-        starts, finals = zip(*[part.unbind() for part in initial]), []
-        for layer in range(self.num_layers):
-            source, outputs = F.dropout(x, self.dropout, self.training) if layer else x, []
-            for suffix in self._suffixes(layer):
-                output, state = self._sweep(source, next(starts), counts, suffix)
-                outputs.append(output)
-                finals.append(state)
-            x = api.cat(outputs, -1) if self.bidirectional else outputs[0]
-        return x, [api.stack(parts) for parts in zip(*finals)]
+    def _function(self) -> Callable[..., tuple[Tensor, ...]]:
+        raise NotImplementedError
 
-    def _sweep(self, x: Tensor, state: State, counts: list[int] | None, suffix: str) -> tuple[Tensor, State]:
-        names = ("weight_ih", "bias_ih", "weight_hh", "bias_hh", "weight_hr")
-        input_weight, input_bias, weight, bias, projection = (getattr(self, name + suffix) for name in names)
-        projected, order = F.linear(x, input_weight, input_bias), -1 if suffix.endswith("reverse") else 1
-        outputs = []
-        for step in (projected.unbind() if counts is None else projected.split(counts))[::order]:
-            rows, whole = len(step), len(step) == len(state[0])
-            active = state if whole else [part[:rows] for part in state]
-            hidden, *rest = self._step(active, step, F.linear(active[0], weight, bias))
-            outputs.append(hidden if projection is None else F.linear(hidden, projection))
-            state = [new if whole else api.cat([new, old[rows:]]) for new, old in zip((outputs[-1], *rest), state)]
-        return (api.stack if counts is None else api.cat)(outputs[::order]), state
+    def _weights(self) -> list[Tensor]:
+        names = ["weight_ih", "weight_hh", *["bias_ih", "bias_hh"] * self.bias, *["weight_hr"] * (self.proj_size > 0)]
+        suffixes = [suffix for layer in range(self.num_layers) for suffix in self._suffixes(layer)]
+        return [getattr(self, name + suffix) for suffix in suffixes for name in names]
 
     def extra_repr(self) -> str:
         changed = describe(
@@ -248,6 +251,11 @@ def _reordered(state: State, order: Tensor | None) -> State:
 
 
 class RNN(_Elman, RNNBase):
+    """Elman's network: `h = nonlinearity(linear(x) + linear(h))` at each step, with "tanh" or "relu".
+
+    `RNNBase` describes the other arguments, and `forward` the shapes.
+    """
+
     def __init__(
         self,
         input_size: int,
@@ -260,10 +268,33 @@ class RNN(_Elman, RNNBase):
         self._set_nonlinearity(nonlinearity)
         super().__init__(input_size, hidden_size, num_layers, *args, **kwargs)
 
+    def _function(self) -> Callable[..., tuple[Tensor, ...]]:
+        return api.rnn_tanh if self.nonlinearity == "tanh" else api.rnn_relu
+
 
 class GRU(_Gru, RNNBase):
-    pass
+    """Gated recurrent units. At each step, with `linear(x)` and `linear(h)` each cut into three:
+
+        reset, update = sigmoid(x0 + h0), sigmoid(x1 + h1)
+        h = update * h + (1 - update) * tanh(x2 + reset * h2)
+
+    `RNNBase` describes the arguments, and `forward` the shapes.
+    """
+
+    def _function(self) -> Callable[..., tuple[Tensor, ...]]:
+        return api.gru
 
 
 class LSTM(_Lstm, RNNBase):
-    pass
+    """Long short-term memory, whose state is a pair `(h, c)`. At each step:
+
+        i, f, g, o = (linear(x) + linear(h)).chunk(4, -1)
+        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        h = sigmoid(o) * tanh(c)
+
+    With `proj_size`, one more linear map narrows `h` to that width. `RNNBase` describes the other arguments, and
+    `forward` the shapes.
+    """
+
+    def _function(self) -> Callable[..., tuple[Tensor, ...]]:
+        return api.lstm

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from anfold._core.backends.cpu.passes.bands import form_bands
+from anfold._core.backends.cpu.passes.loops import hoist_invariants, keep_loops, plan_loops
 from anfold._core.backends.cpu.program import CpuProgram
 from anfold._core.backends.cpu.target import host
 from anfold._core.ir.graph import Graph
@@ -22,18 +23,21 @@ from anfold._core.support.settings import settings
 
 def _lower(graph: Graph, request: Compilation) -> Plan:
     plan = lower(graph, Target(host.panel_columns, functools.partial(shared.plan_branch, request)))
-    plan.threads = settings.threads
+    plan.threads = request.threads or settings.threads
     return plan
 
 
 PASSES = (
     *shared.GRAPH_PASSES,
+    optional(keep_loops),
     required("expand", lambda graph, _: expand(graph, keep_standalone="fuse" not in settings.disabled_passes)),
     optional(overlap_gradients),
     shared.ORDER_COLLECTIVES,
     required("lay_out", lambda graph, request: lay_out(graph, request.layouts, request.donated, StandalonePlacer())),
     *shared.FUSION_PASSES,
     required("lower", _lower),
+    required("plan_loops", plan_loops),
+    switched("hoist_invariants", lambda plan, request, on: hoist_invariants(plan, request.invariant if on else ())),
     switched("update_in_place", lambda plan, request, on: donate(plan, shared.donated_homes(plan, request), on)),
     switched("bands", lambda plan, _, on: form_bands(plan, on)),
     shared.PLAN_MEMORY,

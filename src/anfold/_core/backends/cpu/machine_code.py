@@ -20,10 +20,10 @@ from anfold._core.backends.cpu.exchange import generate_exchange
 from anfold._core.backends.cpu.multiply import generate_multiply
 from anfold._core.backends.cpu.nests import generate_nest
 from anfold._core.backends.cpu.pack import generate_pack
-from anfold._core.backends.cpu.scheduler import generate_branch
+from anfold._core.backends.cpu.scheduler import generate_branch, generate_repeat
 from anfold._core.backends.cpu.sort import generate_sort
 from anfold._core.backends.cpu.target import Processor, host
-from anfold._core.loops.kernels import Exchange, Kernel, Multiply, Nest, Pack, Sort
+from anfold._core.loops.kernels import Exchange, Kernel, Multiply, Nest, Pack, Repeat, Sort
 from anfold._core.runtime import kernel_cache
 from anfold._core.support.counters import counters
 from anfold._core.support.lru import LruCache
@@ -180,6 +180,8 @@ def generate(kernel: Kernel, processor: Processor = host) -> Module:
         generate_sort(module, kernel)
     elif isinstance(kernel, Exchange):
         generate_exchange(module)
+    elif isinstance(kernel, Repeat):
+        generate_repeat(module)
     else:
         generate_branch(module)
     return module

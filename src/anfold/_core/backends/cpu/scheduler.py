@@ -17,6 +17,7 @@ from anfold._core.backends.cpu.arguments import (
     FAILED_VALUE,
     OFFSET,
     OPERAND_WORDS,
+    SLAB,
     SLOT,
     Arguments,
 )
@@ -208,3 +209,29 @@ def generate_branch(module: Module) -> None:
     function.call(table.pointer(TableWord.RUN), VOID, table, inner, arguments.scratch)
     with function.when(inner[FAILED_CHECK].ne(0)):
         bases[FAILED_CHECK], bases[FAILED_VALUE] = inner[FAILED_CHECK] + side[1], inner[FAILED_VALUE]
+
+
+def generate_repeat(module: Module) -> None:
+    """The kernel of a loop, which takes each of its blocks through all steps. A step has no checks.
+
+    Its words are the count of operands, the step's table, one that is not used, and the launch's own words, whose
+    details are the sizes of the operands' elements.
+    """
+    arguments = Arguments(module, 0, 0)
+    function, words, (thread_offset, unit) = arguments.function, arguments.words, arguments.function.parameters[7:]
+    count, table, operands = words[0], words.pointer(1), words.at(I64, 3)
+    itemsizes = operands.at(I64, count * OPERAND_WORDS + 1)
+    blocks = itemsizes.at(I64, count)
+    steps = blocks.at(I64, count + 1)
+    inner = function.reserve(I64, count + ARENA)
+    inner[FAILED_CHECK] = 0
+    with function.loop(arguments.row, arguments.row_end) as block:
+        with function.loop(0, count) as number:
+            operand = operands.at(I64, number * OPERAND_WORDS)
+            private = operand[SLAB].ne(0).select(thread_offset - unit * operand[SLAB], 0)
+            start = arguments.bases[operand[SLOT]] + operand[OFFSET] + private
+            inner[number + ARENA] = start + block * blocks[number + 1] * itemsizes[number]
+        with function.loop(0, steps[0]):
+            function.call(table.pointer(TableWord.RUN), VOID, table, inner, arguments.scratch)
+            with function.loop(0, count) as number:
+                inner[number + ARENA] = inner[number + ARENA] + steps[number + 1] * itemsizes[number]

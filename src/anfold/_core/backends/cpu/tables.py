@@ -4,7 +4,7 @@ import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anfold._core.backends.cpu.arguments import OPERAND_WORDS, encode
+from anfold._core.backends.cpu.arguments import encode
 from anfold._core.backends.cpu.host_calls import HostCall, shortcut
 from anfold._core.backends.cpu.machine_code import load_kernels
 from anfold._core.backends.cpu.pool import the_pool
@@ -73,7 +73,7 @@ class Table:
         words = encode(launch, len(self.checks) + 1)
         self.checks += launch.checks
         if launch.branches:
-            words = [len(launch.operands), *self._branches(launch), *words[: len(launch.operands) * OPERAND_WORDS]]
+            words = [len(launch.operands), *self._branches(launch), *words]
         step, columns = launch.units // units, launch.shape[-1] if launch.shape else 1
         row_step, column_step = (0, step) if launch.is_flat else (step, 0)
         return [

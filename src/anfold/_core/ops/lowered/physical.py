@@ -9,6 +9,7 @@ from anfold._core.ir.graph import Graph
 from anfold._core.ir.layout import Ints, Layout
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType, Types
+from anfold._core.ops.composites.recurrence import Recurrence
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.ops.primitives.indexing import Gather, Scatter, Update
 from anfold._core.ops.primitives.reductions import Reduction
@@ -95,6 +96,15 @@ class Whole(Physical):
 
     def infer(self, inputs: Types, sizes: Shape) -> Types:
         return tuple(flat(result.dtype, result.size) for result in self.results)
+
+
+class Looped(Op):
+    """A recurrence that the backend runs as a loop."""
+
+    loop: Recurrence
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return self.loop.infer(inputs, sizes)
 
 
 class Strided(Physical):

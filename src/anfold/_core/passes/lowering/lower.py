@@ -9,7 +9,7 @@ from anfold._core.ir.graph import Graph, Node, Value
 from anfold._core.ir.layout import Layout, coalesce, dense_strides
 from anfold._core.loops.kernels import FAR_STRIDE, Branch, Multiply, Pack, Sort
 from anfold._core.loops.launches import Allocation, Launch, Operand, Origin, Plan, Result
-from anfold._core.ops.lowered.physical import Assemble, Fused, Product, Strided, Whole
+from anfold._core.ops.lowered.physical import Assemble, Fused, Looped, Product, Strided, Whole
 from anfold._core.ops.lowered.routines import Routine
 from anfold._core.ops.primitives.control import Cond, Host
 from anfold._core.ops.primitives.reductions import Argsort
@@ -146,7 +146,7 @@ class _Lowering:
             self.homes[node.output] = self.home(node.inputs[0])
         operands = [Operand(self.allocation(value), view) for value, view in zip(node.inputs, op.views)]
         operands += [_written(self.allocation(value), type.shape) for value, type in zip(node.outputs, op.results)]  # type: ignore[arg-type]
-        if isinstance(inner, Host | Routine):
+        if isinstance(inner, Host | Routine | Looped):
             self.launches.append(Launch(inner, (), operands, origin, 0))
         elif isinstance(inner, Cond):
             plans = (self.target.plan_branch(inner.if_true), self.target.plan_branch(inner.if_false))
