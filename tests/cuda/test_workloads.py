@@ -45,3 +45,12 @@ def test_workload(gpu, name, jit):
     bound = 0.1 if name in YARDSTICK["AUTOCAST"] else 1e-4  # the devices' autocast rounds in different places
     for found, wanted in zip(train(name, "cuda", jit), train(name, "cpu", anfold.jit), strict=True):
         assert np.linalg.norm(found - wanted) <= bound * max(np.linalg.norm(wanted), 0.05)
+
+
+def test_a_recurrent_layer_on_packed_sequences(gpu, jit):
+    layer, x, found = anfold.nn.GRU(2, 3), anfold.randn(3, 2, 2), []
+    for device in ("cpu", "cuda"):
+        packed = anfold.nn.utils.rnn.pack_padded_sequence(x, [2, 3], enforce_sorted=False).to(device)
+        output = jit(layer.to(device))(packed)[0].data
+        found.append([each.cpu() for each in (output, *anfold.autograd.grad(output.sum(), list(layer.parameters())))])
+    anfold.testing.assert_close(*found)
