@@ -1,4 +1,4 @@
-"""These tests run on a GPU if there is one, and on the stand-in otherwise."""
+"""These tests run on a GPU if there is one, and on the simulator otherwise."""
 
 import importlib
 import importlib.util
@@ -12,23 +12,23 @@ from anfold._core.support.settings import settings
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """The stand-in, or None on a real GPU."""
+    """The simulator, or None on a real GPU."""
     monkeypatch.setattr(settings, "gpu", settings.gpu)
     if driver.is_available():
         yield None
         return
     if not shutil.which("g++") or not all(map(importlib.util.find_spec, ("cuda", "nccl", "nvmath"))):
         pytest.skip("needs a GPU, or else g++ and the dev extra")
-    fake = importlib.import_module("stand_in").install(monkeypatch)
+    fake = importlib.import_module("simulator").install(monkeypatch)
     yield fake
     driver.started.cache_clear()
     fake.driver.check_margins()
 
 
 @pytest.fixture
-def stand_in(gpu):
+def simulator(gpu):
     if gpu is None:
-        pytest.skip("looks inside the stand-in")
+        pytest.skip("looks inside the simulator")
     gpu.driver.calls.clear()
     gpu.blas.computed.clear()
     gpu.dnn.computed.clear()

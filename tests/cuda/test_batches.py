@@ -8,10 +8,10 @@ from anfold._core.support.settings import settings
 from anfold.testing import assert_close
 
 
-def launches_of(stand_in, function, *arguments):
-    before = stand_in.driver.calls["cuLaunchKernel"]
+def launches_of(simulator, function, *arguments):
+    before = simulator.driver.calls["cuLaunchKernel"]
     results = function(*arguments)
-    return results, stand_in.driver.calls["cuLaunchKernel"] - before
+    return results, simulator.driver.calls["cuLaunchKernel"] - before
 
 
 def updates(sizes, device):
@@ -27,12 +27,12 @@ def updates(sizes, device):
     [([4, 1024, 1028, 8, 2052, 12] * 2, 2), ([4, 8, 7, 1025], 3), ([1 << 14, 20_000, 30_000], 3)],
     ids=["alike", "with and without vectors", "with scalars computed once"],
 )
-def test_an_optimiser_updates_all_parameters_together(stand_in, sizes, launches):
+def test_an_optimiser_updates_all_parameters_together(simulator, sizes, launches):
     """One of the launches counts the steps."""
     (found, optimizer), (wanted, reference) = updates(sizes, "cuda"), updates(sizes, "cpu")
     optimizer.step()
     step = anfold.jit(optimizer.step)
-    assert launches_of(stand_in, step)[1] == launches
+    assert launches_of(simulator, step)[1] == launches
     step()
     for _ in range(3):
         reference.step()
@@ -41,11 +41,11 @@ def test_an_optimiser_updates_all_parameters_together(stand_in, sizes, launches)
     assert (powers == {"scalars"}) == (sizes[0] > 4)
 
 
-def test_the_pass_can_be_switched_off_and_long_batches_are_cut(stand_in, monkeypatch):
+def test_the_pass_can_be_switched_off_and_long_batches_are_cut(simulator, monkeypatch):
     rows = [anfold.full((8 + 4 * n,), float(n), device="cuda") for n in range(5)]
 
     def count():
-        results, launches = launches_of(stand_in, anfold.jit(lambda: [row * 2 for row in rows]))
+        results, launches = launches_of(simulator, anfold.jit(lambda: [row * 2 for row in rows]))
         assert [result.tolist() for result in results] == [[2 * n] * (8 + 4 * n) for n in range(5)]
         return launches
 
@@ -56,14 +56,14 @@ def test_the_pass_can_be_switched_off_and_long_batches_are_cut(stand_in, monkeyp
     assert count() == 5
 
 
-def test_launches_that_depend_on_each_other_stay_apart(stand_in):
+def test_launches_that_depend_on_each_other_stay_apart(simulator):
     def chains(xs):
         for _ in range(3):
             xs = [(x @ x).tanh() for x in xs]
         return [x.sum(1) for x in xs]
 
     xs = [anfold.linspace(-1, 1, n * n).view(n, n) for n in (20, 24, 28)]
-    found, launches = launches_of(stand_in, anfold.jit(chains), [x.cuda() for x in xs])
+    found, launches = launches_of(simulator, anfold.jit(chains), [x.cuda() for x in xs])
     assert_close([x.cpu() for x in found], chains(xs), atol=1e-4, rtol=1e-4)
     assert launches == 3
 

@@ -14,7 +14,7 @@ def test_collectives_and_training(gpu, sharing):
     assert job.returncode == 0, job.stdout + job.stderr
 
 
-def test_faults_are_named_and_change_nothing(stand_in):
+def test_faults_are_named_and_change_nothing(simulator):
     job = launch(2, "on_gpu.py", "own", "stalls", "fails", "skips")
     causes = [
         "waited 2 s.*NCCL did not finish",

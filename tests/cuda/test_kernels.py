@@ -166,15 +166,15 @@ def test_products_at_any_strides():
     agree(products(sorted(FLOATS | INTEGERS - {dtypes.int16}, key=str)))
 
 
-def test_products_that_the_library_refuses(stand_in, monkeypatch):
-    monkeypatch.setattr(stand_in.blas, "refuses", ("DEFAULT", "BIAS"))
+def test_products_that_the_library_refuses(simulator, monkeypatch):
+    monkeypatch.setattr(simulator.blas, "refuses", ("DEFAULT", "BIAS"))
     monkeypatch.setattr("anfold._core.backends.cuda.passes.call_libraries.plan_product", blas.plan_product.__wrapped__)
     agree(products(sorted(FLOATS, key=str)))
-    assert not stand_in.blas.computed
+    assert not simulator.blas.computed
 
 
 @pytest.mark.parametrize("refused", [(), ("BIAS",)], ids=["epilogue", "refused"])
-def test_biases(stand_in, monkeypatch, refused):
+def test_biases(simulator, monkeypatch, refused):
     def layers(emit, x, weight, bias):
         biases = [
             bias.slice(0, 0, 5),
@@ -184,11 +184,11 @@ def test_biases(stand_in, monkeypatch, refused):
         ]
         return [emit(named("linear"), x, weight, each) for each in biases]
 
-    monkeypatch.setattr(stand_in.blas, "refuses", refused)
+    monkeypatch.setattr(simulator.blas, "refuses", refused)
     monkeypatch.setattr("anfold._core.backends.cuda.passes.call_libraries.plan_product", blas.plan_product.__wrapped__)
     shapes = [(2, 3, 7), (5, 7), (10,)]
     agree([(str(kind), layers, [normal(*shape, dtype=kind) for shape in shapes]) for kind in (float32, bfloat16)])
-    assert stand_in.blas.computed == ["COMPUTE_32F" + " BIAS" * (not refused)] * 8
+    assert simulator.blas.computed == ["COMPUTE_32F" + " BIAS" * (not refused)] * 8
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 100, 120])

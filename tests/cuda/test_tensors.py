@@ -59,7 +59,7 @@ def test_moving(gpu):
         host.to("cuda:1")
 
 
-def test_other_gpus_can_be_asked_about(stand_in):
+def test_other_gpus_can_be_asked_about(simulator):
     x, count = numbers(2), anfold.cuda.device_count()
     assert [bool(anfold.cuda.memory_allocated(index)) for index in range(count)] == [True, False, False, False]
     assert {anfold.cuda.get_device_capability(index) for index in range(count)} == {(9, 0)}
@@ -196,8 +196,8 @@ def test_a_failed_call_changes_no_argument_or_attribute(gpu):
         assert x.tolist() == [1] * 4 and held["x"] is x
 
 
-def test_a_step_is_replayed_as_one_graph(stand_in):
-    total, calls = anfold.zeros(8, device="cuda"), stand_in.driver.calls
+def test_a_step_is_replayed_as_one_graph(simulator):
+    total, calls = anfold.zeros(8, device="cuda"), simulator.driver.calls
     step = anfold.jit(lambda x: total.add_(x.softmax(0) * x.sum()) * 2)
     batches = [anfold.full((8,), float(value), device="cuda") for value in range(1, 8)]
     results = [step(batch) for batch in batches[:4]]
@@ -212,25 +212,25 @@ def test_a_step_is_replayed_as_one_graph(stand_in):
     assert "given.places" in anfold.explain(step).kernels[0].source
 
 
-def test_a_linear_layer_is_one_call_of_the_library(stand_in):
+def test_a_linear_layer_is_one_call_of_the_library(simulator):
     x, weight, bias = numbers(2, 3, 8), numbers(5, 8), numbers(6)[1:].clone()
-    stand_in.driver.calls.clear()
+    simulator.driver.calls.clear()
     y = F.linear(x, weight, bias)
-    assert stand_in.blas.computed == ["COMPUTE_32F BIAS"] and not stand_in.driver.calls["cuLaunchKernel"]
+    assert simulator.blas.computed == ["COMPUTE_32F BIAS"] and not simulator.driver.calls["cuLaunchKernel"]
     assert_close(y.cpu(), F.linear(x.cpu(), weight.cpu(), bias.cpu()))
 
 
-def test_the_profiler_times_kernels_with_events(stand_in):
+def test_the_profiler_times_kernels_with_events(simulator):
     step, x = anfold.jit(lambda x: (x.exp() @ x).tanh()), numbers(4, 4)
     wanted = [step(x).tolist() for _ in range(2)][1]
     with anfold.profiler.profile() as profiler:
         assert [step(x).tolist() for _ in range(3)] == [wanted] * 3
     rows = {row.key: (row.count, row.cpu_time) for row in profiler.key_averages()}
-    assert rows == {"exp": (3, 1000), "matrix_product": (3, 0), "tanh": (3, 1000)}  # by the stand-in's clock
-    assert stand_in.driver.calls["cuEventCreate"] == stand_in.driver.calls["cuEventDestroy"] == 12
+    assert rows == {"exp": (3, 1000), "matrix_product": (3, 0), "tanh": (3, 1000)}  # by the simulator's clock
+    assert simulator.driver.calls["cuEventCreate"] == simulator.driver.calls["cuEventDestroy"] == 12
 
 
-def test_a_scaled_step_never_waits_for_the_host(stand_in):
+def test_a_scaled_step_never_waits_for_the_host(simulator):
     weight, scaler = anfold.nn.Parameter(anfold.ones(4, 4, device="cuda")), anfold.GradScaler(init_scale=8)
     optimizer = anfold.optim.SGD([weight], lr=0.25)
 
@@ -244,7 +244,7 @@ def test_a_scaled_step_never_waits_for_the_host(stand_in):
 
     for value in (1.0, 1e9, 1.0):
         step(anfold.full((1, 4), value, device="cuda"))
-    assert not stand_in.driver.calls["cuStreamSynchronize"]
+    assert not simulator.driver.calls["cuStreamSynchronize"]
     assert (weight.tolist(), scaler.get_scale()) == ([[0.5] * 4] * 4, 4)
 
 
@@ -271,19 +271,19 @@ def test_threads_share_the_gpu(gpu):
     assert found == {1: {16}, 2: {32}, 3: {48}}
 
 
-def test_memory_is_counted_reused_and_given_back(stand_in, monkeypatch):
+def test_memory_is_counted_reused_and_given_back(simulator, monkeypatch):
     host = anfold.zeros(1 << 18)
     gc.collect()
     before = anfold.cuda.memory_allocated()
     x = host.cuda()
     assert anfold.cuda.memory_allocated() == anfold.memory_allocated("cuda") == before + (1 << 20)
     del x
-    stand_in.driver.calls.clear()
+    simulator.driver.calls.clear()
     host.cuda()
-    assert not stand_in.driver.calls["cuMemAlloc"] and anfold.cuda.max_memory_allocated() >= before + (1 << 20)
-    monkeypatch.setattr(stand_in.driver, "capacity", anfold.cuda.memory_reserved() + 4096)
+    assert not simulator.driver.calls["cuMemAlloc"] and anfold.cuda.max_memory_allocated() >= before + (1 << 20)
+    monkeypatch.setattr(simulator.driver, "capacity", anfold.cuda.memory_reserved() + 4096)
     host[1 << 16 :].cuda()
-    assert stand_in.driver.calls["cuMemFree"]
+    assert simulator.driver.calls["cuMemFree"]
     with pytest.raises(anfold.OutOfMemoryError, match="no room for 4,294,967,296 bytes"):
         anfold.zeros(1 << 30, device="cuda")
     assert host.cuda().shape == host.shape
@@ -363,14 +363,14 @@ def test_cudnn(gpu, name, jit):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_what_cudnn_refuses(stand_in, name, monkeypatch):
-    monkeypatch.setattr(stand_in.dnn, "refuses", True)
+def test_what_cudnn_refuses(simulator, name, monkeypatch):
+    monkeypatch.setattr(simulator.dnn, "refuses", True)
     monkeypatch.setattr(dnn, "plan", dnn.plan.__wrapped__)
     check_against_the_cpu(name, anfold.jit)
-    assert not stand_in.dnn.computed
+    assert not simulator.dnn.computed
 
 
-def test_tf32_is_off_until_it_is_allowed(stand_in):
+def test_tf32_is_off_until_it_is_allowed(simulator):
     x = numbers(1, 2, 2, 2)
     step = anfold.jit(lambda: (x @ x, F.conv2d(x, x)))
     step()
@@ -378,8 +378,8 @@ def test_tf32_is_off_until_it_is_allowed(stand_in):
     anfold.use_deterministic_algorithms(True)
     step()
     assert anfold.get_float32_matmul_precision() == "high"
-    assert stand_in.blas.computed == ["COMPUTE_32F", "COMPUTE_32F_FAST_TF32"]
-    (_, first), (_, second) = stand_in.dnn.computed
+    assert simulator.blas.computed == ["COMPUTE_32F", "COMPUTE_32F_FAST_TF32"]
+    (_, first), (_, second) = simulator.dnn.computed
     assert (first - second, second - first) == ({"TENSOR_CORE"}, {"NONDETERMINISTIC"})
 
 

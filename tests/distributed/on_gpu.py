@@ -1,6 +1,6 @@
 """Collectives and training with GPU tensors: `mpiexec -n 2 python on_gpu.py own|shared [FAULT]`.
 
-The ranks take a GPU each, or share the first. Without GPUs they use the stand-in, which any FAULT needs.
+The ranks take a GPU each, or share the first. Without GPUs they use the simulator, which any FAULT needs.
 """
 
 import copy
@@ -106,7 +106,7 @@ def main(sharing, *faults):
     fake = None
     if not driver.is_available():
         sys.path.append(str(Path(__file__).parents[1] / "cuda"))
-        fake = importlib.import_module("stand_in").install(pytest.MonkeyPatch())
+        fake = importlib.import_module("simulator").install(pytest.MonkeyPatch())
     dist.init_process_group("nccl", timeout=timedelta(minutes=3))
     rank, own = dist.get_rank(), sharing == "own"
     assert anfold.backends.cudnn.version() and not anfold.cuda.memory_allocated(0)  # which take no GPU

@@ -140,8 +140,8 @@ def test_an_update_is_fused_once_for_each_shape(monkeypatch):
 )
 def test_other_readers_leave_the_update_in_place(afterwards):
     kernels = report_on_averaged_step(afterwards).kernels
-    assert sum("follow" in kernel.ops for kernel in kernels) == 3
-    assert not any(kernel.name == "copy" or {"follow", "sum"} <= set(kernel.ops) for kernel in kernels)
+    assert sum("layout_like" in kernel.ops for kernel in kernels) == 3
+    assert not any(kernel.name == "copy" or {"layout_like", "sum"} <= set(kernel.ops) for kernel in kernels)
 
 
 @pytest.mark.parametrize("row", [(), (5,), (200,), (3, 5)], ids=str)

@@ -10,7 +10,7 @@ from anfold._core.ir.extents import Shape, known
 from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.composite import Composite
 from anfold._core.ops.composites.softmax import greatest
-from anfold._core.ops.primitives.arithmetic import Follow
+from anfold._core.ops.primitives.arithmetic import LayoutLike
 from anfold._core.ops.primitives.indexing import Update
 from anfold._core.ops.primitives.movement import Slice, pad
 
@@ -74,7 +74,7 @@ class Attention(Composite):
             results.append((weights @ block.value * share, top.broadcast(share.shape), share))
         out, top, share = (emit.concat(parts, last - 1) for parts in zip(*results))
         if out.shape == inputs[0].shape:  # heads that were split off by a transpose can then be joined for free
-            out = emit(Follow(), inputs[0], out)
+            out = emit(LayoutLike(), inputs[0], out)
         return out.cast(inputs[0].dtype), top, share
 
     def backward(self, use: Use) -> Gradients:

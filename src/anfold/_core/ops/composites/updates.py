@@ -8,7 +8,7 @@ from anfold._core.ir.emitter import Emitter, Term
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.types import Types
 from anfold._core.ops.composite import Composite
-from anfold._core.ops.primitives.arithmetic import Follow
+from anfold._core.ops.primitives.arithmetic import LayoutLike
 
 
 class OptimizerUpdate(Composite):
@@ -59,7 +59,7 @@ class Advance(Composite):
         grad, weight_decay, *settings = inputs[1 + len(given) :]
         parameter = inputs[0].widen()
         dtype = parameter.dtype
-        grad = emit(Follow(), inputs[0], grad).cast(dtype)
+        grad = emit(LayoutLike(), inputs[0], grad).cast(dtype)
         grad = -grad if update.maximize else grad
         if update.decays and update.decoupled:
             parameter = parameter * (1 - settings[0] * weight_decay).cast(dtype)

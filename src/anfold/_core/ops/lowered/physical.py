@@ -83,7 +83,7 @@ class Assemble(Physical):
         return (flat(inputs[0].dtype, sum(place.size for place in self.places)),)
 
 
-class Whole(Physical):
+class Opaque(Physical):
     """`op`, which runs as a routine of its own, on operands of these layouts. Its results are row-major."""
 
     op: Op

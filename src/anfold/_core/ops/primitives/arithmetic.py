@@ -24,7 +24,7 @@ class Copy(Unary):
         return dout
 
 
-class Follow(Elementwise):
+class LayoutLike(Elementwise):
     """The second operand, computed in the memory order of the first, so that what reads both can be one kernel."""
 
     def result_dtype(self, operands: Sequence[DType]) -> DType:

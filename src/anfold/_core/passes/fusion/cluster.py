@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from anfold._core.ir.graph import Graph, Node, Value
 from anfold._core.ops.lowered.physical import Fused, Loop
-from anfold._core.ops.primitives.arithmetic import Follow
+from anfold._core.ops.primitives.arithmetic import LayoutLike
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.ops.primitives.indexing import Gather, Scatter
 from anfold._core.ops.primitives.reductions import Reduction
@@ -276,7 +276,7 @@ def _is_awkward(node: Node) -> bool:
     loop = node.op
     if isinstance(loop, Fused):
         return _is_awkward(loop.body.nodes[-1])
-    if not isinstance(loop, Loop) or not isinstance(loop.op, Follow) or not loop.domain:
+    if not isinstance(loop, Loop) or not isinstance(loop.op, LayoutLike) or not loop.domain:
         return False
     return loop.views[1].strides[-1] not in (0, 1)
 

@@ -8,7 +8,7 @@ from anfold._core.ir.dtypes import DType, identity_of, widened
 from anfold._core.ir.extents import known
 from anfold._core.ir.graph import Graph, Node, Value
 from anfold._core.ir.layout import Ints, Layout, inverse_order
-from anfold._core.ops.lowered.physical import Assemble, Loop, Strided, Whole, flat
+from anfold._core.ops.lowered.physical import Assemble, Loop, Opaque, Strided, flat
 from anfold._core.ops.primitives.arithmetic import Copy
 from anfold._core.ops.primitives.contraction import Contract
 from anfold._core.ops.primitives.elementwise import Elementwise
@@ -76,7 +76,7 @@ class _Layouts:
             self.views.update(zip(node.outputs, placed))
             return
         if not isinstance(op, _HANDLED):
-            self.views.update(zip(node.outputs, self.whole(node, operands)))
+            self.views.update(zip(node.outputs, self.opaque(node, operands)))
             return
         if 0 in shape:
             result = placer.filled(dtype, shape, 0)
@@ -178,10 +178,10 @@ class _Layouts:
         if op.dense and first.is_whole and first.source.node and first.layout.is_row_major():
             self.moved[first.source] = View(result.source, places[0])
 
-    def whole(self, node: Node, operands: list[View]) -> list[View]:
+    def opaque(self, node: Node, operands: list[View]) -> list[View]:
         operands = [self.placer.row_major(x) for x in operands]
         types = tuple(value.type for value in node.outputs)
-        op = Whole(node.op, tuple(x.layout for x in operands), types)
+        op = Opaque(node.op, tuple(x.layout for x in operands), types)
         results = self.placer.emit(op, [x.source for x in operands])
         return [View(result, Layout.dense(known(type.shape))) for result, type in zip(results, types)]  # type: ignore[arg-type]
 

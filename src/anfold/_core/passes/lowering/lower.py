@@ -9,7 +9,7 @@ from anfold._core.ir.graph import Graph, Node, Value
 from anfold._core.ir.layout import Layout, coalesce, dense_strides
 from anfold._core.loops.kernels import FAR_STRIDE, Branch, Multiply, Pack, Sort
 from anfold._core.loops.launches import Allocation, Launch, Operand, Origin, Plan, Result
-from anfold._core.ops.lowered.physical import Assemble, Fused, Looped, Product, Strided, Whole
+from anfold._core.ops.lowered.physical import Assemble, Fused, Looped, Opaque, Product, Strided
 from anfold._core.ops.lowered.routines import Routine
 from anfold._core.ops.primitives.control import Cond, Host
 from anfold._core.ops.primitives.reductions import Argsort
@@ -37,8 +37,8 @@ def lower(graph: Graph, target: Target) -> Plan:
             lowering.fused(node, op)
         elif isinstance(op, Product):
             lowering.product(node, op)
-        elif isinstance(op, Whole):
-            lowering.whole(node, op)
+        elif isinstance(op, Opaque):
+            lowering.opaque(node, op)
         elif isinstance(op, Strided):
             results[node.output] = Result(lowering.allocation(node.inputs[0]), op.layout)
     inputs = [lowering.allocation(value) for value in graph.inputs]
@@ -140,7 +140,7 @@ class _Lowering:
             self.launches.append(launch)
         return self.panels[key], layout
 
-    def whole(self, node: Node, op: Whole) -> None:
+    def opaque(self, node: Node, op: Opaque) -> None:
         inner, origin = op.op, _origin(node, op.op.name)
         if isinstance(inner, Host) and inner.in_place:
             self.homes[node.output] = self.home(node.inputs[0])

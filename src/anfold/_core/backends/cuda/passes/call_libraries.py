@@ -17,7 +17,7 @@ from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.composites.attention import Attention, AttentionBackward
 from anfold._core.ops.composites.convolution import Convolution, ConvolutionInput, Convolving
-from anfold._core.ops.lowered.physical import Whole
+from anfold._core.ops.lowered.physical import Opaque
 from anfold._core.ops.lowered.routines import Routine
 from anfold._core.ops.primitives.arithmetic import Add, Cast, Mul
 from anfold._core.ops.primitives.contraction import Contract, Linear
@@ -163,7 +163,7 @@ class RoutinePlacer:
                 return [placer.filled(node.output.dtype, known(node.output.shape), 0)]
             return [self._product(placer, op if isinstance(op, Contract) else Contract(0, 1), operands, types)]
         if isinstance(op, Routine | Cond):
-            return _whole(placer, op, [self._ready(placer, x) for x in operands], types)
+            return _opaque(placer, op, [self._ready(placer, x) for x in operands], types)
         return None
 
     def _product(self, placer: Placer, op: Contract, operands: list[View], types: Types) -> View:
@@ -174,9 +174,9 @@ class RoutinePlacer:
         left = self._matrices(placer, left, (batch, left.layout.size // batch // depth, depth))
         right = self._matrices(placer, right, (batch, depth, right.layout.size // batch // depth))
         if bias and (call := plan_product(dtype, left.layout, right.layout, self._tf32, True)):
-            return _whole(placer, MatrixProduct(types, call), [left, right, self._ready(placer, bias[0])], types)[0]
+            return _opaque(placer, MatrixProduct(types, call), [left, right, self._ready(placer, bias[0])], types)[0]
         call = plan_product(dtype, left.layout, right.layout, self._tf32, False)
-        (product,) = _whole(placer, MatrixProduct(types, call), [left, right], types)
+        (product,) = _opaque(placer, MatrixProduct(types, call), [left, right], types)
         return placer.pointwise(Add(), dtype, product.layout.shape, [product, *bias]) if bias else product
 
     def _ready(self, placer: Placer, x: View) -> View:
@@ -195,6 +195,6 @@ class RoutinePlacer:
         return View(x.source, layout)
 
 
-def _whole(placer: Placer, op: Op, operands: Sequence[View], types: Types) -> list[View]:
-    results = placer.emit(Whole(op, tuple(x.layout for x in operands), types), [x.source for x in operands])
+def _opaque(placer: Placer, op: Op, operands: Sequence[View], types: Types) -> list[View]:
+    results = placer.emit(Opaque(op, tuple(x.layout for x in operands), types), [x.source for x in operands])
     return [View(result, Layout.dense(known(type.shape))) for result, type in zip(results, types)]  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""Holds the stand-ins to NVIDIA's own bindings, which convert their arguments before they look for a library."""
+"""Holds the simulators to NVIDIA's own bindings, which convert their arguments before they look for a library."""
 
 import functools
 import re

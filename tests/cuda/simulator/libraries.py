@@ -1,4 +1,4 @@
-"""Stand-ins for cuBLASLt and cuDNN, which compute what their manuals say with NumPy and PyTorch."""
+"""Simulators of cuBLASLt and cuDNN, which compute what their manuals say with NumPy and PyTorch."""
 
 import ctypes
 import enum
@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 from nvmath.bindings import cublasLt
 
-from stand_in.signatures import check_call
+from simulator.signatures import check_call
 
 WORKSPACE_BYTES = 1000
 ELEMENTS = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}  # by cudaDataType

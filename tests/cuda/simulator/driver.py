@@ -1,4 +1,4 @@
-"""Stands in for the CUDA driver: runs generated source on the CPU, and refuses what the driver's manual forbids."""
+"""Simulates the CUDA driver: runs generated source on the CPU, and refuses what the driver's manual forbids."""
 
 import bisect
 import collections
@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from cuda.bindings import driver as real
 
-from stand_in.signatures import check_call, documented_results
+from simulator.signatures import check_call, documented_results
 
 HERE = Path(__file__).parent
 STREAM, CONTEXT, MARGIN, POISON = 0x57, 0xC0, 256, 0x7B
@@ -32,7 +32,7 @@ class Driver:
         self.device = None
         self.in_flight = None  # says whether work that other processes take part in has ended, and ends it if it can
         self._current = threading.local()
-        self._folder = tempfile.TemporaryDirectory(prefix="anfold-stand-in-")
+        self._folder = tempfile.TemporaryDirectory(prefix="anfold-simulator-")
         self._threads = self._build((HERE / "threads.cpp").read_text(), ["-O1", f"-I{HERE}"], ctypes.RTLD_GLOBAL)
 
     def __getattr__(self, name):
@@ -96,7 +96,7 @@ class Driver:
         return real.CUdevice(ordinal)
 
     def _cuDeviceGetName(self, length, device):
-        return b"Stand-in".ljust(length, b"\0")
+        return b"Simulator".ljust(length, b"\0")
 
     def _cuDeviceGetPCIBusId(self, length, device):
         return f"0000:{int(device):02x}:00.0".encode().ljust(length, b"\0")

@@ -6,9 +6,9 @@ import sys
 from types import SimpleNamespace
 
 from anfold._core.backends.cuda import machine_code
-from stand_in import libraries
-from stand_in.driver import Driver
-from stand_in.nccl import Nccl
+from simulator import libraries
+from simulator.driver import Driver
+from simulator.nccl import Nccl
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Stands in for NCCL's non-blocking communicators. The ranks exchange files in a folder that the unique id names."""
+"""Simulates NCCL's non-blocking communicators. The ranks exchange files in a folder that the unique id names."""
 
 import atexit
 import collections
@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from nccl.bindings import nccl as real
 
-from stand_in.libraries import view
-from stand_in.signatures import check_call
+from simulator.libraries import view
+from simulator.signatures import check_call
 
 
 class Communicator:
@@ -42,7 +42,7 @@ class Nccl:
 
     def __getattr__(self, name):
         if not hasattr(type(self), "_" + name):
-            assert name.startswith("__") or isinstance(getattr(real, name), type), f"{name} has no stand-in"
+            assert name.startswith("__") or isinstance(getattr(real, name), type), f"{name} has no simulator"
             return getattr(real, name)
 
         def call(*arguments):
