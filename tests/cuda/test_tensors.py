@@ -125,6 +125,12 @@ def test_a_gradient_rule_branches(gpu, jit):
         assert found.is_cuda and found.tolist() == wanted
 
 
+def test_a_report_counts_the_arithmetic_of_library_calls(gpu):
+    step = anfold.jit(lambda a, b, x, w: (a @ b, F.conv2d(x, w)))
+    step(numbers(8, 16), numbers(16, 24), numbers(2, 8, 6, 6), numbers(16, 8, 3, 3))
+    assert sum(kernel.flops for kernel in anfold.explain(step).kernels) == 2 * (8 * 16 * 24 + 2 * 16 * 4 * 4 * 72)
+
+
 def test_random_numbers(gpu):
     def draws(wrap):
         anfold.manual_seed(3)

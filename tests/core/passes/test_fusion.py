@@ -305,6 +305,23 @@ def test_a_new_size_compiles_no_kernel():
     assert [after[count] - before[count] for count in ("traces", "kernels_compiled", "kernels_loaded")] == [3, 0, 0]
 
 
+def test_a_kernels_report_counts_its_arithmetic():
+    def flops(*program):
+        return [kernel.flops for kernel in compiled(*program).kernels]
+
+    assert flops(lambda fw, x, w: (x @ w).tanh(), (7, 30), (30, 50)) == [7 * 50 * (2 * 30 + 1)]
+    assert flops(lambda fw, x: (x * x).sum(1).sqrt(), (9, 20)) == [9 * (2 * 20 + 1)]
+    assert flops(lambda fw, x: x.t().contiguous().flatten(), (9, 20)) == [0]
+
+
+def test_a_kernels_report_counts_its_tasks(monkeypatch):
+    def tasks(threads, *shape):
+        monkeypatch.setattr(settings, "threads", threads)
+        return compiled(lambda fw, x: x.exp(), shape).kernels[0].tasks
+
+    assert tasks(1, 500, 500) == tasks(2, 5, 5) == 1 < tasks(2, 500, 500)
+
+
 def test_explain_gives_the_code_and_the_reason_for_a_new_trace():
     jitted = anfold.jit(lambda x: x.sqrt())
     with pytest.raises(RuntimeError, match="has not run yet"):

@@ -1,11 +1,13 @@
 """Describes a compiled program: its kernels, its memory, and why it is not fused further."""
 
 import collections
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from anfold._core.loops.kernels import Multiply, Nest, Pack
-from anfold._core.loops.launches import Launch, Plan
+from anfold._core.loops.kernels import Multiply, Nest, Pack, Varies, variation
+from anfold._core.loops.launches import OWNERS, Band, Launch, Plan
+from anfold._core.ops.lowered.routines import Routine
 from anfold._core.ops.primitives.control import Host
 from anfold._core.passes.fusion.protect import PROTECTIVE_COPY
 from anfold._core.passes.layout.placement import reach
@@ -20,6 +22,8 @@ class KernelReport:
     ops: tuple[str, ...]
     lines: tuple[str, ...]  # of the user's program, as file:line
     bytes: int  # read and written, not counting what stays in a thread's own scratch memory
+    flops: int  # floating-point operations; a multiply-add counts two, and a function such as `exp` one
+    tasks: int  # the pieces that a CPU's threads can run at once
     _launches: Sequence[Launch] = field(repr=False)
     _program: Program = field(repr=False)
 
@@ -43,8 +47,8 @@ class Report:
             f"{self.arena_bytes:,} bytes of scratch memory"
         ]
         for number, kernel in enumerate(self.kernels):
-            counts = collections.Counter(kernel.ops)
-            lines.append(f"{number:4}  {kernel.name}  ({kernel.bytes:,} bytes)")
+            counts, tasks = collections.Counter(kernel.ops), f"{kernel.tasks} task{'s' * (kernel.tasks != 1)}"
+            lines.append(f"{number:4}  {kernel.name}  ({kernel.bytes:,} bytes, {kernel.flops:,} flops, {tasks})")
             lines.append("      ops: " + ", ".join(op if n == 1 else f"{op} x{n}" for op, n in counts.items()))
             lines += [f"      from: {', '.join(kernel.lines)}"] if kernel.lines else []
         for title, notes in self._notes.items():
@@ -54,9 +58,10 @@ class Report:
 
 def report_on(program: Program, retraces: Iterable[str]) -> Report:
     plan = program.plan
+    bands = {launch: band for band in plan.bands for launch in band.launches}
     refusals = [f"{a} into {b}{f' at {line}' if line else ''}: {reason}" for a, b, line, reason in program.refusals]
     return Report(
-        [_describe(program, launches) for launches in group_launches(plan)],
+        [_describe(program, launches, bands[launches[-1]]) for launches in group_launches(plan)],
         sum(launch.origin.name == PROTECTIVE_COPY for launch in plan.launches),
         sum(isinstance(launch.kernel, Host) and launch.kernel.communicates for launch in plan.launches),
         plan.arena_bytes,
@@ -65,7 +70,10 @@ def report_on(program: Program, retraces: Iterable[str]) -> Report:
 
 
 def group_launches(plan: Plan) -> list[list[Launch]]:
-    """The launches in order. A product is grouped with its packing and epilogue, and a gather with its index check."""
+    """The launches in order. A product is grouped with its packing and epilogue, and a gather with its index check.
+
+    A scatter is grouped with the launch that finds the owner of each update.
+    """
     groups: list[list[Launch]] = []
     packs = {}
     for band in plan.bands:
@@ -73,8 +81,10 @@ def group_launches(plan: Plan) -> list[list[Launch]]:
         previous = None
         for launch in band.launches:
             read = [operand.allocation for operand in launch.operands if not operand.writes]
-            if isinstance(launch.kernel, Pack):
+            if _prepares(launch):
                 packs[launch.operands[-1].allocation] = launch
+            elif isinstance(launch.kernel, Nest) and launch.kernel.filtered is not None:
+                groups.append([packs.pop(read[-1]), launch])
             elif isinstance(launch.kernel, Multiply):
                 groups.append([*[packs.pop(allocation) for allocation in read if allocation in packs], launch])
                 products[launch.operands[-1].allocation] = groups[-1]
@@ -90,15 +100,20 @@ def group_launches(plan: Plan) -> list[list[Launch]]:
     return groups
 
 
+def _prepares(launch: Launch) -> bool:
+    """Whether `launch` only readies an operand for another, and does none of the user's ops."""
+    return isinstance(launch.kernel, Pack) or launch.origin.name == OWNERS
+
+
 def _gathers(launch: Launch) -> bool:
     return any(operand.pitch is not None for operand in launch.operands)
 
 
 def kernel_name(launches: Sequence[Launch]) -> str:
-    return "_".join(launch.origin.name for launch in launches if not isinstance(launch.kernel, Pack))
+    return "_".join(launch.origin.name for launch in launches if not _prepares(launch))
 
 
-def _describe(program: Program, launches: Sequence[Launch]) -> KernelReport:
+def _describe(program: Program, launches: Sequence[Launch], band: Band) -> KernelReport:
     moved = {
         (operand.allocation, operand.writes): operand.allocation.dtype.itemsize
         * min(operand.allocation.size, reach(operand.layout) if operand.pitch is None else operand.layout.size)
@@ -108,9 +123,29 @@ def _describe(program: Program, launches: Sequence[Launch]) -> KernelReport:
     }
     return KernelReport(
         kernel_name(launches),
-        tuple(op for launch in launches if not isinstance(launch.kernel, Pack) for op in launch.origin.ops),
+        tuple(op for launch in launches if not _prepares(launch) for op in launch.origin.ops),
         tuple({str(line): None for launch in launches for line in launch.origin.lines}),
         sum(moved.values()),
+        sum(map(_flops, launches)),
+        band.tasks if band.threads > 1 else 1,
         launches,
         program,
     )
+
+
+def _flops(launch: Launch) -> int:
+    """A conditional counts as its costlier side, and a loop as all of its steps."""
+    kernel, shape = launch.kernel, launch.shape
+    if isinstance(kernel, Multiply):
+        return 2 * math.prod(shape)
+    if isinstance(kernel, Routine):
+        return kernel.flops
+    if not isinstance(kernel, Nest):
+        return math.prod(shape) * max((sum(map(_flops, plan.launches)) for plan in launch.branches), default=0)
+    rows = launch.rows if kernel.filtered is None else launch.rows // shape[kernel.outer - 1]  # shares repeat no step
+    steps = {Varies.OUTER: rows, Varies.INNER: math.prod(shape[kernel.outer : -1]), Varies.LANE: shape[-1]}
+    total = 0
+    for (action, dtype, _, function, _), varies in zip(kernel.body, variation(kernel)):
+        if dtype.is_floating_point and function not in ("", "cast", "select"):
+            total += math.prod(count for loop, count in steps.items() if loop & varies or action != "apply")
+    return total

@@ -9,6 +9,7 @@ from anfold._core.loops.scalars import Statement
 
 LEAST_LANES = 8  # that a backend gives a vector
 LONG_ROW = 1024  # vectors of that many lanes; see `Nest.long`
+FILTER_STEPS = 64  # whose bytes a filtered loop reads at once, so it may read this many past their end
 FAR_STRIDE = 1024  # bytes; a product's operand whose steps are this far apart would evict itself, so it is packed
 
 
@@ -46,6 +47,8 @@ class Nest:
     long: bool  # a row has over LONG_ROW vectors: sums are kept in float64, and no value is kept between passes
     accesses: tuple[Access, ...]
     body: tuple[Statement, ...]
+    # If set, this inner loop takes only the steps at which the last access, a byte, is the step of the last outer loop.
+    filtered: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,7 @@ from anfold._core.loops.scalars import Check
 from anfold._core.support.errors import Source
 
 PAUSE_COST = 400_000_000  # cycles between two chances for Ctrl-C: about a tenth of a second of one core
+OWNERS = "owners"  # names the launch that finds which share of a scatter takes each update
 
 
 @dataclass(eq=False, slots=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from anfold._core.backends.cpu.passes.bands import form_bands
 from anfold._core.backends.cpu.passes.loops import hoist_invariants, keep_loops, plan_loops
+from anfold._core.backends.cpu.passes.share_scatters import share_scatters
 from anfold._core.backends.cpu.program import CpuProgram
 from anfold._core.backends.cpu.target import host
 from anfold._core.ir.graph import Graph
@@ -39,6 +40,7 @@ PASSES = (
     required("plan_loops", plan_loops),
     switched("hoist_invariants", lambda plan, request, on: hoist_invariants(plan, request.invariant if on else ())),
     switched("update_in_place", lambda plan, request, on: donate(plan, shared.donated_homes(plan, request), on)),
+    optional(share_scatters),
     switched("bands", lambda plan, _, on: form_bands(plan, on)),
     shared.PLAN_MEMORY,
 )

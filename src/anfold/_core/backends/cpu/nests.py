@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from anfold._core.backends.cpu import elements, lanes, vector_math
 from anfold._core.backends.cpu.arguments import FAILED_CHECK, FAILED_VALUE, OFFSET, PITCH, SCRATCH_BYTES, Arguments
 from anfold._core.backends.cpu.builder import F64, I8, I32, I64, Module, Register, Type, Variable
+from anfold._core.backends.cpu.filters import filtered_loop
 from anfold._core.backends.cpu.lanes import Lanes, Place
 from anfold._core.backends.cpu.target import CACHE_LINE, Processor
 from anfold._core.ir.dtypes import float64, identity_of
@@ -68,6 +69,7 @@ class _Generator:
         self.strides = [[self.arguments.stride(axis, access) for access in accesses] for axis in range(rank)]
         self.extents = [self.arguments.extent(axis) for axis in range(rank - 1)]
         self.pitches = [self.arguments.field(access, PITCH) for access in accesses]
+        self.row_index = self.function.word(0)  # along the last outer loop
         self.accumulators: dict[int, Variable] = {}
         self.kept: dict[int, Register] = {}  # the row buffers of values from earlier passes
         self.row_bytes = LONG_ROW * self.width * 8 + CACHE_LINE  # of each; the extra line spreads them over a cache
@@ -101,29 +103,37 @@ class _Generator:
                 for axis in reversed(range(last)):
                     offsets = self.moved(offsets, axis, run % self.extents[axis] if axis else run, Varies.OUTER)
                     run = run // self.extents[axis]
-            index = stack.enter_context(self.function.loop(first, end, at_least_once=True))
+            index = self.row_index = stack.enter_context(self.function.loop(first, end, at_least_once=True))
             yield scope.inside(Varies.OUTER, self.moved(offsets, last, index, Varies.OUTER))
 
     @contextlib.contextmanager
     def inner_loops(self, scope: _Scope) -> Iterator[_Scope]:
-        offsets = scope.offsets
+        offsets, first, filtered = scope.offsets, self.nest.outer, self.nest.filtered
+        leading = first + (filtered or 0)  # the axis along which to prefetch
         with contextlib.ExitStack() as stack:
-            first, indices = self.nest.outer, []
+            ahead = None
             for axis in range(first, first + self.nest.inner):
-                indices.append(stack.enter_context(self.function.loop(0, self.extents[axis], at_least_once=True)))
-                offsets = self.moved(offsets, axis, indices[-1], Varies.INNER)
-            if self.nest.schedule is Schedule.MAP and indices:
-                ahead = (self.extents[first] - 1 - indices[0]).at_most(PREFETCH_DISTANCE)
-                self.prefetch_rows(scope.inside(Varies.INNER, self.moved(offsets, first, ahead, Varies.INNER)))
+                if filtered is not None and axis == leading:
+                    owners, scratch = self.starts[-1].at(I8, offsets[-1]), self.arguments.scratch
+                    steps = filtered_loop(owners, self.row_index, self.extents[axis], scratch, PREFETCH_DISTANCE)
+                    index, ahead = stack.enter_context(steps)
+                else:
+                    index = stack.enter_context(self.function.loop(0, self.extents[axis], at_least_once=True))
+                    if self.nest.schedule is Schedule.MAP and axis == leading:
+                        ahead = (self.extents[axis] - 1 - index).at_most(PREFETCH_DISTANCE)
+                offsets = self.moved(offsets, axis, index, Varies.INNER)
+            if ahead:
+                self.prefetch_rows(scope.inside(Varies.INNER, self.moved(offsets, leading, ahead, Varies.INNER)))
             yield scope.inside(Varies.INNER, offsets)
 
     def prefetch_rows(self, later: _Scope) -> None:
-        """Ask for the rows that a later step will reach through indices in memory, which no processor can foresee."""
+        """Ask for the rows that a later step will reach by an index or past a filter, which no processor foresees."""
         first, end = self.arguments.column, self.arguments.column_end
         for number, (_, dtype, operands, _, access) in enumerate(self.body):
-            if self.is_row_by_index(number):
-                element = elements.memory_type(dtype)
-                offset = later.offsets[access] + self.value(later, operands[-1]) * self.pitches[access]
+            if self.is_row_by_index(number) or self.is_filtered_row(number):
+                element, offset = elements.memory_type(dtype), later.offsets[access]
+                if self.is_row_by_index(number):
+                    offset += self.value(later, operands[-1]) * self.pitches[access]
                 row = self.starts[access].at(element, offset)
                 with self.function.loop(first, end, CACHE_LINE // dtype.itemsize, at_least_once=True) as column:
                     row.at(element, column).prefetch()
@@ -134,6 +144,12 @@ class _Generator:
             return False
         index = self.body[operands[-1]]
         return index.action == "load" and not index.operands and not self.varies[operands[-1]] & Varies.LANE
+
+    def is_filtered_row(self, number: int) -> bool:
+        action, _, operands, _, access = self.body[number]
+        if self.nest.filtered is None or len(operands) != {"load": 0, "store": 1}.get(action):
+            return False
+        return self.nest.accesses[access].contiguous and bool(self.varies[number] & Varies.INNER)
 
     def lane_loop(self, scope: _Scope, body: Callable[[_Scope], None]) -> None:
         first, end, width = self.arguments.column, self.arguments.column_end, self.width

@@ -12,6 +12,7 @@ class Routine(Physical):
 
     results: Types
     call: Any = None
+    flops: int = 0  # for reports
 
     def infer(self, inputs: Types, sizes: Shape) -> Types:
         return self.results

@@ -72,14 +72,19 @@ def call_libraries(graph: Graph, flags: GpuFlags) -> Graph:
 
 
 def _call(
-    method: str, operands: Sequence[tuple[Term, Ints]], results: Sequence[_Tensor], flags: GpuFlags, **options: object
+    method: str,
+    operands: Sequence[tuple[Term, Ints]],
+    results: Sequence[_Tensor],
+    flops: int,
+    flags: GpuFlags,
+    **options: object,
 ) -> list[Term] | None:
     given = tuple(_Tensor(x.type, order).described() for x, order in operands)
     request = dnn.Request(method, given, tuple(result.described() for result in results), tuple(options.items()))
     call = dnn.plan(request, flags.convolution_tf32, flags.deterministic or flags.cudnn_deterministic)
     if call is None:
         return None
-    op = Cudnn(tuple(result.stored() for result in results), call)
+    op = Cudnn(tuple(result.stored() for result in results), call, flops)
     terms = operands[0][0].emit.apply(op, [x.permute(order) for x, order in operands])
     return [term.permute(inverse_order(result.order)) for term, result in zip(terms, results)]
 
@@ -98,7 +103,8 @@ def _convolve(op: Convolving, inputs: Sequence[Term], result: TensorType, flags:
         return None
     order = (0, *range(2, rank), 1)
     steps = dict(pre_padding=before, post_padding=after, stride=sliding.stride, dilation=sliding.dilation)
-    found = _call(method, [(first, order), (second, order)], [_Tensor(result, order)], flags, **steps)
+    flops = 2 * out.size * math.prod(known(weight.shape[1:]))
+    found = _call(method, [(first, order), (second, order)], [_Tensor(result, order)], flops, flags, **steps)
     return [found[0] + bias[0].unsqueeze(*range(1, rank - 1))] if found and bias else found
 
 
@@ -121,7 +127,8 @@ def _attend(op: Attention, inputs: Sequence[Term], results: Types, flags: GpuFla
     query, key, value, scale = inputs
     operands = [(x, TOKENS_FIRST) for x in (_scaled(query, scale), key, value)]
     wanted = [_Tensor(results[0], TOKENS_FIRST), _Tensor(results[1], (0, 1, 2, 3))]
-    found = _call("sdpa", operands, wanted, flags, generate_stats=True, **_attention_options(op.causal, scale))
+    flops = 2 * (query.type.size + results[0].size) * known(key.shape)[2]
+    found = _call("sdpa", operands, wanted, flops, flags, generate_stats=True, **_attention_options(op.causal, scale))
     return found and [*found, query.emit.full(results[2], 1)]
 
 
@@ -134,7 +141,8 @@ def _attend_backward(
     operands = [(x, TOKENS_FIRST) for x in (_scaled(query, scale), key, value, out, dout)]
     options = _attention_options(op.causal, scale) | dict(use_deterministic_algorithm=flags.deterministic)
     wanted = [_Tensor(result, TOKENS_FIRST) for result in results]
-    found = _call("sdpa_backward", [*operands, (top - share.log(), (0, 1, 2, 3))], wanted, flags, **options)
+    flops = 2 * (3 * query.type.size + 2 * out.type.size) * known(key.shape)[2]
+    found = _call("sdpa_backward", [*operands, (top - share.log(), (0, 1, 2, 3))], wanted, flops, flags, **options)
     return found and [_scaled(found[0], scale), *found[1:]]
 
 
@@ -173,10 +181,12 @@ class RoutinePlacer:
         depth = math.prod(right.layout.shape[op.batch : op.batch + op.depth])
         left = self._matrices(placer, left, (batch, left.layout.size // batch // depth, depth))
         right = self._matrices(placer, right, (batch, depth, right.layout.size // batch // depth))
+        flops = 2 * depth * types[0].size
         if bias and (call := plan_product(dtype, left.layout, right.layout, self._tf32, True)):
-            return _opaque(placer, MatrixProduct(types, call), [left, right, self._ready(placer, bias[0])], types)[0]
+            operands = [left, right, self._ready(placer, bias[0])]
+            return _opaque(placer, MatrixProduct(types, call, flops), operands, types)[0]
         call = plan_product(dtype, left.layout, right.layout, self._tf32, False)
-        (product,) = _opaque(placer, MatrixProduct(types, call), [left, right], types)
+        (product,) = _opaque(placer, MatrixProduct(types, call, flops), [left, right], types)
         return placer.pointwise(Add(), dtype, product.layout.shape, [product, *bias]) if bias else product
 
     def _ready(self, placer: Placer, x: View) -> View:
