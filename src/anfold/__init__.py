@@ -5,7 +5,8 @@
 from math import e, inf, nan, pi
 
 from anfold import (
-    amp, autograd, backends, cuda, distributed, linalg, nn, optim, profiler, random, special, testing, utils,
+    amp, autograd, backends, cuda, distributed, linalg, nn, optim, profiler, random, return_types, special, testing,
+    utils,
 )
 from anfold._core.functions.api import (
     BFloat16Tensor, BoolTensor, ByteTensor, CharTensor, DoubleTensor, FloatTensor, Generator, HalfTensor, IntTensor,
@@ -50,6 +51,7 @@ from anfold._core.tracing.api import (
     set_grad_enabled, stats, value_and_grad,
 )
 from anfold._core.tracing.explaining import explain
+from anfold._naming import name_publicly as _name_publicly
 from anfold.amp import GradScaler, autocast
 from anfold.amp._autocast import get_autocast_dtype, is_autocast_enabled
 from anfold.cuda import OutOfMemoryError
@@ -93,7 +95,7 @@ __all__ = [
     "normal", "not_equal", "numel", "ones", "ones_like", "optim", "outer", "permute", "pi", "positive", "pow",
     "preserve_format", "prod", "profiler", "promote_types", "quantile", "rad2deg", "rand", "rand_like", "randint",
     "randint_like", "randn", "randn_like", "random", "randperm", "ravel", "reciprocal", "relu", "relu_", "remainder",
-    "renorm", "repeat_interleave", "reshape", "result_type", "rnn_relu", "rnn_tanh",
+    "renorm", "repeat_interleave", "reshape", "result_type", "return_types", "rnn_relu", "rnn_tanh",
     "roll", "rot90", "round", "row_stack", "rsqrt", "rsub",
     "save", "scalar_tensor", "scatter", "scatter_add", "scatter_reduce", "searchsorted", "seed", "select",
     "select_scatter", "set_default_device", "set_default_dtype", "set_float32_matmul_precision", "set_grad_enabled",
@@ -106,3 +108,5 @@ __all__ = [
     "use_deterministic_algorithms", "utils", "value_and_grad", "var", "var_mean", "vdot", "vsplit", "vstack", "where",
     "xlogy", "zeros", "zeros_like",
 ]
+
+_name_publicly()

@@ -1,5 +1,5 @@
 """Data loading and activation checkpointing."""
 
-from anfold.utils import checkpoint, data
+from anfold.utils import checkpoint, data, hooks
 
-__all__ = ["checkpoint", "data"]
+__all__ = ["checkpoint", "data", "hooks"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,8 +12,8 @@ from anfold._core.functions.exchange import values_of
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.layout import Ints, Layout
 from anfold._core.runtime.arrays import copy_from_numpy
-from anfold._core.runtime.device import CUDA
 from anfold._core.support.errors import error
+from anfold._core.tensor.devices import resolve_device
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.storage import Storage
 
@@ -47,26 +46,27 @@ def deep_copy(x: T, memo: dict[int, Any]) -> T:
     return twin
 
 
-def rebuild(cls: type[T], dtype: DType, shape: Ints, elements: bytes, requires_grad: bool) -> T:
-    """What a pickle calls. Its name and arguments must stay as they are."""
-    return cls._wrap(copy_from_numpy(np.frombuffer(elements, dtype.numpy).reshape(shape))).requires_grad_(requires_grad)
+def rebuild_tensor(
+    cls: type[T],
+    dtype: DType,
+    shape: Ints,
+    elements: bytes,
+    requires_grad: bool,
+    device: str = "cpu",
+    order: Ints | None = None,
+) -> T:
+    """What a pickle calls to make a tensor of the class `cls`, from the bytes of its `elements` in row-major order.
 
-
-def rebuild_on_gpu(cls: type[T], dtype: DType, shape: Ints, elements: bytes, requires_grad: bool) -> T:
-    """As `rebuild`, and as lasting."""
-    return cls._alias(rebuild(cls, dtype, shape, elements, False)._placed(CUDA)).requires_grad_(requires_grad)
-
-
-def rebuild_in_order(order: Ints, build: Callable[..., T], *arguments: Any) -> T:
-    """What `build` gives, with its strides in that order. As lasting as `rebuild`."""
-    tensor = build(*arguments)
-    tensor._layout = Layout.dense(tensor._shape, order)
-    return tensor
+    `order` lists the axes from the greatest stride to the least, unless the strides are row-major.
+    """
+    stored = Tensor._wrap(copy_from_numpy(np.frombuffer(elements, dtype.numpy).reshape(shape)))
+    tensor = cls._alias(stored._placed(resolve_device(device)))
+    tensor._layout = None if order is None else Layout.dense(shape, order)
+    return tensor.requires_grad_(requires_grad)
 
 
 def reduce(x: Tensor) -> tuple[Any, ...]:
-    arguments = type(x), x._dtype, x._shape, values_of(x, "pickle").tobytes(), x.requires_grad
-    build, order = rebuild_on_gpu if x._device is CUDA else rebuild, tuple(x._logical_layout().order())
-    if Layout.dense(x._shape, order).is_row_major():
-        return build, arguments, user_attributes(x) or None
-    return rebuild_in_order, (order, build, *arguments), user_attributes(x) or None
+    order = tuple(x._logical_layout().order())
+    contents = type(x), x._dtype, x._shape, values_of(x, "pickle").tobytes(), x.requires_grad
+    placement = x._device.name, None if Layout.dense(x._shape, order).is_row_major() else order
+    return rebuild_tensor, contents + placement, user_attributes(x) or None

@@ -32,11 +32,15 @@ __all__ = [
 
 
 class ValuesAndIndices(NamedTuple):
+    """The elements that a function such as `max` or `sort` picked along an axis, and their indices along it."""
+
     values: Tensor
     indices: Tensor
 
 
 class Extremes(NamedTuple):
+    """The least and the greatest elements, from `aminmax`."""
+
     min: Tensor
     max: Tensor
 

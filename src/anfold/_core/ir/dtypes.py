@@ -37,8 +37,8 @@ class DType:
     def __repr__(self) -> str:
         return f"anfold.{self.name}"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dtype_named, (self.name,)
+    def __reduce__(self) -> str:
+        return self.name  # pickled as the global of that name, such as `anfold.float32`
 
 
 bool_ = DType("bool", Kind.BOOL, np.bool_)
@@ -63,6 +63,7 @@ BY_NUMPY = {dtype.numpy: dtype for dtype in ALL}
 
 
 def dtype_named(name: str) -> DType:
+    """Pickles from version 0.1.0 call this, so it must keep its name and module."""
     return next(dtype for dtype in ALL if dtype.name == name)
 
 

@@ -18,6 +18,8 @@ Gradients: TypeAlias = tuple[Tensor | None, ...]
 
 
 class _Hook(NamedTuple):
+    """A function that is registered on a module, the stage at which it runs, and the options that it was given."""
+
     stage: Stage
     function: Callable[..., Any]
     with_kwargs: bool = False
