@@ -9,9 +9,10 @@ CHOSEN = """
     nn.functional.interpolate.bilinear nn.functional.pad.reflect nonzero norm quantile repeat_interleave roll
     scatter_reduce.amax scatter_reduce.mean sort std topk unique
 """.split()  # noqa: SIM905
+EAGER_ONLY = {"index_put", "nonzero", "unique"}  # some of the samples tried here read a tensor's value
 
 
 @pytest.mark.parametrize("name", CHOSEN)
 def test_operator(name):
     verdict = samples.judge(OPERATORS[name], count=12, every=6)
-    assert verdict.word in ("right", "eager only"), verdict.detail
+    assert verdict.word == ("eager only" if name in EAGER_ONLY else "right"), verdict.detail
