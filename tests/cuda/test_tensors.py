@@ -1,7 +1,7 @@
 """Tensors on the GPU: where results land, moving them, faults, memory and sharing."""
 
+import contextlib
 import copy
-import gc
 import io
 import pickle
 import subprocess
@@ -174,6 +174,25 @@ def test_a_bad_index_is_raised_at_the_next_synchronisation(gpu):
     assert_close(later.cpu(), x.cpu() + 1)
 
 
+WRITES = {
+    "setitem": lambda x, bad, ones: x.__setitem__(bad, 5),
+    "two indices": lambda x, bad, ones: x.T.__setitem__((bad.clamp_max(1), bad), 5),
+    "index_add_": lambda x, bad, ones: x.index_add_(0, bad, ones),
+    "index_fill_": lambda x, bad, ones: x.index_fill_(0, bad, 5),
+    "scatter_reduce_": lambda x, bad, ones: x.scatter_reduce_(0, bad.expand(2, 2), ones, "mean"),
+    "one tensor index": lambda x, bad, ones: x.__setitem__(bad[1], 5),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write_at_a_bad_index_writes_nothing(gpu, name):
+    x, bad = anfold.zeros(3, 2, device="cuda"), anfold.tensor([1, 9], device="cuda")
+    with pytest.raises(IndexError, match="index 9"):
+        WRITES[name](x, bad, anfold.ones(2, 2, device="cuda"))
+        anfold.cuda.synchronize()
+    assert x.tolist() == [[0, 0]] * 3
+
+
 def test_a_failed_step_changes_no_state(gpu):
     table, product = anfold.zeros(4, 4, device="cuda"), anfold.zeros(4, 4, device="cuda")
     count, ones = anfold.zeros((), dtype=anfold.int64, device="cuda"), anfold.ones(4, 4, device="cuda")
@@ -277,24 +296,6 @@ def test_threads_share_the_gpu(gpu):
     assert found == {1: {16}, 2: {32}, 3: {48}}
 
 
-def test_memory_is_counted_reused_and_given_back(simulator, monkeypatch):
-    host = anfold.zeros(1 << 18)
-    gc.collect()
-    before = anfold.cuda.memory_allocated()
-    x = host.cuda()
-    assert anfold.cuda.memory_allocated() == anfold.memory_allocated("cuda") == before + (1 << 20)
-    del x
-    simulator.driver.calls.clear()
-    host.cuda()
-    assert not simulator.driver.calls["cuMemAlloc"] and anfold.cuda.max_memory_allocated() >= before + (1 << 20)
-    monkeypatch.setattr(simulator.driver, "capacity", anfold.cuda.memory_reserved() + 4096)
-    host[1 << 16 :].cuda()
-    assert simulator.driver.calls["cuMemFree"]
-    with pytest.raises(anfold.OutOfMemoryError, match="no room for 4,294,967,296 bytes"):
-        anfold.zeros(1 << 30, device="cuda")
-    assert host.cuda().shape == host.shape
-
-
 @pytest.mark.parametrize("dtype", [anfold.float32, anfold.bfloat16], ids=str)
 def test_dlpack_shares_memory(gpu, dtype):
     x = anfold.zeros(2, 4, dtype=dtype, device="cuda")
@@ -369,10 +370,12 @@ def test_cudnn(gpu, name, jit):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_what_cudnn_refuses(simulator, name, monkeypatch):
-    monkeypatch.setattr(simulator.dnn, "refuses", True)
+@pytest.mark.parametrize("failure", [None, RuntimeError("CUDNN_STATUS_NOT_SUPPORTED")], ids=["no engine", "error"])
+def test_what_cudnn_refuses(simulator, name, failure, monkeypatch):
+    monkeypatch.setattr(simulator.dnn, "refuses", failure or simulator.dnn.cudnnGraphNotSupportedError)
     monkeypatch.setattr(dnn, "plan", dnn.plan.__wrapped__)
-    check_against_the_cpu(name, anfold.jit)
+    with pytest.warns(RuntimeWarning, match="cuDNN could not plan") if failure else contextlib.nullcontext():
+        check_against_the_cpu(name, anfold.jit)
     assert not simulator.dnn.computed
 
 

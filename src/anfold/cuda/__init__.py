@@ -94,7 +94,7 @@ def reset_peak_memory_stats(device: DeviceLike | None = None) -> None:
 
 def memory_reserved(device: DeviceLike | None = None) -> int:
     """The bytes taken from the driver: for tensors, for the scratch memory of programs, and kept for reuse."""
-    return pool.held_bytes * _is_own(device)
+    return pool.held_bytes() if _is_own(device) and is_initialized() else 0
 
 
 def mem_get_info(device: DeviceLike | None = None) -> tuple[int, int]:

@@ -5,9 +5,9 @@ import importlib
 import sys
 from types import SimpleNamespace
 
-from anfold._core.backends.cuda import machine_code
+from anfold._core.backends.cuda import machine_code, nvml
 from simulator import libraries
-from simulator.driver import Driver
+from simulator.driver import Driver, Nvml
 from simulator.nccl import Nccl
 
 
@@ -30,5 +30,6 @@ def install(patch):
     }
     for name, module in modules.items():
         patch.setitem(sys.modules, name, module)
+    patch.setattr(nvml, "_library", Nvml)
     patch.setattr(machine_code, "compile_unit", lambda source, target: compile_unit(source, target) and source.encode())
     return fake

@@ -3,6 +3,7 @@
 import bisect
 import collections
 import ctypes
+import os
 import re
 import subprocess
 import tempfile
@@ -15,9 +16,28 @@ from cuda.bindings import driver as real
 from simulator.signatures import check_call, documented_results
 
 HERE = Path(__file__).parent
-STREAM, CONTEXT, MARGIN, POISON = 0x57, 0xC0, 256, 0x7B
+CONTEXT, POOL, MARGIN, POISON = 0xC0, 0x90, 256, 0x7B
+BLOCKING, NON_BLOCKING = 0x57, 0x58  # the stream that each flag gives
+OVERHEAD = 1 << 16  # the free bytes that a module, a graph or a library needs
 DEVICES = 4
 FAULTS = [None, "a misaligned access", "threads of a block that do not all reach a barrier"]
+
+
+class DriverError(Exception):
+    """Makes the call return the status of this name."""
+
+
+class Nvml:
+    """The functions of `libnvidia-ml.so` that Anfold calls. They leave the driver uninitialised."""
+
+    def nvmlInit_v2(self):
+        return 0
+
+    def nvmlDeviceGetCount_v2(self, count):
+        count.contents.value = DEVICES
+        return 0
+
+    nvmlShutdown = nvmlInit_v2
 
 
 class Driver:
@@ -27,7 +47,9 @@ class Driver:
         self.capacity = 1 << 30
         self.calls = collections.Counter()
         self._blocks, self._starts = {}, []
-        self._captured = None
+        self._captured, self._capturing, self._capture_is_spoiled = None, None, False
+        self._initialised_in = None  # the process
+        self._pooled, self.reserved, self._threshold = {}, 0, 0  # the pool's blocks, and the bytes that it holds
         self._objects = [None]  # what each handle stands for
         self.device = None
         self.in_flight = None  # says whether work that other processes take part in has ended, and ends it if it can
@@ -36,7 +58,7 @@ class Driver:
         self._threads = self._build((HERE / "threads.cpp").read_text(), ["-O1", f"-I{HERE}"], ctypes.RTLD_GLOBAL)
 
     def __getattr__(self, name):
-        if not name.startswith("cu"):
+        if not re.match("cu[A-Z]", name):
             return getattr(real, name)
         function = getattr(real, name)
 
@@ -46,7 +68,11 @@ class Driver:
             anywhere = name.startswith(("cuInit", "cuDriver", "cuDevice", "cuCtxSetCurrent", "cuGraphExecDestroy"))
             assert anywhere or getattr(self._current, "context", None) == CONTEXT, f"{name} without a context"
             try:
+                if name != "cuDriverGetVersion":
+                    self._check_initialised(name == "cuInit")
                 result = getattr(self, "_" + name)(*arguments)
+            except DriverError as failure:
+                return real.CUresult[f"CUDA_ERROR_{failure}"], None
             except MemoryError:
                 return real.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None
             except BlockingIOError:
@@ -63,9 +89,28 @@ class Driver:
         subprocess.run([*command, "-xc++", "-", *flags, "-o", path], input=source, text=True, check=True)
         return ctypes.CDLL(path, mode)
 
+    def _check_initialised(self, now):
+        """A child cannot use, or initialise again, a driver that its parent had initialised."""
+        if now and self._initialised_in is None:
+            self._initialised_in = os.getpid()
+        if self._initialised_in != os.getpid():
+            raise DriverError("NOT_INITIALIZED")
+
     def queue(self, stream, work):
-        assert int(stream) == STREAM and self.in_flight is None
-        work() if self._captured is None else self._captured.append(work)
+        if int(stream) == self._capturing:
+            self._captured.append(work)
+        else:
+            assert int(stream) == BLOCKING and self.in_flight is None, "this work is in no order with the rest"
+            assert self._capturing is None, "this work would run now, and be missing from the graph"
+            work()
+
+    def use_legacy_stream(self):
+        """As another library may at any time. It waits for all blocking streams, which one in a capture cannot do."""
+        self._capture_is_spoiled |= self._capturing == BLOCKING
+
+    def has_room(self):
+        """For what allocates outside the pool."""
+        return self._cuMemGetInfo()[0] >= OVERHEAD
 
     def _handle(self, kind, value):
         self._objects.append(value)
@@ -86,7 +131,7 @@ class Driver:
         assert flags == 0
 
     def _cuDriverGetVersion(self):
-        return 13_000
+        return real.CUDA_VERSION
 
     def _cuDeviceGetCount(self):
         return DEVICES
@@ -102,7 +147,8 @@ class Driver:
         return f"0000:{int(device):02x}:00.0".encode().ljust(length, b"\0")
 
     def _cuDeviceGetAttribute(self, attribute, device):
-        return {"MAJOR": 9, "MINOR": 0}[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_")]
+        values = {"COMPUTE_CAPABILITY_MAJOR": 9, "COMPUTE_CAPABILITY_MINOR": 0, "MEMORY_POOLS_SUPPORTED": 1}
+        return values[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     def _cuDevicePrimaryCtxRetain(self, device):
         self.device = int(device)
@@ -112,10 +158,11 @@ class Driver:
         self._current.context = int(context)
 
     def _cuStreamCreate(self, flags):
-        return real.CUstream(STREAM)
+        return real.CUstream(NON_BLOCKING if flags == real.CUstream_flags.CU_STREAM_NON_BLOCKING else BLOCKING)
 
     def _cuStreamSynchronize(self, stream):
-        assert self._captured is None and self.in_flight is None, "this wait could last for ever"
+        assert int(stream) != self._capturing and self.in_flight is None, "this wait could last for ever"
+        self._cuMemPoolTrimTo(POOL, self._threshold)
 
     def _cuStreamQuery(self, stream):
         if self.in_flight and not self.in_flight():
@@ -137,22 +184,53 @@ class Driver:
         self._objects[int(event)] = None
 
     def _cuMemGetInfo(self):
-        return self.capacity - sum(size for _, size in self._blocks.values()), self.capacity
+        outside = sum(size for start, (_, size) in self._blocks.items() if start not in self._pooled)
+        return self.capacity - self.reserved - outside, self.capacity
 
-    def _cuMemAlloc(self, size):
+    def _new_block(self, size):
         assert size > 0 and self._captured is None
-        if size > self._cuMemGetInfo()[0]:
-            raise MemoryError
         block = np.full(size + 3 * MARGIN, POISON, np.uint8)
         start = (block.ctypes.data // MARGIN + 2) * MARGIN
         self._blocks[start] = block, size
         bisect.insort(self._starts, start)
+        return start
+
+    def _cuMemAlloc(self, size):
+        if size > self._cuMemGetInfo()[0]:
+            raise MemoryError
+        return real.CUdeviceptr(self._new_block(size))
+
+    def _cuMemPoolCreate(self, properties):
+        assert properties.allocType == real.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        assert properties.location.type == real.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        assert properties.location.id == self.device
+        return real.CUmemoryPool(POOL)
+
+    def _cuMemPoolSetAttribute(self, pool, attribute, value):
+        assert attribute.name == "CU_MEMPOOL_ATTR_RELEASE_THRESHOLD"
+        self._threshold = int(value)
+
+    def _cuMemPoolGetAttribute(self, pool, attribute):
+        assert attribute.name == "CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT"
+        return real.cuuint64_t(self.reserved)
+
+    def _cuMemPoolTrimTo(self, pool, least):
+        self.reserved = max(min(self.reserved, least), sum(self._pooled.values()))
+
+    def _cuMemAllocFromPoolAsync(self, size, pool, stream):
+        """The pool grows only by what its free bytes lack. Each block is new, so that a stale address shows."""
+        assert (int(pool), int(stream)) == (POOL, BLOCKING)
+        growth = max(sum(self._pooled.values()) + size - self.reserved, 0)
+        if growth > max(self._cuMemGetInfo()[0], 0):
+            raise MemoryError
+        start = self._new_block(size)
+        self.reserved, self._pooled[start] = self.reserved + growth, size
         return real.CUdeviceptr(start)
 
-    def _cuMemFree(self, start):
-        assert self._captured is None
+    def _cuMemFreeAsync(self, start, stream):
+        assert int(stream) == BLOCKING != self._capturing
         self.check_margins([start])
-        del self._blocks[start]
+        del self._blocks[start], self._pooled[start]
         self._starts.remove(start)
 
     def _cuMemsetD8Async(self, target, byte, nbytes, stream):
@@ -175,6 +253,8 @@ class Driver:
     def _cuModuleLoadData(self, image):
         """The image is source here. See `install`."""
         assert self._captured is None
+        if not self.has_room():
+            raise MemoryError
         flags = ["-include", str(HERE / "device.h"), "-fsanitize=alignment", "-fno-exceptions", "-nostdlib", "-pipe"]
         source = image.decode()
         entries = "".join(f"ENTRY({name})" for name in re.findall(r"KERNEL (kernel\d+)", source))
@@ -203,13 +283,18 @@ class Driver:
 
     def _cuStreamBeginCapture(self, stream, mode):
         assert self._captured is None
-        self._captured = []
+        self._captured, self._capturing, self._capture_is_spoiled = [], int(stream), False
 
     def _cuStreamEndCapture(self, stream):
-        graph, self._captured = self._captured, None
+        assert int(stream) == self._capturing
+        graph, self._captured, self._capturing = self._captured, None, None
+        if self._capture_is_spoiled:
+            raise DriverError("STREAM_CAPTURE_INVALIDATED")
         return self._handle(real.CUgraph, graph)
 
     def _cuGraphInstantiate(self, graph, flags):
+        if not self.has_room():
+            raise MemoryError
         return self._handle(real.CUgraphExec, self._objects[int(graph)])
 
     def _cuGraphLaunch(self, executable, stream):

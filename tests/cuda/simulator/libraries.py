@@ -13,6 +13,8 @@ from nvmath.bindings import cublasLt
 from simulator.signatures import check_call
 
 WORKSPACE_BYTES = 1000
+GREEDY_WORKSPACE_BYTES = 40 << 30  # of the engine that cuDNN ranks first
+MOST_GRID = 65_535  # blocks along the second and third axes of a launch
 ELEMENTS = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}  # by cudaDataType
 
 
@@ -71,6 +73,10 @@ class Blas:
         return view(self.driver, address, ELEMENTS[element], shape, strides)
 
     def _multiply(self, _, operation, alpha, a, a_is, b, b_is, beta, c, c_is, d, d_is, algorithm, room, size, stream):
+        if self._descriptors[d_is]["BATCH_COUNT"] > MOST_GRID:
+            raise self.cuBLASLtError("CUBLAS_STATUS_EXECUTION_FAILED")
+        if not self.driver.has_room():  # to load the kernel
+            raise self.cuBLASLtError("CUBLAS_STATUS_ALLOC_FAILED")
         operation, alignments = self._descriptors[operation], (ctypes.c_uint64 * 4).from_address(algorithm)
         compute, scale = operation["arguments"]
         factors = [np.frombuffer(ctypes.string_at(each, 8 if scale else 4), ELEMENTS[scale]) for each in (alpha, beta)]
@@ -119,6 +125,9 @@ def compute(method, arrays, like, options):
     import torch
 
     operands = [torch.from_numpy(x.astype(np.float64)) for x in arrays]
+    if method.startswith("sdpa"):
+        (batch, heads, keys, features), value_features = operands[1].shape, operands[2].shape[-1]
+        assert max(batch, heads) <= MOST_GRID and keys > 1 and max(features, value_features) <= 128
     if method == "sdpa":
         assert options.pop("generate_stats")
         scores = scores_of(*operands[:2], **options)
@@ -128,6 +137,10 @@ def compute(method, arrays, like, options):
         scale = options["attn_scale"]
         weights = (scores_of(query, key, scale, options["use_causal_mask"]) - stats).exp()
         dscores = weights * (dout @ value.mT - (dout * out).sum(-1, keepdim=True)) * scale
+        # The zeros that pad the last tile get a weight too, which is harmless until it overflows.
+        queries, causal = query.shape[2], options["use_causal_mask"]
+        if (keys % 128 or queries % 128) and not (causal and queries == keys):
+            dscores = dscores + (-stats).float().exp() * 0
         return dscores @ key, dscores.mT @ query, weights.mT @ dout
     if method == "conv_fprop":
         return [convolve(*operands, **options)]
@@ -142,7 +155,7 @@ class Graph:
     tensor = Tensor
 
     def __init__(self, library, io_data_type, intermediate_data_type, compute_data_type, handle):
-        self.library, self.stages = library, []
+        self.library, self.stages, self.workspace_bytes = library, [], GREEDY_WORKSPACE_BYTES
 
     def __getattr__(self, method):
         def add(*operands, **options):
@@ -156,13 +169,19 @@ class Graph:
         assert self.stages == ["validate", "build_operation_graph", "create_execution_plans"]
         self.barred = {note.name for note in notes}
 
+    def deselect_workspace_greater_than(self, limit):
+        assert limit >= WORKSPACE_BYTES and "build_plans" not in self.stages
+        self.workspace_bytes = WORKSPACE_BYTES if limit < self.workspace_bytes else self.workspace_bytes
+
     def check_support(self):
         if self.library.refuses:
-            raise self.library.cudnnGraphNotSupportedError
+            raise self.library.refuses
+        if not self.library.driver.has_room():
+            raise RuntimeError("backendFinalize failed: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED")
 
     def get_workspace_size(self):
         assert self.stages[-1] == "build_plans"
-        return WORKSPACE_BYTES
+        return self.workspace_bytes
 
     def execute(self, addresses, workspace, handle):
         (method, operands, options), driver = self.node, self.library.driver
@@ -190,7 +209,7 @@ class Dnn:
     create_handle = SimpleNamespace
 
     def __init__(self, driver):
-        self.driver, self.refuses, self.computed = driver, False, []
+        self.driver, self.refuses, self.computed = driver, None, []  # `refuses` is an exception
 
     def backend_version(self):
         return 90_000

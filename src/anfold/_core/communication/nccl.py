@@ -42,6 +42,9 @@ class Gpu(Protocol):
 
     def is_idle(self) -> bool: ...
 
+    def trim(self) -> None:
+        """Let go of cached memory."""
+
 
 def library() -> Any:
     api = package("nccl.bindings.nccl")
@@ -80,6 +83,7 @@ def _connect(device: Gpu, group: MpiCommunicator, label: str) -> Link | None:
     everyones = _gathered(group, f"{label}, finding the GPUs", bytes([api is not None]) + name)
     if not all(each[0] for each in everyones) or len(set(everyones)) < group.size:
         return None
+    device.trim()  # NCCL allocates its buffers as it starts, and cannot be asked to try again
     return Link(api, device, group, label)
 
 

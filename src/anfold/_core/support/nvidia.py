@@ -5,7 +5,7 @@ from typing import Any
 
 from anfold._core.support.errors import error
 
-INSTALL = "Install NVIDIA's packages with: pip install 'anfold[cuda]'"
+INSTALL = "Install NVIDIA's packages with: pip install 'anfold[cuda]', or 'anfold[cuda12]' beside PyTorch for CUDA 12"
 
 
 class UnavailableError(RuntimeError):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anfold._core.backends.cuda.builder import VECTOR_BYTES
-from anfold._core.backends.cuda.driver import gpu
+from anfold._core.backends.cuda.driver import OutOfMemoryError, gpu
 from anfold._core.ir.dtypes import DType, float32, float64, widened
 from anfold._core.ir.layout import Layout
 from anfold._core.support.errors import error
@@ -16,15 +16,18 @@ from anfold._core.support.nvidia import INSTALL, UnavailableError, package
 
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
 MOST_EXTENT = 2**31 - 1
+# Some of the library's kernels put the batch on an axis of the grid that ends at 65,535. This is a multiple of 16
+# below that, so that each part of a larger batch starts as aligned as the first.
+MOST_BATCH = 65_520
 NOT_SUPPORTED = 15  # CUBLAS_STATUS_NOT_SUPPORTED
 _TYPES = {"float16": "CUDA_R_16F", "bfloat16": "CUDA_R_16BF", "float32": "CUDA_R_32F", "float64": "CUDA_R_64F"}
 
 
 class LibraryCall(NamedTuple):
-    """`run(addresses, workspace)` queues work on operands and then results. The workspace is aligned to 256 bytes."""
+    """`run(addresses, workspace, stream)` queues work on operands and then results."""
 
-    run: Callable[[Sequence[int], int], None]
-    workspace_bytes: int
+    run: Callable[[Sequence[int], int, int], None]
+    workspace_bytes: int  # which must be aligned to 256
 
 
 class Matrix(NamedTuple):
@@ -53,7 +56,9 @@ def as_matrix(layout: Layout) -> Matrix | None:
 def _library() -> tuple[Any, int]:
     api = package("nvmath.bindings.cublasLt")
     try:
-        return api, api.create()
+        return api, gpu().with_room(api.create)
+    except OutOfMemoryError:
+        raise
     except RuntimeError as failure:
         raise error(UnavailableError, "cuda", f"cannot load cuBLASLt ({failure}). {INSTALL}") from None
 
@@ -103,11 +108,13 @@ def plan_product(dtype: DType, left: Layout, right: Layout, tf32: bool, biased: 
 
     If `biased`, a third operand, which is dense and aligned, is added to each row.
     """
+    if left.shape[0] > MOST_BATCH:
+        return _plan_in_parts(dtype, left, right, tf32, biased)
     layouts = (right, left, Layout.dense((*left.shape[:2], right.shape[2])))
     matrices = [matrix for matrix in map(as_matrix, layouts) if matrix and max(matrix[1:5]) <= MOST_EXTENT]
     if len(matrices) < len(layouts) or not dtype.is_floating_point:
         return None
-    stream, (api, handle) = int(gpu().stream), _library()
+    device, (api, handle) = gpu(), _library()
     descriptors = _describe(dtype, matrices, tf32)
     if biased:  # the heuristic reads only the pointer's alignment
         descriptors[0].set(EPILOGUE=api.Epilogue.BIAS, BIAS_POINTER=VECTOR_BYTES)
@@ -130,12 +137,31 @@ def plan_product(dtype: DType, left: Layout, right: Layout, tf32: bool, biased: 
         return None
     scales, size = np.array([1, 0], widened(dtype).numpy), int(choice["workspace_size"][0])
 
-    def run(places: Sequence[int], workspace: int) -> None:
+    def run(places: Sequence[int], workspace: int, stream: int) -> None:
         operation, a, b, c = (each.address for each in descriptors)
         one, zero, (left, right, *bias, out) = scales.ctypes.data, scales.ctypes.data + scales.itemsize, places
         if bias:
             descriptors[0].set(BIAS_POINTER=bias[0])
         algorithm = choice.ctypes.data  # the first field
-        api.matmul(handle, operation, one, right, a, left, b, zero, out, c, out, c, algorithm, workspace, size, stream)
+        terms = (one, right, a, left, b, zero, out, c, out, c)
+        device.with_room(api.matmul, handle, operation, *terms, algorithm, workspace, size, stream)
 
     return LibraryCall(run, size)
+
+
+def _plan_in_parts(dtype: DType, left: Layout, right: Layout, tf32: bool, biased: bool) -> LibraryCall | None:
+    """A call of the library for each MOST_BATCH matrices."""
+    batch, rows, _ = left.shape
+    pitches = (left.strides[0], right.strides[0], *[0] * biased, rows * right.shape[2])
+    parts = []
+    for start in range(0, batch, MOST_BATCH):
+        some = [x._replace(shape=(min(MOST_BATCH, batch - start), *x.shape[1:])) for x in (left, right)]
+        if (call := plan_product(dtype, *some, tf32, biased)) is None:
+            return None
+        parts.append((call, [start * pitch * dtype.itemsize for pitch in pitches]))
+
+    def run(places: Sequence[int], workspace: int, stream: int) -> None:
+        for call, offsets in parts:
+            call.run([place + offset for place, offset in zip(places, offsets, strict=True)], workspace, stream)
+
+    return LibraryCall(run, max(call.workspace_bytes for call, _ in parts))

@@ -2,16 +2,20 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from anfold._core.backends.cuda.blas import LibraryCall
-from anfold._core.backends.cuda.driver import gpu
+from anfold._core.backends.cuda.driver import OutOfMemoryError, gpu
 from anfold._core.ir.dtypes import DType, float32
 from anfold._core.ir.layout import Layout
 from anfold._core.support.errors import error
 from anfold._core.support.nvidia import INSTALL, UnavailableError, package
 
+# The engine that cuDNN ranks first may want tens of gigabytes. A fixed bound keeps the choice, and so the bits of the
+# result, independent of how much memory happens to be free.
+MOST_WORKSPACE_BYTES = 1 << 30
 _TYPES = {"float16": "HALF", "bfloat16": "BFLOAT16", "float32": "FLOAT"}
 # The frontend's own attention kernels, which it would compile on first use. The library's come compiled.
 _JUST_IN_TIME_ENGINES = ["sdpa_fwd_", "sdpa_bwd_"]
@@ -33,16 +37,17 @@ class Request(NamedTuple):
 
 @functools.cache
 def _library() -> tuple[Any, Any]:
-    stream, api = int(gpu().stream), package("cudnn")
+    device, api = gpu(), package("cudnn")
     try:
         # The frontend looks for the runtime only on the system's library path, which does not lead to its wheel.
         runtime = package("cuda.pathfinder").load_nvidia_dynamic_lib("cudart")
-        os.environ.setdefault("CUDNN_FRONTEND_CUDART_LIB_NAME", runtime.abs_path or "libcudart.so.13")
-        handle = api.create_handle()
+        name = runtime.abs_path or f"libcudart.so.{device.api.CUDA_VERSION // 1000}"
+        os.environ.setdefault("CUDNN_FRONTEND_CUDART_LIB_NAME", name)
+        return api, device.with_room(api.create_handle)
+    except OutOfMemoryError:
+        raise
     except RuntimeError as failure:
         raise error(UnavailableError, "cuda", f"cannot load cuDNN ({failure}). {INSTALL}") from None
-    api.set_stream(handle, stream)
-    return api, handle
 
 
 def describe(api: Any, handle: Any, request: Request) -> tuple[Any, list[Any]]:
@@ -70,23 +75,36 @@ def describe(api: Any, handle: Any, request: Request) -> tuple[Any, list[Any]]:
 @functools.lru_cache(maxsize=1024)
 def plan(request: Request, tf32: bool, deterministic: bool) -> LibraryCall | None:
     """None if the library has no engine for the request."""
-    api, handle = _library()
+    device, (api, handle) = gpu(), _library()
     notes = api.numerical_note
     barred = [notes.DOWN_CONVERT_INPUTS, notes.REDUCED_PRECISION_REDUCTION]
     barred += [notes.TENSOR_CORE] if request.operands[0].dtype is float32 and not tf32 else []
     barred += [notes.NONDETERMINISTIC] if deterministic else []
-    try:
+
+    def build() -> tuple[Any, list[Any]]:
         graph, tensors = describe(api, handle, request)
         graph.build_operation_graph()
         graph.create_execution_plans([api.heur_mode.A, api.heur_mode.FALLBACK])
         graph.deselect_numeric_notes(barred)
         graph.deselect_engines(_JUST_IN_TIME_ENGINES)
+        graph.deselect_workspace_greater_than(MOST_WORKSPACE_BYTES)
         graph.check_support()
         graph.build_plans()
+        return graph, tensors
+
+    try:
+        graph, tensors = device.with_room(build)
     except api.cudnnGraphNotSupportedError:
         return None
+    except OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError) as failure:  # how the frontend reports what the library itself turned down
+        message = f"cuDNN could not plan {request.method}, so slower generated kernels will run it: {failure}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return None
 
-    def run(places: Sequence[int], workspace: int) -> None:
-        graph.execute(dict(zip(tensors, places)), workspace, handle=handle)
+    def run(places: Sequence[int], workspace: int, stream: int) -> None:
+        api.set_stream(handle, stream)
+        device.with_room(lambda: graph.execute(dict(zip(tensors, places)), workspace, handle=handle))
 
     return LibraryCall(run, graph.get_workspace_size())

@@ -1,23 +1,32 @@
-"""The GPU: its context, the one stream that all work is queued on, and the failures that kernels have recorded."""
+"""The GPU: its context, the one stream that all work runs on, and the failures that kernels have recorded."""
 
 import array
 import functools
+import gc
 import os
+import re
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+from anfold._core.backends.cuda import nvml
 from anfold._core.loops.scalars import Check
 from anfold._core.support.errors import Source, error
 from anfold._core.support.nvidia import UnavailableError, package
 
-LEAST_DRIVER = 13_000  # code from NVRTC 13 loads on any driver for CUDA 13
 LEAST_ARCHITECTURE = 75  # the oldest that NVRTC 13 compiles for
 BUS_NAME_BYTES = 32
 OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
 NOT_READY = 600  # CUDA_ERROR_NOT_READY
 FAILED_CHECK, FAILED_VALUE, CALL_FAILED, STATUS_WORDS = range(4)  # the prelude's Status
+KEEP_ALL = 2**64 - 1  # bytes that the memory pool may hold on to across a synchronisation
 
-lock = threading.RLock()  # held while queueing work that shares scratch memory or kernel arguments
+# How cuBLASLt, cuDNN and the CUDA runtime inside them word it. cuDNN's errors have nothing but their text.
+_SAYS_FULL = re.compile("ALLOC(ATION)?_FAILED|OUT_OF_MEMORY|out of memory")
+
+T = TypeVar("T")
+
+lock = threading.RLock()  # held while queueing work, since programs share scratch memory and a graph's capture
 
 
 class OutOfMemoryError(RuntimeError):
@@ -33,36 +42,60 @@ def checked(module: Any, function: str, *arguments: Any) -> Any:
     return results[0] if len(results) == 1 else results
 
 
-@functools.cache
-def started() -> Any:
-    """The driver's bindings, once it has found a GPU."""
+def _bindings() -> Any:
+    """The driver's bindings, if there is a driver that can run our code. This does not initialise it."""
     api = package("cuda.bindings.driver")
     try:
-        checked(api, "cuInit", 0)
         version = checked(api, "cuDriverGetVersion")
     except RuntimeError as failure:
-        message = f"no NVIDIA GPU can be used ({str(failure).splitlines()[0]}). Install NVIDIA's driver, 580 or later"
-        raise error(UnavailableError, "cuda", message) from None
-    if version < LEAST_DRIVER:
+        raise _no_gpu(failure) from None
+    major = api.CUDA_VERSION // 1000  # machine code from NVRTC loads on any driver of its major version, or a later one
+    if version < major * 1000:
         found = f"{version // 1000}.{version % 1000 // 10}"
-        raise error(UnavailableError, "cuda", f"the driver supports CUDA {found}. Install driver 580 or later")
+        message = f"the driver supports CUDA {found}, and the packages are for CUDA {major}. Install a newer driver"
+        raise error(UnavailableError, "cuda", message + (", or 'anfold[cuda12]'" if version >= 12_000 else ""))
     return api
 
 
-def is_available() -> bool:
+def _no_gpu(failure: Exception) -> Exception:
+    message = f"no NVIDIA GPU can be used ({str(failure).splitlines()[0]}). Install NVIDIA's driver"
+    return error(UnavailableError, "cuda", message)
+
+
+@functools.cache
+def started() -> Any:
+    """The driver's bindings, once it has found a GPU. From then on no forked child can use one."""
+    api = _bindings()
     try:
-        started()
-    except UnavailableError:
-        return False
-    return True
+        checked(api, "cuInit", 0)
+    except RuntimeError as failure:
+        raise _no_gpu(failure) from None
+    return api
+
+
+def _has_started() -> bool:
+    return started.cache_info().currsize > 0
+
+
+def is_available() -> bool:
+    return device_count() > 0
 
 
 def device_count() -> int:
-    return int(checked(started(), "cuDeviceGetCount")) if is_available() else 0
+    """How many GPUs this process sees. If NVML can tell, this leaves them usable by children that are forked later."""
+    try:
+        if not _has_started() or is_inherited():
+            _bindings()
+            if (count := nvml.visible_count()) is not None:
+                return count
+        return 0 if is_inherited() else int(checked(started(), "cuDeviceGetCount"))
+    except UnavailableError:
+        return 0
 
 
 def device_at(index: int) -> Any:
     """The driver's handle of a visible GPU. Asking about one does not take it."""
+    _check_not_inherited()
     api = started()
     if not 0 <= index < device_count():
         raise error(RuntimeError, "cuda", f"invalid device ordinal {index}: this process sees {device_count()} GPUs")
@@ -114,18 +147,67 @@ class Gpu:
         self.architecture: int = major * 10 + minor
         if self.architecture < LEAST_ARCHITECTURE:
             raise error(UnavailableError, "cuda", f"needs compute capability 7.5 or later, got {major}.{minor}")
-        self.context = self.call("cuDevicePrimaryCtxRetain", self.device)
-        self.call("cuCtxSetCurrent", self.context)
-        # Such a stream keeps its order with the default one, on which other libraries use the memory that we share.
-        self.stream = self.call("cuStreamCreate", api.CUstream_flags.CU_STREAM_DEFAULT)
-        self.status = int(self.call("cuMemAlloc", 8 * STATUS_WORDS))
+        self.context = checked(api, "cuDevicePrimaryCtxRetain", self.device)
+        checked(api, "cuCtxSetCurrent", self.context)
+        # A blocking stream keeps its order with the legacy one, on which other libraries use the memory that we share.
+        self.stream = checked(api, "cuStreamCreate", api.CUstream_flags.CU_STREAM_DEFAULT)
+        # But any use of the legacy stream, by any thread, would spoil a capture on it. So graphs have their own.
+        self.capture_stream = checked(api, "cuStreamCreate", api.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self.launch_stream = self.stream  # where kernels go: one of those two. Only for whoever holds the lock
+        self.memory_pool = self._new_pool()
+        self.dropped: list[int] = []  # blocks that nothing refers to any more. A finaliser cannot call the driver
+        self.status = int(checked(api, "cuMemAlloc", 8 * STATUS_WORDS))
         self.clear(self.status, 8 * STATUS_WORDS)
         self.may_have_failed = False
         self.retired: list[object] = []  # owners of other libraries' memory, which queued work may still read
         self._checks: dict[tuple[Check, Source | None], int] = {}
 
+    def _new_pool(self) -> Any:
+        """The driver's stream-ordered allocator, which splits and merges freed blocks for requests of any size."""
+        api = self.api
+        supported = api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED
+        if not checked(api, "cuDeviceGetAttribute", supported, self.device):
+            raise error(UnavailableError, "cuda", "needs a GPU and driver that support CUDA's memory pools")
+        properties = api.CUmemPoolProps()
+        properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = device_index()
+        pool = checked(api, "cuMemPoolCreate", properties)
+        threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        checked(api, "cuMemPoolSetAttribute", pool, threshold, api.cuuint64_t(KEEP_ALL))
+        return pool
+
     def call(self, function: str, *arguments: Any) -> Any:
-        return checked(self.api, function, *arguments)
+        """Call the driver. Loading a module, instantiating a graph and launching a kernel can all need memory."""
+        return self.with_room(checked, self.api, function, *arguments)
+
+    def with_room(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call the driver or a library. If it finds the memory full, make room and try once more."""
+        try:
+            return function(*arguments)
+        except Exception as failure:
+            if not _SAYS_FULL.search(str(failure)):
+                raise
+        gc.collect()
+        self.trim()
+        try:
+            return function(*arguments)
+        except Exception as failure:
+            if not _SAYS_FULL.search(str(failure)):
+                raise
+            raise OutOfMemoryError(f"CUDA out of memory: {failure}") from None
+
+    def free_dropped(self) -> None:
+        """Return them to the pool, after the work that is queued so far. The caller holds the lock."""
+        while self.dropped:
+            checked(self.api, "cuMemFreeAsync", self.dropped.pop(), self.stream)
+
+    def trim(self) -> None:
+        """Give the pool's unused memory back to the driver, where other allocators can have it."""
+        with lock:
+            self.free_dropped()
+            checked(self.api, "cuStreamSynchronize", self.stream)
+            checked(self.api, "cuMemPoolTrimTo", self.memory_pool, 0)
 
     def number_of(self, check: tuple[Check, Source | None]) -> int:
         """What a kernel reports when `check` fails."""
@@ -138,7 +220,7 @@ class Gpu:
         """Queue a copy. By its return, pageable host memory has been read, and any host target is filled."""
         if nbytes:
             function = f"cuMemcpy{'D' if from_gpu else 'H'}to{'D' if to_gpu else 'H'}Async"
-            with lock:  # or another thread's recording might capture it
+            with lock:
                 self.call(function, target, source, nbytes, self.stream)
                 if not to_gpu:
                     self.wait()
@@ -180,12 +262,16 @@ _inherited = False
 
 def gpu() -> Gpu:
     """The GPU, with its context current on this thread."""
-    if is_inherited():
-        raise error(RuntimeError, "cuda", "a forked process cannot use its parent's GPU. Start it with 'spawn'")
+    _check_not_inherited()
     with lock:
         found = _only()
     found.call("cuCtxSetCurrent", found.context)
     return found
+
+
+def _check_not_inherited() -> None:
+    if is_inherited():
+        raise error(RuntimeError, "cuda", "a forked process cannot use its parent's GPU. Start it with 'spawn'")
 
 
 def is_initialized() -> bool:
@@ -193,13 +279,13 @@ def is_initialized() -> bool:
 
 
 def is_inherited() -> bool:
-    """Whether this process was forked from one that used the GPU, as a data loader's workers are."""
+    """Whether this process was forked from one that had initialised the driver, as a data loader's workers are."""
     return _inherited
 
 
 def _note_fork() -> None:
     global _inherited
-    _inherited = _inherited or is_initialized()
+    _inherited = _inherited or is_initialized() or _has_started()
 
 
 os.register_at_fork(after_in_child=_note_fork)

@@ -2,78 +2,69 @@
 
 from __future__ import annotations
 
-import gc
-
-from anfold._core.backends.cuda.driver import OutOfMemoryError, gpu, lock
+from anfold._core.backends.cuda.driver import Gpu, OutOfMemoryError, gpu, lock
 from anfold._core.runtime.memory import Buffer, ForeignBuffer
 from anfold._core.support.errors import error
 
-LEAST_BLOCK = 512  # bytes; the driver hands out nothing finer
+GRAIN = 256  # bytes. Sizes that are multiples of it keep every block as aligned as the libraries want
 
 
 class Pool:
-    """Free blocks by size. Asking the driver is slow, and giving back to it waits for the GPU."""
+    """Hands out the blocks of the driver's pool, counts them, and keeps the programs' scratch memory."""
 
     def __init__(self) -> None:
-        self.free: dict[int, list[int]] = {}
-        self.live_bytes = self.peak_bytes = self.held_bytes = 0
+        self.live_bytes = self.peak_bytes = 0
         self._scratch = self._scratch_bytes = 0
 
-    def take(self, capacity: int) -> int:
+    def take(self, device: Gpu, nbytes: int) -> int:
         with lock:
-            if blocks := self.free.get(capacity):
-                return blocks.pop()
             try:
-                return self._new_block(capacity)
+                return self._allocate(device, nbytes)
             except OutOfMemoryError:
-                gc.collect()
-                self.release()
+                self._drop_scratch(device)
             try:
-                return self._new_block(capacity)
+                return self._allocate(device, nbytes)
             except OutOfMemoryError:
-                free, total = gpu().call("cuMemGetInfo")
+                free, total = device.call("cuMemGetInfo")
                 message = (
-                    f"CUDA out of memory: no room for {capacity:,} bytes. Tensors hold {self.live_bytes:,}, "
+                    f"CUDA out of memory: no room for {nbytes:,} bytes. Tensors hold {self.live_bytes:,}, "
                     f"and {free:,} of the GPU's {total:,} are free"
                 )
                 raise error(OutOfMemoryError, "allocate", message) from None
 
-    def _new_block(self, capacity: int) -> int:
-        address = int(gpu().call("cuMemAlloc", capacity))
-        self.held_bytes += capacity
-        return address
+    def _allocate(self, device: Gpu, nbytes: int) -> int:
+        device.free_dropped()
+        size = -(-max(nbytes, 1) // GRAIN) * GRAIN
+        return int(device.call("cuMemAllocFromPoolAsync", size, device.memory_pool, device.stream))
 
-    def scratch(self, nbytes: int) -> int:
+    def scratch(self, device: Gpu, nbytes: int) -> int:
         """Memory that all programs share. It stays until the lock is released or something else is allocated."""
         if nbytes > self._scratch_bytes:
-            self._drop_scratch()
-            self._scratch = self.take(capacity := _capacity(nbytes))
-            self._scratch_bytes = capacity
+            self._drop_scratch(device)
+            self._scratch, self._scratch_bytes = self.take(device, nbytes), nbytes
         return self._scratch
 
-    def _drop_scratch(self) -> None:
+    def _drop_scratch(self, device: Gpu) -> None:
         if self._scratch_bytes:
-            self.free.setdefault(self._scratch_bytes, []).append(self._scratch)
+            device.dropped.append(self._scratch)
             self._scratch = self._scratch_bytes = 0
 
+    def held_bytes(self) -> int:
+        """All that the pool has taken from the GPU, in use or not."""
+        device = gpu()
+        attribute = device.api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
+        return int(device.call("cuMemPoolGetAttribute", device.memory_pool, attribute))
+
     def release(self) -> None:
-        """Give the free blocks and the scratch memory back to the driver."""
+        """Give the unused memory and the scratch memory back to the driver."""
         with lock:
             device = gpu()
             device.wait()
-            self._drop_scratch()
-            for capacity, blocks in list(self.free.items()):
-                while blocks:
-                    device.call("cuMemFree", blocks.pop())
-                    self.held_bytes -= capacity
+            self._drop_scratch(device)
+            device.trim()
 
 
 pool = Pool()
-
-
-def _capacity(nbytes: int) -> int:
-    grain = max(1 << max(nbytes.bit_length() - 4, 0), LEAST_BLOCK)  # eight sizes to each doubling
-    return (max(nbytes, 1) + grain - 1) & -grain
 
 
 class GpuBuffer(Buffer):
@@ -81,16 +72,16 @@ class GpuBuffer(Buffer):
 
     def __init__(self, nbytes: int) -> None:
         self.block = None
-        self.capacity = _capacity(nbytes)
-        self.address = pool.take(self.capacity)
-        self.block, self.nbytes, self.pins = pool, nbytes, 0
+        device = gpu()
+        self.address = pool.take(device, nbytes)
+        self.block, self.nbytes, self.capacity, self.pins = device, nbytes, nbytes, 0
         pool.live_bytes += nbytes
         pool.peak_bytes = max(pool.peak_bytes, pool.live_bytes)
 
-    def __del__(self) -> None:
-        if (home := self.block) is not None:
-            home.live_bytes -= self.nbytes
-            home.free.setdefault(self.capacity, []).append(self.address)
+    def __del__(self, pool: Pool = pool) -> None:  # the default keeps it reachable while the interpreter shuts down
+        if (device := self.block) is not None:
+            pool.live_bytes -= self.nbytes
+            device.dropped.append(self.address)
 
 
 class ForeignGpuBuffer(ForeignBuffer):

@@ -9,7 +9,9 @@ from anfold._core.backends.cuda.driver import CALL_FAILED, gpu, lock
 from anfold._core.backends.cuda.memory import GpuBuffer, pool
 from anfold._core.backends.cuda.nests import Options
 from anfold._core.backends.cuda.steps import Recording, Steps
+from anfold._core.ir.graph import Graph
 from anfold._core.loops.launches import Launch, Plan
+from anfold._core.ops.primitives.indexing import Scatter
 from anfold._core.passes.fusion.cluster import Refusal
 from anfold._core.runtime.arrays import Array, meta_of, moved
 from anfold._core.runtime.backend import Compilation
@@ -25,6 +27,15 @@ def _aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
+def _scatters_at_given_indices(graph: Graph) -> bool:
+    """Whether it scatters into an input, at indices that an earlier program has checked, as an eager `x[i] = y` does.
+
+    That check may still be queued. If it fails it leaves zero for the index, and the write would land there.
+    """
+    given = set(graph.inputs)
+    return any(isinstance(node.op, Scatter) and {node.inputs[0], node.inputs[2]} <= given for node in graph.nodes)
+
+
 class CudaProgram:
     """Takes and gives arrays on either device, and computes on the GPU.
 
@@ -34,6 +45,7 @@ class CudaProgram:
 
     def __init__(self, request: Compilation) -> None:
         self._request, self._metas, self._donated = request, request.metas, request.donated
+        self._trusts_indices = _scatters_at_given_indices(request.graph)
         with lock:
             self._build()
 
@@ -74,6 +86,8 @@ class CudaProgram:
         with lock:
             if self._flags != settings.gpu:
                 self._build()
+            if self._trusts_indices and gpu().may_have_failed:
+                gpu().synchronize()
             buffers = [GpuBuffer(allocation.nbytes) for allocation in self.plan.outputs]
             if self._used or self._may_fail:
                 self._run([array.address for array in inputs] + [buffer.address for buffer in buffers])
@@ -95,7 +109,7 @@ class CudaProgram:
             self._moves.update([slot for slot in self._used if last and addresses[slot] != last[slot]])
             self._last_addresses = addresses
         staged, end = self._stage(addresses)
-        workspace = pool.scratch(end)
+        workspace = pool.scratch(device, end)
         bases = [device.status, workspace + _aligned(self._work.workspace_bytes)] + [0] * len(addresses)
         for slot in self._used:
             bases[FIRST_BUFFER + slot] = workspace + staged[slot] if slot in staged else addresses[slot]

@@ -119,22 +119,19 @@ class Steps:
         words = array.array("q", [0] * (1 + len(kernel.places)) + list(kernel.numbers))
         start = words.buffer_info()[0]
         words[0] = start + words.itemsize
-        call, arguments = (
-            self.device.call,
-            (function, kernel.blocks, 1, 1, BLOCK, 1, 1, 0, self.device.stream, start, 0),
-        )
+        device, grid = self.device, (kernel.blocks, 1, 1, BLOCK, 1, 1)
 
         def step(bases: Sequence[int], workspace: int) -> None:
             for word, (base, offset) in enumerate(kernel.places, 1):
                 words[word] = bases[base] + offset
-            call("cuLaunchKernel", *arguments)
+            device.call("cuLaunchKernel", function, *grid, 0, device.launch_stream, start, 0)
 
         return step
 
     def _library(self, launch: Launch, call: LibraryCall) -> Step:
         places = list(map(place_of, launch.operands))
         self.workspace_bytes = max(self.workspace_bytes, call.workspace_bytes)
-        return lambda bases, workspace: call.run(_addresses(places, bases), workspace)
+        return lambda bases, workspace: call.run(_addresses(places, bases), workspace, int(self.device.launch_stream))
 
     def _on_host(self, launch: Launch, op: Host) -> Step:
         """Runs `op` by NCCL or on copies in host memory, unless a check has failed: its operands might be anything."""
@@ -184,14 +181,15 @@ class Recording:
 
     def __init__(self, device: Gpu, queue: Callable[[], None]) -> None:
         self._device = device
-        # In the relaxed mode, what other threads or the garbage collector do meanwhile cannot spoil the capture.
-        device.call(
-            "cuStreamBeginCapture", device.stream, device.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        )
+        # In the relaxed mode, other threads and the garbage collector may go on calling the driver meanwhile.
+        mode = device.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        device.call("cuStreamBeginCapture", device.capture_stream, mode)
         try:
+            device.launch_stream = device.capture_stream
             queue()
         finally:
-            graph = device.call("cuStreamEndCapture", device.stream)
+            device.launch_stream = device.stream
+            graph = device.call("cuStreamEndCapture", device.capture_stream)
         try:
             self._executable = device.call("cuGraphInstantiate", graph, 0)
         finally:

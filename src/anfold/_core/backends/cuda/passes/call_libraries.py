@@ -7,6 +7,7 @@ from typing import NamedTuple
 from anfold._core.backends.cuda import dnn
 from anfold._core.backends.cuda.blas import as_matrix, plan_product
 from anfold._core.backends.cuda.builder import VECTOR_BYTES
+from anfold._core.backends.cuda.driver import gpu
 from anfold._core.backends.cuda.ops import Affine, Cudnn, MatrixProduct
 from anfold._core.ir.dtypes import HALVES, float64
 from anfold._core.ir.emitter import Term
@@ -28,6 +29,10 @@ from anfold._core.passes.layout.placement import Placer, View
 from anfold._core.support.settings import GpuFlags
 
 FEATURE_STEP = 8  # cuDNN moves the features of a head 16 bytes at a time
+MOST_FEATURES = 128  # of a head; wider ones work only with some releases on some GPUs
+MOST_HEADS = 65_535  # and as many sequences, since each is an axis of the kernel's grid
+ATTENTION_ARCHITECTURES = range(80, 122)
+TOKEN_TILE = 128  # keys or queries that the backward kernel takes at a time
 TOKENS_FIRST = (0, 2, 1, 3)  # how heads that were split from a projection lie, and how the next one wants them
 
 
@@ -62,10 +67,12 @@ def call_libraries(graph: Graph, flags: GpuFlags) -> Graph:
             return None
         if isinstance(op, Convolving):
             return _convolve(op, inputs, results[0], flags)
-        if isinstance(op, Attention) and len(inputs) == 4 and _is_fusable(*inputs[:3]):
+        if isinstance(op, Attention) and len(inputs) == 4 and _is_fusable(inputs[0], inputs[1], inputs[2], flags):
             return _attend(op, inputs, results, flags)
-        if isinstance(op, AttentionBackward) and len(inputs) == 8 and _is_fusable(*inputs[4:7]):
-            return _attend_backward(op, inputs, results, flags)
+        if isinstance(op, AttentionBackward) and len(inputs) == 8:
+            query, key, value = inputs[4:7]
+            if _is_fusable(query, key, value, flags) and _leaves_no_padding(query, key, op.causal):
+                return _attend_backward(op, inputs, results, flags)
         return None
 
     return rewrite(graph, rule)
@@ -108,8 +115,25 @@ def _convolve(op: Convolving, inputs: Sequence[Term], result: TensorType, flags:
     return [found[0] + bias[0].unsqueeze(*range(1, rank - 1))] if found and bias else found
 
 
-def _is_fusable(*operands: Term) -> bool:
-    return all(x.rank == 4 and x.dtype in HALVES and known(x.shape)[-1] % FEATURE_STEP == 0 for x in operands)
+def _is_fusable(query: Term, key: Term, value: Term, flags: GpuFlags) -> bool:
+    """Whether cuDNN's attention can be trusted with these operands. PyTorch keeps it from the others too."""
+    if flags.deterministic or flags.cudnn_deterministic or gpu().architecture not in ATTENTION_ARCHITECTURES:
+        return False
+    if any(x.rank != 4 or x.dtype not in HALVES for x in (query, key, value)):
+        return False
+    (batch, heads, keys, features), value_features = known(key.shape), known(value.shape)[-1]
+    narrow = all(count % FEATURE_STEP == 0 and count <= MOST_FEATURES for count in (features, value_features))
+    return narrow and keys > 1 and max(batch, heads) <= MOST_HEADS
+
+
+def _leaves_no_padding(query: Term, key: Term, causal: bool) -> bool:
+    """Whether cuDNN's backward kernel will not weigh the zeros with which it pads its last tile.
+
+    Some releases give such a place the weight `exp(0 - logsumexp)`. When all of a row's scores are below -88.7, that
+    overflows, and the gradients are NaN. The causal mask of a square attention hides the padding.
+    """
+    queries, keys = known([query.shape[2], key.shape[2]])
+    return (causal and queries == keys) or queries % TOKEN_TILE == keys % TOKEN_TILE == 0
 
 
 def _scaled(x: Term, scale: Term) -> Term:
@@ -139,7 +163,7 @@ def _attend_backward(
     if (out := _output_in(centre, dout)) is None:
         return None
     operands = [(x, TOKENS_FIRST) for x in (_scaled(query, scale), key, value, out, dout)]
-    options = _attention_options(op.causal, scale) | dict(use_deterministic_algorithm=flags.deterministic)
+    options = _attention_options(op.causal, scale)
     wanted = [_Tensor(result, TOKENS_FIRST) for result in results]
     flops = 2 * (3 * query.type.size + 2 * out.type.size) * known(key.shape)[2]
     found = _call("sdpa_backward", [*operands, (top - share.log(), (0, 1, 2, 3))], wanted, flops, flags, **options)
