@@ -94,7 +94,7 @@ PRIMITIVES = [
     *_elementwise("sqrt log log1p", 1, domain=(0.2, 3)),
     *_elementwise("tan asin acos", 1, domain=(-0.9, 0.9)),
     *_elementwise("lgamma", 1, domain=(2.5, 6), derivatives=0),
-    *_elementwise("add sub mul copysign maximum minimum atan2 follow wait eq ne lt le", 2),
+    *_elementwise("add sub mul copysign maximum minimum atan2 layout_like wait eq ne lt le", 2),
     *_elementwise("div fmod pow", 2, domain=(0.3, 2)),
     *_elementwise("quotient bitwise_and bitwise_or bitwise_xor shift_left shift_right philox", 2),
     *[
