@@ -129,6 +129,7 @@ PRIMITIVES = [
     ],
     Sample(named("running_max", 1), (CUBE,), dtypes=FEW, derivatives=0),
     *[Sample(named("argsort", down), (CUBE,), dtypes=ALL) for down in (False, True)],
+    Sample(named("argsort", True), ((3, 70),), sizes=(2, 5), dtypes=ALL),
     *[Sample(named("argsort", False), (shape,), dtypes={float32}) for shape in ((3, 0), (3, 1))],
     Sample(named("gather", 1, False), (CUBE, _index(5, 2, 4)), dtypes=FEW),
     Sample(named("gather", 2, True), (CUBE, _index(19, 3, 5, 21)), dtypes=FEW),

@@ -18,7 +18,7 @@ from anfold._core.ops.primitives.random import PRECISION, Draw, Normal, RandomBi
 from anfold._core.ops.primitives.reductions import Argsort
 from anfold._core.runtime.device import Device
 from anfold._core.tensor.arguments import Dims, check_floating, check_rank, integer, joint_shape, refuse, shape_of
-from anfold._core.tensor.building import fresh, require, sliced, stretched
+from anfold._core.tensor.building import require, stretched
 from anfold._core.tensor.devices import MemoryFormat, arranged, resolve_device
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor, apply
@@ -262,7 +262,7 @@ def multinomial(
     speeds = weights / _exponential(input._shape, source)
     if count == 1:
         return speeds.argmax(-1, keepdim=True)
-    return fresh(sliced(apply(Argsort(True), speeds), len(input._shape) - 1, 0, count))
+    return apply(Argsort(True), speeds, sizes=(0, count))
 
 
 def _exponential(shape: Ints, source: Source) -> Tensor:

@@ -77,17 +77,35 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     return apply(Gather(0, False), flattened(stretched(input, shape)), places)
 
 
+def _by_counting(x: Tensor, least: int, greatest: int, inverse_shape: Ints | None, with_counts: bool) -> list[Tensor]:
+    """The results of `unique` for a vector of integers from a range so narrow that a table of it beats a sort."""
+    offsets = convert(x, int64) - least
+    ones = stretched(repeated(1, int64, (), x), x._shape)
+    counts = apply(Scatter(0, False, "add"), repeated(0, int64, (greatest - least + 1,), x), ones, offsets)
+    present = true_places(counts > 0, "unique")
+    results = [convert(present + least, x._dtype)]
+    if inverse_shape is not None:
+        results.append(reshaped(apply(Gather(0, False), (counts > 0).cumsum(0) - 1, offsets), inverse_shape))
+    return [*results, counts[present]] if with_counts else results
+
+
 def _distinct(input: Tensor, dim: int | None, adjacent_only: bool, return_inverse: bool, return_counts: bool) -> Any:
     """Groups equal elements, or equal slices along `dim`."""
     check_eager("unique")
     axis = 0 if dim is None else axis_of(dim, len(input._shape))
     x = Tensor._alias(flattened(input) if dim is None else at_least_1d(input))
     count = x._shape[axis]
-    rows, order = reshaped(moved(x, axis, 0), (count, x._type.size // max(count, 1))), iota(count, x)
-    if not adjacent_only:
-        for column in reversed(rows.unbind(1)):
-            order = order[column[order].argsort()]
-    ordered = rows[order]
+    if len(x._shape) == 1 and x._dtype in INTEGERS and count and not adjacent_only:
+        least, greatest = item(x.min()), item(x.max())
+        if greatest - least < count:
+            counted = _by_counting(x, least, greatest, input._shape if return_inverse else None, return_counts)
+            return tuple(counted) if len(counted) > 1 else counted[0]
+    rows = reshaped(moved(x, axis, 0), (count, x._type.size // max(count, 1)))
+    columns = () if adjacent_only else rows.unbind(1)
+    order = columns[-1].argsort() if columns else iota(count, x)
+    for column in reversed(columns[:-1]):
+        order = order[column[order].argsort()]
+    ordered = apply(Gather(0, False), rows, order)
     starts = (ordered != ordered.roll(1, 0)).any(1) | (iota(count, x) == 0)
     firsts = true_places(starts, "unique")
     results = [apply(Gather(axis, False), x, order[firsts])]

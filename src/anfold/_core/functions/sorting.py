@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from anfold._core.functions.comparison import isnan, where
@@ -24,7 +25,6 @@ from anfold._core.tensor.building import (
     repeated,
     require,
     reshaped,
-    sliced,
 )
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor, apply
@@ -40,9 +40,10 @@ def _rows(x: Tensor, dim: int) -> tuple[Tensor, int]:
     return at_least_1d(x), axis_of(dim, len(x._shape))
 
 
-def _order(x: Tensor, axis: int, descending: bool = False) -> Tensor:
+def _order(x: Tensor, axis: int, descending: bool = False, ranks: Ints = ()) -> Tensor:
+    """The places in sorted order. `ranks` are the first that is wanted and how many, by default all."""
     last = len(x._shape) - 1
-    return moved(apply(Argsort(bool(descending)), moved(Tensor._alias(x), axis, last)), last, axis)
+    return moved(apply(Argsort(bool(descending)), moved(Tensor._alias(x), axis, last), sizes=ranks), last, axis)
 
 
 def _picked(x: Tensor, axis: int, places: Tensor, shape: Ints) -> ValuesAndIndices:
@@ -74,44 +75,48 @@ def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: boo
     (x, axis), k = _rows(input, dim), integer(k, "k")
     if not 0 <= k <= x._shape[axis]:
         raise refuse(f"k={k} is out of range for an axis of size {x._shape[axis]}")
-    places = sliced(_order(x, axis, largest), axis, 0, k)
+    places = _order(x, axis, largest, (0, k))
     return _picked(x, axis, places, places._shape if input._shape or not k else ())
 
 
-def _ranked(input: Tensor, dim: int, keepdim: bool, rank: Any) -> ValuesAndIndices:
-    """The element at the place in sorted order that `rank` gives for the rows and their axis."""
+def _ranked(input: Tensor, dim: int, keepdim: bool, find: Callable[[Tensor, int], Tensor]) -> ValuesAndIndices:
+    """The element of each row at the place that `find` gives for the rows and their axis."""
     x, axis = _rows(input, dim)
     check_not_empty(x, (axis,), True)
-    places = apply(Gather(axis, True), _order(x, axis), rank(x, axis))
-    return _picked(x, axis, places, reduced_shape(input._shape, (axis,), keepdim))
+    return _picked(x, axis, find(Tensor._alias(x), axis), reduced_shape(input._shape, (axis,), keepdim))
 
 
 @public
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
     """`(values, indices)` of the `k`th smallest along `dim`, counted from 1. `keepdim` keeps that axis."""
 
-    def rank(x: Tensor, axis: int) -> Tensor:
+    def find(x: Tensor, axis: int) -> Tensor:
         if not 1 <= integer(k, "k") <= x._shape[axis]:
             raise refuse(f"k={k} is out of range for an axis of size {x._shape[axis]}")
-        return repeated(k - 1, int64, reduced_shape(x._shape, (axis,), True), x)
+        return _order(x, axis, ranks=(integer(k, "k") - 1, 1))
 
-    return _ranked(input, dim, keepdim, rank)
+    return _ranked(input, dim, keepdim, find)
 
 
 def _median(input: Tensor, dim: int | None, keepdim: bool, skip_nan: bool) -> Any:
-    def rank(x: Tensor, axis: int) -> Tensor:
-        numbers = (~isnan(x)).sum(axis, keepdim=True)
-        middle = (numbers - 1).clamp_min(0) >> 1
-        return middle if skip_nan else where(numbers < x._shape[axis], numbers, middle)
+    def find(x: Tensor, axis: int) -> Tensor:
+        middle = (x._shape[axis] - 1) // 2
+        if not x._dtype.is_floating_point:
+            return _order(x, axis, ranks=(middle, 1))
+        if skip_nan:
+            rank = ((~isnan(x)).sum(axis, keepdim=True) - 1).clamp_min(0) >> 1
+            return apply(Gather(axis, True), _order(x, axis, ranks=(0, middle + 1)), rank)
+        greatest, place = x.max(axis, keepdim=True)  # the first NaN, if there is one
+        return where(isnan(greatest), place, _order(x, axis, ranks=(middle, 1)))
 
     if dim is not None:
-        return _ranked(input, dim, keepdim, rank)
+        return _ranked(input, dim, keepdim, find)
     if keepdim:
         raise refuse("keepdim needs a dim", TypeError)
     if 0 in input._shape:
         return input.sum(dtype=input._dtype) * (math.nan if input._dtype.is_floating_point else 0)
-    middle = _ranked(Tensor._alias(flattened(input)), 0, False, rank).values
-    if not input._dtype.is_floating_point:
+    middle = _ranked(Tensor._alias(flattened(input)), 0, False, find).values
+    if not input.requires_grad:
         return middle
     return amax(where((input == middle) | (isnan(input) & isnan(middle)), input, -math.inf))  # ties share the gradient
 
@@ -132,13 +137,13 @@ def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> A
 def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
     """`(values, indices)` of the most frequent value along `dim`: the smallest such value, and its last index."""
 
-    def rank(x: Tensor, axis: int) -> Tensor:
-        ordered = sort(Tensor._alias(x), axis).values
+    def find(x: Tensor, axis: int) -> Tensor:
+        ordered, order = sort(x, axis)
         places = iota(x._shape[axis], x, len(x._shape) - 1 - axis)
         run_starts = apply(RunningMax(axis), where(ordered != ordered.roll(1, axis), places, 0))
-        return (places - run_starts).argmax(axis, keepdim=True)
+        return apply(Gather(axis, True), order, (places - run_starts).argmax(axis, keepdim=True))
 
-    return _ranked(input, dim, keepdim, rank)
+    return _ranked(input, dim, keepdim, find)
 
 
 def _quantile(

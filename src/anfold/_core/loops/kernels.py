@@ -67,10 +67,14 @@ class Pack:
 
 @dataclass(frozen=True, slots=True)
 class Sort:
-    """Writes the stable order of each row, using a third operand of the result's size as scratch."""
+    """Writes some consecutive ranks of the stable order of each row. The details are the first, and their count.
+
+    A third operand is scratch, with room for two records of a key and a place for each element.
+    """
 
     dtype: DType
     descending: bool
+    record_words: int  # of 64 bits: one if key and place each fit into half of it, and else two
 
 
 @dataclass(frozen=True, slots=True)

@@ -142,6 +142,12 @@ class Register:
         first, second = first.spread(max(self.type.lanes, first.type.lanes)).paired(other)
         return self.function.emit(first.type, f"select {self}, {first}, {second}")
 
+    def any(self) -> Register:
+        """Whether this condition holds in some lane."""
+        return (
+            self if self.type.lanes == 1 else self.function.call(f"llvm.vector.reduce.or.{self.type.suffix}", I1, self)
+        )
+
     def at_most(self, limit: Like) -> Register:
         """NaN stays NaN."""
         return (self > limit).select(limit, self)

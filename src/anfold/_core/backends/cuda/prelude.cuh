@@ -148,8 +148,10 @@ template <int TEAM, int SPACING, typename T, typename Combine> INLINE T across_t
 }
 
 // One round of a stable merge sort of each row's indices: every index finds its place among the neighbouring run.
+// Of each row's places, the target holds `count` from `first`.
 template <typename T, bool DESCENDING>
-INLINE void merge_runs(const T* keys, const i64* source, i64* target, i64 total, i64 length, i64 run) {
+INLINE void merge_runs(const T* keys, const i64* source, i64* target, i64 total, i64 length, i64 run, i64 first,
+                       i64 count) {
     const i64 point = i64(blockIdx.x) * BLOCK + threadIdx.x;
     if (point >= total) return;
     const i64 place = point % length, row = point - place, own = place / run * run, other = ((place / run) ^ 1) * run;
@@ -165,7 +167,8 @@ INLINE void merge_runs(const T* keys, const i64* source, i64* target, i64 total,
         if (other < own ? !precedes(key, rival) : precedes(rival, key)) low = middle + 1;
         else high = middle;
     }
-    target[row + lesser(own, other) + (place - own) + (low - other)] = index;
+    const i64 rank = lesser(own, other) + (place - own) + (low - other) - first;
+    if (rank >= 0 && rank < count) target[row / length * count + rank] = index;
 }
 
 // A tiled product of [batch, rows, depth] and [batch, depth, columns] at any strides, into row-major memory.

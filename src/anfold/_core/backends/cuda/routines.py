@@ -1,20 +1,22 @@
 """Launches of the prelude's own kernels: sorting, and the products that cuBLASLt does not take."""
 
 from anfold._core.backends.cuda.builder import BLOCK, TILE, Builder, Kernel, memory_type, place_of, register_type
-from anfold._core.ir.dtypes import DType
+from anfold._core.ir.dtypes import DType, int64
 from anfold._core.loops.kernels import Sort
 from anfold._core.loops.launches import Launch
 
 
 def generate_sort(launch: Launch, sort: Sort) -> list[Kernel]:
-    """A launch for each round of merging. Each changes sides, and the last must end in the result."""
+    """A launch for each round of merging. Each changes halves of the scratch, and the last writes the wanted ranks."""
     (rows, length), type = launch.shape, memory_type(sort.dtype)
-    keys, *sides = map(place_of, launch.operands)
+    keys, result, (base, offset) = map(place_of, launch.operands)
+    sides = [(base, offset + side * rows * length * int64.itemsize) for side in range(2)]
     rounds, kernels = max((length - 1).bit_length(), 1), []
     for number in range(rounds):
-        out, side = Builder(), (rounds - 1 - number) % 2
-        arguments = [out.pointer(type, keys), out.pointer("i64", sides[1 - side]), out.pointer("i64", sides[side])]
-        arguments += map(out.number, (rows * length, length, 1 << number))
+        out, source = Builder(), sides[number % 2]
+        target, ranks = (result, launch.details) if number == rounds - 1 else (sides[1 - number % 2], (0, length))
+        arguments = [out.pointer(type, keys), out.pointer("i64", source), out.pointer("i64", target)]
+        arguments += map(out.number, (rows * length, length, 1 << number, *ranks))
         out.line(f"merge_runs<{type}, {int(sort.descending)}>({', '.join(arguments)});")
         kernels.append(out.finish(-(-rows * length // BLOCK)))
     return kernels

@@ -89,6 +89,7 @@ class Opaque(Physical):
     op: Op
     views: tuple[Layout, ...]
     results: Types
+    sizes: Ints = ()
 
     @property
     def has_effect(self) -> bool:  # type: ignore[override]

@@ -219,15 +219,20 @@ def _product_before(x: Term, axis: int) -> Term:
 
 
 class Argsort(Op):
-    """The stable order of the last axis. NaN counts as greatest."""
+    """The stable order of the last axis, in which NaN counts as greatest.
+
+    If there are sizes, it gives only some ranks: they are the first, and how many.
+    """
 
     descending: bool
 
     def infer(self, inputs: Types, sizes: Shape) -> Types:
-        return (TensorType(int64, inputs[0].shape),)
+        return (TensorType(int64, (*inputs[0].shape[:-1], sizes[1]) if sizes else inputs[0].shape),)
 
     def evaluate(self, inputs: Arrays, sizes: Ints) -> Arrays:
-        (x,) = inputs
-        if not self.descending:
-            return [np.argsort(x, kind="stable")]
-        return [x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]]
+        (x,), (first, count) = inputs, sizes or (0, inputs[0].shape[-1])
+        if self.descending:
+            order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
+        else:
+            order = np.argsort(x, kind="stable")
+        return [order[..., first : first + count]]

@@ -181,7 +181,7 @@ class _Layouts:
     def opaque(self, node: Node, operands: list[View]) -> list[View]:
         operands = [self.placer.row_major(x) for x in operands]
         types = tuple(value.type for value in node.outputs)
-        op = Opaque(node.op, tuple(x.layout for x in operands), types)
+        op = Opaque(node.op, tuple(x.layout for x in operands), types, known(node.sizes))
         results = self.placer.emit(op, [x.source for x in operands])
         return [View(result, Layout.dense(known(type.shape))) for result, type in zip(results, types)]  # type: ignore[arg-type]
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from anfold._core.ir.dtypes import DType, int64, uint8
 from anfold._core.ir.graph import Graph, Node, Value
-from anfold._core.ir.layout import Layout, coalesce, dense_strides
+from anfold._core.ir.layout import Ints, Layout, coalesce
 from anfold._core.loops.kernels import FAR_STRIDE, Branch, Multiply, Pack, Sort
 from anfold._core.loops.launches import Allocation, Launch, Operand, Origin, Plan, Result
 from anfold._core.ops.lowered.physical import Assemble, Fused, Looped, Opaque, Product, Strided
@@ -17,7 +17,7 @@ from anfold._core.passes.layout.placement import packed
 from anfold._core.passes.lowering.nests import Home, lower_nest
 
 PRODUCTS_PER_CYCLE = 16
-SORT_CYCLES = 100  # for each element
+SORT_CYCLES = 40  # for each element up to the last wanted rank
 
 
 class Target(NamedTuple):
@@ -153,15 +153,21 @@ class _Lowering:
             arena = Allocation(uint8, max(plan.arena_bytes for plan in plans))
             operands.insert(1, _written(arena, (arena.size,)))
             self.launches.append(Launch(Branch(), (), operands, origin, 0, branches=plans))
-        elif size := op.views[0].size:
+        elif op.results[0].size:
             assert isinstance(inner, Argsort)
-            shape = (size // op.views[0].shape[-1], op.views[0].shape[-1])
-            operands.append(_written(Allocation(int64, size), shape))
-            for operand in operands:
-                operand.layout = Layout(shape, dense_strides(shape), operand.layout.offset)
-            self.launches.append(
-                Launch(Sort(node.inputs[0].dtype, inner.descending), shape, operands, origin, size * SORT_CYCLES, 1)
-            )
+            self.launches.append(_sort(inner, op.sizes, operands, origin))
+
+
+def _sort(op: Argsort, sizes: Ints, operands: list[Operand], origin: Origin) -> Launch:
+    keys, order = operands
+    dtype, size, length = keys.type.dtype, keys.layout.size, keys.layout.shape[-1]
+    rows, (first, count) = size // length, sizes or (0, length)
+    words = 1 if dtype.itemsize <= 4 and length <= 2**32 else 2
+    keys.layout = Layout.dense((rows, length))._replace(offset=keys.layout.offset)
+    order.layout = Layout.dense((rows, count))
+    scratch = _written(Allocation(int64, 2 * words * size), (rows, 2 * words * length))
+    kernel, cost = Sort(dtype, op.descending, words), size + rows * (first + count) * SORT_CYCLES
+    return Launch(kernel, (rows, length), [keys, order, scratch], origin, cost, 1, details=(first, count))
 
 
 def _written(allocation: Allocation, shape: Sequence[int]) -> Operand:
