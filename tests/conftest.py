@@ -9,6 +9,7 @@ import pytest
 
 os.environ["ANFOLD_VERIFY"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # PyTorch is only the oracle, and its idle threads would spin beside ours
+os.environ.setdefault("ANFOLD_NUM_THREADS", str(min(max(os.cpu_count() or 1, 2), 8)))  # ours would follow that one
 
 # The first process makes the cache. Its workers and their subprocesses inherit it, so each kernel compiles once.
 if "PYTEST_XDIST_WORKER" not in os.environ:

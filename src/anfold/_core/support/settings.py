@@ -1,5 +1,6 @@
 """Every setting and stated limit, and the environment variables behind them."""
 
+import math
 import operator
 import os
 from collections.abc import Hashable
@@ -7,20 +8,27 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import NamedTuple
 
+from anfold._core.support import cores
+
 MAX_THREADS = 256
 MAX_RANK = 64  # NumPy's limit too, so every tensor can be exchanged
 MAX_ELEMENTS = 2**56  # keeps byte offsets, and sums of them, inside 64 bits
 MAX_TRACED_OPS = 1_000_000  # about a gigabyte of graph and tape
 
 
-def _default_threads() -> int:
-    text = os.environ.get("ANFOLD_NUM_THREADS", "").strip()
-    if not text:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return min(cores, MAX_THREADS)
-    if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
-        raise ValueError(f"ANFOLD_NUM_THREADS must be a whole number from 1 to {MAX_THREADS}, got {text!r}")
-    return int(text)
+def chosen_threads() -> int | None:
+    """The number of threads that the environment asks for, if it does."""
+    if text := os.environ.get("ANFOLD_NUM_THREADS", "").strip():
+        if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
+            raise ValueError(f"ANFOLD_NUM_THREADS must be a whole number from 1 to {MAX_THREADS}, got {text!r}")
+        return int(text)
+    # As OpenMP reads it: one count for each level of nesting, and passed over if it is not valid.
+    text = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(int(text), MAX_THREADS) if text.isdecimal() and int(text) else None
+
+
+def default_threads() -> int:
+    return chosen_threads() or math.ceil(min(len(cores.allowed_cores()), cores.cpu_quota(), MAX_THREADS))
 
 
 def _names(variable: str) -> frozenset[str]:
@@ -57,7 +65,7 @@ class GpuFlags(NamedTuple):
 
 @dataclass(slots=True)
 class Settings:
-    threads: int = field(default_factory=_default_threads)
+    threads: int = field(default_factory=default_threads)
     disabled_passes: frozenset[str] = field(default_factory=lambda: _names("ANFOLD_DISABLE_PASSES"))
     print_after: frozenset[str] = field(default_factory=lambda: _names("ANFOLD_PRINT_AFTER"))
     verify: bool = field(default_factory=lambda: _flag("ANFOLD_VERIFY", False))
