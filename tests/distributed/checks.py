@@ -5,7 +5,7 @@ Starting the processes is slow, so one launch runs them all and prints a line fo
 
 import contextlib
 import copy
-import os
+import math
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -18,11 +18,12 @@ import anfold
 from anfold import distributed as dist
 from anfold import nn
 from anfold._core.communication.mpi import MpiCommunicator
+from anfold._core.support.cores import allowed_cores, cpu_quota
 from anfold._core.support.settings import settings
 from anfold.nn import functional as F
 from anfold.nn.parallel import DistributedDataParallel
 from anfold.utils.checkpoint import checkpoint
-from anfold.utils.data import DataLoader, DistributedSampler
+from anfold.utils.data import DataLoader, DistributedSampler, random_split
 
 CHECKS = {}
 MODES = {"eager": lambda function: function, "compiled": anfold.jit}
@@ -529,21 +530,64 @@ def models_that_differ_are_refused(jit, rank, size):
 
 
 @check
-def each_rank_has_its_own_random_stream(jit, rank, size):
+def ranks_draw_alike_from_one_seed_or_state(jit, rank, size):
     anfold.manual_seed(5)
-    state, draws, draw = anfold.get_rng_state(), anfold.empty(size, 8), jit(lambda: anfold.rand(8))
-    dist.all_gather_into_tensor(draws, own := draw())
+    draw = jit(lambda: anfold.rand(8))
+    assert anfold.equal(draw(), anfold.rand(8, generator=anfold.Generator().manual_seed(5)))
+    assert_same_on_all_ranks([anfold.tensor(random_split(range(100), [80, 20])[1].indices)])
+    anfold.manual_seed(5 + rank)
+    state, draws = anfold.get_rng_state(), anfold.empty(size, 8)
+    dist.all_gather_into_tensor(draws, draw())
     assert len(set(draws.flatten().tolist())) == 8 * size
-    assert anfold.equal(draws[0], anfold.rand(8, generator=anfold.Generator().manual_seed(5)))
     dist.broadcast(state, 0)
     anfold.set_rng_state(state)
-    assert anfold.equal(draw(), own)
+    assert anfold.equal(draw(), draws[0])
 
 
 @check
 def ranks_share_the_cores(jit, rank, size):
-    assert anfold.get_num_threads() == max(1, len(os.sched_getaffinity(0)) // size)
+    cores = min(len(allowed_cores()), cpu_quota())
+    assert anfold.get_num_threads() == (math.ceil(cores) if size == 1 else max(1, int(cores / size)))
     assert dist.get_node_local_rank() == rank
+
+
+class SmallCounts:
+    """Stands before an MPI communicator, and refuses long messages as a library with C ints for counts does."""
+
+    MOST_BYTES = 1 << 15
+
+    def __init__(self, handle):
+        self.handle = handle
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            buffers = [each[0] if isinstance(each, list) else each for each in arguments]
+            assert max(getattr(each, "nbytes", 0) for each in buffers) <= self.MOST_BYTES, name
+            return getattr(self.handle, name)(*arguments)
+
+        return call
+
+
+@check
+def long_messages_are_cut(jit, rank, size):
+    @jit
+    def exchange(x):
+        sent, total, gathered, share = x[0].clone(), x.clone(), x.new_empty(size, LARGE), x.new_empty(LARGE)
+        dist.broadcast(sent, size - 1)
+        dist.all_reduce(total)
+        dist.all_gather_into_tensor(gathered, x[0])
+        dist.reduce_scatter_tensor(share, x)
+        return sent, total, gathered, share
+
+    everyones, peers = per_rank(size, LARGE), dist.group.WORLD._communicator
+    with (
+        mock.patch.object(peers, "_handle", SmallCounts(getattr(peers, "_handle", None)), create=True),
+        mock.patch("anfold._core.communication.mpi.MOST_MESSAGE_BYTES", SmallCounts.MOST_BYTES),
+    ):
+        results = exchange(everyones[rank])
+    data = values(everyones)
+    for result, right in zip(results, (data[-1, 0], data.sum(0), data[:, 0], data.sum(0)[rank])):
+        assert_close(result, right)
 
 
 @check

@@ -14,7 +14,7 @@ def launch(ranks, script, *arguments):
     """With no `ranks`, the script runs as a plain process."""
     assert MPIEXEC, "the tests need the mpi extra"
     launcher = [MPIEXEC, "-n", str(ranks)] if ranks else []
-    environment = {name: value for name, value in os.environ.items() if name != "ANFOLD_NUM_THREADS"}
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
     environment["MPIEXEC_TIMEOUT"] = str(LIMIT_SECONDS)
     command = [*launcher, sys.executable, str(Path(__file__).with_name(script)), *map(str, arguments)]
     return subprocess.run(

@@ -39,7 +39,7 @@ def step(model, x):
 
 
 def check_training(jit, rank):
-    anfold.manual_seed(0)
+    anfold.manual_seed(dist.get_rank())
     alone = nn.Sequential(nn.Linear(3, 400), nn.BatchNorm1d(400))
     for parameter in alone.parameters():
         dist.broadcast(parameter, 0)

@@ -11,6 +11,7 @@ import torch
 import anfold
 from anfold import distributed as dist
 from anfold import nn
+from anfold._core.communication.job import join_job
 from anfold.nn.parallel import DistributedDataParallel
 from anfold.utils.data import DistributedSampler
 
@@ -142,3 +143,13 @@ with pytest.raises(RuntimeError, match="WORLD_SIZE says that the job has 2 proce
     dist.init_process_group()
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+@pytest.mark.parametrize(
+    "outer", [{}, {"SLURM_STEP_NUM_TASKS": "1"}, {"SLURM_STEP_NUM_TASKS": "2", "PMIX_RANK": "0"}, {"PMI_SIZE": "1"}]
+)
+def test_torchrun_is_refused_whatever_started_it(monkeypatch, outer):
+    for name, value in (outer | {"WORLD_SIZE": "4", "RANK": "1", "LOCAL_RANK": "1"}).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(RuntimeError, match=r"torchrun.*mpiexec -n 4.*srun"):
+        join_job()

@@ -40,6 +40,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class ReduceOp(enum.Enum):
+    """How a collective combines the ranks' elements: their sum, mean, product, least or greatest."""
+
     SUM = "sum"
     AVG = "avg"
     PRODUCT = "prod"
@@ -51,9 +53,11 @@ class Work:
     """What `async_op=True` gives. A collective is complete by the time it returns, so there is nothing to wait for."""
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        """Return True at once."""
         return True
 
     def is_completed(self) -> bool:
+        """Always True."""
         return True
 
 

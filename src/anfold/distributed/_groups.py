@@ -10,7 +10,6 @@ from anfold._core.backends.cuda import driver
 from anfold._core.communication import nccl
 from anfold._core.communication.job import join_job
 from anfold._core.communication.mpi import Alone, MpiCommunicator
-from anfold._core.functions.generators import default_generators
 from anfold._core.runtime.device import CUDA
 from anfold._core.support.errors import error
 from anfold._core.support.nvidia import UnavailableError
@@ -36,9 +35,11 @@ class ProcessGroup:
         self._twin: MpiCommunicator | Alone | None = None
 
     def rank(self) -> int:
+        """This process's number in the group."""
         return self._communicator.rank
 
     def size(self) -> int:
+        """How many processes the group has."""
         return self._communicator.size
 
     def _for_gradients(self) -> MpiCommunicator | Alone:
@@ -68,10 +69,13 @@ def world() -> ProcessGroup | None:
 
 
 class _Members:
+    """Special values for a `group` argument: `WORLD`, and `NON_GROUP_MEMBER` for a group without this process."""
+
     NON_GROUP_MEMBER = NON_GROUP_MEMBER
 
     @property
     def WORLD(self) -> ProcessGroup | None:
+        """The default group, or None before `init_process_group`."""
         return world()
 
 
@@ -142,7 +146,9 @@ def init_process_group(
 ) -> None:
     """Join the processes that `mpiexec` started. Without a launcher, the job is this one process.
 
-    `timeout` limits the wait in each collective. From here on, an uncaught exception ends the whole job.
+    `backend` decides how GPU tensors travel: by NCCL, or with `"mpi"` or `"gloo"` through host memory. `timeout` limits
+    the wait in each collective. `world_size` and `rank`, if given, must be the launcher's, and `device_id` chooses this
+    process's GPU. From here on, an uncaught exception ends the whole job.
     """
     refuse_in_trace("init_process_group", OUTSIDE)
     method = None if init_method == "env://" else init_method
@@ -158,8 +164,6 @@ def init_process_group(
         if given not in (-1, real):
             raise refuse(f"{name} is {given}, but the launcher made it {real}. Start the job with mpiexec", ValueError)
     _state["world"] = ProcessGroup(communicator, backend)
-    for generator in default_generators.values():
-        generator._take_stream(communicator.rank)
 
 
 @public
@@ -196,10 +200,12 @@ def destroy_process_group(group: Group = None) -> None:
 
 
 def is_available() -> bool:
+    """True: a job of one process needs nothing installed."""
     return True
 
 
 def is_nccl_available() -> bool:
+    """Whether NVIDIA's NCCL library can be loaded."""
     try:
         nccl.library()
     except UnavailableError:
@@ -208,6 +214,7 @@ def is_nccl_available() -> bool:
 
 
 def is_initialized() -> bool:
+    """Whether `init_process_group` has made the default group, and it has not been destroyed since."""
     return world() is not None
 
 
@@ -229,6 +236,7 @@ def get_process_group_ranks(group: Group) -> list[int]:
 
 
 def get_backend(group: Group = None) -> str:
+    """`"nccl"` if the group was made with that backend, and else `"mpi"`."""
     return "nccl" if joined(group, "get_backend")._backend == "nccl" else "mpi"
 
 

@@ -13,8 +13,9 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from anfold._core.communication.mpi import DistError, MpiCommunicator
+from anfold._core.support.cores import allowed_cores, cpu_quota
 from anfold._core.support.errors import error
-from anfold._core.support.settings import settings
+from anfold._core.support.settings import chosen_threads, default_threads, settings
 
 # How launchers tell a process the size of its job, most specific first, and the signs of those that do not.
 SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "WORLD_SIZE")
@@ -70,12 +71,12 @@ class Job:
 
 
 def _share_cores(machine: Any) -> None:
-    """Split each core among the ranks that may run on it, unless the user has chosen the number of threads."""
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    """Split each core among the ranks that may run on it, and likewise the quota, unless the user chose a count."""
+    cores = allowed_cores()
     everyones = machine.allgather(cores)
-    if settings.threads == len(cores) and not os.environ.get("ANFOLD_NUM_THREADS"):
+    if chosen_threads() is None and settings.threads == default_threads():
         share = sum(1 / sum(core in theirs for theirs in everyones) for core in cores)
-        settings.threads = max(1, int(round(share, 6)))
+        settings.threads = max(1, int(min(round(share, 6), cpu_quota() / len(everyones), settings.threads)))
 
 
 _job: Job | None = None
@@ -86,6 +87,7 @@ def join_job(timeout: float | None = None) -> Job | None:
     global _job
     variable = next((name for name in SIZE_VARIABLES if os.environ.get(name)), None)
     size = int(os.environ[variable]) if variable else 1
+    _refuse_torchrun(variable, size)
     if _job is None and (size > 1 or any(name in os.environ for name in LAUNCH_VARIABLES)):
         # Starting MPI waits for all ranks in a call that cannot be interrupted.
         timeout = max(timeout or START_SECONDS, LEAST_START_SECONDS)
@@ -101,6 +103,19 @@ def join_job(timeout: float | None = None) -> Job | None:
         finally:
             faulthandler.cancel_dump_traceback_later()
     return _job
+
+
+def _refuse_torchrun(variable: str | None, size: int) -> None:
+    """Its processes inherit the MPI rank of the task that ran it, or have none, so MPI must not even start."""
+    wanted = int(os.environ.get("WORLD_SIZE") or 1)
+    if variable == "WORLD_SIZE" and not any(name in os.environ for name in LAUNCH_VARIABLES):
+        size = 1
+    if wanted > size and any(name in os.environ for name in ("RANK", "LOCAL_RANK")):
+        raise _refusal(
+            f"WORLD_SIZE is {wanted}, but these processes were started by torchrun or the like, so MPI cannot connect "
+            f"them. Start the script with `mpiexec -n {wanted} python ...`, or under Slurm with "
+            f"`srun --mpi=pmi2 --ntasks {wanted} python ...`"
+        )
 
 
 def _start_mpi() -> Any:

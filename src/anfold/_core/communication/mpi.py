@@ -7,17 +7,18 @@ import functools
 import itertools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from anfold._core.communication.envelopes import Envelopes, head_of
 from anfold._core.communication.progress import Progress, Rounds
 from anfold._core.loops.exchange import SPIN_SECONDS
-from anfold._core.ops.primitives.collectives import Signature
+from anfold._core.ops.primitives.collectives import Elements, Signature
 from anfold._core.support import interrupts
 from anfold._core.support.errors import Source, error, user_line
 
 NAP_SECONDS = 0.0002
+MOST_MESSAGE_BYTES = 1 << 30  # before MPI 4, and so in Open MPI 5, counts and offsets are C ints
 SKIPPED = "Another rank has skipped it, or needs a longer timeout in init_process_group"
 CLOSING = "destroy_process_group"
 FAREWELL = "no more collectives, since it is exiting or has destroyed the group"
@@ -140,31 +141,47 @@ class MpiCommunicator:
         yield from self._agree(call, x if enclosed else b"")
         if enclosed:
             out[:] = b"".join(self._envelopes.contents(len(x)))
-        else:
+        elif len(out) <= MOST_MESSAGE_BYTES:
             yield self._handle.Iallgather(x, out)
+        else:
+            for rank in range(self.size):
+                yield from self._spread(x, out[rank * len(x) : (rank + 1) * len(x)], rank)
 
     def _broadcast(self, call: Signature, x: memoryview, out: memoryview, root: int) -> Rounds:
         enclosed = len(x) <= self._envelopes.room
         yield from self._agree(call, x if enclosed else b"")
         if enclosed:
             out[:] = self._envelopes.contents(len(x))[root]
-            return
+        else:
+            yield from self._spread(x, out, root)
+
+    def _spread(self, x: memoryview, out: memoryview, root: int) -> Rounds:
         if self.rank == root:
             out[:] = x
-        yield self._handle.Ibcast(out, root)
+        for piece in _pieces(out):
+            yield self._handle.Ibcast(piece, root)
 
     def _scatter_sum(self, call: Signature, x: memoryview, out: memoryview) -> Rounds:
         yield from self._agree(call)
-        yield self._handle.Ireduce_scatter_block(call.elements(x), call.elements(out), self._mpi.SUM)
+        if len(x) <= MOST_MESSAGE_BYTES:
+            yield self._handle.Ireduce_scatter_block(call.elements(x), call.elements(out), self._mpi.SUM)
+            return
+        for rank in range(self.size):
+            for terms, totals in zip(_pieces(x[rank * len(out) : (rank + 1) * len(out)]), _pieces(out)):
+                target = call.elements(totals) if rank == self.rank else None
+                yield self._handle.Ireduce(call.elements(terms), target, self._mpi.SUM, rank)
 
     def _sum(self, call: Signature, x: memoryview, out: memoryview) -> Rounds:
         """Each element is added up by one rank, so all get the same bits, which MPI's all-reduce does not promise."""
         yield from self._agree(call)
-        totals = call.elements(out)
+        for terms, totals in zip(_pieces(x), _pieces(out)):
+            yield from self._sum_piece(call.elements(terms), call.elements(totals))
+
+    def _sum_piece(self, terms: Elements, totals: Elements) -> Rounds:
         starts = [totals.size * rank // self.size for rank in range(self.size + 1)]
         counts = [end - start for start, end in itertools.pairwise(starts)]
         share = totals[starts[self.rank] : starts[self.rank + 1]]
-        yield self._handle.Ireduce_scatter(call.elements(x), share, counts, self._mpi.SUM)
+        yield self._handle.Ireduce_scatter(terms, share, counts, self._mpi.SUM)
         yield self._handle.Iallgatherv(self._mpi.IN_PLACE, [totals, counts])
 
     def _agree(self, call: Signature, contents: memoryview | bytes = b"") -> Rounds:
@@ -226,6 +243,11 @@ class MpiCommunicator:
 
     def _error(self, label: str, message: str) -> DistError:
         return error(DistError, label, message, self._source)
+
+
+def _pieces(memory: memoryview) -> Iterator[memoryview]:
+    """Consecutive parts that each fit into one message, and hold whole elements."""
+    return (memory[start : start + MOST_MESSAGE_BYTES] for start in range(0, len(memory), MOST_MESSAGE_BYTES))
 
 
 class Alone:

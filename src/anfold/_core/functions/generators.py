@@ -46,9 +46,7 @@ def _key_and_counter(state: bytes) -> Tensor:
 
 
 class Generator:
-    """A stream of counter-based random numbers on `device`, for the `generator` argument of random functions."""
-
-    _stream = 0
+    """A stream of counter-based random numbers on `device`. Pass it to a random function as `generator`."""
 
     def __init__(self, device: DeviceLike = "cpu") -> None:
         _check_eager("Generator")
@@ -59,6 +57,7 @@ class Generator:
 
     @property
     def device(self) -> device:
+        """The device that it draws on."""
         return public_device(self._device)
 
     def _restore(self, state: bytes, op: str) -> Self:
@@ -70,8 +69,8 @@ class Generator:
         return self
 
     def _switched(self, state: bytes) -> bytes:
-        """To or from this stream's key. A seed or a saved state belongs to no stream, so any rank can take it."""
-        stream = self._stream ^ (0 if self._device is CPU else DEVICE_STREAM)
+        """To or from this device's key. A seed or a saved state belongs to no device, so any generator can take it."""
+        stream = 0 if self._device is CPU else DEVICE_STREAM
         return (int.from_bytes(state[:4], "little") ^ stream).to_bytes(4, "little") + state[4:]
 
     def _current(self) -> Tensor:
@@ -82,14 +81,9 @@ class Generator:
                 storage.value = moved(cast("Array", storage.value), self._device)
         return self._state
 
-    def _take_stream(self, stream: int) -> None:
-        """From now on, draw other numbers than generators with the same seed and another `stream`."""
-        state, self._stream = self._state_bytes(), stream
-        self._restore(state, "Generator")
-
     @public
     def manual_seed(self, seed: int) -> Self:
-        """Start the stream again from `seed`, an int of at most 64 bits. Returns the generator."""
+        """Start the stream that belongs to `seed`, an integer of up to 64 bits, and return this generator."""
         seed = integer(seed, "the seed")
         if not -(2**63) <= seed < 2**64:
             raise refuse(f"the seed must fit into 64 bits, got one of {seed.bit_length()}", ValueError)
@@ -100,7 +94,7 @@ class Generator:
         return self.manual_seed(secrets.randbits(64))._seed
 
     def initial_seed(self) -> int:
-        """The seed that the stream last started from."""
+        """The seed that the stream started from."""
         return self._seed
 
     def _state_bytes(self) -> bytes:
@@ -114,7 +108,7 @@ class Generator:
 
     @public
     def set_state(self, new_state: Tensor) -> Self:
-        """Go on from `new_state`, which `get_state` gave. Returns the generator."""
+        """Go on from `new_state`, which `get_state` gave, and return this generator."""
         if new_state._type != (dtypes.uint8, (STATE_BYTES,)):
             raise refuse(f"expected a state from get_state, of uint8[{STATE_BYTES}], got {new_state._type}")
         return self._restore(values_of(new_state, "set_state").tobytes(), "set_state")
@@ -155,7 +149,10 @@ def draw(op: Draw, shape: Ints, generator: Generator | None, device: Device) -> 
 
 
 def manual_seed(seed: int) -> Generator:
-    """Start the default generator of each device from `seed`. Returns that of the CPU."""
+    """Seed the default generator of each device, and return the CPU's.
+
+    Processes with the same `seed` draw the same numbers. Where ranks should differ, give each `seed + rank`.
+    """
     for generator in default_generators.values():
         generator.manual_seed(int(seed))
     return default_generator
@@ -167,17 +164,17 @@ def seed() -> int:
 
 
 def initial_seed() -> int:
-    """The seed that the CPU's default generator last started from."""
+    """The seed that the CPU's default generator started from."""
     return default_generator.initial_seed()
 
 
 def get_rng_state() -> Tensor:
-    """The state of the CPU's default generator, as a uint8 tensor for `set_rng_state`."""
+    """The state of the CPU's default generator, as a uint8 tensor."""
     return default_generator.get_state()
 
 
 def set_rng_state(new_state: Tensor) -> None:
-    """Put the CPU's default generator back into `new_state`, which `get_rng_state` gave."""
+    """Make the CPU's default generator go on from `new_state`, which `get_rng_state` gave."""
     default_generator.set_state(new_state)
 
 
