@@ -22,4 +22,5 @@ matmul = _MatmulFlags()
 
 
 def is_built() -> bool:
+    """Whether this installation has the CUDA backend, as every one does. `cuda.is_available` says if it can run."""
     return True

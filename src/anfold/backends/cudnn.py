@@ -17,6 +17,7 @@ benchmark = False  # a hint about speed; engines are always chosen by cuDNN's he
 
 
 def version() -> int | None:
+    """cuDNN's version as one number, or None if it is not installed or there is no GPU."""
     try:
         return int(package("cudnn").backend_version()) if driver.is_available() else None
     except RuntimeError:  # the package or its library is missing
@@ -24,6 +25,7 @@ def version() -> int | None:
 
 
 def is_available() -> bool:
+    """Whether cuDNN is installed and there is a GPU to use it on."""
     return version() is not None
 
 

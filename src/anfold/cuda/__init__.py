@@ -49,6 +49,7 @@ def _gpu(device: DeviceLike | None) -> driver.Gpu:
 
 
 def current_device() -> int:
+    """The index of the GPU that this process uses, or would take."""
     driver.started()
     return driver.device_index()
 
@@ -60,15 +61,18 @@ def set_device(device: DeviceLike) -> None:
 
 
 def get_device_name(device: DeviceLike | None = None) -> str:
+    """The product name of the GPU `device`, by default this process's."""
     name = driver.checked(driver.started(), "cuDeviceGetName", _NAME_BYTES, driver.device_at(_index(device)))
     return bytes(name).partition(b"\0")[0].decode()
 
 
 def get_device_capability(device: DeviceLike | None = None) -> tuple[int, int]:
+    """The compute capability of the GPU `device`, by default this process's, as (major, minor)."""
     return driver.capability(driver.device_at(_index(device)))
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
+    """Whether there is a GPU that can compute in bfloat16; without `including_emulation`, in hardware."""
     return is_available() and (including_emulation or get_device_capability() >= _FIRST_WITH_BFLOAT16)
 
 
@@ -84,10 +88,12 @@ def memory_allocated(device: DeviceLike | None = None) -> int:
 
 
 def max_memory_allocated(device: DeviceLike | None = None) -> int:
+    """The peak of `memory_allocated` since the process started, or since `reset_peak_memory_stats`."""
     return pool.peak_bytes * _is_own(device)
 
 
 def reset_peak_memory_stats(device: DeviceLike | None = None) -> None:
+    """Start `max_memory_allocated` again from what is allocated now."""
     if _is_own(device):
         pool.peak_bytes = pool.live_bytes
 
@@ -115,18 +121,22 @@ def manual_seed(seed: int) -> None:
 
 
 def manual_seed_all(seed: int) -> None:
+    """The same as `manual_seed`, since a process uses one GPU."""
     manual_seed(seed)
 
 
 def initial_seed() -> int:
+    """The seed that the GPU's default generator last started from."""
     return default_generators[CUDA].initial_seed()
 
 
 def get_rng_state(device: DeviceLike = "cuda") -> Tensor:
+    """The state of the GPU's default generator, as a uint8 tensor for `set_rng_state`."""
     _check(device)
     return default_generators[CUDA].get_state()
 
 
 def set_rng_state(new_state: Tensor, device: DeviceLike = "cuda") -> None:
+    """Put the GPU's default generator back into `new_state`, which `get_rng_state` gave."""
     _check(device)
     default_generators[CUDA].set_state(new_state)

@@ -11,4 +11,5 @@ GradScaler = functools.partial(amp.GradScaler, "cuda")
 
 
 def autocast(enabled: bool = True, dtype: DType | None = None, cache_enabled: bool = True) -> amp.autocast:
+    """`anfold.autocast` for "cuda", which explains the arguments."""
     return amp.autocast("cuda", dtype, enabled, cache_enabled)

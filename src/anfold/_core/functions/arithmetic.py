@@ -150,7 +150,8 @@ def float_power(input: Operand, exponent: Operand) -> Tensor:
 def ldexp(input: Tensor, other: Tensor) -> Tensor:
     """`input * 2 ** other`, elementwise."""
     wide, exponent = convert(input, float64), convert(other, float64)
-    if not other._dtype.is_floating_point:  # in three factors, each of which is finite and not zero
+    if not other._dtype.is_floating_point:
+        # 2 ** exponent may overflow or underflow where the result does not, so it is applied in three factors.
         exponent = exponent.clamp(-3000, 3000)
         third = (exponent / 3).trunc()
         wide, exponent = wide * pow(2.0, third) * pow(2.0, third), exponent - 2 * third

@@ -280,7 +280,7 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Opt
         first, last, stride = bounds if whole or dtype.is_floating_point else map(int, bounds)
         if not stride:
             raise refuse(f"a step of {step} is zero in {dtype.name}", ValueError)
-        # As in PyTorch, only int64 also counts its elements between the bounds that it can hold.
+        # As in PyTorch, the length follows from the truncated bounds for int64, and from the given ones otherwise.
         count = -((first - last) // stride) if whole or dtype is dtypes.int64 else math.ceil((end - start) / step)
         steps = iota(count, None) if whole else convert(iota(count, None), dtypes.float64)
         steps = steps if stride == 1 else steps * stride

@@ -216,7 +216,7 @@ def fill_diagonal_(input: Tensor, fill_value: Operand, wrap: bool = False) -> Te
 def _triangle_indices(name: str, cut: Callable[[Tensor, int], Tensor], doc: str) -> Callable[..., Tensor]:
     def indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
         inside = cut(repeated(True, bool_, shape_of((row, col)), None), offset)
-        reach = offset if cut is tril else col - row - offset  # an upper triangle is a lower one, turned
+        reach = offset if cut is tril else col - row - offset  # half a turn makes an upper triangle a lower one
         count = sum(min(max(place + reach + 1, 0), col) for place in range(row))
         places = true_places_of_count(inside, count)
         return created(lambda dtype: convert(stack(coordinates(places, inside._shape)), dtype), int64, **options)

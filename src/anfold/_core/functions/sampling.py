@@ -57,7 +57,7 @@ def _integers(low: int, high: int, shape: Ints, source: Source) -> Callable[[DTy
 
     def make(dtype: DType) -> Tensor:
         least, most = _whole_numbers(dtype) if dtype.kind is not Kind.FLOAT else extremes(int64)
-        if dtype is float16:  # the only float that is too narrow for some
+        if dtype is float16:  # the only float whose range is less than that of int64
             least, most = -LARGEST_HALF, LARGEST_HALF
         if not least <= low < high <= most + 1:
             raise refuse(f"expected low < high, both within the range of {dtype.name}, got {low} and {high}")

@@ -31,7 +31,7 @@ def true_places(mask: Tensor, op: str) -> Tensor:
 
 def true_places_of_count(mask: Tensor, count: int) -> Tensor:
     flat = flattened(mask)
-    slots = where(flat, flat.cumsum(0), 0)  # slot zero takes all the others
+    slots = where(flat, flat.cumsum(0), 0)  # false elements all go to slot 0, which is then cut off
     places = apply(Scatter(0, False, ""), repeated(0, int64, (count + 1,), flat), iota(flat._shape[0], flat), slots)
     return sliced(places, 0, 1, count)
 

@@ -164,7 +164,7 @@ def _quantile(
         fractions = convert(fractions, float64)
     ranks = flattened(fractions) * (numbers - 1).clamp_min(0)
     if not skip_nan:
-        ranks = ranks.masked_fill(numbers < length, length - 1)  # where NaN is sorted to
+        ranks = ranks.masked_fill(numbers < length, length - 1)  # a row with a NaN gives NaN, which sorts last
 
     def at(places: Tensor) -> Tensor:
         return apply(Gather(last, True), ordered, convert(places, int64).clamp_max(length - 1))

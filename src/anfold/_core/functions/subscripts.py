@@ -159,7 +159,7 @@ def _addressing(shape: Ints, tensors: dict[int, Tensor]) -> Addressing:
         places = index if places is None else places * shape[axis] + index
     assert places is not None
     # The indices' axes stay where the indexed ones were if those are neighbours, and else come first.
-    # A 0-d index counts as an int, which is to say not at all.
+    # A 0-d index acts as an int: it removes its axis, and does not separate its neighbours.
     kept = [axis for axis in range(len(shape)) if axis not in indices]
     ranks = {sum(other < axis for other in kept) for axis, index in indices.items() if index._shape or not joint}
     at = ranks.pop() if len(ranks) == 1 else 0
@@ -203,7 +203,7 @@ def _put(x: Tensor, tensors: dict[int, Tensor], value: Tensor, accumulate: bool,
     if first._dtype is bool_ and not others and not accumulate:
         after = x._shape[axis + len(first._shape) :]
         before = value._shape[: max(len(value._shape) - len(after), 0)]
-        if math.prod(before) == 1:  # every place gets the same, so their count is no matter
+        if math.prod(before) == 1:  # all masked places get one value, so their number need not be read
             mask = reshaped(first, first._shape + (1,) * len(after))
             x._assign(_fitted(value, after).where(mask, x), op)
             return

@@ -20,6 +20,8 @@ EXTRA_STATE = "_extra_state"
 
 
 class IncompatibleKeys(NamedTuple):
+    """What `load_state_dict` returns: the keys that the state lacked, and those that the module has no use for."""
+
     missing_keys: list[str]
     unexpected_keys: list[str]
 

@@ -78,6 +78,7 @@ def _has_started() -> bool:
 
 
 def is_available() -> bool:
+    """Whether this process sees a GPU, and has the driver and packages to put tensors on it."""
     return device_count() > 0
 
 
@@ -275,6 +276,7 @@ def _check_not_inherited() -> None:
 
 
 def is_initialized() -> bool:
+    """Whether this process has begun to use its GPU."""
     return _only.cache_info().currsize > 0 and not is_inherited()
 
 
