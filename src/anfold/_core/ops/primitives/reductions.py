@@ -76,7 +76,7 @@ class AllNormal(Composite):
     differentiable = False
 
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
-        size, limits = inputs[0].call("abs"), ml_dtypes.finfo(inputs[0].dtype.numpy)
+        size, limits = inputs[0].call("abs"), ml_dtypes.finfo(inputs[0].dtype.numpy)  # type: ignore[no-untyped-call]
         normal = (size >= float(limits.smallest_normal)) & (size <= float(limits.max))
         return [(~normal).cast(int64).sum(range(size.rank)).eq(0)]
 
