@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint
+.PHONY: demo test lint check-gpu
 
 demo: .venv/installed
 	$(BIN)/anfold demo
@@ -16,6 +16,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-gpu: .venv/installed-dev
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[cuda]"
+	$(BIN)/python tests/check_gpu.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from on_device import anfold_on
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
@@ -76,7 +77,7 @@ def dtype_name(dtype):
 
 def as_array(tensor):
     tensor = tensor.detach()
-    return np.array((tensor.double() if tensor.is_floating_point() else tensor).numpy())
+    return np.array((tensor.double() if tensor.is_floating_point() else tensor).cpu().numpy())
 
 
 def translate(framework, value):
@@ -135,14 +136,14 @@ def difference(got, want, tolerance):
     return "" if got.views == want.views else f"views {got.views}, not {want.views}"
 
 
-def judge_sample(op, sample, tolerance, jit):
+def judge_sample(op, sample, tolerance, jit, device):
     try:
         want = run(torch, op, sample)
     except Exception:
         return Verdict("untried")
     for mode in ("eager", "jit") if jit else ("eager",):
         try:
-            got = run(anfold, op, sample, jit=mode == "jit")
+            got = run(anfold_on(device), op, sample, jit=mode == "jit")
         except Exception as failure:
             word = "eager only" if mode == "jit" and "while jit traces" in str(failure) else "refuses"
             return Verdict(word, f"{mode}: {type(failure).__name__}: {str(failure).partition(chr(10))[0]}")
@@ -151,14 +152,14 @@ def judge_sample(op, sample, tolerance, jit):
     return Verdict("right" if want.arrays else "untried")
 
 
-def judge(op, dtype=torch.float32, count=SAMPLES_PER_OPERATOR, every=1, jit=True):
+def judge(op, dtype=torch.float32, count=SAMPLES_PER_OPERATOR, every=1, jit=True, device="cpu"):
     """The worst verdict on every `every`th of an operator's first `count` samples."""
     differentiate = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu") and dtype.is_floating_point
     verdicts = {"untried": Verdict("untried")}
     with warnings.catch_warnings(action="ignore"):
         samples = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=differentiate), count))
         for sample in samples[::-1][::every]:
-            word, detail = judge_sample(op, sample, TOLERANCE.get(dtype, 2e-3), jit)
+            word, detail = judge_sample(op, sample, TOLERANCE.get(dtype, 2e-3), jit, device)
             verdicts[word] = Verdict(word, detail and f"{detail}\n    on {sample.summary()[:300]}")
     return next(verdicts[word] for word in ("wrong", "refuses", "eager only", "right", "untried") if word in verdicts)
 
@@ -201,17 +202,18 @@ def main():
     parser.add_argument("names", nargs="*", help="operators, or prefixes that end in a dot")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--eager", action="store_true", help="leave jit out")
+    parser.add_argument("--device", default="cpu", help="where Anfold computes; PyTorch stays on the CPU")
     options = parser.parse_args()
     dtype, verdicts = getattr(torch, options.dtype), {}
     prefixes = tuple(name for name in options.names if name.endswith("."))
     for op in operators(dtype):
         if not options.names or op.name in options.names or op.name.startswith(prefixes):
-            verdict = verdicts[op.full_name] = judge(op, dtype, jit=not options.eager)
+            verdict = verdicts[op.full_name] = judge(op, dtype, jit=not options.eager, device=options.device)
             if verdict.word in ("wrong", "refuses"):
                 print(f"{op.full_name}: {verdict.word}, {verdict.detail}", flush=True)
     counts = collections.Counter(verdict.word for verdict in verdicts.values())
     print(dict(counts))
-    complete = not options.names and not options.eager and dtype is torch.float32
+    complete = not options.names and not options.eager and dtype is torch.float32 and options.device == "cpu"
     if complete:
         PAGE.write_text(page(verdicts))
     return counts["wrong"] > 0 or (complete and counts["right"] < REQUIRED_RIGHT)

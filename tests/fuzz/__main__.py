@@ -13,15 +13,15 @@ from fuzz.judge import check
 from anfold._core.support.settings import settings
 
 
-def failure(program):
+def failure(program, device):
     try:
-        check(program)
+        check(program, device)
     except Exception as error:
         return error
     return None
 
 
-def reduced(program, error):
+def reduced(program, error, device):
     """The program without the lines and results that its failure does not need."""
 
     def attempt(**changes):
@@ -30,7 +30,11 @@ def reduced(program, error):
         used = " ".join([*smaller.outputs, *[line.text for line in smaller.lines]])
         smaller = smaller._replace(inputs=tuple(spec for spec in smaller.inputs if spec.name in used))
         defined = {spec.name for spec in smaller.inputs} | {line.name for line in smaller.lines}
-        if smaller.outputs and defined.issuperset(smaller.outputs) and type(found := failure(smaller)) is type(error):
+        if (
+            smaller.outputs
+            and defined.issuperset(smaller.outputs)
+            and type(found := failure(smaller, device)) is type(error)
+        ):
             program, error = smaller, found
 
     for name in program.outputs:
@@ -61,6 +65,7 @@ def main():
     parser = argparse.ArgumentParser(description="Compare random programs on Anfold and on PyTorch.")
     parser.add_argument("--count", type=int, default=1000, help="how many programs")
     parser.add_argument("--start", type=int, default=0, help="the seed of the first")
+    parser.add_argument("--device", default="cpu", help="where Anfold runs them, eagerly and compiled")
     options = parser.parse_args()
     faulthandler.enable()
     settings.verify = True
@@ -69,11 +74,11 @@ def main():
         print(f"\rseed {seed}: {compared} agreed, {failed} failed", end="", file=sys.stderr, flush=True)
         program = generate(random.Random(seed))
         try:
-            compared += check(program)
+            compared += check(program, options.device)
         except Exception as error:
             failed += 1
-            verdict = "fails in float64 too" if failure(in_float64(program)) else "agrees in float64"
-            program, error = reduced(program, error)
+            verdict = "fails in float64 too" if failure(in_float64(program), options.device) else "agrees in float64"
+            program, error = reduced(program, error, options.device)
             report = "".join(traceback.format_exception(error, limit=-3, chain=False))
             print(f"\n## seed {seed}, which {verdict}\n{program}\n{report}", flush=True)
     print(f"\n{compared} agreed, {failed} failed")

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from fuzz.generator import make_input, scope_for
 from fuzz.tuning import guard_bytes, replaced, tuned
+from on_device import anfold_on
 
 import anfold
 from anfold._core.backends.reference.backend import REFERENCE
@@ -48,7 +49,7 @@ def _source(program, noisy):
 
 
 def _snapshot(x):
-    return None if x is None else (str(x.dtype).split(".")[1], x.detach().double().clone().numpy())
+    return None if x is None else (str(x.dtype).split(".")[1], x.detach().cpu().double().clone().numpy())
 
 
 def run(program, fw, wrap=lambda function: function, shake=None):
@@ -134,15 +135,15 @@ def _settled(key, snapshot, program):
     return "gradient" not in key or not (program.special or (snapshot and not np.isfinite(snapshot[1]).all()))
 
 
-def check(program):
+def check(program, device="cpu"):
     """Raise `Mismatch` if the runs disagree. False if PyTorch refuses the program, which then shows nothing."""
     with warnings.catch_warnings(action="ignore"):
         try:
             expected = run(program, torch)
         except RuntimeError:  # mostly, its backward needs a value that a later line overwrote
             inputs = tuple(spec._replace(wants_gradient=False) for spec in program.inputs)
-            return bool(program.gradient) and check(program._replace(inputs=inputs, gradient=""))
-        runs = _run_ours(program)
+            return bool(program.gradient) and check(program._replace(inputs=inputs, gradient=""), device)
+        runs = _run_ours(program, device)
         settled = {key: value for key, value in expected.items() if _settled(key, value, program)}
         pairs = [(name, "PyTorch", found, settled) for name, found in runs.items()]
         pairs.append(("compiled", "reference", runs["compiled"], runs["reference"]))
@@ -155,16 +156,16 @@ def check(program):
     return True
 
 
-def _run_ours(program):
+def _run_ours(program, device):
     memory.overruns.clear()
     # Memory that is never reused keeps a guard after each of its parts.
     apart = frozenset({"plan_memory"} if len(program.lines) % 4 == 0 else ())
     with tuned(1, program.small_tuning), guard_bytes():
         with replaced("anfold._core.tracing", compile_graph, _interpreted):
             runs = {"reference": run(program, anfold, anfold.jit)}
-        runs["eager"] = run(program, anfold)
+        runs["eager"] = run(program, anfold_on(device))
         with mock.patch.multiple(settings, disabled_passes=apart, threads=program.threads):
-            runs["compiled"] = run(program, anfold, anfold.jit)
+            runs["compiled"] = run(program, anfold_on(device), anfold.jit)
     if memory.overruns:
         raise Mismatch(f"guard bytes were overwritten beside buffers of {memory.overruns} bytes")
     return runs
