@@ -14,7 +14,7 @@ from anfold import distributed as dist
 from anfold._core.backends.cpu.exchange import GroupWord
 from anfold._core.communication import job as mpi_job
 from anfold._core.communication.mpi import MpiCommunicator
-from anfold._core.ops.primitives.collectives import Signature
+from anfold._core.ops.primitives.collectives import CollectiveCall
 
 FOREVER = 3600
 
@@ -89,7 +89,7 @@ def goes_on_after_an_interrupted_hand_over(faulty):
 
 def goes_on_after_an_interrupt_between_two_rounds(faulty):
     if faulty:
-        with mock.patch.object(Signature, "elements", side_effect=KeyboardInterrupt), suppress(KeyboardInterrupt):
+        with mock.patch.object(CollectiveCall, "elements", side_effect=KeyboardInterrupt), suppress(KeyboardInterrupt):
             dist.all_reduce(anfold.ones(100_000))
     dist.all_reduce(anfold.ones(100_000))
 

@@ -13,7 +13,7 @@ from typing import Any
 from anfold._core.communication.envelopes import Envelopes, head_of
 from anfold._core.communication.progress import Progress, Rounds
 from anfold._core.loops.exchange import SPIN_SECONDS
-from anfold._core.ops.primitives.collectives import Elements, Signature
+from anfold._core.ops.primitives.collectives import CollectiveCall, Elements
 from anfold._core.support import interrupts
 from anfold._core.support.errors import Source, error, user_line
 
@@ -45,31 +45,31 @@ class MpiCommunicator:
         self._started = Progress(NAP_SECONDS)
         self._source: Source | None = None  # the line that the errors of a started sum point at
 
-    def all_gather(self, call: Signature, x: memoryview, out: memoryview) -> None:
+    def all_gather(self, call: CollectiveCall, x: memoryview, out: memoryview) -> None:
         self._run(call.label, self._gather(call, x, out))
 
-    def kernel_details(self, call: Signature) -> tuple[int, ...] | None:
+    def kernel_details(self, call: CollectiveCall) -> tuple[int, ...] | None:
         return self._envelopes.kernel_details(head_of(call.text), call.type.nbytes)
 
-    def broadcast(self, call: Signature, x: memoryview, out: memoryview, root: int) -> None:
+    def broadcast(self, call: CollectiveCall, x: memoryview, out: memoryview, root: int) -> None:
         self._run(call.label, self._broadcast(call, x, out, root))
 
-    def scatter_sum(self, call: Signature, x: memoryview, out: memoryview) -> None:
+    def scatter_sum(self, call: CollectiveCall, x: memoryview, out: memoryview) -> None:
         self._run(call.label, self._scatter_sum(call, x, out))
 
-    def all_sum(self, call: Signature, x: memoryview, out: memoryview) -> None:
+    def all_sum(self, call: CollectiveCall, x: memoryview, out: memoryview) -> None:
         self._run(call.label, self._sum(call, x, out))
 
-    def start_sum(self, call: Signature, x: memoryview, out: memoryview) -> None:
+    def start_sum(self, call: CollectiveCall, x: memoryview, out: memoryview) -> None:
         self._check_usable(call.label)
         self._source = user_line()
         self._envelopes.forbid_kernel()  # only Python can tell when they are free again
         self._started.start(self._mpi.buffer(out).address, self._sum(call, x, out))
 
-    def finish_sum(self, call: Signature, out: memoryview) -> None:
+    def finish_sum(self, call: CollectiveCall, out: memoryview) -> None:
         self.wait(call.label, functools.partial(self._started.is_done, self._mpi.buffer(out).address), SKIPPED)
 
-    def offer_gpu(self, call: Signature) -> bool:
+    def offer_gpu(self, call: CollectiveCall) -> bool:
         """Whether all ranks make this call on their GPUs. If not, it is still to be made through host memory.
 
         No offer is made for elements that fit into the envelope, which must travel anyway.
@@ -136,7 +136,7 @@ class MpiCommunicator:
         self._fail(message)
         return self._error(label, message)
 
-    def _gather(self, call: Signature, x: memoryview, out: memoryview) -> Rounds:
+    def _gather(self, call: CollectiveCall, x: memoryview, out: memoryview) -> Rounds:
         enclosed = len(x) <= self._envelopes.room
         yield from self._agree(call, x if enclosed else b"")
         if enclosed:
@@ -147,7 +147,7 @@ class MpiCommunicator:
             for rank in range(self.size):
                 yield from self._spread(x, out[rank * len(x) : (rank + 1) * len(x)], rank)
 
-    def _broadcast(self, call: Signature, x: memoryview, out: memoryview, root: int) -> Rounds:
+    def _broadcast(self, call: CollectiveCall, x: memoryview, out: memoryview, root: int) -> Rounds:
         enclosed = len(x) <= self._envelopes.room
         yield from self._agree(call, x if enclosed else b"")
         if enclosed:
@@ -161,7 +161,7 @@ class MpiCommunicator:
         for piece in _pieces(out):
             yield self._handle.Ibcast(piece, root)
 
-    def _scatter_sum(self, call: Signature, x: memoryview, out: memoryview) -> Rounds:
+    def _scatter_sum(self, call: CollectiveCall, x: memoryview, out: memoryview) -> Rounds:
         yield from self._agree(call)
         if len(x) <= MOST_MESSAGE_BYTES:
             yield self._handle.Ireduce_scatter_block(call.elements(x), call.elements(out), self._mpi.SUM)
@@ -171,7 +171,7 @@ class MpiCommunicator:
                 target = call.elements(totals) if rank == self.rank else None
                 yield self._handle.Ireduce(call.elements(terms), target, self._mpi.SUM, rank)
 
-    def _sum(self, call: Signature, x: memoryview, out: memoryview) -> Rounds:
+    def _sum(self, call: CollectiveCall, x: memoryview, out: memoryview) -> Rounds:
         """Each element is added up by one rank, so all get the same bits, which MPI's all-reduce does not promise."""
         yield from self._agree(call)
         for terms, totals in zip(_pieces(x), _pieces(out)):
@@ -184,7 +184,7 @@ class MpiCommunicator:
         yield self._handle.Ireduce_scatter(terms, share, counts, self._mpi.SUM)
         yield self._handle.Iallgatherv(self._mpi.IN_PLACE, [totals, counts])
 
-    def _agree(self, call: Signature, contents: memoryview | bytes = b"") -> Rounds:
+    def _agree(self, call: CollectiveCall, contents: memoryview | bytes = b"") -> Rounds:
         """Check that all ranks make this call."""
         yield from self._exchange(call.label, head_of(call.text), contents)
         if any(self._envelopes.offers()):  # those whose offer failed come again
@@ -255,15 +255,15 @@ class Alone:
 
     rank, size, ranks, timeout, uses_nccl = 0, 1, (0,), 0.0, False
 
-    def all_gather(self, call: Signature, x: memoryview, out: memoryview, root: int = 0) -> None:
+    def all_gather(self, call: CollectiveCall, x: memoryview, out: memoryview, root: int = 0) -> None:
         out[:] = x
 
     broadcast = scatter_sum = all_sum = start_sum = all_gather
 
-    def finish_sum(self, call: Signature, out: memoryview) -> None:
+    def finish_sum(self, call: CollectiveCall, out: memoryview) -> None:
         pass
 
-    def kernel_details(self, call: Signature) -> None:
+    def kernel_details(self, call: CollectiveCall) -> None:
         return None
 
     def close(self) -> None:

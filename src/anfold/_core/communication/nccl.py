@@ -22,8 +22,8 @@ from anfold._core.ops.primitives.collectives import (
     BroadcastFrom,
     CheckedGather,
     Collective,
+    CollectiveCall,
     ScatterSum,
-    Signature,
 )
 from anfold._core.support.errors import error
 from anfold._core.support.nvidia import INSTALL, UnavailableError, package
@@ -61,7 +61,7 @@ def exchange(device: Gpu, op: Collective, type: TensorType, source: int, target:
     suits = type.dtype.name in _SUMMED_TYPES if sums else not isinstance(op, CheckedGather)
     if not isinstance(group, MpiCommunicator) or not suits:
         return False
-    if not group.offer_gpu(Signature(op.label, type)):
+    if not group.offer_gpu(CollectiveCall(op.label, type)):
         return False
     if group.link is None:
         group.link = _connect(device, group, op.label)
@@ -89,7 +89,7 @@ def _connect(device: Gpu, group: MpiCommunicator, label: str) -> Link | None:
 
 def _gathered(group: MpiCommunicator, label: str, own: bytes) -> list[bytes]:
     out = memoryview(bytearray(group.size * len(own)))
-    group.all_gather(Signature(label, TensorType(uint8, (len(own),))), memoryview(own), out)
+    group.all_gather(CollectiveCall(label, TensorType(uint8, (len(own),))), memoryview(own), out)
     return [bytes(out[start : start + len(own)]) for start in range(0, len(out), len(own))]
 
 

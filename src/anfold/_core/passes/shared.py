@@ -57,6 +57,7 @@ def plan_branch(request: Compilation, branch: Graph) -> Plan:
         metas=[meta_of(type.dtype, Layout.dense(known(type.shape))) for type in types],
         donated={count + output: output for output in range(len(branch.outputs))},
         refusals=[],
+        invariant=(),
     )
     plan: Plan = request.run_passes(side)
     for launch in plan.launches:

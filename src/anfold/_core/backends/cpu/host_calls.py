@@ -7,7 +7,7 @@ from typing import Any
 from anfold._core.backends.cpu.arguments import place_of
 from anfold._core.loops.kernels import Exchange
 from anfold._core.loops.launches import Launch, Operand
-from anfold._core.ops.primitives.collectives import AllGather, Signature
+from anfold._core.ops.primitives.collectives import AllGather, CollectiveCall
 from anfold._core.ops.primitives.control import Host
 
 
@@ -30,7 +30,7 @@ def shortcut(launch: Launch) -> Launch | None:
     if type(op) is not AllGather:
         return None
     inputs, outputs = _sides(launch)
-    details = op.group.kernel_details(Signature(op.label, inputs[0].type))
+    details = op.group.kernel_details(CollectiveCall(op.label, inputs[0].type))
     return Launch(Exchange(), (), [inputs[0], outputs[0]], launch.origin, 0, details=details) if details else None
 
 

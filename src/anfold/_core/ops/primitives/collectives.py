@@ -21,7 +21,7 @@ TOKEN = TensorType(uint8, (0,))
 GATHERED_BYTES = 64 << 10  # up to here, fetching everything in one round beats the two rounds of a shared-out sum
 
 
-class Signature:
+class CollectiveCall:
     """What the ranks must agree on in one call of a collective: its label and its operand's type, as `text`."""
 
     def __init__(self, label: str, type: TensorType) -> None:
@@ -37,21 +37,21 @@ class Communicator(Protocol):
     rank: int
     size: int
 
-    def all_gather(self, call: Signature, x: memoryview, out: memoryview) -> None: ...
+    def all_gather(self, call: CollectiveCall, x: memoryview, out: memoryview) -> None: ...
 
-    def kernel_details(self, call: Signature) -> tuple[int, ...] | None:
+    def kernel_details(self, call: CollectiveCall) -> tuple[int, ...] | None:
         """What the exchange kernel needs in order to stand in for `all_gather`, if it can."""
 
-    def broadcast(self, call: Signature, x: memoryview, out: memoryview, root: int) -> None: ...
+    def broadcast(self, call: CollectiveCall, x: memoryview, out: memoryview, root: int) -> None: ...
 
-    def scatter_sum(self, call: Signature, x: memoryview, out: memoryview) -> None: ...
+    def scatter_sum(self, call: CollectiveCall, x: memoryview, out: memoryview) -> None: ...
 
-    def all_sum(self, call: Signature, x: memoryview, out: memoryview) -> None: ...
+    def all_sum(self, call: CollectiveCall, x: memoryview, out: memoryview) -> None: ...
 
-    def start_sum(self, call: Signature, x: memoryview, out: memoryview) -> None:
+    def start_sum(self, call: CollectiveCall, x: memoryview, out: memoryview) -> None:
         """Begin `all_sum` and return. Calls take effect in the order in which they were made."""
 
-    def finish_sum(self, call: Signature, out: memoryview) -> None: ...
+    def finish_sum(self, call: CollectiveCall, out: memoryview) -> None: ...
 
 
 class Collective(Host):
@@ -72,10 +72,10 @@ class Collective(Host):
         return self.result(inputs[0]), TOKEN
 
     def bind(self, types: Types) -> HostFunction:
-        run, call = self.run, Signature(self.label, types[0])
+        run, call = self.run, CollectiveCall(self.label, types[0])
         return lambda inputs, outputs: run(call, inputs[0], outputs[0])
 
-    def run(self, call: Signature, x: memoryview, out: memoryview) -> None:
+    def run(self, call: CollectiveCall, x: memoryview, out: memoryview) -> None:
         raise NotImplementedError
 
 
@@ -85,7 +85,7 @@ class AllGather(Collective):
     def result(self, x: TensorType) -> TensorType:
         return TensorType(x.dtype, (self.group.size, *x.shape))
 
-    def run(self, call: Signature, x: memoryview, out: memoryview) -> None:
+    def run(self, call: CollectiveCall, x: memoryview, out: memoryview) -> None:
         self.group.all_gather(call, x, out)
 
 
@@ -95,7 +95,7 @@ class CheckedGather(AllGather):
     check: Callable[[Elements], None]
     interned = False
 
-    def run(self, call: Signature, x: memoryview, out: memoryview) -> None:
+    def run(self, call: CollectiveCall, x: memoryview, out: memoryview) -> None:
         super().run(call, x, out)
         self.check(call.elements(out).reshape(self.group.size, *known(call.type.shape)))
 
@@ -103,7 +103,7 @@ class CheckedGather(AllGather):
 class BroadcastFrom(Collective):
     root: int
 
-    def run(self, call: Signature, x: memoryview, out: memoryview) -> None:
+    def run(self, call: CollectiveCall, x: memoryview, out: memoryview) -> None:
         self.group.broadcast(call, x, out, self.root)
 
 
@@ -113,14 +113,14 @@ class ScatterSum(Collective):
     def result(self, x: TensorType) -> TensorType:
         return TensorType(x.dtype, x.shape[1:])
 
-    def run(self, call: Signature, x: memoryview, out: memoryview) -> None:
+    def run(self, call: CollectiveCall, x: memoryview, out: memoryview) -> None:
         self.group.scatter_sum(call, x, out)
 
 
 class AllSum(Collective):
     """The sum over the ranks, with the same bits on each. Half precision must be widened first."""
 
-    def run(self, call: Signature, x: memoryview, out: memoryview) -> None:
+    def run(self, call: CollectiveCall, x: memoryview, out: memoryview) -> None:
         self.group.all_sum(call, x, out)
 
 
@@ -131,7 +131,7 @@ class SumBucket(AllSum):
 class StartSum(Collective):
     """Its result may only be read through `FinishSum`."""
 
-    def run(self, call: Signature, x: memoryview, out: memoryview) -> None:
+    def run(self, call: CollectiveCall, x: memoryview, out: memoryview) -> None:
         self.group.start_sum(call, x, out)
 
 
@@ -141,7 +141,7 @@ class FinishSum(Collective):
     communicates = False
     in_place = True
 
-    def run(self, call: Signature, x: memoryview, out: memoryview) -> None:
+    def run(self, call: CollectiveCall, x: memoryview, out: memoryview) -> None:
         self.group.finish_sum(call, out)
 
 
