@@ -20,7 +20,7 @@ OTHERS = {
     "neon": Processor("aarch64-unknown-linux-gnu", "generic", "+neon"),
 }
 SOME = {
-    float32: "exp round require sum cumsum gather scatter matmul argsort",
+    float32: "exp sin round require sum cumsum gather scatter matmul argsort",
     float64: "tanh matmul cond",
     float16: "mul",
     bfloat16: "amax",
@@ -60,8 +60,9 @@ def test_kernels_run_with_sse2_alone():
         assert test_processors.host.vector_bytes == 16
         for sample, dtype in test_processors.cases():
             check(sample, sample.arrays(dtype))
-        test_elements.test_error_in_units_of_the_last_place("exp")
         for dtype in (np.float32, np.float64):
+            for name in ("exp", "sin"):
+                test_elements.test_error_in_units_of_the_last_place(name, dtype)
             test_products.test_every_remainder_of_the_tile(dtype, "CF")
             test_products.test_blocks(301, 300, 131, dtype, "FC", 3)
         """,

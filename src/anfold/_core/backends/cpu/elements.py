@@ -6,6 +6,7 @@ and converted with integer operations, since the processor may have no instructi
 
 from anfold._core.backends.cpu import vector_math
 from anfold._core.backends.cpu.builder import F32, F64, I1, I8, I16, I32, Register, Type
+from anfold._core.backends.cpu.float_formats import format_of, library_call
 from anfold._core.ir import dtypes
 from anfold._core.ir.dtypes import HALVES, DType, bfloat16, bool_
 from anfold._core.loops.scalars import COMPARISONS, PHILOX_INCREMENT, PHILOX_MULTIPLIER, PHILOX_ROUNDS
@@ -108,12 +109,10 @@ def _floating(function: str, operands: tuple[Register, ...]) -> Register:
         return x.like(1) / (_floating("exp", (-x,)) + 1)
     if function in ("abs", "sqrt", "copysign", *_ROUNDING):
         return x.intrinsic("fabs" if function == "abs" else _ROUNDING.get(function, function), *operands[1:])
-    if x.type.bits == 32 and function in vector_math.FUNCTIONS:
-        return vector_math.FUNCTIONS[function](x)
-    name = ("fmod" if function == "rem" else function) + "f" * (x.type.bits == 32)
-    lanes, emit = max(operand.type.lanes for operand in operands), x.function
-    results = [emit.call(name, x.type.times(1), *[operand.lane(lane) for operand in operands]) for lane in range(lanes)]
-    return gathered(results)
+    if vector := vector_math.vector_function(function, format_of(x)):
+        return vector(*operands)
+    name, lanes = "fmod" if function == "rem" else function, max(operand.type.lanes for operand in operands)
+    return gathered([library_call(name, operands, lane) for lane in range(lanes)])
 
 
 def gathered(lanes: list[Register]) -> Register:
