@@ -34,6 +34,7 @@ NOT_COMPARABLE = (
     "as_strided", "bernoulli", "cauchy", "dropout", "empty", "exponential", "fractional", "geometric", "lowrank",
     "multi_head_attention", "multinomial", "log_normal", "rand", "resize", "rrelu", "scaled_dot_product", "uniform",
 )  # fmt: skip
+UP_TO_SIGN = ("linalg.eigh", "linalg.qr", "linalg.svd", "qr", "svd")  # each vector may be negated
 
 
 class Verdict(NamedTuple):
@@ -105,6 +106,8 @@ def run(framework, op, sample, jit=False):
         given = dict(zip(places, tensors))
         args, kwargs = tree_unflatten([given.get(place, leaf) for place, leaf in enumerate(leaves)], structure)
         returned = function(*args, **kwargs)
+        if op.name in UP_TO_SIGN:
+            return [each.abs() for each in returned]
         return list(returned) if isinstance(returned, tuple | list) else [returned]
 
     returned = (anfold.jit(call) if jit else call)(*operands)

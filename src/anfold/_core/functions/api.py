@@ -25,6 +25,7 @@ from anfold._core.functions.element_types import (
 )
 from anfold._core.functions.dlpack import from_dlpack, to_dlpack
 from anfold._core.functions.exchange import from_numpy
+from anfold._core.functions.factorizations import top_cholesky as cholesky, top_qr as qr, top_svd as svd
 from anfold._core.functions.generators import (
     Generator, default_generator, get_rng_state, initial_seed, manual_seed, seed, set_rng_state,
 )
@@ -36,6 +37,7 @@ from anfold._core.functions.joining import (
     block_diag, cartesian_prod, cat, chunk, column_stack, concat, concatenate, dsplit, dstack, hsplit, hstack,
     meshgrid, row_stack, split, split_with_sizes, stack, tensor_split, unbind, vsplit, vstack,
 )
+from anfold._core.functions.matrix_functions import matrix_power, norm
 from anfold._core.functions.methods import Tensor
 from anfold._core.functions.mutation import diagonal_scatter, select_scatter, slice_scatter
 from anfold._core.functions.pointwise import (
@@ -46,8 +48,7 @@ from anfold._core.functions.pointwise import (
 )
 from anfold._core.functions.printing import set_printoptions
 from anfold._core.functions.products import (
-    addbmm, addmm, addmv, addr, baddbmm, bmm, cross, dot, ger, inner, kron, matmul, matrix_power, mm, mv, outer,
-    tensordot, vdot,
+    addbmm, addmm, addmv, addr, baddbmm, bmm, cross, dot, ger, inner, kron, matmul, mm, mv, outer, tensordot, vdot,
 )
 from anfold._core.functions.properties import (
     Size, conj, get_device, is_complex, is_floating_point, is_signed, is_tensor, numel,
@@ -70,12 +71,13 @@ from anfold._core.functions.shapes import (
     moveaxis, movedim, narrow, permute, ravel, reshape, select, squeeze, swapaxes, swapdims, t, transpose, unflatten,
     unsqueeze,
 )
+from anfold._core.functions.solvers import cholesky_inverse, cholesky_solve, det, inverse, logdet, pinverse, slogdet
 from anfold._core.functions.sorting import (
     argsort, bucketize, isin, kthvalue, median, mode, msort, nanmedian, nanquantile, quantile, searchsorted, sort,
     topk,
 )
 from anfold._core.functions.statistics import (
-    cdist, corrcoef, cov, cumulative_trapezoid, diff, dist, histc, norm, renorm, std, std_mean, trapezoid, trapz, var,
+    cdist, corrcoef, cov, cumulative_trapezoid, diff, dist, histc, renorm, std, std_mean, trapezoid, trapz, var,
     var_mean,
 )
 from anfold._core.functions.subscripts import index_put

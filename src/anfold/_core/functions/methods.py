@@ -23,8 +23,10 @@ from anfold._core.functions import (
     creation,
     dlpack,
     exchange,
+    factorizations,
     indexing,
     joining,
+    matrix_functions,
     mutation,
     pointwise,
     printing,
@@ -35,6 +37,7 @@ from anfold._core.functions import (
     sampling,
     selection,
     shapes,
+    solvers,
     sorting,
     statistics,
     subscripts,
@@ -230,7 +233,6 @@ class Functions:
     inner = products.inner
     kron = products.kron
     matmul = products.matmul
-    matrix_power = products.matrix_power
     mm = products.mm
     mv = products.mv
     vdot = products.vdot
@@ -342,12 +344,26 @@ class Functions:
     sort = sorting.sort
     topk = sorting.topk
 
+    cholesky = factorizations.top_cholesky
+    qr = factorizations.top_qr
+    svd = factorizations.top_svd
+
+    matrix_power = matrix_functions.matrix_power
+    norm = matrix_functions.norm
+
+    cholesky_inverse = solvers.cholesky_inverse
+    cholesky_solve = solvers.cholesky_solve
+    det = solvers.det
+    inverse = solvers.inverse
+    logdet = solvers.logdet
+    pinverse = solvers.pinverse
+    slogdet = solvers.slogdet
+
     corrcoef = statistics.corrcoef
     cov = statistics.cov
     diff = statistics.diff
     dist = statistics.dist
     histc = statistics.histc
-    norm = statistics.norm
     renorm, renorm_ = with_in_place(statistics.renorm)
     std = statistics.std
     var = statistics.var
