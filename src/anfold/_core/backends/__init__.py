@@ -1,1 +1,1 @@
-"""Memory, and the backends that run programs on it."""
+"""One folder for each device, with all that is particular to it."""

@@ -143,7 +143,10 @@ class Holder:
         return self._references() == _ALONE and not self.value.buffer.pins
 
     def claim(self) -> None:
-        """Become the sole owner without moving: whoever else holds the unpinned array gets a copy."""
+        """Become the sole owner of the array's memory, which must not be pinned, and keep its address.
+
+        The elements are copied to a new block, and the two buffers swap blocks, so all other holders see the copy.
+        """
         old = self.value
         backend = old.meta.device.backend
         theirs, mine = old.buffer, backend.allocate(old.buffer.nbytes)
@@ -154,7 +157,7 @@ class Holder:
 
 
 def _references_when_alone() -> tuple[int, int]:
-    """Measured, since interpreters count the references of a call's arguments differently."""
+    """The reference counts of an array and its buffer that only a holder has. They differ between interpreters."""
     holder = Holder()
     holder.value = copy_from_numpy(np.zeros(0))
     return holder._references()

@@ -17,8 +17,8 @@ from anfold._core.support.settings import settings
 
 ALIGNMENT = 128  # processors fetch cache lines in pairs, so threads that split a row must split it between pairs
 POOL_ALLOWANCE = 32 << 20  # free bytes that may always stay pooled
-LARGE_BLOCK = 16 << 20  # bytes, whose page faults take milliseconds
-GUARD_BYTE = 0x7B  # a huge number in every dtype, so that reading one shows
+LARGE_BLOCK = 16 << 20  # bytes; the page faults of a fresh block of this size take milliseconds
+GUARD_BYTE = 0x7B  # repeated, it is a huge number in every dtype, so a stray read shows in the result
 
 Block = tuple[NDArray[np.uint8], int]  # what owns some memory, and the address to use
 
@@ -29,7 +29,7 @@ def aligned_block(nbytes: int) -> Block:
 
 
 def _with_room_to_grow(capacity: int) -> Block:
-    """Addresses cost no memory until they are used."""
+    """A large block is made twice as long, so that a larger request can reuse it. Untouched pages cost no memory."""
     if LARGE_BLOCK <= capacity <= _installed_memory() // 4:
         with contextlib.suppress(MemoryError):
             return aligned_block(2 * capacity)
@@ -61,9 +61,9 @@ class Pool:
                 continue
 
     def similar_block(self, capacity: int) -> tuple[int, Block] | None:
-        """For a large capacity, a free block of half to twice that with room for it, and its capacity from now on.
+        """For a large request, a free block that was last used for half to twice as much, and its new capacity.
 
-        A step on a batch of another size then takes over the last one's arena, and has few page faults to pay for.
+        A step on a batch of another size then reuses the last step's arena, whose pages are mostly mapped already.
         """
         for other in sorted(self.free, reverse=True) if capacity >= LARGE_BLOCK else ():
             if capacity // 2 <= other <= 2 * capacity:

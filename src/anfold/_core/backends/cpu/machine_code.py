@@ -31,7 +31,7 @@ from anfold._core.support.settings import settings
 
 T = TypeVar("T")
 
-MOST_COMPILERS = 8  # threads; with more, the parts that take turns set the pace
+MOST_COMPILERS = 8  # threads; more gain nothing, since writing and parsing the IR hold the GIL or llvmlite's lock
 GENERATING_FOLDERS = ("backends/cpu", "loops", "ir")  # all the source that decides what a kernel's code is
 
 
@@ -48,8 +48,8 @@ compilation_lock = threading.RLock()  # held over a fork too, so that no child s
 os.register_at_fork(
     before=compilation_lock.acquire, after_in_parent=compilation_lock.release, after_in_child=compilation_lock.release
 )
-_library_numbers = itertools.count()  # the loader never takes a name twice
-_kernels: LruCache["Library"] = LruCache(4096)  # a program keeps its own kernels loaded whatever happens here
+_library_numbers = itertools.count()  # LLJIT refuses a library's name a second time, even after it is unloaded
+_kernels: LruCache["Library"] = LruCache(4096)  # eviction unloads a kernel only once no program holds it
 
 
 class Library:
@@ -103,7 +103,7 @@ def _idle_machines(processor: Processor) -> list[Any]:
 
 @contextlib.contextmanager
 def _target_machine(processor: Processor) -> Iterator[Any]:
-    """One that no other thread is using."""
+    """A target machine that no other thread is using, since LLVM's are not thread-safe."""
     idle = _idle_machines(processor)
     try:
         machine = idle.pop()

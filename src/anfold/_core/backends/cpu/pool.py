@@ -15,7 +15,7 @@ from anfold._core.support.settings import MAX_THREADS
 
 
 class _Scratch(threading.local):
-    """The memory that kernels may use as they like while a thread of the user's runs them."""
+    """Working memory for the kernels that a calling thread runs itself. Each worker has its own, below."""
 
     def __init__(self) -> None:
         self.block, self.address = aligned_block(SCRATCH_BYTES)
@@ -26,6 +26,7 @@ scratch = _Scratch()
 
 @functools.cache
 def _lasting_scratch(worker: int) -> int:
+    """Never freed, since a daemon thread may still run while the interpreter shuts down."""
     block, address = aligned_block(SCRATCH_BYTES)
     keep_forever(block)
     return address

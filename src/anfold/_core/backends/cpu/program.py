@@ -31,7 +31,7 @@ class _Output(NamedTuple):
 
 
 class CpuProgram:
-    """Holds no memory between calls, so several threads may run it at once."""
+    """Runs a plan on the thread pool. It holds no memory between calls, so several threads may run it at once."""
 
     def __init__(self, plan: Plan, donated: Mapping[int, int], refusals: Sequence[Refusal]) -> None:
         self.plan = plan
@@ -44,7 +44,7 @@ class CpuProgram:
             assert allocation.slot is not None
             meta = None if number in in_place else meta_of(allocation.dtype, layout)
             self._outputs.append(_Output(allocation.slot, layout.offset * allocation.dtype.itemsize, meta))
-        # Loaded at once, so that they compile side by side whichever table they are in.
+        # One request for the kernels of all tables, so that those which are new compile in parallel.
         load_kernels(each.kernel for each in plan.launches if not isinstance(each.kernel, Op))
         self._steps = list(_steps(plan, {plan.inputs[place] for place in donated}))
         self._timed_steps: list[Table | HostCall] = []  # one for each band, made when a profiler first asks
@@ -86,7 +86,7 @@ class CpuProgram:
         return results
 
     def confirm(self) -> None:
-        """A call raises its own failures."""
+        """Nothing is queued: a call has raised its failure by the time it returns."""
 
     def source_of(self, launch: Launch) -> str:
         return "" if isinstance(launch.kernel, Op) else str(generate(launch.kernel))
@@ -106,7 +106,11 @@ class CpuProgram:
 
 
 def _steps(plan: Plan, state: set[Allocation]) -> Iterator[Table | HostCall | None]:
-    """Native calls, ops for the host, and None wherever Ctrl-C may stop a call, which has changed no `state` yet."""
+    """The plan as a sequence of native calls and of ops that need Python.
+
+    A None between two of them is a pause in which Ctrl-C is delivered. There are pauses only until the first write to
+    `state`, the donated inputs, so that an interrupted call has changed nothing.
+    """
     cost, untouched = 0, True
     for on_host, group in itertools.groupby(plan.bands, _is_on_host):
         bands: list[Band] = []

@@ -18,7 +18,7 @@ LEAST_ARCHITECTURE = 75  # the oldest that NVRTC 13 compiles for
 BUS_NAME_BYTES = 32
 OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
 NOT_READY = 600  # CUDA_ERROR_NOT_READY
-FAILED_CHECK, FAILED_VALUE, CALL_FAILED, STATUS_WORDS = range(4)  # the prelude's Status
+FAILED_CHECK, FAILED_VALUE, CALL_FAILED, STATUS_WORDS = range(4)  # the words of `Status` in prelude.cuh
 KEEP_ALL = 2**64 - 1  # bytes that the memory pool may hold on to across a synchronisation
 
 # How cuBLASLt, cuDNN and the CUDA runtime inside them word it. cuDNN's errors have nothing but their text.
@@ -124,7 +124,7 @@ def take_device(index: int | None = None) -> None:
     """Make a GPU this process's one, for good. Without an index, that is the one it has, or else the first."""
     global _index
     started()
-    if _index is None:  # a forked child, which may inherit the lock held, has its parent's index
+    if _index is None:  # tested before locking, since a forked child may have inherited the lock held
         with lock:
             if _index is None:
                 device_at(index or 0)

@@ -125,7 +125,7 @@ class _Generator:
         out.define(counter, "member", f"threadIdx.x / {spacing} % {team}")
         if team == 1:
             out.line("if (!live) return;")
-        self.indices("point", "live ? slot : 0", free)  # a spare team stays for the barriers, and writes nothing
+        self.indices("point", "live ? slot : 0", free)  # a team without a point must still reach each barrier
         inside = [n for n in self.effects if along and (self.varies[n] & self.along or self.body[n].function)]
         for stage in range(max(self.stages) + 1):
             sums = [n for n, each in enumerate(self.body) if each.action == "reduce" and self.stages[n] == stage + 1]

@@ -124,7 +124,7 @@ class CudaProgram:
                 device.clear(device.status + 8 * CALL_FAILED, 8)
         if observers:
             self._work.observe(bases, workspace)
-        elif last is None:  # also lets the libraries load their kernels outside any recording
+        elif last is None:  # a first call is not recorded, since libraries load their kernels then
             self._work(bases, workspace)
         else:
             if self._recorded is None or self._recorded[0] != bases:
@@ -136,7 +136,7 @@ class CudaProgram:
                 target, resident = addresses[slot] + low, slot not in self._on_host
                 device.copy(target, bases[FIRST_BUFFER + slot] + low, high - low, to_gpu=resident)
         if not self._on_host.isdisjoint(self._donated):
-            device.synchronize()  # what reached the host can be read without another chance to raise
+            device.synchronize()  # raise now, since reading a tensor on the CPU never asks the GPU
 
     def _stage(self, addresses: Sequence[int]) -> tuple[dict[int, int], int]:
         """Where in the scratch memory the first element of each staged buffer goes, and where that memory ends."""

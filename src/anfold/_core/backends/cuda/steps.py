@@ -93,7 +93,7 @@ class Steps:
         raise error(NotImplementedError, launch.origin.name, "cannot run in a program that uses a GPU")
 
     def _nests(self, launches: Sequence[Launch]) -> list[Kernel]:
-        """Those of a band whose code differs only in its sizes become one launch, which is told them."""
+        """The kernels of a band. Members whose code differs only in sizes share a launch, with sizes as arguments."""
 
         def generate(launch: Launch, options: Options) -> Kernel:
             return generate_nest(launch, options, list(map(self.device.number_of, launch.checks)))

@@ -1,4 +1,4 @@
-"""Turns an outlined graph into launches on allocation."""
+"""Turns an outlined graph into launches on allocations."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence

@@ -33,7 +33,7 @@ MOST_FEATURES = 128  # of a head; wider ones work only with some releases on som
 MOST_HEADS = 65_535  # and as many sequences, since each is an axis of the kernel's grid
 ATTENTION_ARCHITECTURES = range(80, 122)
 TOKEN_TILE = 128  # keys or queries that the backward kernel takes at a time
-TOKENS_FIRST = (0, 2, 1, 3)  # how heads that were split from a projection lie, and how the next one wants them
+TOKENS_FIRST = (0, 2, 1, 3)  # [batch, tokens, heads, features], as the linear layers on both sides have them
 
 
 class _Tensor(NamedTuple):
@@ -147,7 +147,10 @@ def _attention_options(causal: bool, scale: Term) -> dict[str, object]:
 
 
 def _attend(op: Attention, inputs: Sequence[Term], results: Types, flags: GpuFlags) -> list[Term] | None:
-    """cuDNN gives the logarithm of each softmax's denominator. As the greatest score, it leaves a share of one."""
+    """`Attention` also gives each row's greatest score and the reciprocal of its softmax's denominator.
+
+    cuDNN gives only their combination, the logsumexp. That as the first and one as the second mean the same weights.
+    """
     query, key, value, scale = inputs
     operands = [(x, TOKENS_FIRST) for x in (_scaled(query, scale), key, value)]
     wanted = [_Tensor(results[0], TOKENS_FIRST), _Tensor(results[1], (0, 1, 2, 3))]
