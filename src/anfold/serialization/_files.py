@@ -107,6 +107,8 @@ def _load_path(path: str, name: str, place: Callable[[str], Any]) -> Any:
         def read(key: str) -> Any:
             if (dtype := opened.get_slice(key).get_dtype()).startswith(_UNREADABLE_PREFIXES):
                 raise ValueError(f"the tensor {key!r} has the unsupported dtype {dtype}")
+            if dtype == "BF16":
+                _ = api.bfloat16.numpy  # the library asks NumPy for it by name
             return opened.get_tensor(key)
 
         decoder = Decoder(read, place)

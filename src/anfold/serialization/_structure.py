@@ -18,7 +18,7 @@ from anfold._core.tensor.handle import Tensor
 
 MAX_NESTING = 100  # real state is under 10 deep, and this many levels fit Python's stack wherever they are walked
 
-_NUMPY_DTYPES = {*BY_NUMPY, *map(np.dtype, ("uint16", "uint32", "uint64"))}  # NumPy's random state is uint32
+_WIDE_UNSIGNED = {*map(np.dtype, ("uint16", "uint32", "uint64"))}  # NumPy's random state is uint32
 _DTYPES = {dtype.name: dtype for dtype in ALL}
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
@@ -40,7 +40,7 @@ class Encoder:
                 return value
             case Tensor():
                 return self._tensor(value, path)
-            case np.ndarray() if value.dtype in _NUMPY_DTYPES:
+            case np.ndarray() if value.dtype in BY_NUMPY or value.dtype in _WIDE_UNSIGNED:
                 return {"numpy": self._add(value, path)}
             case np.bool_() | np.integer() | np.floating():
                 return value.item()

@@ -50,7 +50,7 @@ class finfo(Limits):
         type = dtype_of(type, defaults.dtype)
         if not type.is_floating_point:
             raise error(TypeError, "finfo", f"expected a floating-point dtype, got {type.name}. Use iinfo")
-        limits = promotion.float_limits(type)
+        limits = dtypes.float_limits(type)
         self.resolution = 10.0**-limits.precision
         self.min, self.max, self.eps = map(builtins.float, (limits.min, limits.max, limits.eps))
         self.smallest_normal = self.tiny = builtins.float(limits.tiny)

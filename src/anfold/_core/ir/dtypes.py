@@ -2,11 +2,12 @@
 
 import enum
 import functools
+import importlib
 import math
 import struct
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 Number = bool | int | float
@@ -20,19 +21,31 @@ class Kind(enum.IntEnum):
     FLOAT = 2
 
 
+def _ml_dtypes() -> Any:
+    """It gives NumPy a bfloat16. Some releases take longer to import than all of Anfold, so it waits for first use."""
+    return importlib.import_module("ml_dtypes")
+
+
 class DType:
     """An element type. There is one instance of each, so they compare by identity."""
 
-    __slots__ = ("is_floating_point", "is_signed", "itemsize", "kind", "name", "numpy")
+    __slots__ = ("_numpy", "is_floating_point", "is_signed", "itemsize", "kind", "name")
     is_complex = False
 
-    def __init__(self, name: str, kind: Kind, scalar_type: type) -> None:
+    def __init__(self, name: str, kind: Kind, itemsize: int) -> None:
         self.name = name
         self.kind = kind
-        self.numpy: np.dtype[Any] = np.dtype(scalar_type)
-        self.itemsize = self.numpy.itemsize
+        self.itemsize = itemsize
+        self._numpy: np.dtype[Any] | None = None if name == "bfloat16" else np.dtype(name)
         self.is_floating_point = kind is Kind.FLOAT
         self.is_signed = name not in ("bool", "uint8")
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        """The same type in NumPy."""
+        if self._numpy is None:
+            self._numpy = np.dtype(_ml_dtypes().bfloat16)
+        return self._numpy
 
     def __repr__(self) -> str:
         return f"anfold.{self.name}"
@@ -41,16 +54,16 @@ class DType:
         return self.name  # pickled as the global of that name, such as `anfold.float32`
 
 
-bool_ = DType("bool", Kind.BOOL, np.bool_)
-uint8 = DType("uint8", Kind.INTEGER, np.uint8)
-int8 = DType("int8", Kind.INTEGER, np.int8)
-int16 = DType("int16", Kind.INTEGER, np.int16)
-int32 = DType("int32", Kind.INTEGER, np.int32)
-int64 = DType("int64", Kind.INTEGER, np.int64)
-float16 = DType("float16", Kind.FLOAT, np.float16)
-bfloat16 = DType("bfloat16", Kind.FLOAT, ml_dtypes.bfloat16)
-float32 = DType("float32", Kind.FLOAT, np.float32)
-float64 = DType("float64", Kind.FLOAT, np.float64)
+bool_ = DType("bool", Kind.BOOL, 1)
+uint8 = DType("uint8", Kind.INTEGER, 1)
+int8 = DType("int8", Kind.INTEGER, 1)
+int16 = DType("int16", Kind.INTEGER, 2)
+int32 = DType("int32", Kind.INTEGER, 4)
+int64 = DType("int64", Kind.INTEGER, 8)
+float16 = DType("float16", Kind.FLOAT, 2)
+bfloat16 = DType("bfloat16", Kind.FLOAT, 2)
+float32 = DType("float32", Kind.FLOAT, 4)
+float64 = DType("float64", Kind.FLOAT, 8)
 
 HALVES = frozenset({float16, bfloat16})
 FLOATS = HALVES | {float32, float64}
@@ -59,7 +72,26 @@ BITS = INTEGERS | {bool_}
 NUMBERS = FLOATS | INTEGERS
 ALL = NUMBERS | {bool_}
 
-BY_NUMPY = {dtype.numpy: dtype for dtype in ALL}
+
+class _ByNumpy(Mapping[np.dtype[Any], DType]):
+    """Our types by NumPy's. A search asks for NumPy's bfloat16 only when it is given a type of that name."""
+
+    def __init__(self) -> None:
+        self._known = {dtype.numpy: dtype for dtype in ALL - {bfloat16}}
+
+    def __getitem__(self, key: np.dtype[Any]) -> DType:
+        if key not in self._known and key.name == bfloat16.name:
+            self._known[bfloat16.numpy] = bfloat16
+        return self._known[key]
+
+    def __iter__(self) -> Iterator[np.dtype[Any]]:
+        return (dtype.numpy for dtype in ALL)
+
+    def __len__(self) -> int:
+        return len(ALL)
+
+
+BY_NUMPY = _ByNumpy()
 
 
 def dtype_named(name: str) -> DType:
@@ -78,6 +110,11 @@ def extremes(dtype: DType) -> tuple[Number, Number]:
         limits = np.iinfo(dtype.numpy)
         return limits.min, limits.max
     return (-math.inf, math.inf) if dtype.is_floating_point else (False, True)
+
+
+def float_limits(dtype: DType) -> Any:
+    """NumPy's `finfo` of a floating-point type."""
+    return (_ml_dtypes() if dtype is bfloat16 else np).finfo(dtype.numpy)
 
 
 def identity_of(function: str, dtype: DType) -> Number:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from anfold._core.differentiation.mode import mode
 from anfold._core.ir import dtypes
-from anfold._core.ir.dtypes import DType, Kind, Number
+from anfold._core.ir.dtypes import DType, Kind, Number, float_limits
 from anfold._core.ir.layout import Layout
 from anfold._core.ops.composites.formulas import Formula, Promoted
 from anfold._core.ops.primitives.arithmetic import Cast
@@ -114,10 +113,6 @@ def element(value: Operand, dtype: DType) -> Tensor:
         if not low <= number <= high and (dtype.kind is Kind.INTEGER or abs(number) < math.inf):
             raise refuse(f"the value {value} cannot be converted to {dtype.name} without overflow")
     return constant(value, dtype)
-
-
-def float_limits(dtype: DType) -> Any:
-    return ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
 
 
 @functools.cache

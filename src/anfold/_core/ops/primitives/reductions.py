@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-import ml_dtypes
 import numpy as np
 
-from anfold._core.ir.dtypes import extremes, int64
+from anfold._core.ir.dtypes import extremes, float_limits, int64
 from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
 from anfold._core.ir.extents import Shape, known
 from anfold._core.ir.layout import Ints, inverse_order
@@ -76,7 +75,7 @@ class AllNormal(Composite):
     differentiable = False
 
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
-        size, limits = inputs[0].call("abs"), ml_dtypes.finfo(inputs[0].dtype.numpy)  # type: ignore[no-untyped-call]
+        size, limits = inputs[0].call("abs"), float_limits(inputs[0].dtype)
         normal = (size >= float(limits.smallest_normal)) & (size <= float(limits.max))
         return [(~normal).cast(int64).sum(range(size.rank)).eq(0)]
 
