@@ -310,3 +310,54 @@ def test_a_subclass_keeps_its_own_private_names():
     assert Cell()() == "hooked"
     with pytest.raises(AttributeError, match="through its handle"):
         Cell()._forward_hooks = {}
+
+
+def tied_model():
+    model = nn.Sequential(nn.Embedding(4, 3), nn.Linear(3, 4, bias=False), nn.Linear(3, 4, bias=False))
+    model[1].weight, model[2].weight.data = model[0].weight, model[0].weight.data
+    model[0].register_buffer("table", anfold.ones(2))
+    model[1].register_buffer("table", model[0].table)
+    model[2].register_buffer("table", model[0].table, persistent=False)
+    return model
+
+
+@pytest.mark.parametrize("entries", ["shared", "copied", "first only", "second only"])
+def test_tensors_loaded_by_assignment_stay_tied(entries):
+    model, state = tied_model(), tied_model().state_dict()
+    wanted = state["0.weight"].tolist()
+    if entries == "copied":
+        state = {key: value.clone() for key, value in state.items()}
+    state.pop({"first only": "1.weight", "second only": "0.weight"}.get(entries), None)
+    model.load_state_dict(state, strict=False, assign=True)
+    assert model[1].weight is model[0].weight and model[0].weight.tolist() == wanted
+    assert model[0].table is model[1].table is model[2].table
+
+
+def test_assignment_loses_no_entry_to_a_tie():
+    model = tied_model()
+    model.load_state_dict(model.state_dict() | {"1.weight": anfold.zeros(4, 3)}, assign=True)
+    assert model[0].weight.all() and not model[1].weight.any()
+
+
+def test_a_change_of_dtype_keeps_every_tie():
+    model = tied_model()
+    model[0].register_buffer("alias", model[2].weight)
+    model.double().cpu()
+    assert model[0].table is model[1].table is model[2].table and model[0].table.dtype is anfold.float64
+    assert model[1].weight is model[0].weight and model[0].alias is model[2].weight
+    model[0].weight.data.fill_(7)
+    assert model[2].weight.dtype is anfold.float64 and model[2].weight.eq(7).all()
+
+
+@pytest.mark.parametrize("member", [torch.nn.Linear(2, 2), torch.nn.Parameter(torch.ones(1)), network(torch)])
+def test_a_member_from_pytorch_is_not_passed_over(member):
+    model = nn.Linear(2, 2)
+    for attach in (
+        lambda: setattr(model, "backbone", member),
+        lambda: setattr(model, "weight", member),
+        lambda: model.add_module("backbone", member),
+        lambda: nn.ParameterList([member]),
+    ):
+        with pytest.raises(TypeError, match=r"PyTorch's \w+, not Anfold's"):
+            attach()
+    assert not hasattr(model, "backbone")

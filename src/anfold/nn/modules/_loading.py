@@ -11,6 +11,7 @@ from anfold._core.differentiation.mode import grad_mode
 from anfold._core.support.errors import error
 from anfold._core.tensor.building import fresh
 from anfold._core.tensor.handle import Tensor
+from anfold.nn.modules._conversion import elements_of
 from anfold.nn.parameter import Parameter
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ EXTRA_STATE = "_extra_state"
 
 
 class IncompatibleKeys(NamedTuple):
-    """What `load_state_dict` returns: the keys that the state lacked, and those that the module has no use for."""
+    """The module's keys that a state lacked, and the state's keys that the module lacks."""
 
     missing_keys: list[str]
     unexpected_keys: list[str]
@@ -150,6 +151,29 @@ def _undone_on_failure(modules: list[Module]) -> Iterator[None]:
         raise
 
 
+def _ties(modules: list[Module]) -> list[tuple[Tensor, list[tuple[Module, str]]]]:
+    """Each tensor that several attributes hold, with their modules and names."""
+    holders: dict[int, tuple[Tensor, list[tuple[Module, str]]]] = {}
+    for module in modules:
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None:
+                holders.setdefault(id(tensor), (tensor, []))[1].append((module, name))
+    return [tie for tie in holders.values() if len(tie[1]) > 1]
+
+
+def _tie_again(old: Tensor, holders: list[tuple[Module, str]]) -> None:
+    """A file may hold tied tensors under one name only, or as equal copies. Where they differ, both are kept."""
+    held = [getattr(module, name, None) for module, name in holders]
+    new = next((tensor for tensor in held if isinstance(tensor, Tensor) and tensor is not old), None)
+    for (module, name), tensor in zip(holders, held):
+        if new is not None and isinstance(tensor, Tensor) and (tensor is old or _are_equal(tensor, new)):
+            vars(module)[name] = new
+
+
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    return elements_of(a) == elements_of(b) or ((a.dtype, a.device) == (b.dtype, b.device) and a.equal(b))
+
+
 def load_state(
     model: Module, state: Mapping[str, Any], strict: bool, assign: bool, default: object
 ) -> IncompatibleKeys:
@@ -163,4 +187,8 @@ def load_state(
     # Being able to undo keeps the old elements in memory, so that is only for when the user's code has a say.
     may_fail = overridden or any(hasattr(type(module), "set_extra_state") for module in modules)
     with _undone_on_failure(modules if may_fail else []):
-        return _walk(model, state, strict, assign, dry_run=False)
+        ties = _ties(modules) if assign else []
+        keys = _walk(model, state, strict, assign, dry_run=False)
+        for tie in ties:
+            _tie_again(*tie)
+        return keys

@@ -7,11 +7,11 @@ from collections import OrderedDict
 from collections.abc import Callable, ItemsView, Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
-from anfold._core.differentiation.mode import grad_mode
-from anfold._core.ir import dtypes
 from anfold._core.support.errors import error
+from anfold._core.support.foreign import is_from_pytorch, type_name
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing.protocols import note_module
+from anfold.nn.modules._conversion import Convertible
 from anfold.nn.modules._hooks import Hooked
 from anfold.nn.modules._loading import EXTRA_STATE, IncompatibleKeys, load_own_state, load_state, own_state
 from anfold.nn.parameter import Buffer, Parameter
@@ -53,7 +53,7 @@ class _Members(MutableMapping[str, Member], Generic[Member]):
         return {name: self._attributes[name] for name in self._names}.items()
 
 
-class Module(Hooked):
+class Module(Hooked, Convertible):
     """Subclass this and define `forward`. Parameters and modules that are assigned as attributes are registered."""
 
     training: bool
@@ -100,15 +100,18 @@ class Module(Hooked):
         return _Members(self, self._module_names)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Add `param` as the parameter `name`. None reserves the name, and is left out of `parameters()`."""
         _register(self, "register_parameter", self._parameter_names, name, param, Parameter)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Add `tensor` as the buffer `name`: state that is not trained. `state_dict` has it if it is `persistent`."""
         _register(self, "register_buffer", self._buffer_names, name, tensor, Tensor)
         self._transient_names.pop(name, None)
         if not persistent:
             self._transient_names[name] = None
 
     def add_module(self, name: str, module: Module | None) -> None:
+        """Add `module` as the child `name`."""
         _register(self, "add_module", self._module_names, name, module, Module)
 
     register_module = add_module
@@ -125,6 +128,9 @@ class Module(Hooked):
             self.register_buffer(name, value, value.persistent)
         elif name in self._buffer_names:
             self.register_buffer(name, value, name not in self._transient_names)
+        elif is_from_pytorch(value, "Module", "Parameter"):
+            message = f"{name!r} is {type_name(value)}, so it would never be trained or saved with this module"
+            raise error(TypeError, self._get_name(), message)
         else:
             object.__setattr__(self, name, value)
 
@@ -141,6 +147,10 @@ class Module(Hooked):
     def named_modules(
         self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Module]]:
+        """This module and all below it, each with its dotted name after `prefix`.
+
+        Those in `memo` are skipped. One that has several names comes under each, unless `remove_duplicate`.
+        """
         memo = set() if memo is None else memo
         if self not in memo:
             if remove_duplicate:
@@ -152,37 +162,49 @@ class Module(Hooked):
                     yield from child.named_modules(memo, _dotted(prefix, name), remove_duplicate)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
+        """The modules directly below this one, each once, with its name."""
         return _distinct(iter(self._modules.items()), True)
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
+        """The parameters with their dotted names after `prefix`, those of the children too if `recurse`.
+
+        A tied one comes under each of its names, unless `remove_duplicate`.
+        """
         return _named_tensors(self, "_parameters", prefix, recurse, remove_duplicate)
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
+        """As `named_parameters`, for the buffers."""
         return _named_tensors(self, "_buffers", prefix, recurse, remove_duplicate)
 
     def modules(self, remove_duplicate: bool = True) -> Iterator[Module]:
+        """This module and all below it, each only once if `remove_duplicate`."""
         return (module for _, module in self.named_modules(remove_duplicate=remove_duplicate))
 
     def children(self) -> Iterator[Module]:
+        """The modules directly below this one, each once."""
         return (child for _, child in self.named_children())
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """The parameters, each once, and those of the children too if `recurse`."""
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """The buffers, each once, and those of the children too if `recurse`."""
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
     def get_submodule(self, target: str) -> Module:
+        """The module with the dotted name `target`."""
         module = self
         for name in target.split(".") if target else ():
             module = _member(module, "get_submodule", module._modules, name)
         return module
 
     def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
+        """Put `module` at the dotted name `target`. If `strict`, a module must be there already."""
         path, _, name = target.rpartition(".")
         if not name or not isinstance(module, Module):
             raise error(ValueError, "set_submodule", f"expected a name and a module, got {target!r} and {module!r}")
@@ -192,10 +214,12 @@ class Module(Hooked):
         setattr(parent, name, module)
 
     def get_parameter(self, target: str) -> Parameter:
+        """The parameter with the dotted name `target`."""
         path, _, name = target.rpartition(".")
         return _member(owner := self.get_submodule(path), "get_parameter", owner._parameters, name)
 
     def get_buffer(self, target: str) -> Tensor:
+        """The buffer with the dotted name `target`."""
         path, _, name = target.rpartition(".")
         return _member(owner := self.get_submodule(path), "get_buffer", owner._buffers, name)
 
@@ -209,6 +233,7 @@ class Module(Hooked):
     # Modes and gradients
 
     def train(self, mode: bool = True) -> Self:
+        """Set `training` to `mode` here and in all modules below. Dropout and batch norm follow it."""
         if not isinstance(mode, bool):
             raise error(ValueError, "train", f"the mode must be a bool, got {mode!r}")
         children = self.children()
@@ -218,14 +243,17 @@ class Module(Hooked):
         return self
 
     def eval(self) -> Self:
+        """Leave training mode: the same as `train(False)`."""
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Unfreeze all parameters, or freeze them if `requires_grad` is false."""
         for parameter in self.parameters():
             parameter.requires_grad_(requires_grad)
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients of all parameters, or unless `set_to_none` fill them with zeros."""
         for parameter in self.parameters():
             if set_to_none:
                 parameter.grad = None
@@ -257,7 +285,10 @@ class Module(Hooked):
     def state_dict(
         self, *, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
     ) -> dict[str, Any]:
-        """Parameters and persistent buffers by their dotted names. The entries share the module's elements."""
+        """Parameters and persistent buffers by their dotted names. The entries share the module's elements.
+
+        They are added to `destination`, if given, with `prefix` before each name, and are detached unless `keep_vars`.
+        """
         if destination is None:
             destination = OrderedDict()
             vars(destination)["_metadata"] = {}
@@ -271,7 +302,11 @@ class Module(Hooked):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
-        """Copy the entries into the module's tensors. If it fails, it lists every fault and changes nothing."""
+        """Copy the entries into the module's tensors. If it fails, it lists every fault and changes nothing.
+
+        Unless `strict`, missing and unexpected keys are only returned. With `assign` the entries replace the tensors,
+        and so keep their dtype and device. Tied tensors stay tied, unless their entries differ.
+        """
         return load_state(self, state_dict, strict, assign, Module._load_from_state_dict)
 
     # Printing
@@ -293,61 +328,6 @@ class Module(Hooked):
         body = textwrap.indent("\n".join(extra + children), "  ")
         return f"{self._get_name()}(\n{body}\n)"
 
-    # Conversion. These come last, because `float` and `type` hide the built-in names in the class's body.
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Convert every tensor. Parameters keep their identity, so optimisers and tied weights stay valid."""
-        for child in self.children() if recurse else ():
-            child._apply(fn)
-        with grad_mode(False):
-            for parameter in self.parameters(recurse=False):
-                grad = parameter.grad
-                if (converted := fn(parameter)) is not parameter:
-                    parameter.grad = None
-                    parameter.data = converted
-                    parameter.grad = None if grad is None else fn(grad)
-        for name, buffer in self._buffers.items():
-            self._buffers[name] = None if buffer is None else fn(buffer)
-        return self
-
-    def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Takes the arguments of `Tensor.to`. A dtype applies to floats only, a memory format to filters only."""
-        if args and isinstance(args[0], Tensor):
-            args = (args[0].device, args[0].dtype, *args[1:])
-        elif args and isinstance(args[0], dtypes.DType | type):
-            args = (None, *args)
-        options = dict(zip(("device", "dtype", "non_blocking"), args)) | kwargs
-        dtype, memory_format = options.pop("dtype", None), options.pop("memory_format", None)
-        if dtype not in (None, float, *dtypes.FLOATS):
-            raise error(TypeError, "Module.to", f"only accepts floating point dtypes, got {dtype}")
-
-        def convert(tensor: Tensor) -> Tensor:
-            arranged = {"memory_format": memory_format} if memory_format and tensor.ndim in (4, 5) else {}
-            return tensor.to(dtype=dtype if tensor.is_floating_point() else None, **options, **arranged)
-
-        return self._apply(convert)
-
-    def cpu(self) -> Self:
-        return self._apply(lambda tensor: tensor.cpu())
-
-    def cuda(self, device: Any = None) -> Self:
-        return self._apply(lambda tensor: tensor.cuda(device))
-
-    def half(self) -> Self:
-        return self.to(dtypes.float16)
-
-    def bfloat16(self) -> Self:
-        return self.to(dtypes.bfloat16)
-
-    def double(self) -> Self:
-        return self.to(dtypes.float64)
-
-    def float(self) -> Self:
-        return self.to(dtypes.float32)
-
-    def type(self, dst_type: Any) -> Self:
-        return self._apply(lambda tensor: tensor.type(dst_type))
-
 
 # Functions, not methods, so that a subclass's private names cannot hide them.
 
@@ -360,7 +340,7 @@ def _register(module: Module, op: str, names: dict[str, None], name: str, value:
     if name not in names and hasattr(module, name):
         raise error(KeyError, op, f"attribute {name!r} already exists")
     if value is not None and not isinstance(value, kind):
-        got = type(value).__name__
+        got = type_name(value)
         raise error(TypeError, op, f"cannot assign {got} to {name!r}: expected a {kind.__name__} or None")
     names[name] = None
     vars(module)[name] = value
