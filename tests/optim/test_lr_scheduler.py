@@ -21,6 +21,10 @@ SCHEDULES = {
     "restarts": lambda s, o: s.CosineAnnealingWarmRestarts(o, 2, 2, 0.01),
     "one cycle": lambda s, o: s.OneCycleLR(o, [1.0, 2.0], total_steps=13),
     "three phases": lambda s, o: s.OneCycleLR(o, 1.0, None, 7, 2, anneal_strategy="linear", three_phase=True),
+    "cyclic": lambda s, o: s.CyclicLR(o, [0.1, 0.2], 1.0, 2, 3),
+    "halving cycles": lambda s, o: s.CyclicLR(o, 0.1, [1.0, 2.0], 2, mode="triangular2", cycle_momentum=False),
+    "decaying cycles": lambda s, o: s.CyclicLR(o, 0.1, 1.0, 3, 1, "exp_range", 0.9, base_momentum=[0.5, 0.6]),
+    "scaled cycles": lambda s, o: s.CyclicLR(o, 0.1, 1.0, 2, scale_fn=lambda cycle: 1 / cycle),
     "sequence": lambda s, o: s.SequentialLR(
         o, [s.LinearLR(o, 0.1, total_iters=3), s.CosineAnnealingLR(o, 5), s.CosineAnnealingWarmRestarts(o, 2)], [3, 8]
     ),
@@ -57,7 +61,8 @@ def follow(scheduler, metrics=METRICS):
 def test_matches_pytorch(name, kind):
     ours, theirs = (build(fw, SCHEDULES[name], kind) for fw in (anfold, torch))
     np.testing.assert_allclose(follow(ours), follow(theirs), rtol=1e-10, atol=1e-15)
-    assert ours.state_dict().keys() == theirs.state_dict().keys() - {"_get_lr_called_within_step"}
+    unneeded = {"_get_lr_called_within_step"} | ({"use_beta1"} if name == "halving cycles" else set())
+    assert ours.state_dict().keys() - unneeded == theirs.state_dict().keys() - unneeded
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
@@ -92,6 +97,40 @@ def test_resuming_by_last_epoch(name, argument):
     np.testing.assert_allclose(resumed(anfold), resumed(torch), rtol=1e-10)
 
 
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_resumes_when_the_optimizer_is_loaded_before_the_scheduler_is_made(name):
+    first = build(anfold, SCHEDULES[name])
+    follow(first, METRICS[:4])
+    second = build(anfold, lambda s, o: o.load_state_dict(first.optimizer.state_dict()) or SCHEDULES[name](s, o))
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    assert follow(second, METRICS[4:]) == follow(first, METRICS[4:])
+
+
+def test_loading_keeps_a_rate_that_the_user_has_changed():
+    first, second = (build(anfold, SCHEDULES["step"]) for _ in range(2))
+    second.optimizer.param_groups[0]["lr"] = 7.0
+    second.load_state_dict(first.state_dict())
+    assert second.optimizer.param_groups[0]["lr"] == 7
+
+
+@pytest.mark.parametrize("steps_saved", [5, 6])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda s, o, last: s.StepLR(o, 3, 0.5, last),
+        lambda s, o, last: s.MultiStepLR(o, [2, 6, 6], 0.5, last),
+        lambda s, o, last: s.SequentialLR(o, [s.LinearLR(o, 0.1, total_iters=3), s.StepLR(o, 3)], [3], last),
+        lambda s, o, last: s.CyclicLR(o, 0.1, 1.0, 4, last_epoch=last),
+    ],
+)
+def test_resuming_by_last_epoch_at_a_milestone(make, steps_saved):
+    """The optimiser is saved in epoch 5, after the scheduler's step or before it."""
+    straight, stopped = (build(anfold, lambda s, o: make(s, o, -1)) for _ in range(2))
+    follow(stopped, METRICS[:steps_saved])
+    resumed = make(anfold.optim.lr_scheduler, stopped.optimizer, 5)
+    np.testing.assert_allclose(follow(resumed, METRICS[6:]), follow(straight)[6:], rtol=1e-12)
+
+
 def test_a_sequence_inside_a_sequence_starts_at_its_turn():
     def nested(s, o):
         inner = s.SequentialLR(o, [s.ConstantLR(o, 0.5, 9), s.ExponentialLR(o, 0.1)], [2])
@@ -118,6 +157,8 @@ def test_stepping_inside_jit_is_refused(name):
         (ValueError, lambda s, o: s.LambdaLR(o, [abs])),
         (ValueError, lambda s, o: s.LinearLR(o, 0)),
         (ValueError, lambda s, o: s.OneCycleLR(o, 1.0)),
+        (ValueError, lambda s, o: s.CyclicLR(o, 0.1, 1.0, mode="square")),
+        (ValueError, lambda s, o: s.CyclicLR(o, [0.1], 1.0)),
         (ValueError, lambda s, o: follow(s.OneCycleLR(o, 1.0, total_steps=5))),
         (ValueError, lambda s, o: s.SequentialLR(o, [s.ConstantLR(o)], [1])),
         (ValueError, lambda s, o: s.ReduceLROnPlateau(o, factor=1)),

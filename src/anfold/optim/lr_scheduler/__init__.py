@@ -2,7 +2,7 @@
 
 from anfold.optim.lr_scheduler._base import LRScheduler
 from anfold.optim.lr_scheduler._combined import ChainedScheduler, SequentialLR
-from anfold.optim.lr_scheduler._cycles import CosineAnnealingLR, CosineAnnealingWarmRestarts, OneCycleLR
+from anfold.optim.lr_scheduler._cycles import CosineAnnealingLR, CosineAnnealingWarmRestarts, CyclicLR, OneCycleLR
 from anfold.optim.lr_scheduler._factors import (
     ConstantLR,
     ExponentialLR,
@@ -20,6 +20,7 @@ __all__ = [
     "ConstantLR",
     "CosineAnnealingLR",
     "CosineAnnealingWarmRestarts",
+    "CyclicLR",
     "ExponentialLR",
     "LRScheduler",
     "LambdaLR",

@@ -1,5 +1,6 @@
 """The base class of schedulers."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,9 +11,13 @@ from anfold.optim.optimizer import Optimizer
 
 
 class LRScheduler:
-    """Sets the rate of each parameter group. A subclass defines `get_lr`, from `last_epoch` and `base_lrs`."""
+    """Sets the rate of each parameter group. A subclass defines `get_lr`, from `last_epoch` and `base_lrs`.
+
+    To resume without `load_state_dict`, load the state of `optimizer` and give the last finished epoch as `last_epoch`.
+    """
 
     _is_initial = False  # true during the step that the constructor takes
+    _rates_found: tuple[list[float], ...] = ()  # the optimiser's rates before this scheduler, or its parts, set any
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         self._attach(optimizer)
@@ -46,17 +51,28 @@ class LRScheduler:
 
     def state_dict(self) -> dict[str, Any]:
         """Every attribute but the optimiser."""
-        return {key: value for key, value in vars(self).items() if key != "optimizer"}
+        return {key: value for key, value in vars(self).items() if key not in ("optimizer", "_rates_found")}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take on a saved state. The current rates are part of the optimiser's state."""
+        """Take on a saved state. The current rates are part of the optimiser's state.
+
+        That may have been loaded before this scheduler was made: what the constructor did to the rates is then undone.
+        """
+        found, self._rates_found = self._rates_found, ()
+        overwritten = state_dict.get("_last_lr") in found and self._rates() == self._last_lr
         vars(self).update(state_dict)
+        if overwritten:
+            self._restore_rates()
+
+    def _restore_rates(self) -> None:
+        self._set_rates(self._last_lr)
 
     def _attach(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise error(TypeError, type(self).__name__, f"expected an Optimizer, got {type(optimizer).__name__}")
         self.optimizer = optimizer
         self._last_lr = self._rates()
+        self._rates_found += (self._last_lr,)
 
     def _initial_step(self) -> None:
         self._step_count, self._is_initial = 0, True
@@ -66,8 +82,8 @@ class LRScheduler:
             self._is_initial = False
 
     def _rewind(self) -> None:
-        """Take back the step that the constructor took."""
-        self.last_epoch -= 1
+        """Go back to before the first epoch."""
+        self.last_epoch = -1
 
     def _jump_to(self, epoch: int) -> None:
         self.last_epoch = epoch
@@ -101,3 +117,8 @@ class LRScheduler:
 
     def _refuse_in_trace(self) -> None:
         refuse_in_trace("scheduler.step", "Call it between calls of the jitted function")
+
+
+def attributes_of(function: object) -> dict[str, Any] | None:
+    """What is saved of a user's callable: the attributes of an object, and nothing of a function or a method."""
+    return None if inspect.isroutine(function) or not hasattr(function, "__dict__") else dict(vars(function))

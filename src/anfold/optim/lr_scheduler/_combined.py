@@ -16,15 +16,19 @@ class _Combination(LRScheduler):
         for scheduler in schedulers:
             self._require(not isinstance(scheduler, ReduceLROnPlateau), "cannot pass a metric to ReduceLROnPlateau")
             self._require(scheduler.optimizer is self.optimizer, "all schedulers must belong to the same optimizer")
+            self._rates_found += scheduler._rates_found
         self._schedulers = list(schedulers)
 
     def state_dict(self) -> dict[str, Any]:
+        """Its own attributes, and the state of each of its schedulers."""
         return super().state_dict() | {"_schedulers": [scheduler.state_dict() for scheduler in self._schedulers]}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take on a saved state, which must be of as many schedulers."""
         states = state_dict["_schedulers"]
         self._require(len(states) == len(self._schedulers), f"the state is of {len(states)} schedulers")
         for scheduler, state in zip(self._schedulers, states):
+            scheduler._rates_found = ()  # only the whole knows which rates are current
             scheduler.load_state_dict(state)
         super().load_state_dict({**state_dict, "_schedulers": self._schedulers})
 
@@ -39,7 +43,7 @@ class _Combination(LRScheduler):
 
 
 class SequentialLR(_Combination):
-    """Hands over from one scheduler to the next at each milestone."""
+    """Hands over from one of `schedulers` to the next at each epoch in `milestones`."""
 
     def __init__(
         self, optimizer: Optimizer, schedulers: list[LRScheduler], milestones: list[int], last_epoch: int = -1
@@ -47,11 +51,14 @@ class SequentialLR(_Combination):
         self._adopt(schedulers, optimizer)
         wanted = len(schedulers) - 1
         self._require(len(milestones) == wanted, f"expected {wanted} milestones, got {len(milestones)}")
-        self._milestones, self.last_epoch = list(milestones), last_epoch + 1
+        self._milestones, self.last_epoch = list(milestones), 0
         self._rewind()
         self._jump_to(0)
+        for _ in range(last_epoch + 1):
+            self.step()
 
     def step(self) -> None:  # type: ignore[override]
+        """Step the scheduler whose turn it is."""
         self._refuse_in_trace()
         self.last_epoch += 1
         turn = bisect.bisect_right(self._milestones, self.last_epoch)
@@ -60,6 +67,9 @@ class SequentialLR(_Combination):
         else:
             self._schedulers[turn].step()
         self._last_lr = self._rates()
+
+    def _restore_rates(self) -> None:
+        self._schedulers[bisect.bisect_right(self._milestones, self.last_epoch)]._restore_rates()
 
     def _initial_step(self) -> None:
         self._schedulers[bisect.bisect_right(self._milestones, 0)]._initial_step()
@@ -73,9 +83,14 @@ class ChainedScheduler(_Combination):
         self._adopt(schedulers, optimizer)
 
     def step(self) -> None:  # type: ignore[override]
+        """Step each scheduler."""
         for scheduler in self._schedulers:
             scheduler.step()
         self._last_lr = self._rates()
+
+    def _restore_rates(self) -> None:
+        for scheduler in self._schedulers:
+            scheduler._restore_rates()
 
     def _initial_step(self) -> None:
         for scheduler in self._schedulers:

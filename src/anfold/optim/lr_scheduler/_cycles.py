@@ -1,10 +1,11 @@
-"""Schedules that move between two rates along a cosine."""
+"""Schedules that move between two rates, along a cosine or a straight line."""
 
 import itertools
 import math
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from anfold.optim.lr_scheduler._base import LRScheduler
+from anfold.optim.lr_scheduler._base import LRScheduler, attributes_of
 from anfold.optim.optimizer import Optimizer
 
 
@@ -47,6 +48,7 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
+        """The rate of each group at `T_cur` in the current period."""
         return [self.eta_min + (rate - self.eta_min) * _fall(self.T_cur / self.T_i) for rate in self.base_lrs]
 
     def step(self, epoch: float | None = None) -> None:
@@ -64,14 +66,114 @@ class CosineAnnealingWarmRestarts(LRScheduler):
 
     def _rewind(self) -> None:
         super()._rewind()
-        self.T_cur -= 1
+        self.T_cur, self.T_i = -1, self.T_0
 
     def _jump_to(self, epoch: int) -> None:
         self.step(epoch)
 
 
-class OneCycleLR(LRScheduler):
-    """Rises to `max_lr` and falls far below its start, with momentum moving the other way (Smith and Topin 2019)."""
+class _WithMomentum(LRScheduler):
+    """A schedule whose `get_lr` depends on the epoch alone, and sets the momentum, or the first beta, too."""
+
+    def _choose_momentum(self, cycle_momentum: bool) -> None:
+        self.cycle_momentum, self.use_beta1 = cycle_momentum, "betas" in self.optimizer.defaults
+        has_momentum = self.use_beta1 or "momentum" in self.optimizer.defaults
+        self._require(has_momentum or not cycle_momentum, "cycle_momentum needs an optimizer with momentum or betas")
+
+    def _set_momentum(self, group: dict[str, Any], momentum: float) -> None:
+        if self.use_beta1:
+            group["betas"] = (momentum, *group["betas"][1:])
+        else:
+            group["momentum"] = momentum
+
+    def _restore_rates(self) -> None:
+        self._set_rates(self.get_lr())
+
+
+class CyclicLR(_WithMomentum):
+    """Goes from `base_lr` to `max_lr` in `step_size_up` steps and back in `step_size_down`, in cycles (Smith 2017).
+
+    The height stays with `mode="triangular"`, halves in each cycle with `"triangular2"`, and is multiplied by `gamma`
+    in each step with `"exp_range"`. Or else `scale_fn` gives its factor, from the number of the cycle or, if
+    `scale_mode` is `"iterations"`, of the step. With `cycle_momentum`, momentum moves the other way, from
+    `max_momentum` towards `base_momentum`. Rates and momenta are one number, or one for each group.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        base_lr: float | list[float],
+        max_lr: float | list[float],
+        step_size_up: int = 2000,
+        step_size_down: int | None = None,
+        mode: Literal["triangular", "triangular2", "exp_range"] = "triangular",
+        gamma: float = 1.0,
+        scale_fn: Callable[[float], float] | None = None,
+        scale_mode: Literal["cycle", "iterations"] = "cycle",
+        cycle_momentum: bool = True,
+        base_momentum: float | list[float] = 0.8,
+        max_momentum: float | list[float] = 0.9,
+        last_epoch: int = -1,
+    ) -> None:
+        self._attach(optimizer)
+        down = step_size_up if step_size_down is None else step_size_down
+        self._require(step_size_up > 0 and down >= 0, f"cannot rise in {step_size_up} steps and fall in {down}")
+        self._require(scale_mode in ("cycle", "iterations"), f"unknown scale_mode {scale_mode!r}")
+        if scale_fn is None:
+            self._require(mode in ("triangular", "triangular2", "exp_range"), f"unknown mode {mode!r}")
+            scale_mode = "iterations" if mode == "exp_range" else "cycle"
+        self._choose_momentum(cycle_momentum)
+        self.mode, self.gamma, self.scale_mode, self._scale_fn_custom = mode, gamma, scale_mode, scale_fn
+        self.total_size = float(step_size_up + down)
+        self.step_ratio = step_size_up / self.total_size
+        floors, self.max_lrs = self._per_group("base_lr", base_lr), self._per_group("max_lr", max_lr)
+        if cycle_momentum:
+            self.base_momentums = self._per_group("base_momentum", base_momentum)
+            self.max_momentums = self._per_group("max_momentum", max_momentum)
+        if last_epoch == -1:
+            self._set_rates(floors)
+        super().__init__(optimizer, last_epoch)
+        self.base_lrs = floors  # another scheduler may have set `initial_lr`
+        self._restore_rates()
+
+    def scale_fn(self, x: float) -> float:
+        """The factor of the height in cycle, or at step, number `x`."""
+        if self._scale_fn_custom is not None:
+            return self._scale_fn_custom(x)
+        if self.mode == "exp_range":
+            return float(self.gamma**x)
+        return float(0.5 ** (x - 1)) if self.mode == "triangular2" else 1.0
+
+    def get_lr(self) -> list[float]:
+        """The rate of each group at `last_epoch`. It sets the momentum too."""
+        finished, steps = divmod(self.last_epoch, self.total_size)
+        progress = steps / self.total_size
+        height = progress / self.step_ratio if progress <= self.step_ratio else (1 - progress) / (1 - self.step_ratio)
+        height *= self.scale_fn(int(finished) + 1 if self.scale_mode == "cycle" else self.last_epoch)
+        if self.cycle_momentum:
+            for group, low, high in zip(self.optimizer.param_groups, self.base_momentums, self.max_momentums):
+                self._set_momentum(group, high - (high - low) * height)
+        return [low + (high - low) * height for low, high in zip(self.base_lrs, self.max_lrs)]
+
+    def state_dict(self) -> dict[str, Any]:
+        """A function given as `scale_fn` is left out. Of a callable object, its attributes are kept."""
+        return super().state_dict() | {"_scale_fn_custom": attributes_of(self._scale_fn_custom)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take on a saved state, and keep the `scale_fn` that this scheduler was made with."""
+        if attributes := state_dict["_scale_fn_custom"]:
+            vars(self._scale_fn_custom).update(attributes)
+        super().load_state_dict({**state_dict, "_scale_fn_custom": self._scale_fn_custom})
+
+
+class OneCycleLR(_WithMomentum):
+    """Rises to `max_lr` and falls far below its start, with momentum moving the other way (Smith and Topin 2019).
+
+    The cycle has `total_steps`, or `epochs` times `steps_per_epoch`, and the share `pct_start` of them rise. The rate
+    starts at `max_lr / div_factor`, and ends at that over `final_div_factor`. With `three_phase` it first returns to
+    its start as fast as it rose. `anneal_strategy` is the shape of each phase. With `cycle_momentum`, momentum goes
+    from `max_momentum` to `base_momentum` and back.
+    """
 
     def __init__(
         self,
@@ -96,11 +198,9 @@ class OneCycleLR(LRScheduler):
         self._require(valid, "give total_steps, or both epochs and steps_per_epoch, as positive integers")
         self._require(0 <= pct_start <= 1, f"pct_start must be in [0, 1], got {pct_start}")
         self._require(anneal_strategy in ("cos", "linear"), f"unknown anneal_strategy {anneal_strategy!r}")
-        self.use_beta1 = "betas" in optimizer.defaults
-        has_momentum = self.use_beta1 or "momentum" in optimizer.defaults
-        self._require(has_momentum or not cycle_momentum, "cycle_momentum needs an optimizer with momentum or betas")
+        self._choose_momentum(cycle_momentum)
         self.total_steps = math.prod(count or 0 for count in counts)
-        self.cycle_momentum, self._anneal_func_type = cycle_momentum, anneal_strategy
+        self._anneal_func_type = anneal_strategy
         self._schedule_phases = _phases(self.total_steps, pct_start, three_phase)
         given = {"max_lr": max_lr}
         if cycle_momentum:
@@ -113,7 +213,7 @@ class OneCycleLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        """Sets the momentum too."""
+        """The rate of each group at `last_epoch`. It sets the momentum too."""
         self._require(self.last_epoch <= self.total_steps, f"stepped more than its total_steps of {self.total_steps}")
         start = 0.0
         for phase in self._schedule_phases:
@@ -128,10 +228,7 @@ class OneCycleLR(LRScheduler):
             return float(last + (first - last) * left)
 
         for group in self.optimizer.param_groups if self.cycle_momentum else []:
-            if self.use_beta1:
-                group["betas"] = (between(group, "momentum"), *group["betas"][1:])
-            else:
-                group["momentum"] = between(group, "momentum")
+            self._set_momentum(group, between(group, "momentum"))
         return [between(group, "lr") for group in self.optimizer.param_groups]
 
 

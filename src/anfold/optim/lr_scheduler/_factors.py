@@ -1,11 +1,11 @@
 """Schedules that multiply the rate."""
 
-import types
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
-from anfold.optim.lr_scheduler._base import LRScheduler
+from anfold.optim.lr_scheduler._base import LRScheduler, attributes_of
 from anfold.optim.optimizer import Optimizer
 
 Lambdas: TypeAlias = Callable[[int], float] | list[Callable[[int], float]]
@@ -19,12 +19,13 @@ class _FromFunctions(LRScheduler):
 
     def state_dict(self) -> dict[str, Any]:
         """Functions are left out. Of a callable object, its attributes are kept."""
-        kept = [None if isinstance(f, types.FunctionType) else dict(vars(f)) for f in self.lr_lambdas]
-        return super().state_dict() | {"lr_lambdas": kept}
+        return super().state_dict() | {"lr_lambdas": list(map(attributes_of, self.lr_lambdas))}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take on a saved state, and keep the functions that this scheduler was made with."""
         for function, attributes in zip(self.lr_lambdas, state_dict["lr_lambdas"]):
-            vars(function).update(attributes or {})
+            if attributes:
+                vars(function).update(attributes)
         super().load_state_dict({**state_dict, "lr_lambdas": self.lr_lambdas})
 
 
@@ -32,6 +33,7 @@ class LambdaLR(_FromFunctions):
     """The first rate times `lr_lambda(epoch)`."""
 
     def get_lr(self) -> list[float]:
+        """The rate of each group at `last_epoch`."""
         return [rate * function(self.last_epoch) for rate, function in zip(self.base_lrs, self.lr_lambdas)]
 
 
@@ -39,6 +41,7 @@ class MultiplicativeLR(_FromFunctions):
     """Multiplies the rate by `lr_lambda(epoch)` in every epoch."""
 
     def get_lr(self) -> list[float]:
+        """The rate of each group at `last_epoch`."""
         if self._is_initial:
             return self._rates()
         return [rate * function(self.last_epoch) for rate, function in zip(self._rates(), self.lr_lambdas)]
@@ -59,13 +62,29 @@ class _Scaling(LRScheduler):
         return self._factor(epoch) / before if before and not self._is_initial else 1.0
 
     def get_lr(self) -> list[float]:
+        """The rate of each group at `last_epoch`."""
         return [rate * self._ratio(self.last_epoch) for rate in self._rates()]
 
     def _get_closed_form_lr(self) -> list[float]:
         return [rate * self._factor(self.last_epoch) for rate in self.base_lrs]
 
 
-class StepLR(_Scaling):
+class _Stepwise(_Scaling):
+    """A run that resumes at a milestone was saved either after the decay or just before it. Its rates tell which."""
+
+    def get_lr(self) -> list[float]:
+        """The rate of each group at `last_epoch`."""
+        decayed = super().get_lr()
+        if not self._is_initial or self.last_epoch <= 0:
+            return decayed
+        factor = self._factor(self.last_epoch - 1)
+        return [
+            new if math.isclose(rate, first * factor, rel_tol=1e-6) else rate
+            for new, rate, first in zip(decayed, self._rates(), self.base_lrs)
+        ]
+
+
+class StepLR(_Stepwise):
     """Multiplies the rate by `gamma` every `step_size` epochs."""
 
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
@@ -80,7 +99,7 @@ class StepLR(_Scaling):
         return self.gamma if epoch and epoch % self.step_size == 0 else 1.0
 
 
-class MultiStepLR(_Scaling):
+class MultiStepLR(_Stepwise):
     """Multiplies the rate by `gamma` at each milestone."""
 
     def __init__(

@@ -8,7 +8,12 @@ from anfold.optim.optimizer import Optimizer
 
 
 class ReduceLROnPlateau(LRScheduler):
-    """Multiplies the rate by `factor` once a metric has failed to improve for more than `patience` epochs."""
+    """Multiplies the rate by `factor` once a metric has failed to improve for more than `patience` epochs.
+
+    To improve is to beat the best so far, downwards or upwards as `mode` says, by `threshold`: a share of it, or with
+    `threshold_mode="abs"` an amount. After a cut, `cooldown` epochs do not count. No rate falls below `min_lr`, and a
+    cut of `eps` or less is not made.
+    """
 
     def __init__(
         self,
