@@ -72,7 +72,7 @@ class Driver:
                     self._check_initialised(name == "cuInit")
                 result = getattr(self, "_" + name)(*arguments)
             except DriverError as failure:
-                return real.CUresult[f"CUDA_ERROR_{failure}"], None
+                return getattr(real.CUresult, f"CUDA_ERROR_{failure}"), None
             except MemoryError:
                 return real.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None
             except BlockingIOError:
