@@ -1,16 +1,16 @@
 """Launches of the prelude's own kernels: sorting, and the products that cuBLASLt does not take."""
 
-from anfold._core.backends.cuda.builder import BLOCK, TILE, Builder, Kernel, memory_type, place_of, register_type
+from anfold._core.backends.cuda.builder import BLOCK, TILE, Builder, Kernel, Place, memory_type, place_of, register_type
 from anfold._core.ir.dtypes import DType, int64
 from anfold._core.loops.kernels import Sort
 from anfold._core.loops.launches import Launch
 
 
 def generate_sort(launch: Launch, sort: Sort) -> list[Kernel]:
-    """A launch for each round of merging. Each changes halves of the scratch, and the last writes the wanted ranks."""
+    """A launch for each round of merging. They alternate between two buffers, and the last writes the wanted ranks."""
     (rows, length), type = launch.shape, memory_type(sort.dtype)
     keys, result, (base, offset) = map(place_of, launch.operands)
-    sides = [(base, offset + side * rows * length * int64.itemsize) for side in range(2)]
+    sides = [Place(base, offset + side * rows * length * int64.itemsize) for side in range(2)]
     rounds, kernels = max((length - 1).bit_length(), 1), []
     for number in range(rounds):
         out, source = Builder(), sides[number % 2]
