@@ -26,6 +26,7 @@ from anfold._core.functions.element_types import (
 from anfold._core.functions.dlpack import from_dlpack, to_dlpack
 from anfold._core.functions.exchange import from_numpy
 from anfold._core.functions.factorizations import top_cholesky as cholesky, top_qr as qr, top_svd as svd
+from anfold._core.functions.gamma_poisson import poisson
 from anfold._core.functions.generators import (
     Generator, default_generator, get_rng_state, initial_seed, manual_seed, seed, set_rng_state,
 )

@@ -20,31 +20,39 @@ NO_SINGULAR_VALUES = "the algorithm failed to converge, or the matrix contains N
 class LinAlgError(RuntimeError):
     """A matrix is singular, is not positive-definite, or could not be decomposed."""
 
-    __module__ = "anfold.linalg"
-
 
 class CholeskyResult(NamedTuple):
+    """What `linalg.cholesky_ex` returns."""
+
     L: Tensor
     info: Tensor
 
 
 class QrResult(NamedTuple):
+    """What `qr` returns."""
+
     Q: Tensor
     R: Tensor
 
 
 class EighResult(NamedTuple):
+    """What `linalg.eigh` returns."""
+
     eigenvalues: Tensor
     eigenvectors: Tensor
 
 
 class SvdResult(NamedTuple):
+    """What `linalg.svd` returns."""
+
     U: Tensor
     S: Tensor
     Vh: Tensor
 
 
 class SvdWithV(NamedTuple):
+    """What `anfold.svd` returns."""
+
     U: Tensor
     S: Tensor
     V: Tensor

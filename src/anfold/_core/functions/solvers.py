@@ -24,11 +24,15 @@ SINGULAR = "the matrix is singular"
 
 
 class SlogdetResult(NamedTuple):
+    """What `slogdet` returns."""
+
     sign: Tensor
     logabsdet: Tensor
 
 
 class LstsqResult(NamedTuple):
+    """What `linalg.lstsq` returns."""
+
     solution: Tensor
     residuals: Tensor
     rank: Tensor
