@@ -32,11 +32,11 @@ class DType:
     __slots__ = ("_numpy", "is_floating_point", "is_signed", "itemsize", "kind", "name")
     is_complex = False
 
-    def __init__(self, name: str, kind: Kind, itemsize: int) -> None:
+    def __init__(self, name: str, kind: Kind, scalar_type: type | None) -> None:
         self.name = name
         self.kind = kind
-        self.itemsize = itemsize
-        self._numpy: np.dtype[Any] | None = None if name == "bfloat16" else np.dtype(name)
+        self._numpy: np.dtype[Any] | None = None if scalar_type is None else np.dtype(scalar_type)  # None: bfloat16
+        self.itemsize = 2 if self._numpy is None else self._numpy.itemsize
         self.is_floating_point = kind is Kind.FLOAT
         self.is_signed = name not in ("bool", "uint8")
 
@@ -54,16 +54,16 @@ class DType:
         return self.name  # pickled as the global of that name, such as `anfold.float32`
 
 
-bool_ = DType("bool", Kind.BOOL, 1)
-uint8 = DType("uint8", Kind.INTEGER, 1)
-int8 = DType("int8", Kind.INTEGER, 1)
-int16 = DType("int16", Kind.INTEGER, 2)
-int32 = DType("int32", Kind.INTEGER, 4)
-int64 = DType("int64", Kind.INTEGER, 8)
-float16 = DType("float16", Kind.FLOAT, 2)
-bfloat16 = DType("bfloat16", Kind.FLOAT, 2)
-float32 = DType("float32", Kind.FLOAT, 4)
-float64 = DType("float64", Kind.FLOAT, 8)
+bool_ = DType("bool", Kind.BOOL, np.bool_)
+uint8 = DType("uint8", Kind.INTEGER, np.uint8)
+int8 = DType("int8", Kind.INTEGER, np.int8)
+int16 = DType("int16", Kind.INTEGER, np.int16)
+int32 = DType("int32", Kind.INTEGER, np.int32)
+int64 = DType("int64", Kind.INTEGER, np.int64)
+float16 = DType("float16", Kind.FLOAT, np.float16)
+bfloat16 = DType("bfloat16", Kind.FLOAT, None)
+float32 = DType("float32", Kind.FLOAT, np.float32)
+float64 = DType("float64", Kind.FLOAT, np.float64)
 
 HALVES = frozenset({float16, bfloat16})
 FLOATS = HALVES | {float32, float64}
