@@ -10,13 +10,14 @@ from anfold._core.ops.lowered.transfer import result_device
 from anfold._core.runtime.arrays import Array, ArrayMeta, empty
 from anfold._core.runtime.backend import Program
 from anfold._core.support.lru import LruCache
+from anfold._core.support.settings import settings
 
 _programs: LruCache[Program] = LruCache(8192)  # several times the distinct ops and shapes of a large model
 
 
 def run(op: Op, inputs: Sequence[Array], sizes: Shape = (), overwrite: Sequence[int] = ()) -> list[Array]:
     """Run one op. Result n is written into the input at `overwrite[n]`, which nothing else may be able to read."""
-    key = (op, sizes, overwrite, *[array.meta for array in inputs])
+    key = (op, sizes, overwrite, settings.product_precision, *[array.meta for array in inputs])
     program = _programs.get(key)
     if program is None:
         result_device(op, [(array.type, array.meta.device) for array in inputs])  # refuses a mixture

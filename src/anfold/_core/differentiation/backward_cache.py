@@ -25,6 +25,7 @@ from anfold._core.runtime.arrays import Array
 from anfold._core.runtime.backend import Program
 from anfold._core.support.counters import counters
 from anfold._core.support.lru import LruCache
+from anfold._core.support.settings import settings
 
 PROGRAMS_PER_GRAPH = 8  # one for each arrangement in memory of the saved values and gradients
 
@@ -77,7 +78,8 @@ class BackwardGraph:
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         metas = tuple([array.meta for array in arrays])
-        program = self.programs.get(metas) or self.programs.put(metas, compile_graph(self.graph, metas))
+        key = (metas, settings.product_precision)
+        program = self.programs.get(key) or self.programs.put(key, compile_graph(self.graph, metas))
         return program(arrays)
 
 

@@ -42,14 +42,18 @@ def are_deterministic_algorithms_enabled() -> bool:
 
 @public
 def set_float32_matmul_precision(precision: str) -> None:
-    """Below "highest", a GPU may round the operands of float32 products to TF32. A CPU never does."""
+    """Allow float32 matrix products to lose precision for speed: `precision` is "highest", "high" or "medium".
+
+    Below "highest", a GPU may round their operands to TF32. A CPU with AMX may use three bfloat16 products under
+    "high", which keep about 16 bits, and one under "medium", which keeps 8. Sums stay in float32.
+    """
     check_choice(precision, "precision", ("highest", "high", "medium"))
-    settings.gpu = settings.gpu._replace(product_precision=precision)
+    settings.product_precision, settings.gpu = precision, settings.gpu._replace(product_precision=precision)
 
 
 def get_float32_matmul_precision() -> str:
     """What `set_float32_matmul_precision` chose: "highest", "high" or "medium"."""
-    return settings.gpu.product_precision
+    return settings.gpu.product_precision if settings.product_precision == "highest" else settings.product_precision
 
 
 def get_default_device() -> device:

@@ -10,6 +10,7 @@ from anfold._core.loops.scalars import Statement
 LEAST_LANES = 8  # that a backend gives a vector
 LONG_ROW = 1024  # vectors of that many lanes; see `Nest.long`
 FILTER_STEPS = 64  # whose bytes a filtered loop reads at once, so it may read this many past their end
+SQUARE = 32  # the rows, columns and steps of depth that a product on a matrix unit takes at a time
 FAR_STRIDE = 1024  # bytes; a product's operand whose steps are this far apart would evict itself, so it is packed
 
 
@@ -63,6 +64,20 @@ class Pack:
     """Copies [batch, depth, column] as [batch, panel, depth, column of the panel]. The last panel is padded."""
 
     dtype: DType
+
+
+@dataclass(frozen=True, slots=True)
+class TileMultiply(Multiply):
+    """A product on a matrix unit, into float32. The left operand is of `dtype`, and the right one is packed."""
+
+    along_depth: bool  # the left operand is read in runs along its depth, rather than along its rows
+
+
+@dataclass(frozen=True, slots=True)
+class TilePack(Pack):
+    """Copies [batch, depth, column] as the squares of bfloat16 that `TileMultiply` reads."""
+
+    along_depth: bool
 
 
 @dataclass(frozen=True, slots=True)

@@ -50,7 +50,7 @@ def cache_folder() -> Path:
 
 
 class GpuFlags(NamedTuple):
-    """What the user allows or demands of a GPU. Results on a CPU are always deterministic and in full precision."""
+    """What the user allows or demands of a GPU. Results on a CPU are always deterministic."""
 
     deterministic: bool = False
     product_precision: str = "highest"
@@ -72,6 +72,7 @@ class Settings:
     guard_bytes: bool = field(default_factory=lambda: _flag("ANFOLD_GUARD_BYTES", False))
     backward_cache: bool = field(default_factory=lambda: _flag("ANFOLD_BACKWARD_CACHE", True))
     check_traces: bool = field(default_factory=lambda: _flag("ANFOLD_CHECK_TRACES", False))
+    product_precision: str = "highest"  # of float32 products on a CPU
     gpu: GpuFlags = field(default_factory=GpuFlags)
 
     def snapshot(self) -> Hashable:

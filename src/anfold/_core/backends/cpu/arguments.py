@@ -93,3 +93,21 @@ class Arguments:
             for total, operand in zip(totals, operands):
                 total.set(total.get() + index * self.stride(axis, operand))
         return [total.get() for total in totals]
+
+    def list_offsets(
+        self, table: Register, count: Register, first: Register, axes: tuple[Register, Register], operand: int
+    ) -> None:
+        """Fill `table` with an operand's offsets at `count` points of a range of axes, from point number `first`.
+
+        It divides only where the last axis starts again.
+        """
+        function, last = self.function, axes[1] - 1
+        extent, stride, done = self.extent(last), self.stride(last, operand), Variable(function.word(0))
+        with function.repeat() as again:
+            point = first + done.get()
+            (offset,) = self.offsets(point, *axes, [operand])
+            length = (extent - point % extent).at_most(count - done.get())
+            with function.loop(0, length, at_least_once=True) as step:
+                table[done.get() + step] = offset + step * stride
+            done.set(done.get() + length)
+            again.set(done.get() < count)

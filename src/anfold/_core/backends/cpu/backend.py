@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from anfold._core.backends.cpu.passes.bands import form_bands
 from anfold._core.backends.cpu.passes.loops import hoist_invariants, keep_loops, plan_loops
 from anfold._core.backends.cpu.passes.share_scatters import share_scatters
+from anfold._core.backends.cpu.passes.use_matrix_unit import use_matrix_unit
 from anfold._core.backends.cpu.program import CpuProgram
 from anfold._core.backends.cpu.target import host
 from anfold._core.ir.graph import Graph
@@ -31,6 +32,7 @@ def _lower(graph: Graph, request: Compilation) -> Plan:
 PASSES = (
     *shared.GRAPH_PASSES,
     optional(keep_loops),
+    optional(use_matrix_unit),
     required("expand", lambda graph, _: expand(graph, keep_standalone="fuse" not in settings.disabled_passes)),
     optional(overlap_gradients),
     shared.ORDER_COLLECTIVES,

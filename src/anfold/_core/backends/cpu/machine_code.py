@@ -23,7 +23,9 @@ from anfold._core.backends.cpu.pack import generate_pack
 from anfold._core.backends.cpu.scheduler import generate_branch, generate_repeat
 from anfold._core.backends.cpu.sort import generate_sort
 from anfold._core.backends.cpu.target import Processor, host
-from anfold._core.loops.kernels import Exchange, Kernel, Multiply, Nest, Pack, Repeat, Sort
+from anfold._core.backends.cpu.tile_multiply import generate_tile_multiply
+from anfold._core.backends.cpu.tile_pack import generate_tile_pack
+from anfold._core.loops.kernels import Exchange, Kernel, Multiply, Nest, Pack, Repeat, Sort, TileMultiply, TilePack
 from anfold._core.runtime import kernel_cache
 from anfold._core.support.counters import counters
 from anfold._core.support.lru import LruCache
@@ -172,6 +174,10 @@ def generate(kernel: Kernel, processor: Processor = host) -> Module:
     module = new_module(processor)
     if isinstance(kernel, Nest):
         generate_nest(module, kernel, processor)
+    elif isinstance(kernel, TileMultiply):
+        generate_tile_multiply(module, kernel, processor)
+    elif isinstance(kernel, TilePack):
+        generate_tile_pack(module, kernel, processor)
     elif isinstance(kernel, Multiply):
         generate_multiply(module, kernel, processor)
     elif isinstance(kernel, Pack):

@@ -133,23 +133,10 @@ class _Driver:
             step = _even_step(end - first, BLOCK_ROWS, TILE_ROWS)
             with function.loop(first, end, step, at_least_once=True) as row:
                 count = (end - row).at_most(step)
-                self.find_rows(row, count)
+                arguments.list_offsets(self.row_offsets, count, row, (self.first_row_axis, self.first_depth_axis), LEFT)
                 corner = out.at(element, (batch * rows + row) * out_pitch + arguments.column)
                 with self.depth_blocks(left.at(element, left_offset), right.at(element, right_offset)) as block:
                     self.multiply_block(block._replace(out=corner, out_pitch=out_pitch, rows=count))
-
-    def find_rows(self, first: Register, count: Register) -> None:
-        """Fill `row_offsets`, dividing only where the last row axis starts again."""
-        arguments, function, last = self.arguments, self.function, self.first_depth_axis - 1
-        extent, stride, done = arguments.extent(last), arguments.stride(last, LEFT), Variable(function.word(0))
-        with function.repeat() as again:
-            row = first + done.get()
-            (offset,) = arguments.offsets(row, self.first_row_axis, self.first_depth_axis, [LEFT])
-            length = (extent - row % extent).at_most(count - done.get())
-            with function.loop(0, length, at_least_once=True) as step:
-                self.row_offsets[done.get() + step] = offset + step * stride
-            done.set(done.get() + length)
-            again.set(done.get() < count)
 
     @contextlib.contextmanager
     def depth_blocks(self, left: Register, right: Register) -> Iterator[Tile]:

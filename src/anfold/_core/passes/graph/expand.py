@@ -13,7 +13,7 @@ from anfold._core.ops.primitives.sources import Generated
 from anfold._core.passes.graph.simplify import SimplifyingEmitter
 
 
-class _ExpandingEmitter(SimplifyingEmitter):
+class ExpandingEmitter(SimplifyingEmitter):
     """Shares only what merely arranges data. Where a gradient repeats arithmetic, it does so to save memory."""
 
     def __init__(self, keep_standalone: bool) -> None:
@@ -36,5 +36,5 @@ def expand(graph: Graph, keep_standalone: bool = False) -> Graph:
     y = silu(x)   ->   gate = sigmoid(x)
                        y = x * gate
     """
-    emit = _ExpandingEmitter(keep_standalone)
+    emit = ExpandingEmitter(keep_standalone)
     return rewrite(graph, lambda _, node, inputs: emit.simplified(node.op, inputs, node.sizes, node), emit)

@@ -2,10 +2,10 @@
 
 import math
 
-from anfold._core.ir.dtypes import widened
+from anfold._core.ir.dtypes import float32, widened
 from anfold._core.ir.extents import leading_parts
 from anfold._core.ir.layout import Ints, Layout
-from anfold._core.ops.lowered.physical import Product
+from anfold._core.ops.lowered.physical import Product, RoundedContract
 from anfold._core.ops.primitives.arithmetic import Mul
 from anfold._core.ops.primitives.contraction import Contract
 from anfold._core.ops.primitives.reductions import Sum
@@ -21,10 +21,12 @@ OPERAND_SHARE = 4  # the partial results together are at most the operands' size
 def place_contraction(placer: Placer, op: Contract, left: View, right: View, shape: Ints) -> View:
     axes = op.groups(len(left.layout.shape), len(right.layout.shape))
     rows, depth = (left.layout.permute(group).size for group in (axes.rows, axes.left_depth))
-    columns, dtype = right.layout.permute(axes.columns).size, left.dtype
+    columns, rounds = right.layout.permute(axes.columns).size, isinstance(op, RoundedContract)
+    dtype = float32 if rounds else left.dtype
     if depth == 0:
         return placer.filled(dtype, shape, 0)
-    left, right = (placer.converted(operand, widened(dtype)) for operand in (left, right))
+    if not rounds:
+        left, right = (placer.converted(operand, widened(dtype)) for operand in (left, right))
     if 1 in (rows, depth, columns) or not dtype.is_floating_point:
         return placer.converted(_as_loops(placer, op, left, right, shape), dtype)
     left = placer.stored(left) if left.is_generated else left
@@ -46,6 +48,7 @@ def place_contraction(placer: Placer, op: Contract, left: View, right: View, sha
         _joined(batch[1], deep[1], across)._replace(offset=right.layout.offset),
         len(batch[0].shape),
         len(deep[0].shape),
+        rounds,
     )
     result = placer.physical(product, [left.source, right.source])
     if parts >= LEAST_PARTS:

@@ -15,6 +15,7 @@ from anfold._core.ops.primitives.control import Cond, Host
 from anfold._core.ops.primitives.reductions import Argsort
 from anfold._core.passes.layout.placement import packed
 from anfold._core.passes.lowering.nests import Home, lower_nest
+from anfold._core.passes.lowering.tile_products import multiply_tiles, pack_tiles
 
 PRODUCTS_PER_CYCLE = 16
 SORT_CYCLES = 40  # for each element up to the last wanted rank
@@ -36,7 +37,7 @@ def lower(graph: Graph, target: Target) -> Plan:
         if isinstance(op, Fused):
             lowering.fused(node, op)
         elif isinstance(op, Product):
-            lowering.product(node, op)
+            lowering.tile_product(node, op) if op.rounds else lowering.product(node, op)
         elif isinstance(op, Opaque):
             lowering.opaque(node, op)
         elif isinstance(op, Strided):
@@ -58,6 +59,7 @@ class _Lowering:
         }
         self.nests: dict[Hashable, tuple[list[Allocation], Launch]] = {}
         self.panels: dict[tuple[Value, Layout], Allocation] = {}
+        self.tiles: dict[tuple[Value, Layout, int], Allocation] = {}
         for node in graph.nodes:
             if isinstance(node.op, Assemble):
                 whole = self.allocation(node.output)
@@ -139,6 +141,14 @@ class _Lowering:
             launch.details = (len(batch), op.depth)
             self.launches.append(launch)
         return self.panels[key], layout
+
+    def tile_product(self, node: Node, op: Product) -> None:
+        left, right, out = map(self.allocation, (*node.inputs, node.output))
+        key = (node.inputs[1], op.right, op.batch)
+        if key not in self.tiles:
+            self.tiles[key], launch = pack_tiles(op, right, _origin(node, "pack"))
+            self.launches.append(launch)
+        self.launches.append(multiply_tiles(op, left, self.tiles[key], out, _origin(node, "matmul")))
 
     def opaque(self, node: Node, op: Opaque) -> None:
         inner, origin = op.op, _origin(node, op.op.name)

@@ -1,7 +1,9 @@
 """Cuts a band into the tasks that threads claim."""
 
+import math
+
 from anfold._core.backends.cpu.target import TILE_ROWS
-from anfold._core.loops.kernels import Multiply, Nest, Schedule
+from anfold._core.loops.kernels import SQUARE, Multiply, Nest, Schedule, TileMultiply
 from anfold._core.loops.launches import Band
 from anfold._core.passes.lowering.slabs import bytes_cut
 
@@ -45,10 +47,14 @@ def _even_grain(band: Band, tasks: int, threads: int) -> int:
     """The grain, for about this many tasks, that leaves the threads least idle and cuts no vector or tile in two."""
     flat = any(launch.is_flat and launch.units == band.units for launch in band.launches)
     step = COLUMN_STEP if flat else TILE_ROWS if isinstance(band.launches[0].kernel, Multiply) else 2
+    least = 4 * step  # a smaller grain would change too much by rounding
+    tiled = next((launch for launch in band.launches if isinstance(launch.kernel, TileMultiply)), None)
+    if tiled:  # a part of a square takes as long as all of it
+        least = step = math.lcm(COLUMN_STEP if flat else 1, SQUARE // math.gcd(SQUARE, tiled.rows // band.units))
 
     def grain_for(count: int) -> int:
         grain = -(-band.units // count)
-        return -(-grain // step) * step if grain >= 4 * step else grain
+        return -(-grain // step) * step if grain >= least else grain
 
     def waste(grain: int) -> int:
         rounds = -(-band.units // (grain * threads))

@@ -1,0 +1,103 @@
+"""Generates the product on the matrix unit: bfloat16 operands, float32 sums.
+
+Four registers hold 32 by 32 sums, two a square of the left operand and two a square of the right (`tile_pack.py`).
+Each sum takes its steps of depth in order, so its bits depend neither on the blocks nor on the threads.
+"""
+
+import itertools
+
+from anfold._core.backends.cpu.amx import REGISTER_BYTES, ROWS, Tiles
+from anfold._core.backends.cpu.arguments import Arguments
+from anfold._core.backends.cpu.builder import F32, I8, Module, Register
+from anfold._core.backends.cpu.target import Processor
+from anfold._core.backends.cpu.tile_pack import BLOCK_DEPTH, SQUARE_BYTES, Offsets, Packer, square_at
+from anfold._core.loops.kernels import SQUARE, TileMultiply
+
+LEFT, RIGHT, OUT = range(3)
+SUMS = dict(zip(itertools.product(range(2), repeat=2), range(4)))  # the register for each half of the rows and columns
+LEFTS, RIGHTS = (4, 5), (6, 7)
+RIGHT_BLOCK_BYTES = 768 << 10  # of the right operand, to stay in the second cache while the rows pass
+SUMS_ROW = F32.times(SQUARE)
+
+
+def generate_tile_multiply(module: Module, kernel: TileMultiply, processor: Processor) -> None:
+    _Generator(Arguments(module, 3, 3), kernel, processor).generate()
+
+
+class _Generator:
+    def __init__(self, arguments: Arguments, kernel: TileMultiply, processor: Processor) -> None:
+        self.arguments, self.function = arguments, arguments.function
+        self.tiles, self.packer = Tiles(self.function), Packer(arguments, kernel, processor)
+        first_row_axis = arguments.detail(0)
+        first_depth_axis = first_row_axis + arguments.detail(1)
+        self.row_axes = first_row_axis, first_depth_axis
+        self.depth_axes = first_depth_axis, first_depth_axis + arguments.detail(2)
+        self.depth, self.out_pitch = arguments.count(*self.depth_axes), arguments.extent(self.depth_axes[1])
+        self.edge = self.packer.spare  # the sums of a square that reaches beyond the task's rows or columns
+        self.packed_left = self.edge.at(F32, SQUARE * SQUARE)
+
+    def generate(self) -> None:
+        arguments, function, rows = self.arguments, self.function, self.arguments.count(*self.row_axes)
+        batches = function.loop(arguments.row // rows, (arguments.row_end - 1) // rows + 1, at_least_once=True)
+        with self.tiles.configured(), batches as batch:
+            offsets = arguments.offsets(batch, function.word(0), self.row_axes[0], [LEFT, RIGHT])
+            self.multiply(
+                arguments.address(LEFT).at(self.packer.element, offsets[LEFT]),
+                arguments.address(RIGHT).at(I8, offsets[RIGHT] * 2),
+                arguments.address(OUT).at(F32, batch * rows * self.out_pitch),
+                (arguments.row - batch * rows).at_least(0),
+                (arguments.row_end - batch * rows).at_most(rows),
+            )
+
+    def multiply(self, left: Register, right: Register, out: Register, first_row: Register, end_row: Register) -> None:
+        """32 rows of a block of depth are packed, and stay in the first cache while a block of columns passes."""
+        arguments, function, packer = self.arguments, self.function, self.packer
+        width = function.word(RIGHT_BLOCK_BYTES // 2) // self.depth.at_most(BLOCK_DEPTH) & -SQUARE
+        with (
+            function.loop(arguments.column, arguments.column_end, width, at_least_once=True) as first_column,
+            function.loop(0, self.depth, BLOCK_DEPTH, at_least_once=True) as first_step,
+        ):
+            end_column = (first_column + width).at_most(arguments.column_end)
+            steps = Offsets(packer.step_table, (self.depth - first_step).at_most(BLOCK_DEPTH))
+            arguments.list_offsets(*steps, first_step, self.depth_axes, LEFT)
+            with function.loop(first_row, end_row, SQUARE, at_least_once=True) as row:
+                lines = Offsets(packer.line_table, (end_row - row).at_most(SQUARE))
+                arguments.list_offsets(*lines, row, self.row_axes, LEFT)
+                packer.pack(left, lines, steps, self.packed_left)
+                with function.loop(first_column, end_column, SQUARE, at_least_once=True) as column:
+                    self.add_square(
+                        out.at(F32, row * self.out_pitch + column),
+                        (lines.length, (end_column - column).at_most(SQUARE)),
+                        square_at(right, self.depth, column, first_step),
+                        steps.length,
+                        first_step.ne(0),
+                    )
+
+    def add_square(
+        self, corner: Register, size: tuple[Register, Register], right: Register, steps: Register, resumes: Register
+    ) -> None:
+        """Sum `steps` into `size` rows and columns from `corner`, which hold earlier sums if it `resumes`."""
+        function, tiles, (rows, columns) = self.function, self.tiles, size
+        partial = (rows < SQUARE) | (columns < SQUARE)
+        home, pitch = partial.select(self.edge, corner), partial.select(SQUARE, self.out_pitch)
+        places = {register: home.at(F32, (pitch * down + across) * ROWS) for (down, across), register in SUMS.items()}
+        for resumed in function.either(resumes):
+            if resumed:
+                with function.when(partial), function.loop(0, rows, at_least_once=True) as row:
+                    old = corner.at(F32, row * self.out_pitch).load(SUMS_ROW, function.first_lanes(columns, SQUARE))
+                    self.edge.at(F32, row * SQUARE).store(old)
+            for register, place in places.items():
+                tiles.load(register, place, pitch * 4) if resumed else tiles.zero(register)
+        with function.loop(0, (steps + SQUARE - 1) // SQUARE * SQUARE_BYTES, SQUARE_BYTES, at_least_once=True) as start:
+            for (down, across), register in SUMS.items():  # each load comes just before its first use
+                if not across:
+                    tiles.load(LEFTS[down], self.packed_left.at(I8, start + down * REGISTER_BYTES))
+                if not down:
+                    tiles.load(RIGHTS[across], right.at(I8, start + across * REGISTER_BYTES), streamed=True)
+                tiles.multiply_add(register, LEFTS[down], RIGHTS[across])
+        for register, place in places.items():
+            tiles.store(register, place, pitch * 4)
+        with function.when(partial), function.loop(0, rows, at_least_once=True) as row:
+            line, new = corner.at(F32, row * self.out_pitch), self.edge.at(F32, row * SQUARE).load(SUMS_ROW)
+            for whole in function.either(columns.eq(SQUARE)):
+                line.store(new) if whole else line.store_first(columns, new)
