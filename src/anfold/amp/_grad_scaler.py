@@ -1,4 +1,4 @@
-"""Loss scaling. All that changes from step to step is in tensors, so a jitted step needs no new trace for it."""
+"""Loss scaling. All that changes from step to step is in tensors, so a jitted step need not read it."""
 
 import math
 import warnings
@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from anfold._core.backends.cuda.driver import is_available
 from anfold._core.differentiation.mode import grad_mode, mode
 from anfold._core.functions import api
+from anfold._core.functions.exchange import number_of
 from anfold._core.ir.dtypes import bool_, float32, float64, int32
 from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tracing.protocols import refuse_in_trace, writes_kept_if
 
 _SETTINGS = ("growth_factor", "backoff_factor", "growth_interval")
 
@@ -20,7 +20,6 @@ class _Unscaled(NamedTuple):
     """An optimiser's gradients in this iteration."""
 
     overflowed: Tensor
-    trace: object
     stepped: bool = False
 
 
@@ -64,7 +63,7 @@ class GradScaler:
         """Divide the optimiser's gradients by the scale, at most once between two updates."""
         if not self._enabled:
             return
-        if (done := self._unscaled.get(id(optimizer))) and done.trace is mode.trace:
+        if done := self._unscaled.get(id(optimizer)):
             earlier = "step()" if done.stepped else "unscale_()"
             raise error(RuntimeError, "unscale_", f"{earlier} has already been called since the last update()")
         gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
@@ -76,7 +75,9 @@ class GradScaler:
                 overflowed = overflowed | ~gradient.isfinite().all().to(overflowed.device)
                 gradient.mul_(inverse.to(gradient.device))
             self._overflowed.logical_or_(overflowed)
-        self._unscaled[id(optimizer)] = _Unscaled(overflowed, mode.trace)
+        self._unscaled[id(optimizer)] = _Unscaled(overflowed)
+        if mode.trace is not None:
+            mode.trace.on_failure(self._unscaled.clear)
 
     def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """Unscale the gradients unless that was done, and step unless any of them is infinite or NaN."""
@@ -86,16 +87,13 @@ class GradScaler:
             raise error(RuntimeError, "GradScaler.step", "a closure is not supported")
         if id(optimizer) not in self._unscaled:
             self.unscale_(optimizer)
-        done = self._unscaled.pop(id(optimizer))
-        if done.trace is not mode.trace:
-            raise error(RuntimeError, "GradScaler.step", "call unscale_() and step() in the same jitted function")
-        if mode.trace is not None:
-            with writes_kept_if(~done.overflowed):
-                return optimizer.step(*args, **kwargs)
-        self._unscaled[id(optimizer)] = done._replace(stepped=True)
+        done = self._unscaled[id(optimizer)]
         if done.stepped:
             raise error(RuntimeError, "GradScaler.step", "step() has already been called since the last update()")
-        return None if done.overflowed else optimizer.step(*args, **kwargs)
+        self._unscaled[id(optimizer)] = done._replace(stepped=True)
+        if mode.trace is not None and not (args or kwargs) and getattr(optimizer, "_can_skip_unread", bool)():
+            return optimizer._step_unless(done.overflowed)
+        return None if number_of(done.overflowed, "GradScaler.step") else optimizer.step(*args, **kwargs)
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """Back off after an overflow, and grow after `growth_interval` steps without one."""
@@ -147,7 +145,6 @@ class GradScaler:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not self._enabled:
             return
-        refuse_in_trace("GradScaler.load_state_dict()", "Call it outside")
         if not state_dict:
             raise error(RuntimeError, "load_state_dict", "the state is empty, as that of a disabled GradScaler is")
         scale, steps, *settings = (state_dict[name] for name in ("scale", "_growth_tracker", *_SETTINGS))

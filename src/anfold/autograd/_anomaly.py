@@ -2,13 +2,11 @@
 
 from anfold._core.differentiation.mode import mode as _thread
 from anfold._core.support.errors import error
-from anfold._core.tracing.protocols import refuse_in_trace
 
 
 def _switch(enabled: bool, check_nan: bool) -> bool:
     if not check_nan:
         raise error(NotImplementedError, "detect_anomaly", "check_nan=False is not supported")
-    refuse_in_trace("detect_anomaly", "Put it round the call of the jitted function")
     before, _thread.detect_anomaly = _thread.detect_anomaly, enabled
     return before
 

@@ -2,14 +2,15 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from anfold._core.differentiation.mode import grad_mode
+from anfold._core.functions.exchange import values_of
 from anfold._core.ir.dtypes import float64
-from anfold._core.runtime.arrays import Array, copy_from_numpy, on_host
+from anfold._core.runtime.arrays import copy_from_numpy
 from anfold._core.support.errors import error
 from anfold._core.tensor.backward import grad
 from anfold._core.tensor.handle import Tensor
@@ -101,7 +102,7 @@ def _floats(result: object) -> list[Tensor]:
 
 
 def _elements(tensor: Tensor) -> Matrix:
-    return on_host(cast("Array", tensor._read())).astype(np.float64).flatten()
+    return values_of(tensor, "gradcheck").astype(np.float64).flatten()
 
 
 def _like(tensor: Tensor, elements: Matrix) -> Tensor:

@@ -7,11 +7,12 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from anfold._core.differentiation.mode import Payload, grad_mode, mode
+from anfold._core.differentiation.mode import grad_mode, mode
 from anfold._core.differentiation.tape import Edge, TapeNode, Tracked, edge_of, freed_error, frozen
 from anfold._core.ir.extents import broadcast_shapes
 from anfold._core.ir.types import TensorType
-from anfold._core.support.errors import error, user_line
+from anfold._core.runtime.arrays import Array
+from anfold._core.support.errors import Source, error, user_line
 from anfold._core.tensor.backward import tensor_of, zeros
 from anfold._core.tensor.handle import Tensor
 
@@ -96,8 +97,6 @@ class Function:
 class _Application(TapeNode):
     """Its results are those outputs of `forward` that are tensors."""
 
-    __slots__ = ("_are_tensors", "_ctx", "_devices", "_function", "_input_types", "_saved")
-
     def __init__(
         self,
         function: type[Function],
@@ -110,9 +109,8 @@ class _Application(TapeNode):
         self._function, self._ctx, self._input_types = function, ctx, input_types
         self._are_tensors = [isinstance(x, Tensor) for x in outputs]
         # The history of a saved result is held as its index, since an edge to this node would be a cycle.
-        self._saved: list[tuple[Payload, Edge | int | None] | None] | None = []
-        if mode.detect_anomaly:
-            self.source = user_line()
+        self._saved: list[tuple[Array, Edge | int | None] | None] | None = []
+        self._source = user_line() if mode.detect_anomaly else None
 
     def attach(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
         """The outputs, with this node as their history."""
@@ -135,12 +133,12 @@ class _Application(TapeNode):
     def name(self) -> str:
         return self._function.__name__
 
+    def source(self) -> Source | None:
+        return self._source
+
     def release(self) -> None:
         if self._saved:
             self._saved = None
-
-    def is_freed(self) -> bool:
-        return self._saved is None
 
     def backward(self, douts: Sequence[Tracked | None], wants: tuple[bool, ...]) -> Sequence[Tracked | None]:
         if self._saved is None:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from anfold._core.communication.mpi import Alone, MpiCommunicator
-from anfold._core.differentiation.mode import grad_mode
+from anfold._core.differentiation.mode import grad_mode, run_pending
 from anfold._core.functions import api
 from anfold._core.functions.exchange import values_of
 from anfold._core.ir import dtypes
@@ -33,8 +33,7 @@ from anfold._core.tensor.building import reshaped
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor, apply
 from anfold._core.tensor.promotion import constant
-from anfold._core.tracing.protocols import refuse_in_trace
-from anfold.distributed._groups import OUTSIDE, Group, get_rank, resolve, take_gpu
+from anfold.distributed._groups import Group, get_rank, resolve, take_gpu
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -130,6 +129,7 @@ def barrier(group: Group = None, async_op: bool = False, device_ids: Sequence[in
     for device in device_ids or ():
         take_gpu(device, "device_ids")
     apply(AllGather(_communicator(group), "barrier"), constant(0, dtypes.uint8))
+    run_pending("barrier")
     return _done(async_op)
 
 
@@ -219,7 +219,6 @@ def _exchange_bytes(op: Collective, contents: bytes) -> Elements:
     def exchange(elements: Elements) -> Elements:
         return values_of(apply(op, Tensor._wrap(copy_from_numpy(elements))), op.label)
 
-    refuse_in_trace("sending Python objects", OUTSIDE)
     longest = int(exchange(np.array(len(contents))).max())
     return exchange(np.frombuffer(contents.ljust(longest), np.uint8))
 

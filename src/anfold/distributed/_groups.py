@@ -10,18 +10,17 @@ from anfold._core.backends.cuda import driver
 from anfold._core.communication import nccl
 from anfold._core.communication.job import join_job
 from anfold._core.communication.mpi import Alone, MpiCommunicator
+from anfold._core.differentiation.mode import run_pending
 from anfold._core.runtime.device import CUDA
 from anfold._core.support.errors import error
 from anfold._core.support.nvidia import UnavailableError
 from anfold._core.tensor.arguments import integers, refuse
 from anfold._core.tensor.devices import DeviceLike, resolve_device
 from anfold._core.tensor.dispatch import public
-from anfold._core.tracing.protocols import note_module, refuse_in_trace
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)  # lets one rank evaluate or write a checkpoint while the others wait
 NON_GROUP_MEMBER = -100
 BACKENDS = {None: True, "nccl": True, "cpu:gloo,cuda:nccl": True, "mpi": False, "gloo": False}  # may it use NCCL?
-OUTSIDE = "Call it outside the jitted function"
 
 Group: TypeAlias = "ProcessGroup | int | None"  # None is the default group, and the int is `NON_GROUP_MEMBER`
 
@@ -64,7 +63,6 @@ _state: dict[str, ProcessGroup] = {}  # a dict, so that a trace can depend on it
 
 
 def world() -> ProcessGroup | None:
-    note_module(_state)
     return _state.get("world")
 
 
@@ -150,7 +148,7 @@ def init_process_group(
     the wait in each collective. `world_size` and `rank`, if given, must be the launcher's, and `device_id` chooses this
     process's GPU. From here on, an uncaught exception ends the whole job.
     """
-    refuse_in_trace("init_process_group", OUTSIDE)
+    run_pending("init_process_group")
     method = None if init_method == "env://" else init_method
     _check_options(init_method=method, store=store, group_name=group_name, pg_options=pg_options)
     backend = _backend(backend)
@@ -177,7 +175,7 @@ def new_group(
     device_id: DeviceLike | None = None,
 ) -> ProcessGroup | int:
     """A group of these ranks. Every process calls it; those outside get `GroupMember.NON_GROUP_MEMBER`."""
-    refuse_in_trace("new_group", OUTSIDE)
+    run_pending("new_group")
     _check_options(pg_options=pg_options, use_local_synchronization=use_local_synchronization, group_desc=group_desc)
     default = joined(None, "new_group")
     backend, everyone = _backend(backend) or default._backend, default._communicator
@@ -192,7 +190,7 @@ def new_group(
 
 def destroy_process_group(group: Group = None) -> None:
     """End a group. Ending the default one ends them all."""
-    refuse_in_trace("destroy_process_group", OUTSIDE)
+    run_pending("destroy_process_group")
     if (found := resolve(group, "destroy_process_group")) is not None:
         found._communicator.close()
         if found is world():

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from anfold._core.differentiation.mode import grad_mode
+from anfold._core.differentiation.mode import grad_mode, untraced
 from anfold._core.ir.dtypes import float32, float64, widened
 from anfold._core.ops.composites.updates import (
     AdagradUpdate,
@@ -22,11 +22,11 @@ from anfold._core.ops.composites.updates import (
     RmspropUpdate,
     SgdUpdate,
 )
+from anfold._core.ops.primitives.arithmetic import Where
 from anfold._core.support.errors import error
 from anfold._core.tensor.building import repeated
-from anfold._core.tensor.handle import Tensor, apply_in_place
+from anfold._core.tensor.handle import Tensor, apply, apply_all, apply_in_place
 from anfold._core.tensor.promotion import Operand, convert
-from anfold._core.tracing.protocols import add_slots, unwatched
 from anfold.optim.optimizer import Optimizer, ParamsT
 
 Group = dict[str, Any]
@@ -66,34 +66,41 @@ class _FirstOrder(Optimizer):
         """Update each parameter that has a gradient, after calling `closure` if there is one."""
         with grad_mode(True):
             loss = None if closure is None else closure()
-        with grad_mode(False):
-            for group in self.param_groups:
-                self._step_group(group)
+        self._step_unless(None)
         return loss
 
-    @unwatched
-    def _step_group(self, group: Group) -> None:
-        update, numbers = self._plan(group, bool(group["maximize"]), bool(group["weight_decay"] != 0))
-        settings = [_as_setting(number) for number in (group["weight_decay"], *numbers)]
-        names = update.slots
-        for parameter in group["params"]:
-            if (grad := parameter.grad) is not None:
-                slots = self._slots(parameter, names, group) if names else ()
-                apply_in_place(update, "step", 1 + len(names), parameter, *slots, grad, *settings)
+    def _can_skip_unread(self) -> bool:
+        """Whether `_step_unless` does all that `step` does, which a subclass or a wrapper may have added to."""
+        return getattr(self.step, "__func__", None) is _FirstOrder.step
+
+    def _step_unless(self, skipped: Tensor | None) -> None:
+        """Update, but leave everything as it is if `skipped` holds, which is not read."""
+        with grad_mode(False):
+            for group in self.param_groups:
+                update, numbers = self._plan(group, bool(group["maximize"]), bool(group["weight_decay"] != 0))
+                settings, names = [_as_setting(number) for number in (group["weight_decay"], *numbers)], update.slots
+                for parameter in group["params"]:
+                    if (grad := parameter._grad) is None:
+                        continue
+                    state = (parameter, *self._slots(parameter, names, group)) if names else (parameter,)
+                    if skipped is None:
+                        apply_in_place(update, "step", len(state), *state, grad, *settings)
+                        continue
+                    for old, new in zip(state, apply_all(update, *state, grad, *settings)):
+                        old._assign(apply(Where(), skipped._placed(old._device), old, new), "step")
 
     def _slots(self, parameter: Tensor, names: Sequence[str], group: Group) -> list[Tensor]:
-        state = self.state.get(parameter, {})
+        state = self.state[parameter]
         try:
             return [state[name] for name in names]
         except KeyError:
             values = {name: self._first_value(name, group, state) for name in names if name not in state}
-
-        def make(name: str) -> Tensor:
-            dtype, shape = (float32, ()) if name == "step" else (widened(parameter._dtype), parameter._shape)
-            return repeated(values[name], dtype, shape, parameter)
-
-        add_slots(self, parameter, values, make)
-        return [self.state[parameter][name] for name in names]
+        # Made at once even under `jit`: the first step is then like all others, and one that fails leaves them as new.
+        with untraced():
+            for name, value in values.items():
+                dtype, shape = (float32, ()) if name == "step" else (widened(parameter._dtype), parameter._shape)
+                state[name] = repeated(value, dtype, shape, parameter)
+        return [state[name] for name in names]
 
 
 def _as_setting(number: Operand) -> Tensor:

@@ -10,7 +10,6 @@ from anfold._core.functions import api
 from anfold._core.ir.dtypes import widened
 from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tracing.protocols import refuse_in_trace
 from anfold.optim._line_search import Trial, strong_wolfe
 from anfold.optim.optimizer import Optimizer, ParamsT
 
@@ -67,7 +66,6 @@ class LBFGS(Optimizer):
 
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
         """Iterate until a tolerance or a limit is reached. Returns the loss from before the first iteration."""
-        refuse_in_trace("LBFGS.step", "Jit its closure instead")
         (group,) = self.param_groups
         if group["line_search_fn"] not in (None, "strong_wolfe"):
             message = f"line_search_fn must be None or 'strong_wolfe', got {group['line_search_fn']!r}"

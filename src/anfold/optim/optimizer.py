@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -12,7 +11,6 @@ from typing import Any, TypeAlias
 from anfold._core.functions import api
 from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tracing.protocols import note_module, note_new_optimizer, optimizer_step, unwatched
 
 __all__ = ["Optimizer", "ParamsT", "required"]
 
@@ -27,26 +25,16 @@ class _Required:
 required = _Required()  # the default of a setting that each group must give
 
 
-def _seen_by_traces(step: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(step)
-    def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        with optimizer_step(self):
-            return step(self, *args, **kwargs)
-
-    return wrapper
-
-
 class Optimizer:
     """Holds groups of parameters with their settings, and a dict of state for each parameter.
 
-    A subclass defines `step`. Under `jit` the floats of `param_groups` are read anew on every call.
+    A subclass defines `step`.
     """
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         name = type(self).__name__
         if isinstance(params, Tensor):
             raise error(TypeError, name, "params must be an iterable of tensors or of dicts, got one tensor")
-        note_new_optimizer(self)
         self.defaults = defaults
         self.state: defaultdict[Tensor, Any] = defaultdict(dict)
         self.param_groups: list[dict[str, Any]] = []
@@ -56,14 +44,7 @@ class Optimizer:
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
             self.add_param_group(group)
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if _has_new_step(cls):
-            cls.step = _seen_by_traces(cls.step)  # type: ignore[method-assign]
-
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if not vars(self):  # a copy is being made
-            note_new_optimizer(self)
         self.__dict__.update(state)
 
     def __repr__(self) -> str:
@@ -77,14 +58,12 @@ class Optimizer:
         """Update the parameters. `closure` computes the loss and its gradients, and its result is returned."""
         raise error(NotImplementedError, type(self).__name__, "does not define step")
 
-    @unwatched
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients of all parameters, or else fill them with zeros."""
-        note_module(self)
         for group in self.param_groups:
             for parameter in group["params"]:
                 if set_to_none:
-                    parameter.grad = None
+                    parameter._grad = None
                 elif (grad := parameter.grad) is not None:
                     grad.detach_().zero_()
 
@@ -137,12 +116,6 @@ class Optimizer:
             else:
                 state[key] = copy.deepcopy(value)
         self.__setstate__({"state": state, "param_groups": groups})
-
-
-def _has_new_step(cls: type) -> bool:
-    """Whether `step` is defined by this class or a mixin, rather than inherited from an optimiser that wrapped it."""
-    owner = next(base for base in cls.__mro__ if "step" in vars(base))
-    return owner is cls or not issubclass(owner, Optimizer)
 
 
 def _read_members(name: str, params: Any) -> dict[str, list[Any]]:

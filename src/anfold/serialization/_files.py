@@ -14,7 +14,6 @@ import safetensors.numpy
 
 from anfold._core.functions import api
 from anfold._core.support.errors import error
-from anfold._core.tracing.protocols import refuse_in_trace
 from anfold.serialization._structure import Decoder, Encoder
 
 FORMAT_VERSION = 1
@@ -33,7 +32,6 @@ def save(obj: object, f: File) -> None:
 
     A path holds either its old contents or all of the new ones, whenever the program stops.
     """
-    refuse_in_trace("save", "Call it outside the jitted function")
     encoder = Encoder()
     structure = json.dumps(encoder.encode(obj), separators=(",", ":"))
     metadata = {"format": "pt", _VERSION_KEY: str(FORMAT_VERSION), _STRUCTURE_KEY: structure}
@@ -71,7 +69,6 @@ def load(f: File, map_location: Any = None, *, weights_only: bool | None = None)
     `map_location` is a device for all tensors, or a dict from the names of saved devices to new ones.
     No file can run code, so either value of `weights_only` is as safe as `True`.
     """
-    refuse_in_trace("load", "Call it outside the jitted function")
     place = _placement(map_location)
     if isinstance(f, str | os.PathLike):
         return _load_path(os.fspath(f), _name(f), place)

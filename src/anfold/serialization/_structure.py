@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anfold._core.functions import api
+from anfold._core.functions.exchange import values_of
 from anfold._core.ir.dtypes import ALL, BY_NUMPY, DType
-from anfold._core.runtime.arrays import as_numpy, copy_from_numpy
+from anfold._core.runtime.arrays import copy_from_numpy
 from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor
 
@@ -64,7 +65,7 @@ class Encoder:
 
     def _tensor(self, tensor: Tensor, path: Path) -> dict[str, Any]:
         """A tied tensor is written under each of its names, for other tools, and read back from the first."""
-        name = self._add(as_numpy(tensor.detach().cpu()._read()), path)  # type: ignore[arg-type]
+        name = self._add(values_of(tensor, "save"), path)
         first = self._first_names.setdefault((tensor._storage, tensor._logical_layout()), name)
         return {"tensor": first, "on": str(tensor.device), "requires_grad": tensor.requires_grad}
 

@@ -10,13 +10,14 @@ from types import CellType, CodeType, FunctionType
 from typing import Any, cast
 
 from anfold._core.differentiation.engine import backpropagate, frontier
-from anfold._core.differentiation.mode import Payload, autocast_mode, grad_mode, mode
+from anfold._core.differentiation.mode import autocast_mode, grad_mode, mode
 from anfold._core.differentiation.tape import TapeNode, Tracked, freed_error, frozen, now
+from anfold._core.functions.copying import user_attributes
 from anfold._core.functions.generators import default_states
+from anfold._core.runtime.arrays import Array
 from anfold._core.runtime.device import common_device
 from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tracing.guards import user_attributes
 from anfold._core.tracing.trees import flatten, unflatten
 
 __all__ = ["checkpoint", "checkpoint_sequential"]
@@ -74,13 +75,13 @@ def checkpoint_sequential(
     return run(size * (segments - 1), len(layers), input)
 
 
-def _handle(like: Tensor, value: Payload, edge: Any) -> Tensor:
+def _handle(like: Tensor, value: Array, edge: Any) -> Tensor:
     tensor = type(like)._wrap(value, edge)
     vars(tensor).update({name: getattr(like, name) for name in ("_layout", *user_attributes(like))})
     return tensor
 
 
-def _with_values(leaves: Sequence[Any], change: Callable[[Payload], Payload]) -> list[Any]:
+def _with_values(leaves: Sequence[Any], change: Callable[[Array], Array]) -> list[Any]:
     """`leaves` with a new handle for each tensor, and the same one wherever a tensor comes again."""
     tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
     handles = {key: _handle(tensor, change(tensor._read()), tensor._grad_edge()) for key, tensor in tensors.items()}
@@ -126,7 +127,7 @@ class _Replay:
         return [place for place, edge in enumerate(edges) if edge is not None and edge[0].order > self.floor]
 
     def run(self, gradient: Tracked) -> list[Tensor]:
-        def late(value: Payload) -> Payload:
+        def late(value: Array) -> Array:
             """A compiler would otherwise share this work with the first run, and so keep all of that alive."""
             return value if mode.trace is None else cast("Tracked", Tracked(value).after(Tracked(gradient.value))).value
 
@@ -139,7 +140,7 @@ class _Replay:
 
 
 @contextlib.contextmanager
-def _random_states(states: Sequence[Tensor], values: Sequence[Payload]) -> Iterator[None]:
+def _random_states(states: Sequence[Tensor], values: Sequence[Array]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for state, value in zip(states, values):
             stack.callback(state._assign, Tensor._wrap(state._read()), "checkpoint")
@@ -150,8 +151,6 @@ def _random_states(states: Sequence[Tensor], values: Sequence[Payload]) -> Itera
 class _Checkpoint(TapeNode):
     """Stands for all that a call recorded. Its edges are the older histories that the call continued."""
 
-    __slots__ = ("_replay",)
-
     def __init__(self, replay: _Replay, results: Sequence[Tensor]) -> None:
         super().__init__(frontier(replay.floor, [x._edge for x in results]), tuple([x._type for x in results]))
         self._replay: _Replay | None = replay
@@ -161,9 +160,6 @@ class _Checkpoint(TapeNode):
 
     def release(self) -> None:
         self._replay = None
-
-    def is_freed(self) -> bool:
-        return self._replay is None
 
     def backward(self, douts: Sequence[Tracked | None], wants: tuple[bool, ...]) -> Sequence[Tracked | None]:
         replay = self._replay

@@ -20,7 +20,6 @@ from anfold._core.ops.primitives.collectives import (
     AllGather,
     AllSum,
     BroadcastFrom,
-    CheckedGather,
     Collective,
     CollectiveCall,
     ScatterSum,
@@ -58,7 +57,7 @@ def library() -> Any:
 def exchange(device: Gpu, op: Collective, type: TensorType, source: int, target: int) -> bool:
     """Run `op` on an operand of `type`, unless it must go through host memory. All ranks get the same answer."""
     group, sums = op.group, isinstance(op, AllSum | ScatterSum)
-    suits = type.dtype.name in _SUMMED_TYPES if sums else not isinstance(op, CheckedGather)
+    suits = not sums or type.dtype.name in _SUMMED_TYPES
     if not isinstance(group, MpiCommunicator) or not suits:
         return False
     if not group.offer_gpu(CollectiveCall(op.label, type)):

@@ -1,13 +1,15 @@
 """Eager execution: each op is a small program, compiled on first use from kernels that take any size."""
 
+import functools
 from collections.abc import Sequence
 
 from anfold._core.compiler.pipeline import compile_graph
-from anfold._core.ir.extents import Shape
+from anfold._core.ir.extents import Shape, known
 from anfold._core.ir.graph import build_graph
 from anfold._core.ir.op import Op
 from anfold._core.ops.lowered.transfer import result_device
-from anfold._core.runtime.arrays import Array, ArrayMeta, empty
+from anfold._core.ops.primitives.movement import Movement
+from anfold._core.runtime.arrays import Array, ArrayMeta, empty, meta_of
 from anfold._core.runtime.backend import Program
 from anfold._core.support.lru import LruCache
 from anfold._core.support.settings import settings
@@ -25,6 +27,19 @@ def run(op: Op, inputs: Sequence[Array], sizes: Shape = (), overwrite: Sequence[
         donated = {place: result for result, place in enumerate(overwrite)}
         program = _programs.put(key, compile_graph(graph, [array.meta for array in inputs], donated))
     return program(inputs)
+
+
+def strided_view(op: Movement, source: Array, sizes: Shape) -> Array | None:
+    """The result of a movement op on the same buffer, if strides can express it. That takes no program."""
+    found = _strided(op, source.meta, sizes)
+    return found and Array(source.buffer, source.offset + found[0], found[1])
+
+
+@functools.lru_cache(maxsize=8192)
+def _strided(op: Movement, meta: ArrayMeta, sizes: Shape) -> tuple[int, ArrayMeta] | None:
+    (type,) = op.infer((meta.type,), sizes)
+    layout = op.view(meta.layout, known(sizes))
+    return layout and (layout.offset * type.dtype.itemsize, meta_of(type.dtype, layout, meta.device))
 
 
 def copy_into(target: Array, source: Array) -> Array:

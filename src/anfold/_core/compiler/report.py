@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from anfold._core.loops.kernels import Multiply, Nest, Pack, Varies, variation
@@ -56,16 +56,18 @@ class Report:
         return "\n".join(lines)
 
 
-def report_on(program: Program, retraces: Iterable[str]) -> Report:
-    plan = program.plan
-    bands = {launch: band for band in plan.bands for launch in band.launches}
-    refusals = [f"{a} into {b}{f' at {line}' if line else ''}: {reason}" for a, b, line, reason in program.refusals]
+def report_on(programs: Sequence[Program], notes: dict[str, list[str]]) -> Report:
+    """On programs that ran one after another. `notes` are lists of lines for people, by their titles."""
+    launches = [launch for program in programs for launch in program.plan.launches]
+    bands = {launch: band for program in programs for band in program.plan.bands for launch in band.launches}
+    refusals = [refusal for program in programs for refusal in program.refusals]
+    apart = [f"{a} into {b}{f' at {line}' if line else ''}: {reason}" for a, b, line, reason in refusals]
     return Report(
-        [_describe(program, launches, bands[launches[-1]]) for launches in group_launches(plan)],
-        sum(launch.origin.name == PROTECTIVE_COPY for launch in plan.launches),
-        sum(isinstance(launch.kernel, Host) and launch.kernel.communicates for launch in plan.launches),
-        plan.arena_bytes,
-        {"not fused": list(dict.fromkeys(refusals)), "traced again because": list(retraces)},
+        [_describe(each, group, bands[group[-1]]) for each in programs for group in group_launches(each.plan)],
+        sum(launch.origin.name == PROTECTIVE_COPY for launch in launches),
+        sum(isinstance(launch.kernel, Host) and launch.kernel.communicates for launch in launches),
+        max((program.plan.arena_bytes for program in programs), default=0),
+        {"not fused": list(dict.fromkeys(apart)), **notes},
     )
 
 

@@ -87,20 +87,29 @@ _level1: LruCache[Rule | Needs] = LruCache(1024)
 _level2: LruCache[BackwardGraph | Needs] = LruCache(4096)
 
 
-def backward_graph_for(key: Key) -> BackwardGraph | None:
-    """The backward graph of one application of an op, or None if its rule must run on the eager emitter."""
+def backward_graph_for(key: Key, branches: bool = False) -> BackwardGraph | None:
+    """The backward graph of one application of an op, or None if its rule must run on the eager emitter.
+
+    With `branches`, as under `jit`, a rule that branches gets a graph too, which this cache does not hold.
+    """
     found = _level2.get(key)
     if type(found) is BackwardGraph:
         counters.bprop_level2_hits += 1
         return found
+    signature = Signature(*key)
     if found is None:
-        signature = Signature(*key)
         # An op that is not interned holds a graph, which no other op shares and the cache must not keep alive.
-        rule = _bound_rule(signature) if signature.op.interned else _run_rule(signature)
-        found = BackwardGraph(rule, len(signature.inputs) + len(signature.outputs)) if isinstance(rule, Rule) else rule
+        rule = _bound_rule(signature) if signature.op.interned else _run_rule(signature, True)
+        found = _graph_of(rule, signature)
         if signature.op.interned:
             _level2.put(signature, found)
+    if found is Needs.VALUES and branches:
+        found = _graph_of(_run_rule(signature, True), signature)
     return found if isinstance(found, BackwardGraph) else None
+
+
+def _graph_of(rule: Rule | Needs, signature: Signature) -> BackwardGraph | Needs:
+    return BackwardGraph(rule, len(signature.inputs) + len(signature.outputs)) if isinstance(rule, Rule) else rule
 
 
 def _bound_rule(signature: Signature) -> Rule | Needs:
@@ -150,8 +159,8 @@ class _BranchlessEmitter(SimplifyingEmitter):
         raise UnknownValueError
 
 
-def _run_rule(signature: Signature) -> Rule | Needs:
-    emit = _BranchlessEmitter() if signature.op.interned else SimplifyingEmitter()
+def _run_rule(signature: Signature, branches: bool = False) -> Rule | Needs:
+    emit = SimplifyingEmitter() if branches else _BranchlessEmitter()
     inputs, outputs, given = ([emit.input(type) for type in types] for types in (*signature[2:4], signature.outputs))
     douts = [dout if flows else Zero(emit, dout.type) for dout, flows in zip(given, signature.flows)]
     try:

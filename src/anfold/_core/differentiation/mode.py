@@ -1,42 +1,56 @@
-"""What each thread is doing: whether it records gradients, and whether it is being traced."""
+"""What each thread is doing: whether it records gradients, and whether `jit` is putting its ops off."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.extents import Shape
-from anfold._core.ir.graph import Value
 from anfold._core.ir.op import Op
 from anfold._core.runtime.arrays import Array
-from anfold._core.runtime.device import CPU, Device
-from anfold._core.support.errors import error
 
 if TYPE_CHECKING:
-    from anfold._core.differentiation.tape import Edge, Entry, TapeNode, Tracked
+    from anfold._core.differentiation.stretches import Stretch
+    from anfold._core.differentiation.tape import Edge, Entry
+    from anfold._core.tensor.storage import Storage
 
-Payload: TypeAlias = Array | Value  # a tensor's value: real, or a node's result in the trace
+
+class Pending(Array):
+    """The result of an op that `jit` has put off. Once that op has run, this very object turns into a plain `Array`.
+
+    So whatever holds it, be it a tensor, the tape or a local variable, holds the real value from then on. Until then
+    only its type and device are true: `buffer` is the piece of the recording that made it, `offset` its number there.
+    """
+
+    __slots__ = ()
+    buffer: Any
 
 
-class Recorder(Protocol):
-    """A trace, as differentiation sees it."""
+class Trace(Protocol):
+    """The recording of a jitted call, as the layers below `tracing` see it."""
 
-    def device_of(self, value: Value) -> Device: ...
+    piece: Any  # the ops that have not run yet
+    stretches: dict[Hashable, Stretch]  # those that earlier calls of the function have walked
 
     def apply(
-        self, op: Op, values: Sequence[Payload], sizes: Shape, edges: Sequence[Edge | None] | None
-    ) -> tuple[Sequence[Value], Entry | None]:
-        """Add an op to the graph, and to the tape if the operands' gradient histories are given in `edges`."""
+        self, op: Op, values: Sequence[Array], sizes: Shape, edges: Sequence[Edge | None] | None
+    ) -> tuple[Sequence[Array], Entry | None]:
+        """Put an op off, and record it on the tape if the operands' edges are given."""
 
-    def will_backpropagate(self, roots: Sequence[Edge], targets: Collection[Edge] | None) -> None: ...
+    def write(self, storage: Storage, value: Array) -> None:
+        """Give a storage a new value, which is dropped if the call fails before its next read."""
 
-    def differentiate(
-        self, node: TapeNode, douts: Sequence[Tracked | None], wants: tuple[bool, ...]
-    ) -> Sequence[Tracked | None]:
-        """Run the backward of `node`."""
+    def on_failure(self, undo: Callable[[], object]) -> None:
+        """Call `undo` if the writes so far are dropped."""
+
+    def moving(self, site: Hashable, starts: Shape) -> Sequence[bool]:
+        """For each start of the call's next slice, whether it has differed between calls."""
+
+    def run(self, reason: str) -> None:
+        """Run the ops that were put off."""
 
 
 class Autocast(NamedTuple):
@@ -50,39 +64,44 @@ class Mode(threading.local):
     grad: bool = True
     autocast: Autocast | None = None
     outer_autocasts: tuple[Autocast | None, ...] = ()  # what each `with autocast` that is still open goes back to
-    trace: Recorder | None = None
+    trace: Trace | None = None
     detect_anomaly: bool = False
 
 
 mode = Mode()
 
 
-def device_of(value: Payload) -> Device:
-    if isinstance(value, Array):
-        return value.meta.device
-    return CPU if mode.trace is None else mode.trace.device_of(value)
+def value_of(value: Array, reason: str) -> Array:
+    """`value`, with its elements in memory. If it is pending this is a *read*, which `explain` lists with `reason`."""
+    if type(value) is Pending:
+        value.buffer.settle(value, reason)
+    return value
 
 
-def value_of(payload: Payload) -> Array:
-    """The real array behind a tensor's value, for a gradient rule that reads it."""
-    if not isinstance(payload, Array):
-        raise error(RuntimeError, "jit", f"a gradient rule reads a {payload.type}, which has no value while tracing")
-    return payload
-
-
-@contextlib.contextmanager
-def autocast_mode(state: Autocast | None) -> Iterator[None]:
-    before, mode.autocast = mode.autocast, state
-    try:
-        yield
-    finally:
-        mode.autocast = before
+def run_pending(reason: str) -> None:
+    """A read of no value in particular, for an effect that must come after all that this thread has put off."""
+    if mode.trace is not None:
+        mode.trace.run(reason)
 
 
 @contextlib.contextmanager
-def grad_mode(enabled: bool) -> Iterator[None]:
-    before, mode.grad = mode.grad, enabled
+def _switched(field: str, state: object) -> Iterator[None]:
+    before = getattr(mode, field)
     try:
+        setattr(mode, field, state)
         yield
     finally:
-        mode.grad = before
+        setattr(mode, field, before)
+
+
+def autocast_mode(state: Autocast | None) -> contextlib.AbstractContextManager[None]:
+    return _switched("autocast", state)
+
+
+def grad_mode(enabled: bool) -> contextlib.AbstractContextManager[None]:
+    return _switched("grad", enabled)
+
+
+def untraced() -> contextlib.AbstractContextManager[None]:
+    """Inside, ops run at once even in a jitted function."""
+    return _switched("trace", None)

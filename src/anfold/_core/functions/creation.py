@@ -9,7 +9,6 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from anfold._core.differentiation.mode import mode
 from anfold._core.functions.conversion import to
 from anfold._core.functions.exchange import can_share, dtype_of_array, from_numpy, number_of
 from anfold._core.functions.properties import Size
@@ -27,7 +26,6 @@ from anfold._core.tensor.building import filled, fresh, iota
 from anfold._core.tensor.devices import DeviceLike, MemoryFormat, arranged, public_device, resolve_device
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor, apply
-from anfold._core.tensor.host_scalars import HostScalar
 from anfold._core.tensor.promotion import Operand, convert, defaults, element, number_dtype, promote_types
 
 __all__ = [
@@ -124,13 +122,13 @@ def _array_from(data: Any, dtype: DType) -> NDArray[Any]:
 
 
 def _assembled(data: Any, dtype: DType) -> Tensor:
-    """Data with tensors in it, put together by ops, so that it works in a trace."""
+    """Data with tensors in it, put together by ops, so that `jit` need not read them."""
     if isinstance(data, Tensor):
         return convert(Tensor._alias(data), dtype)
     if isinstance(data, list | tuple):
         parts = [(_assembled(member, dtype), isinstance(member, Tensor)) for member in data]
         return apply(Stack(0), *[fresh(part, ()) if given and part._shape == (1,) else part for part, given in parts])
-    return element(data, dtype) if isinstance(data, HostScalar) else tensor(data, dtype=dtype)
+    return tensor(data, dtype=dtype)
 
 
 @public
@@ -148,12 +146,9 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     members = [] if castable else _members(data)
 
     def make(dtype: DType) -> Tensor:
-        if any(issubclass(kind, Tensor | HostScalar) for kind in set(map(type, members))):
+        if any(issubclass(kind, Tensor) for kind in set(map(type, members))):
             return apply(Copy(), _assembled(data, dtype))
-        if type(data) in (bool, int, float) and mode.trace is not None and dtype.kind >= number_dtype(data, "").kind:
-            return filled(convert(_array_from(data, dtype).item(), dtype), ())
-        result = Tensor._wrap(copy_from_numpy(_array_from(data, dtype)))
-        return result if mode.trace is None else fresh(result)  # or a write to it would last into the next call
+        return Tensor._wrap(copy_from_numpy(_array_from(data, dtype)))
 
     return created(make, _inferred_dtype(members), **options)
 

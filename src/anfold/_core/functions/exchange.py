@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anfold._core.compiler.eager import copy_as
-from anfold._core.differentiation.mode import mode
+from anfold._core.differentiation.mode import Pending, mode, run_pending, untraced, value_of
 from anfold._core.ir import dtypes
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.layout import Layout
@@ -19,27 +19,14 @@ from anfold._core.support.errors import error
 from anfold._core.tensor.arguments import refuse
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tensor.storage import Storage, steps_between
+from anfold._core.tensor.storage import Storage, steps_between, with_known_places, writing
 
 __all__ = ["from_numpy"]
 
 
-def check_not_traced(op: str, need: str = "reads the value of a tensor") -> None:
-    if mode.trace is not None:
-        raise error(
-            RuntimeError,
-            op,
-            f"{need}, which is not known while jit traces a function. Branch with anfold.cond, select with "
-            "anfold.where, or return the tensor and read it outside",
-        )
-
-
 def values_of(x: Tensor, op: str) -> NDArray[Any]:
-    """The elements, to be read at once and not kept."""
-    check_not_traced(op)
-    array = x._read()
-    assert isinstance(array, Array)
-    return on_host(array)
+    """The elements, to be read at once and not kept. Under `jit`, what they depend on runs now."""
+    return on_host(value_of(x._read(), op))
 
 
 def number_of(x: Tensor, op: str, kind: type[Exception] = RuntimeError) -> Any:
@@ -66,24 +53,26 @@ def as_index(x: Tensor) -> int:
 
 def _settled(x: Tensor, op: str) -> Array:
     """The elements of `x`, once its storage alone holds them, where the logical strides say. Views then share them."""
-    check_not_traced(op)
     storage = x._storage
-    storage.read()
-    assert isinstance(storage.value, Array)
-    if not storage.value.buffer.pins:
-        dtype, shape = storage.value.type.dtype, storage.value.meta.layout.shape
-        layout = x._layout if x._view is None else steps_between(None, x._view)[0].source
-        meta = meta_of(dtype, Layout.dense(shape, layout.order() if layout else None), x._device)
-        if storage.value.meta is not meta or not storage.is_sole_owner():
-            storage.value = copy_as(storage.value, meta)
-            storage.version += 1
-    array = x._read()
-    assert isinstance(array, Array)
-    return array
+    with writing:
+        if type(storage.read()) is Pending:
+            run_pending(op)
+        if any(step.place is not None for step in steps_between(None, x._view)):
+            x._view, x._layout = with_known_places(x._view, x._logical_layout())
+        if not storage.value.buffer.pins:
+            dtype, shape = storage.value.type.dtype, storage.value.meta.layout.shape
+            layout = x._layout if x._view is None else steps_between(None, x._view)[0].source
+            meta = meta_of(dtype, Layout.dense(shape, layout.order() if layout else None), x._device)
+            if storage.value.meta is not meta or not storage.is_sole_owner():
+                storage.value = copy_as(storage.value, meta)
+                storage.version += 1
+        x._cached = Tensor._cached
+        with untraced():
+            return x._read()
 
 
 def shared_array(x: Tensor, op: str, kind: type[Exception] = RuntimeError) -> NDArray[Any]:
-    if x._grad_edge() is not None and mode.grad and mode.trace is None:
+    if x._grad_edge() is not None and mode.grad:
         raise error(kind, op, f"can't call {op}() on a tensor that requires grad. Use tensor.detach().{op}() instead")
     array = _settled(x, op)
     if array.meta.device is not CPU:  # NumPy only describes the memory for a capsule, and never reads it

@@ -4,35 +4,28 @@ from __future__ import annotations
 
 import hashlib
 import secrets
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 
 from anfold._core.backends.registry import backends
-from anfold._core.differentiation.mode import mode
 from anfold._core.functions.exchange import values_of
 from anfold._core.ir import dtypes
 from anfold._core.ir.layout import Ints
 from anfold._core.ops.primitives.random import Draw
-from anfold._core.runtime.arrays import Array, copy_from_numpy, moved
+from anfold._core.runtime.arrays import copy_from_numpy, moved
 from anfold._core.runtime.device import CPU, Device
-from anfold._core.support.errors import error
 from anfold._core.tensor.arguments import integer, refuse
 from anfold._core.tensor.devices import DeviceLike, device, public_device, resolve_device
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor, apply_all
-from anfold._core.tensor.storage import RandomStorage, drawing
+from anfold._core.tensor.storage import writing
 
 __all__ = ["Generator", "default_generator", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
 
 DEVICE_STREAM = 1 << 31  # one seed must not give the CPU and another device the same numbers
 STATE_WORD = np.dtype("<i8")
 STATE_BYTES = 3 * STATE_WORD.itemsize  # key, counter and seed
-
-
-def _check_eager(op: str) -> None:
-    if mode.trace is not None:
-        raise error(RuntimeError, op, "would happen only once inside a jitted function. Call it outside")
 
 
 def _first_state(seed: int) -> bytes:
@@ -49,11 +42,9 @@ class Generator:
     """A stream of counter-based random numbers on `device`. Pass it to a random function as `generator`."""
 
     def __init__(self, device: DeviceLike = "cpu") -> None:
-        _check_eager("Generator")
         self._device = public(resolve_device, "Generator")(device)
         self._seed = 0
         self._state = _key_and_counter(_first_state(0))
-        self._state._storage = RandomStorage(self._state._read())
 
     @property
     def device(self) -> device:
@@ -61,8 +52,7 @@ class Generator:
         return public_device(self._device)
 
     def _restore(self, state: bytes, op: str) -> Self:
-        _check_eager(op)
-        with drawing:
+        with writing:
             if not self._state._device.backend.is_lost():
                 self._state._assign(_key_and_counter(self._switched(state)), op)
             self._seed = int.from_bytes(state[-8:], "little")
@@ -77,8 +67,8 @@ class Generator:
         """The state to draw from. It moves to its device only now, so that seeding needs none."""
         storage = self._state._storage
         if self._device is not CPU:
-            with drawing:
-                storage.value = moved(cast("Array", storage.value), self._device)
+            with writing:
+                storage.value = moved(storage.read(), self._device)
         return self._state
 
     @public
@@ -98,7 +88,7 @@ class Generator:
         return self._seed
 
     def _state_bytes(self) -> bytes:
-        with drawing:
+        with writing:
             state = values_of(self._state, "get_state").astype(STATE_WORD).tobytes()
             return self._switched(state) + self._seed.to_bytes(8, "little")
 
@@ -142,7 +132,7 @@ def draw(op: Draw, shape: Ints, generator: Generator | None, device: Device) -> 
         generator = default_generators[device]
     elif not isinstance(generator, Generator):
         raise refuse(f"generator must be an anfold.Generator, got {type(generator).__name__}", TypeError)
-    with drawing:
+    with writing:
         numbers, state = apply_all(op, generator._current(), sizes=shape)
         generator._state._assign(state, op.name)
     return numbers._placed(device)

@@ -6,10 +6,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Self, cast
 
-from anfold._core.differentiation.mode import mode
 from anfold._core.differentiation.tape import Edge, Hook, Leaf, TapeNode, Tracked
 from anfold._core.support.errors import error
-from anfold._core.tensor.backward import Tensors, backward, get_grad, set_grad, tensor_of
+from anfold._core.tensor.backward import Tensors, backward, tensor_of
 from anfold._core.tensor.handle import Tensor
 
 
@@ -38,8 +37,6 @@ class GradientMethods:
     @property
     def requires_grad(self: Any) -> bool:
         """Whether ops on this tensor are recorded for `backward`. It can be set on a leaf."""
-        if mode.trace is not None:
-            self._note()
         return self._grad_edge() is not None
 
     @requires_grad.setter
@@ -68,7 +65,7 @@ class GradientMethods:
     @property
     def grad(self: Any) -> Tensor | None:
         """The sum of the gradients that `backward` has given this tensor, or None. It can be set."""
-        return get_grad(self)
+        return self._grad  # type: ignore[no-any-return]
 
     @grad.setter
     def grad(self: Any, gradient: Tensor | None) -> None:
@@ -81,11 +78,11 @@ class GradientMethods:
                 raise error(RuntimeError, "grad", f"a tensor on {self.device} got a gradient on {gradient.device}")
             if gradient is self:
                 raise error(RuntimeError, "grad", "a tensor cannot be its own gradient")
-        set_grad(self, gradient)
+        self._grad = gradient
 
     @grad.deleter
     def grad(self: Any) -> None:
-        set_grad(self, None)
+        self._grad = None
 
     @property
     def grad_fn(self: Any) -> TapeNode | None:
@@ -173,7 +170,6 @@ class GradientMethods:
 
 
 def _required_history(tensor: Tensor, op: str) -> Edge:
-    tensor._note()
     edge = tensor._grad_edge()
     if edge is None:
         raise error(RuntimeError, op, "this tensor does not require grad")

@@ -14,7 +14,8 @@ from anfold._core.tensor.arguments import axis_of, check_storable, joint_shape, 
 from anfold._core.tensor.building import filled, stretched
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor, apply, apply_in_place, view
-from anfold._core.tensor.promotion import FULL_FLOATS, PLAIN_NUMBERS, Operand, constant, convert, element
+from anfold._core.tensor.promotion import FULL_FLOATS, PLAIN_NUMBERS, Operand, constant, convert, element, literal
+from anfold._core.tensor.storage import writing
 
 __all__ = ["diagonal_scatter", "select_scatter", "slice_scatter"]
 
@@ -31,7 +32,7 @@ def overwrite(target: Tensor, source: Tensor, op: str) -> Tensor:
     if source._shape != shape and joint_shape(source._shape, shape) != shape:
         raise refuse(f"cannot broadcast {list(source._shape)} to the written tensor's {list(shape)}")
     if mode.grad and target._grad_edge() is not None:  # the old elements get a gradient of zero, not none
-        source = apply(Where(), constant(True, bool_), source, target)
+        source = apply(Where(), literal(True, bool_), source, target)
     elif target._view is None or source._grad_edge() is not None:
         source = filled(source, shape)
     return target._assign(stretched(source, shape), op)
@@ -53,7 +54,7 @@ def fill_(input: Tensor, value: Operand) -> Tensor:
 @public
 def zero_(input: Tensor) -> Tensor:
     """Set every element to 0."""
-    return overwrite(input, constant(0, input._dtype), "zero_")
+    return overwrite(input, literal(0, input._dtype), "zero_")
 
 
 def in_place(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
@@ -61,10 +62,11 @@ def in_place(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Con
     name = function.__name__ + "_"
 
     def write(input: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
-        result = function(input, *args, **kwargs)
-        if result._type != input._type:
-            check_storable(result, input)
-        return input._assign(convert(result, input._dtype), name)
+        with writing:
+            result = function(input, *args, **kwargs)
+            if result._type != input._type:
+                check_storable(result, input)
+            return input._assign(convert(result, input._dtype), name)
 
     write.__doc__ = f"`{function.__name__}` in place: {function.__doc__}"
     return public(write, name)

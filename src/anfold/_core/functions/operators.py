@@ -10,12 +10,11 @@ import numpy as np
 from anfold._core.functions.creation import tensor
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.tensor.handle import Tensor, apply
-from anfold._core.tensor.host_scalars import HostScalar
 from anfold._core.tensor.promotion import FULL_FLOATS, constant
 
 Operator = Callable[[Tensor, Any], Tensor]
 
-OPERANDS: Any = (Tensor, float, int, np.number, np.bool_, HostScalar)
+OPERANDS: Any = (Tensor, float, int, np.number, np.bool_)
 
 
 def forward(function: Callable[[Any, Any], Tensor]) -> Operator:

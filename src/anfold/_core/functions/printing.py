@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anfold._core.differentiation.mode import mode
 from anfold._core.functions.exchange import item, values_of
 from anfold._core.ir.dtypes import bool_, int64
-from anfold._core.runtime.arrays import Array
 from anfold._core.runtime.device import CPU
 from anfold._core.tensor.arguments import check_choice, integer, refuse
 from anfold._core.tensor.dispatch import public
@@ -111,9 +109,7 @@ def _elements(x: Tensor, indent: int) -> str:
 
 
 def describe(x: Tensor, name: str = "tensor") -> str:
-    """The `repr` of a tensor. While it is being traced it has no elements to show."""
-    if mode.trace is not None or not isinstance(x._storage.value, Array):
-        return f"{name}(<traced>, size={x._shape}, dtype={x._dtype})"
+    """The `repr` of a tensor."""
     indent, empty = len(name) + 1, 0 in x._shape
     text = f"{name}({'[]' if empty else _elements(x, indent)}"
     notes = [f"device='{x.device}'"] if x._device is not CPU else []
@@ -130,6 +126,6 @@ def describe(x: Tensor, name: str = "tensor") -> str:
 
 def formatted(x: Tensor, spec: str) -> str:
     """A 0-d tensor formats as its number."""
-    if x._shape or (not spec and mode.trace is not None):
+    if x._shape:
         return object.__format__(x, spec)
     return format(item(x), spec)

@@ -11,7 +11,7 @@ from anfold._core.tensor.arguments import axis_of, refuse
 from anfold._core.tensor.devices import MemoryFormat, contiguous_format, order_of
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tensor.storage import current_trace, steps_between
+from anfold._core.tensor.storage import with_known_places
 
 __all__ = ["Size", "conj", "get_device", "is_complex", "is_floating_point", "is_signed", "is_tensor", "numel"]
 
@@ -76,11 +76,7 @@ def stride(input: Tensor, dim: int | None = None) -> Ints | int:
 @public
 def storage_offset(input: Tensor) -> int:
     """How many elements into its base a view starts, by the logical strides."""
-    input._note()
-    traced = any(step.place is not None for step in steps_between(None, input._view))
-    if (trace := current_trace()) and (traced or trace.is_argument(input._storage)):
-        raise refuse("the offset of an argument, or of a view at a tensor's index, is not known while jit traces")
-    return input._logical_layout().offset
+    return with_known_places(input._view, input._logical_layout())[1].offset
 
 
 @public

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Unpack
 
 from anfold._core.functions.creation import Options, created
-from anfold._core.functions.exchange import check_not_traced, item
+from anfold._core.functions.exchange import number_of
 from anfold._core.functions.joining import stack
 from anfold._core.functions.selection import coordinates, true_places_of_count
 from anfold._core.functions.shapes import diagonal, transpose
@@ -111,10 +111,7 @@ def _owners(counts: Tensor, total: int | None) -> Tensor:
     counts = require(counts, counts >= 0, "repeat_interleave", "repeats cannot be negative, got {value}")
     found = counts.sum()
     if total is None:
-        check_not_traced(
-            "repeat_interleave", "without output_size, the shape of its result depends on a tensor's value"
-        )
-        total = item(found)
+        total = number_of(found, "repeat_interleave")
     require(found, found == total, "repeat_interleave", "the repeats sum to {value}, not to output_size")
     owners = search_sorted(counts.cumsum(0), iota(shape_of(total)[0], counts), right=True)
     return apply(CheckIndex("repeat_interleave", False), owners.clamp_max(counts._shape[0] - 1), sizes=counts._shape)

@@ -1,11 +1,11 @@
-"""Functions whose result has a shape that depends on values, and which therefore only run eagerly."""
+"""Functions whose result has a shape that depends on values, so that under `jit` each is a read."""
 
 from __future__ import annotations
 
 from typing import Any, Literal, overload
 
 from anfold._core.functions.comparison import truth, where
-from anfold._core.functions.exchange import check_not_traced, item
+from anfold._core.functions.exchange import item, number_of
 from anfold._core.functions.joining import cat, stack
 from anfold._core.ir.dtypes import INTEGERS, bool_, float32, float64, int64
 from anfold._core.ir.layout import Ints, dense_strides
@@ -19,14 +19,9 @@ from anfold._core.tensor.promotion import convert
 __all__ = ["argwhere", "bincount", "masked_select", "nonzero", "unique", "unique_consecutive"]
 
 
-def check_eager(op: str) -> None:
-    check_not_traced(op, "the shape of its result depends on a tensor's value")
-
-
 def true_places(mask: Tensor, op: str) -> Tensor:
     """The row-major places where a bool tensor is true."""
-    check_eager(op)
-    return true_places_of_count(mask, item(mask.sum()))
+    return true_places_of_count(mask, number_of(mask.sum(), op))
 
 
 def true_places_of_count(mask: Tensor, count: int) -> Tensor:
@@ -91,7 +86,6 @@ def _by_counting(x: Tensor, least: int, greatest: int, inverse_shape: Ints | Non
 
 def _distinct(input: Tensor, dim: int | None, adjacent_only: bool, return_inverse: bool, return_counts: bool) -> Any:
     """Groups equal elements, or equal slices along `dim`."""
-    check_eager("unique")
     axis = 0 if dim is None else axis_of(dim, len(input._shape))
     x = Tensor._alias(flattened(input) if dim is None else at_least_1d(input))
     count = x._shape[axis]
@@ -147,7 +141,6 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
 
     The result reaches to the greatest value, and has at least `minlength` elements.
     """
-    check_eager("bincount")
     if len(input._shape) != 1 or (input._shape[0] and (input._dtype not in INTEGERS or item(input.min()) < 0)):
         raise refuse(f"expected a vector of integers that are not negative, got {input._type}")
     if integer(minlength, "minlength") < 0:

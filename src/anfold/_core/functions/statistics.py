@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from anfold._core.functions.exchange import check_not_traced, item
+from anfold._core.functions.exchange import item
 from anfold._core.functions.joining import cat
 from anfold._core.functions.pointwise import floating, widen
 from anfold._core.functions.reductions import amax, amin, mean, reduced_shape, sum
@@ -265,7 +265,6 @@ def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
     check_floating(input)
     x, low, high = widen(Tensor._alias(flattened(input))), min, max
     if low == high and x._shape[0]:
-        check_not_traced("histc", "without min and max, its bins depend on a tensor's value")
         low, high = item(x.min()), item(x.max())
     if low == high:
         low, high = low - 1, high + 1

@@ -24,9 +24,9 @@ from anfold._core.runtime.device import CPU
 from anfold._core.tensor.arguments import check_limits, check_same_dtype, joint_shape, refuse, tensors_of, with_extent
 from anfold._core.tensor.building import at_least_1d, beside, fresh, permuted, repeated, reshaped, stretched
 from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply, apply_in_place, traced_select, view
+from anfold._core.tensor.handle import Tensor, apply, apply_in_place, pending_select, view
 from anfold._core.tensor.promotion import convert, element
-from anfold._core.tensor.storage import has_windows
+from anfold._core.tensor.storage import has_windows, writing
 
 __all__ = ["index_put"]
 
@@ -169,9 +169,9 @@ def _addressing(shape: Ints, tensors: dict[int, Tensor]) -> Addressing:
 
 
 def _selected(x: Tensor, places: dict[int, Tensor]) -> Tensor:
-    """The view at 0-d tensors, by their axis. Only a trace has any: eagerly they have become ints."""
+    """The view at 0-d tensors, by their axis. Only `jit` has any, since it would have to read them."""
     for dropped, (axis, place) in enumerate(places.items()):
-        x = traced_select(x, axis - dropped, checked(place, x._shape[axis - dropped], "index", wrap=True))
+        x = pending_select(x, axis - dropped, checked(place, x._shape[axis - dropped], "index", wrap=True))
     return x
 
 
@@ -226,7 +226,8 @@ def _setitem(x: Tensor, key: Any, value: Any) -> None:
     # One scatter is cheaper than a write through views, but only the views can pick one of several twins.
     twins = picked._repeated_axes() or has_windows(picked._view)
     if any(index._shape for index in tensors.values()) or (tensors and not twins):
-        _put(picked, tensors, source, False, "setitem")
+        with writing:
+            _put(picked, tensors, source, False, "setitem")
     else:
         picked = _selected(picked, tensors)
         overwrite(picked, _fitted(source, picked._shape), "setitem")
@@ -245,7 +246,8 @@ def index_put_(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumul
         for index in tensors_of(indices)
     )
     picked, tensors = _basic_view(input, key)
-    _put(picked, tensors, values, accumulate, "index_put_")
+    with writing:
+        _put(picked, tensors, values, accumulate, "index_put_")
     return input
 
 

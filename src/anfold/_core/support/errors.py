@@ -25,10 +25,6 @@ class OutOfRangeError(IndexError, RuntimeError):
     """An index outside its axis. PyTorch raises either base class, depending on the op."""
 
 
-class StaleTraceError(RuntimeError):
-    """A program found that its trace assumed something wrong, and has put that right. `jit` makes the call again."""
-
-
 class MixedDevicesError(RuntimeError):
     """An op got tensors of several devices."""
 

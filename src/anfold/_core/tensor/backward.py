@@ -14,7 +14,7 @@ from anfold._core.ops.primitives.arithmetic import Add
 from anfold._core.runtime.device import CPU, Device
 from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor, apply, apply_in_place
-from anfold._core.tensor.storage import current_trace
+from anfold._core.tensor.storage import writing
 
 Tensors: TypeAlias = Tensor | Iterable[Tensor]
 Seeds: TypeAlias = Tensor | Iterable[Tensor | None] | None
@@ -100,7 +100,7 @@ def _retainers(edges: Iterable[Edge], leaves: bool = True) -> list[tuple[Tensor 
 
 
 def _fill(owners: Iterable[tuple[Tensor | None, Edge]], found: dict[Edge, Tracked], create_graph: bool) -> None:
-    with grad_mode(create_graph):
+    with grad_mode(create_graph), writing:
         for owner, edge in owners:
             if owner is not None and owner._edge is not None and edge in found:
                 _accumulate(owner, found.pop(edge), create_graph)
@@ -118,21 +118,9 @@ def zeros(type: TensorType, device: Device = CPU) -> Tensor:
     return tensor_of(_full(type, 0, device))
 
 
-def get_grad(tensor: Tensor) -> Tensor | None:
-    trace = current_trace()
-    return tensor._grad if trace is None else trace.read_grad(tensor)
-
-
-def set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
-    if trace := current_trace():
-        trace.write_grad(tensor, gradient)
-    else:
-        tensor._grad = gradient
-
-
 def _accumulate(tensor: Tensor, found: Tracked, create_graph: bool) -> None:
     """`tensor.data` may have been set since the forward pass, or since `.grad` was."""
-    total = get_grad(tensor)
+    total = tensor._grad
     gradient = tensor_of(cast("Tracked", found.cast(tensor._dtype)).placed(tensor._device))
     for stale in (gradient, total):
         if stale is not None and stale._type != tensor._type:
@@ -140,9 +128,9 @@ def _accumulate(tensor: Tensor, found: Tracked, create_graph: bool) -> None:
     if total is None:
         if not create_graph:
             gradient._edge = None
-        set_grad(tensor, gradient)
+        tensor._grad = gradient
     elif create_graph:
-        set_grad(tensor, apply(Add(), total, gradient))
+        tensor._grad = apply(Add(), total, gradient)
     else:
         apply_in_place(Add(), "backward", 1, total, gradient)
 
@@ -160,8 +148,6 @@ def _tensors(op: str, name: str, given: Tensors) -> list[Tensor]:
 
 
 def _edges(op: str, name: str, tensors: Sequence[Tensor]) -> list[Edge]:
-    for tensor in tensors:
-        tensor._note()
     edges = [tensor._grad_edge() for tensor in tensors]
     if None in edges:
         place = edges.index(None)

@@ -17,7 +17,7 @@ from anfold._core.ops.primitives.sources import Iota
 from anfold._core.runtime.device import CPU
 from anfold._core.tensor.arguments import check_limits
 from anfold._core.tensor.handle import Tensor, apply
-from anfold._core.tensor.promotion import constant
+from anfold._core.tensor.promotion import literal
 
 
 class BadElementError(RuntimeError):
@@ -60,13 +60,13 @@ def at_least_1d(x: Tensor) -> Tensor:
 
 
 def filled(x: Tensor, shape: Ints) -> Tensor:
-    """A new tensor of `x` broadcast to `shape`. In a trace it takes no memory until something needs it to."""
+    """A new tensor of `x` broadcast to `shape`. Under `jit` it takes no memory until something needs it to."""
     return apply(Fill() if mode.trace is None else Broadcast(), x, sizes=shape)
 
 
 def repeated(number: Number, dtype: DType, shape: Ints, other: Tensor | None) -> Tensor:
     """On the device of `other`, or else on the CPU."""
-    return filled(beside(constant(number, dtype), other), check_limits(shape))
+    return filled(beside(literal(number, dtype), other), check_limits(shape))
 
 
 def iota(extent: int, other: Tensor | None, axes_after: int = 0) -> Tensor:

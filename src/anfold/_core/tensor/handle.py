@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from anfold._core.compiler.eager import copy_into, run
 from anfold._core.differentiation import tape
-from anfold._core.differentiation.mode import Payload, device_of, grad_mode, mode
-from anfold._core.differentiation.tape import Edge, Leaf, Tracked, edge_of, frozen
+from anfold._core.differentiation.mode import Pending, grad_mode, mode, run_pending, untraced
+from anfold._core.differentiation.tape import Edge, Leaf, Tracked, compacted, edge_of, owned
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.layout import Ints, Layout
@@ -21,13 +22,14 @@ from anfold._core.runtime.arrays import Array
 from anfold._core.runtime.device import Device
 from anfold._core.support.errors import error
 from anfold._core.tensor.storage import (
+    SHARED_WRITE,
     Step,
     Storage,
-    current_trace,
     has_windows,
     look_through,
     steps_between,
     write_through,
+    writing,
 )
 
 if TYPE_CHECKING:
@@ -41,12 +43,16 @@ class Tensor(Methods):
 
     _storage: Storage
     _type: TensorType
-    _edge: Edge | None  # the gradient history; read it through `_grad_edge`
+    _edge: Edge | None  # where its gradient goes, if it requires grad; read it through `_grad_edge`
     _view: Step | None = None  # leads from the storage's value to this tensor's
     _layout: Layout | None = None  # PyTorch's strides, which only decide what aliases; None if row-major from zero
     _base: Tensor | None = None  # for a view, the tensor whose history it follows
     _base_edge: Edge | None = None  # that history when `_edge` was derived from it
-    _cached: tuple[object, Any] = (None, None)  # a view's last value, and the state of the storage that it came from
+    _cached: tuple[int, Any, Any] = (
+        -1,
+        None,
+        None,
+    )  # a version of the storage, and how to find this view's value in it
     _grad: Tensor | None = None
     _former_leaf: Edge | None = None  # its history before it stopped requiring grad, with the hooks on it
     _cut_off: bool = False  # a view, taken under `no_grad`, of a tensor whose history it therefore does not follow
@@ -56,31 +62,27 @@ class Tensor(Methods):
             raise error(NotImplementedError, cls.__name__, "cannot define __torch_function__ or __torch_dispatch__")
 
     @classmethod
-    def _wrap(cls, value: Payload, edge: Edge | None = None) -> Self:
+    def _wrap(cls, value: Array, edge: Edge | None = None) -> Self:
         """A tensor with a storage of its own."""
         tensor = object.__new__(cls)
-        tensor._storage = Storage(frozen(value))
+        tensor._storage = Storage(value if type(value) is Pending else owned(value))
         tensor._type = value.type
         tensor._edge = edge
         return tensor
 
     @classmethod
     def _alias(cls, other: Tensor) -> Self:
-        """Another handle on the elements of `other`, without a history."""
+        """Another handle on the elements of `other`, which does not require grad."""
         tensor = object.__new__(cls)
-        if trace := current_trace():
-            trace.adopt(tensor)
-        tensor._share(other)
-        tensor._edge = None
+        tensor._storage, tensor._type, tensor._edge = other._storage, other._type, None
+        if other._view is not None or other._layout is not None:
+            tensor._view, tensor._layout, tensor._cached = other._view, other._layout, other._cached
         return tensor
 
     def _share(self, other: Tensor) -> None:
         """Become a handle on the elements of `other`."""
-        if trace := current_trace():
-            trace.will_change(self)
-            trace.note(other)
         self._storage, self._type, self._view, self._layout = other._storage, other._type, other._view, other._layout
-        self._base, self._cut_off, self._cached = None, False, (None, None)
+        self._base, self._cut_off, self._cached = None, False, other._cached
 
     @property
     def _shape(self) -> Ints:
@@ -92,10 +94,7 @@ class Tensor(Methods):
 
     @property
     def _device(self) -> Device:
-        value = self._storage.value
-        if mode.trace is not None:
-            self._note()
-        return value.meta.device if type(value) is Array else device_of(value)
+        return self._storage.value.meta.device
 
     def _placed(self, device: Device) -> Tensor:
         """This tensor if it is on that device, and else a copy there."""
@@ -105,44 +104,45 @@ class Tensor(Methods):
     def _logical_layout(self) -> Layout:
         return self._layout or Layout.dense(self._shape)
 
-    def _note(self) -> None:
-        """Tell the trace, if there is one, that it depends on this handle."""
-        if trace := current_trace():
-            trace.note(self)
-
-    def _read(self) -> Payload:
-        whole = self._storage.value
-        if mode.trace is not None or type(whole) is not Array:
-            self._note()
-            whole = self._storage.read()
+    def _read(self) -> Array:
+        storage = self._storage
+        version, whole = storage.version, storage.value
+        if type(whole) is not Array:
+            whole = storage.read()
         if self._view is None:
             return whole
-        state, cached = self._cached
-        if state != (self._storage.version if type(whole) is Array else whole):
-            value = look_through(Tracked(whole), steps_between(None, self._view)).value
-            self._remember(whole, value)
-            return value
-        return Array(cast("Array", whole).buffer, *cached) if type(cached) is tuple else cast("Payload", cached)
-
-    def _remember(self, whole: Payload, value: Payload) -> None:
-        """Holds no reference to the storage's buffer, which would keep it from being written in place."""
-        if isinstance(whole, Array) and isinstance(value, Array):
-            self._cached = (
-                self._storage.version,
-                (value.offset, value.meta) if value.buffer is whole.buffer else value,
-            )
+        seen, where, what = self._cached
+        if seen == version:
+            if where is None:
+                return what  # type: ignore[no-any-return]
+            if where is whole.meta and type(whole) is Array:
+                return Array(whole.buffer, whole.offset + what[0], what[1])
+            if (trace := mode.trace) is not None and where is trace.piece.identity:
+                return trace.piece.results[what]  # type: ignore[no-any-return]
+        steps = steps_between(None, self._view)
+        if mode.trace is not None and type(whole) is Array and all(step.place is None for step in steps):
+            with untraced():  # as if the last value had been remembered, so that both give the same program
+                value = look_through(Tracked(whole), steps).value
         else:
-            self._cached = (whole, value)
+            value = look_through(Tracked(whole), steps).value
+        self._remember(version, whole, value)
+        return value
+
+    def _remember(self, version: int, whole: Array, value: Array) -> None:
+        """Note a view's value without holding it, which would bar writes in place and make it a program's output."""
+        if type(value) is Pending:
+            self._cached = (version, value.buffer.identity, value.offset)
+        elif value.buffer is whole.buffer:
+            self._cached = (version, whole.meta, (value.offset - whole.offset, value.meta))
+        else:
+            self._cached = (version, None, value)
 
     def _grad_edge(self) -> Edge | None:
         base = self._base
         if base is not None and base._edge is not self._base_edge and self._leads_from(base, True):
-            if trace := current_trace():
-                trace.will_change(self)
             with grad_mode(True):
                 derived = look_through(base._tracked(), steps_between(base._view, self._view))
             self._edge, self._base_edge = derived.edge, base._edge
-            self._remember(self._storage.read(), derived.value)
         return self._edge
 
     def _leads_from(self, base: Tensor, followed: bool) -> bool:
@@ -165,8 +165,6 @@ class Tensor(Methods):
         return Tracked(self._read(), edge)
 
     def _set_grad_edge(self, edge: Edge | None) -> None:
-        if trace := current_trace():
-            trace.will_change(self)
         old, self._edge = self._edge, edge
         if old is not None and edge is None:
             self._former_leaf = old if isinstance(old[0], Leaf) else None
@@ -179,13 +177,12 @@ class Tensor(Methods):
         """Freezing a tensor for a while loses neither its hooks nor its place in earlier results' histories."""
         self._set_grad_edge(None)
         edge = former = self._former_leaf
-        if former is None or former[0].types != (self._type,) or mode.trace is not None:
+        if former is None or former[0].types != (self._type,):
             edge = (Leaf(weakref.ref(self), (self._type,)), 0)
             edge[0].hooks = () if former is None else former[0].hooks
         self._base, self._edge = None, edge
 
     def _is_leaf(self) -> bool:
-        self._note()
         edge = self._grad_edge()
         return edge is None or isinstance(edge[0], Leaf)
 
@@ -217,36 +214,45 @@ class Tensor(Methods):
 
     def _assign(self, source: Tensor, op: str) -> Self:
         """Take on the elements of `source`, which has the same type: how every in-place op called `op` ends."""
-        self._note()
         self._check_writable(op)
         base, storage = self if self._base is None else self._base, self._storage
         followed = mode.grad and (base._edge is not None or source._grad_edge() is not None)
         if base is not self and not self._leads_from(base, followed):
             base = self
-        if not followed and self._view is not None and mode.trace is None and self._write_in_place(source):
-            return self
-        new = source._tracked()
-        if followed and new.edge is not None and new.edge[0].retained:  # a leaf's history is its alone
-            new = cast("Tracked", new.after())
-        if base is not self:
-            new = write_through(base._tracked(), steps_between(base._view, self._view), new)
-        whole = new.value
-        if base._view is not None:
-            whole = write_through(Tracked(storage.read()), steps_between(None, base._view), Tracked(whole)).value
-        storage.write(whole)
-        if followed:
-            base._set_grad_edge(new.edge)
+        with writing:
+            if not followed and self._view is not None and self._write_in_place(source):
+                return self
+            new = source._tracked()
+            if followed and new.edge is not None and new.edge[0].retained:  # a leaf's node is its alone
+                new = cast("Tracked", new.after())
+            if base is not self:
+                new = write_through(base._tracked(), steps_between(base._view, self._view), new)
+            whole = new.value
+            if base._view is not None:
+                whole = write_through(Tracked(storage.read()), steps_between(None, base._view), Tracked(whole)).value
+            older = type(storage.value) is Array
+            storage.write(whole)
+            if followed:
+                if older and mode.trace is not None:
+                    mode.trace.on_failure(functools.partial(base._set_grad_edge, base._edge))
+                base._set_grad_edge(new.edge)
         return self
 
     def _write_in_place(self, source: Tensor) -> bool:
         """Copy straight into a view's elements, if nothing else reads them or if that is what was asked for."""
-        if has_windows(self._view):
+        storage = self._storage
+        pinned = storage.read().buffer.pins
+        if has_windows(self._view) or (mode.trace is not None and not pinned):
             return False
-        storage, new = self._storage, cast("Array", frozen(source._read()))
-        if not cast("Array", storage.read()).buffer.pins and not (storage.is_sole_owner() and storage.value.meta.dense):  # type: ignore[union-attr]
-            return False
-        whole, target = storage.read(), self._read()
-        if not isinstance(whole, Array) or not isinstance(target, Array) or target.buffer is not whole.buffer:
+        run_pending(SHARED_WRITE)
+        with untraced():
+            new = source._read()
+            if new.buffer.pins or new.buffer is storage.value.buffer:
+                new = compacted(new)
+            if not pinned and not (storage.is_sole_owner() and storage.value.meta.dense):
+                return False
+            target = self._read()
+        if target.buffer is not storage.value.buffer:
             return False
         copy_into(target, new)
         storage.version += 1
@@ -268,69 +274,73 @@ def apply_all(op: Op, *operands: Tensor, sizes: Shape = ()) -> list[Tensor]:
 
 def apply_in_place(op: Op, name: str, written: int, *operands: Tensor, sizes: Shape = ()) -> None:
     """Assign the results of `op` to its first `written` operands, in their own memory if nothing else can read it."""
-    targets = operands[:written]
-    if mode.trace is None and not (mode.grad and any(operand._grad_edge() for operand in operands)):
-        others = [operand._read() for operand in operands[written:]]
-        if len({id(target._storage) for target in targets}) == written and all(map(_may_overwrite, targets)):
-            arrays = cast("list[Array]", [target._storage.value for target in targets] + others)
-            run(op, arrays, sizes, tuple(range(written)))
-            for target in targets:
-                target._storage.version += 1
-            return
-    for target, result in zip(targets, apply_all(op, *operands, sizes=sizes)):
-        target._assign(result, name)
+    targets, trace = operands[:written], mode.trace
+    with writing:
+        if not (mode.grad and any(map(Tensor._grad_edge, operands))) and all(map(_is_whole, targets)):
+            if trace is not None:
+                results, _ = trace.apply(op, [operand._read() for operand in operands], sizes, None)
+                for target, result in zip(targets, results):
+                    target._storage.write(result)
+                return
+            others = [operand._read() for operand in operands[written:]]
+            storages = [target._storage for target in targets]
+            if len(set(storages)) == written and all(map(_may_overwrite, storages)):
+                run(op, [storage.value for storage in storages] + others, sizes, tuple(range(written)))
+                for storage in storages:
+                    storage.version += 1
+                return
+        for target, tensor in zip(targets, apply_all(op, *operands, sizes=sizes)):
+            target._assign(tensor, name)
 
 
-def _may_overwrite(tensor: Tensor) -> bool:
-    storage = tensor._storage
-    return (
-        tensor._view is None and type(storage.value) is Array and storage.value.meta.dense and storage.is_sole_owner()
-    )
+def _is_whole(tensor: Tensor) -> bool:
+    """Whether a tensor's elements are its storage's, each in a place of its own."""
+    return tensor._view is None and (tensor._layout is None or not tensor._repeated_axes())
+
+
+def _may_overwrite(storage: Storage) -> bool:
+    return type(storage.value) is Array and storage.value.meta.dense and storage.is_sole_owner()
 
 
 def view(op: Movement, x: Tensor, sizes: Ints = ()) -> Tensor:
     """The result of a movement op: it shares the elements of `x` if PyTorch's strides would allow that."""
-    return views(op, x, sizes, [(op, sizes)])[0]
+    edge, version, layout = x._grad_edge(), x._storage.version, op.view(x._logical_layout(), sizes)
+    step = Step(x._view, op, sizes, x._layout)
+    if type(op) is Slice and mode.trace is not None:
+        seen = look_through(Tracked(x._read(), edge), [step])
+        value, edge = seen.value, seen.edge
+    else:
+        (value,), entry = tape.apply(op, [x._read()], sizes, [edge])
+        edge = edge_of(entry, 0)
+    return Tensor._wrap(value, edge) if layout is None else _new_view(x, step, layout, version, value, edge)
 
 
-def views(op: Op, x: Tensor, sizes: Shape, picks: Sequence[tuple[Movement, Ints]]) -> list[Tensor]:
-    """The results of `op` on `x`, each of which is what the matching movement op and sizes of `picks` would give."""
-    edge, whole, layout = x._grad_edge(), x._storage.read(), x._logical_layout()
+def views(op: Op, x: Tensor, sizes: Shape, picks: Sequence[tuple[Slice, Ints]]) -> list[Tensor]:
+    """The results of `op` on `x`, each of which is the view that the matching slice and sizes of `picks` would give."""
+    edge, version, layout = x._grad_edge(), x._storage.version, x._logical_layout()
     results, entry = tape.apply(op, [x._read()], sizes, [edge])
-    tensors = []
-    for index, (result, (movement, movement_sizes)) in enumerate(zip(results, picks)):
-        moved = movement.view(layout, movement_sizes)
-        if moved is None:
-            tensors.append(Tensor._wrap(result, edge_of(entry, index)))
-        else:
-            step = Step(x._view, movement, movement_sizes, x._layout)
-            tensors.append(_new_view(x, step, moved, whole, result, edge_of(entry, index)))
-    return tensors
+    return [
+        _new_view(x, Step(x._view, pick, at, x._layout), pick.view(layout, at), version, result, edge_of(entry, index))
+        for index, (result, (pick, at)) in enumerate(zip(results, picks))
+    ]
 
 
-def traced_select(x: Tensor, axis: int, place: Tensor) -> Tensor:
-    """The view of `x` at a checked place along `axis` that is only known once the trace runs."""
-    first, sizes, layout = Slice((axis,), (axis,)), (0, 1, 1), x._logical_layout()
+def pending_select(x: Tensor, axis: int, place: Tensor) -> Tensor:
+    """The view of `x` at a checked place along `axis` that is only known once the jitted call's program runs."""
+    first, sizes, layout, version = Slice((axis,), (axis,)), (0, 1, 1), x._logical_layout(), x._storage.version
     step = Step(x._view, first, sizes, layout, place._placed(x._device)._read())
     seen = look_through(x._tracked(), [step])
-    return _new_view(x, step, first.view(layout, sizes), x._storage.read(), seen.value, seen.edge)
+    return _new_view(x, step, first.view(layout, sizes), version, seen.value, seen.edge)
 
 
-def _new_view(x: Tensor, step: Step, layout: Layout, whole: Payload, value: Payload, edge: Edge | None) -> Tensor:
-    """The handle one `step` on from `x`, which shows `value` as long as their storage holds `whole`."""
+def _new_view(x: Tensor, step: Step, layout: Layout, version: int, value: Array, edge: Edge | None) -> Tensor:
+    """The handle one `step` on from `x`, which shows `value` as long as their storage stays at `version`."""
     tensor, base = object.__new__(Tensor), x if x._base is None else x._base
-    tensor._storage, tensor._type, tensor._edge, tensor._view, tensor._layout = (
-        x._storage,
-        value.type,
-        edge,
-        step,
-        layout,
-    )
+    tensor._storage, tensor._type, tensor._edge = x._storage, value.type, edge
+    tensor._view, tensor._layout = step, layout
     if mode.grad or base._edge is None:
         tensor._base, tensor._base_edge = base, base._edge
     else:
         tensor._cut_off = True
-    tensor._remember(whole, value)
-    if trace := current_trace():
-        trace.adopt(tensor)
+    tensor._remember(version, x._storage.value, value)
     return tensor

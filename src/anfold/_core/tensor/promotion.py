@@ -18,14 +18,13 @@ from anfold._core.ops.primitives.arithmetic import Cast
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.ops.primitives.logic import Comparison
 from anfold._core.ops.primitives.sources import Constant
-from anfold._core.runtime.arrays import copy_from_numpy
+from anfold._core.runtime.arrays import Array, copy_from_numpy
 from anfold._core.support.errors import error
 from anfold._core.support.lru import LruCache
 from anfold._core.tensor.arguments import refuse
 from anfold._core.tensor.handle import Tensor, apply
-from anfold._core.tensor.host_scalars import HostScalar
 
-Operand: TypeAlias = Tensor | Number | HostScalar
+Operand: TypeAlias = Tensor | Number
 
 FULL_FLOATS = dtypes.FLOATS - dtypes.HALVES
 PLAIN_NUMBERS = (float, int)
@@ -54,7 +53,7 @@ def number_dtype(number: object, op: str) -> DType:
         return dtypes.bool_
     if isinstance(number, int | np.integer):
         return dtypes.int64
-    if isinstance(number, float | np.floating | HostScalar):
+    if isinstance(number, float | np.floating):
         return defaults.dtype
     raise error(TypeError, op, f"expected a tensor or a number, got {type(number).__name__}")
 
@@ -79,18 +78,25 @@ def _encoded(number: Number, dtype: DType) -> bytes:
     return dtypes.encode(number, dtype)
 
 
-def constant(number: Number | HostScalar, dtype: DType) -> Tensor:
-    """A 0-d tensor to use as an operand. It may be shared, so it must never be written or reach the user."""
-    if isinstance(number, HostScalar):
-        return number.as_tensor(dtype)
-    if mode.trace is not None:
-        return apply(Constant(dtype, _encoded(number, dtype)))
+def constant(number: Number, dtype: DType) -> Tensor:
+    """A 0-d tensor to use as an operand. It may be shared, so it must never be written or reach the user.
+
+    Under `jit` it is an input of the program, so another number builds no other graph.
+    """
     key = (dtype, number, number == 0 and math.copysign(1, number))
     tensor = _scalars.get(key)
     if tensor is None:
         value = np.frombuffer(_encoded(number, dtype), dtype.numpy).reshape(())
         tensor = _scalars.put(key, Tensor._wrap(copy_from_numpy(value)))
-    return tensor
+    if mode.trace is None:
+        return tensor
+    shared = tensor._storage.value  # an array of its own, or the path would depend on which numbers happen to be equal
+    return Tensor._wrap(Array(shared.buffer, 0, shared.meta))
+
+
+def literal(number: Number, dtype: DType) -> Tensor:
+    """`constant` for a number that is the same on every call, which `jit` may then build into its program."""
+    return constant(number, dtype) if mode.trace is None else apply(Constant(dtype, _encoded(number, dtype)))
 
 
 def convert(operand: Operand, dtype: DType) -> Tensor:
@@ -107,7 +113,7 @@ def element(value: Operand, dtype: DType) -> Tensor:
             raise refuse(f"expected a number or a 0-d tensor, got the shape {list(value._shape)}")
         return convert(value, dtype)
     number_dtype(value, "fill")
-    if not isinstance(value, HostScalar) and dtype.kind is not Kind.BOOL:
+    if dtype.kind is not Kind.BOOL:
         low, high = _room(dtype)
         number = value.item() if isinstance(value, np.generic) else value
         if not low <= number <= high and (dtype.kind is Kind.INTEGER or abs(number) < math.inf):

@@ -1,114 +1,64 @@
-"""Storages hold tensors' values; a view is a storage and a chain of movement ops."""
+"""A storage holds a tensor's value; a view is a storage and a chain of movement ops."""
 
 from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
 
 from anfold._core.compiler.eager import copy_into
-from anfold._core.differentiation.mode import Payload, Recorder, mode
-from anfold._core.differentiation.tape import Tracked, eager, frozen
+from anfold._core.differentiation.mode import Pending, mode, run_pending, value_of
+from anfold._core.differentiation.tape import Tracked, apply_now, eager, frozen, owned
 from anfold._core.ir.emitter import Term
 from anfold._core.ir.extents import Shape, known
-from anfold._core.ir.graph import Value
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.types import TensorType
 from anfold._core.ops.primitives.indexing import Gather, Scatter
 from anfold._core.ops.primitives.logic import Require
 from anfold._core.ops.primitives.movement import Broadcast, Movement, Slice, Windows
 from anfold._core.ops.primitives.sources import Iota
-from anfold._core.runtime.arrays import Array, Holder, moved
-from anfold._core.support.errors import error
+from anfold._core.runtime.arrays import Array, Holder, copy_from_numpy, moved, on_host
 
-if TYPE_CHECKING:
-    from anfold._core.tensor.handle import Tensor
-    from anfold._core.tensor.host_scalars import HostScalar
-
+SHARED_WRITE = "a write to memory that NumPy or DLPack shares"
 TWINS_AGREE = Require(RuntimeError, "view", "windows that overlap got different values for one place. Clone first")
 
 
-class Trace(Recorder, Protocol):
-    """A trace, as tensors see it. What it does to real tensors takes effect only when its program has run."""
-
-    def own(self, value: Payload | HostScalar) -> Value:
-        """`value` as a value of this trace's graph."""
-
-    def read(self, storage: Storage) -> Value: ...
-
-    def write(self, storage: Storage, value: Payload) -> None: ...
-
-    def adopt(self, tensor: Tensor) -> None:
-        """`tensor` is a new handle, though its storage may be old."""
-
-    def is_argument(self, storage: Storage) -> bool:
-        """Whether `storage` only stands in for that of an argument."""
-
-    def note(self, tensor: Tensor) -> None:
-        """The trace depends on the handle `tensor`."""
-
-    def will_change(self, tensor: Tensor) -> None:
-        """Called before the handle `tensor` gets another history or other elements."""
-
-    def read_grad(self, tensor: Tensor) -> Tensor | None: ...
-
-    def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None: ...
-
-
-def current_trace() -> Trace | None:
-    return cast("Trace | None", mode.trace)
-
-
-def escaped_error() -> RuntimeError:
-    return error(
-        RuntimeError,
-        "jit",
-        "this tensor was made inside a jitted function and escaped from it, so it has no value. "
-        "Return it from the function, alone or in tuples, lists and dicts, or copy it into an existing tensor",
-    )
+# Held from the reading of a storage to the writing of what was computed from it, so that no thread's write is lost.
+writing = threading.RLock()
+os.register_at_fork(before=writing.acquire, after_in_parent=writing.release, after_in_child=writing.release)
 
 
 class Storage(Holder):
-    """The storage that a tensor shares with its views. It stays on one device. `version` counts the writes."""
+    """The value that a tensor shares with its views. It stays on one device. `version` counts the writes."""
 
     __slots__ = ("version",)
-    value: Payload
+    value: Array
 
-    def __init__(self, value: Payload) -> None:
-        trace: Any = mode.trace
-        self.value = value if trace is None else trace.own(value)  # what a trace makes is made anew on every call
+    def __init__(self, value: Array) -> None:
+        self.value = value
         self.version = 0
 
-    def read(self) -> Payload:
-        trace = mode.trace
-        if trace is not None:
-            return cast("Trace", trace).read(self)
-        if type(self.value) is not Array:
-            raise escaped_error()
-        return self.value
+    def read(self) -> Array:
+        """The value, which is pending only if this thread's own jitted call has put it off."""
+        value = self.value
+        while type(value) is Pending and ((trace := mode.trace) is None or value.buffer is not trace.piece):
+            value.buffer.settle(value, "another thread uses a tensor")
+            value = self.value
+        return value
 
-    def write(self, value: Payload) -> None:
-        if trace := current_trace():
-            trace.write(self, value)
-            return
+    def write(self, value: Array) -> None:
         old = self.read()
-        assert isinstance(old, Array)
         if old.buffer.pins:
-            copy_into(old, cast("Array", frozen(value)))
+            run_pending(SHARED_WRITE)
+            copy_into(old, frozen(value_of(value, SHARED_WRITE)))
+        elif mode.trace is not None:
+            mode.trace.write(self, value)
         else:
-            self.value = moved(cast("Array", frozen(value)), old.meta.device)
+            self.value = moved(owned(value), old.meta.device)
         self.version += 1
-
-
-class RandomStorage(Storage):
-    """Holds a generator's state. Whoever reads and advances one holds `drawing`, so no two draw the same numbers."""
-
-    __slots__ = ()
-
-
-drawing = threading.RLock()
-os.register_at_fork(before=drawing.acquire, after_in_parent=drawing.release, after_in_child=drawing.release)
 
 
 class Step(NamedTuple):
@@ -118,7 +68,7 @@ class Step(NamedTuple):
     op: Movement
     sizes: Shape
     source: Layout | None = None  # the strides of the tensor that it was applied to
-    place: Payload | None = None  # for `x[i]` in a trace: `op` picks place zero, and this is the place that counts
+    place: Array | None = None  # for `x[i]` under `jit`: the index that counts, while `op` picks place zero
 
     @property
     def axis(self) -> int:
@@ -146,40 +96,73 @@ def has_windows(view: Step | None) -> bool:
     return view is not None
 
 
-def with_places(view: Step | None, layout: Layout, places: Iterable[int]) -> tuple[Step | None, Layout]:
-    """A view that leaves a trace, and its layout, once the `places` of its steps are known."""
-    end, numbers = None, iter(places)
+def with_known_places(view: Step | None, layout: Layout) -> tuple[Step | None, Layout]:
+    """The same view, and its layout, with each `place` read and made part of its step's slice."""
+    end = None
     for step in steps_between(None, view):
         if step.place is not None:
             assert step.source is not None
-            start = next(numbers)
+            start = int(on_host(value_of(step.place, "the address of a view at a tensor's index")))
             layout = layout._replace(offset=layout.offset + start * step.source.strides[step.axis])
             step = step._replace(sizes=(start, 1, 1), place=None)
         end = step if step.parent is end else step._replace(parent=end)
     return end, layout
 
 
-def look_through(base: Tracked, steps: list[Step]) -> Tracked:
+def _with_moving_starts(step: Step, shape: Shape) -> Sequence[Step]:
+    """Under `jit`, a slice whose start has changed between calls becomes an index, which is an input of the program."""
+    op, sizes = step.op, known(step.sizes)
+    if mode.trace is None or type(op) is not Slice or step.place is not None or 0 in sizes[1::3]:
+        return [step]
+    moving = mode.trace.moving((op, shape, sizes[1::3], sizes[2::3]), sizes[::3])
+    if True not in moving:
+        return [step]
+    steps = []
+    for at, axis in sorted(enumerate(op.axes), key=lambda pair: -pair[1]):  # so that no axis moves before its turn
+        (start, length, stride), dropped = sizes[3 * at : 3 * at + 3], axis in op.dropped
+        index = np.array(start, np.int64) if dropped else np.arange(length, dtype=np.int64) * stride + start
+        place = copy_from_numpy(index) if moving[at] else None
+        steps.append(Step(None, Slice((axis,), (axis,) * dropped), (start, length, stride), None, place))
+    return steps
+
+
+def _look(base: Tracked, step: Step) -> Tracked:
+    if step.place is None:
+        return eager.emit(step.op, [base], step.sizes)[0]
+    return eager.emit(Gather(step.axis, False), [base, Tracked(step.place).placed(base.value.meta.device)])[0]
+
+
+def look_through(base: Tracked, steps: Sequence[Step]) -> Tracked:
     for step in steps:
-        if step.place is None:
-            (base,) = eager.emit(step.op, [base], step.sizes)
+        if (
+            type(step.op) is Slice
+            and step.place is None
+            and type(base.value) is Array
+            and not (base.edge and mode.grad)
+        ):
+            # Even under `jit` this is done at once: it costs no kernel, and the program then holds no position.
+            base = Tracked(apply_now(step.op, [base.value], step.sizes, None)[0][0])
         else:
-            (base,) = eager.emit(Gather(step.axis, False), [base, Tracked(step.place)])
+            for part in _with_moving_starts(step, base.shape):
+                base = _look(base, part)
     return base
 
 
-def write_through(base: Tracked, steps: list[Step], new: Tracked) -> Tracked:
+def write_through(base: Tracked, steps: Sequence[Step], new: Tracked) -> Tracked:
     """`base` with `new` in the place of what `steps` pick from it."""
-    parents = [base]
-    for step in steps[:-1]:
-        parents.append(look_through(parents[-1], [step]))
+    parents, parts, shape = [base], list[Step](), base.shape
+    for step in steps:
+        parts += _with_moving_starts(step, shape)
+        shape = step.op.result_shape(shape, step.sizes)
+    for step in parts[:-1]:
+        parents.append(_look(parents[-1], step))
     # Writing a whole parent back would let an element's stale twins overwrite it, so such a part is scattered.
-    for count, (step, seen) in enumerate(zip(steps, [*parents[1:], new])):
+    for count, (step, seen) in enumerate(zip(parts, [*parents[1:], new])):
         if step.repeats_elements(seen):
-            new, steps = _scattered(parents[count], steps[count:], new), steps[:count]
+            new, parts = _scattered(parents[count], parts[count:], new), parts[:count]
             break
     result: Term = new
-    for parent, step in reversed(list(zip(parents, steps))):
+    for parent, step in reversed(list(zip(parents, parts))):
         if step.place is None:
             result = step.op.write_back(parent, result, step.sizes)
         else:

@@ -1,29 +1,39 @@
-"""Check mode: compares a cached trace with a new one, to show Python state that no guard can see."""
+"""`check=True`: builds afresh what a call would take from earlier ones, and compares."""
 
-from collections.abc import Iterator
-from itertools import zip_longest
+import difflib
+from collections.abc import Hashable
+from typing import Any
 
+from anfold._core.differentiation.stretches import Stretch
+from anfold._core.ir.graph import Graph
 from anfold._core.ir.printer import format_graph
-from anfold._core.runtime.arrays import on_host
-from anfold._core.support.errors import Source, error
-from anfold._core.tracing.variant import Variant
+from anfold._core.passes.graph.expand import expand
+from anfold._core.runtime.backend import Program
+from anfold._core.support.errors import error
+
+LINES_SHOWN = 12
 
 
-def check_same(cached: Variant, fresh: Variant) -> None:
-    for (old, _), (new, source) in zip_longest(_facts(cached), _facts(fresh), fillvalue=("nothing", None)):
-        if old != new:
-            change = f"{old!r} became {new!r}" if isinstance(old, str) else "a tensor made from Python data changed"
-            message = f"tracing again gave another program, so it depends on Python state that no guard sees: {change}"
-            raise error(RuntimeError, "jit", f"{message}. Pass that state as an argument", source)
+class CheckedStretches(dict[Hashable, Stretch]):
+    """Has no stretch to offer, so that each is joined again, and then gives the remembered one if they agree."""
+
+    def __init__(self, remembered: dict[Hashable, Stretch]) -> None:
+        self._remembered = remembered
+
+    def setdefault(self, key: Hashable, fresh: Any = None) -> Stretch:
+        known = self._remembered.setdefault(key, fresh)
+        _compare(*[f"{format_graph(each.graph)}\n{each.exits} {each.reached}" for each in (known, fresh)])
+        return known
 
 
-def _facts(variant: Variant) -> Iterator[tuple[str | bytes, Source | None]]:
-    """All that a variant has fixed, each with the line that it came from."""
-    nodes = iter(variant.graph.nodes)
-    for line in format_graph(variant.graph).splitlines():
-        is_node = " = " in line and not line.startswith(" " * 8)
-        yield line.strip(), next(nodes).source if is_node else None
-    for array in variant.constants[: len(variant.constants) - len(variant.tape.ports if variant.tape else ())]:
-        yield on_host(array).tobytes(), None
-    for tree in (variant.effects.result, *[tree for _, tree in variant.effects.stores]):
-        yield from ((f"the result {leaf!r}", None) for leaf in tree.constants if isinstance(leaf, int | float | str))
+def check_graph(fresh: Graph, program: Program, printed: dict[Program, str]) -> None:
+    """`printed` has the graph that each program was compiled from, with its composites expanded."""
+    text = format_graph(expand(fresh))
+    _compare(printed.setdefault(program, text), text)
+
+
+def _compare(remembered: str, fresh: str) -> None:
+    if remembered != fresh:
+        lines = [line for line in difflib.ndiff(remembered.splitlines(), fresh.splitlines()) if line[0] in "+-"]
+        message = "replay would have run another graph (-) than a fresh recording gives (+)"
+        raise error(RuntimeError, "jit", "\n".join([message, *lines[:LINES_SHOWN]]))

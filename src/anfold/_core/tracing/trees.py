@@ -2,17 +2,14 @@
 
 import dataclasses
 import functools
-import numbers
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tracing.guards import MISSING, fingerprint
-from anfold._core.tracing.objects import attributes_of
 
-_STRINGS = frozenset({str})
+_MISSING = object()
 
 # None for a leaf. Otherwise the container's class, its keys, its members' structures, and a dict's particulars.
 Structure: TypeAlias = "tuple[type, tuple[Any, ...] | None, tuple[Structure, ...], _Particulars | None] | None"
@@ -21,14 +18,13 @@ Structure: TypeAlias = "tuple[type, tuple[Any, ...] | None, tuple[Structure, ...
 class _Particulars(NamedTuple):
     """What tells a dict from others of its class and keys."""
 
-    numbers: tuple[object, ...]  # the fingerprints of keys such as 1, 1.0 and True, which are equal but not alike
     factory: Any
     attributes: tuple[str, ...]  # their structures follow those of the entries
     mirrored: tuple[str, ...] | None  # the attributes that repeat an entry; None if the dict is its own `__dict__`
 
 
 def flatten(tree: Any, leaves: list[Any]) -> Structure:
-    """The structure of `tree`, which can be hashed. Its leaves are appended to `leaves`."""
+    """The structure of `tree`. Its leaves are appended to `leaves`."""
     if isinstance(tree, Tensor):
         leaves.append(tree)
         return None
@@ -39,7 +35,7 @@ def flatten(tree: Any, leaves: list[Any]) -> Structure:
         leaves.append(tree)
         return None
     inner = tuple([flatten(member, leaves) for member in members.values()])
-    if tree is not members or (type(tree) is dict and _STRINGS.issuperset(map(type, tree))):
+    if tree is not members or type(tree) is dict:
         return type(tree), tuple(members), inner, None
     particulars = _particulars(tree)
     for name in particulars.attributes:
@@ -50,13 +46,12 @@ def flatten(tree: Any, leaves: list[Any]) -> Structure:
 
 
 def _particulars(tree: dict[Any, Any]) -> _Particulars:
-    keys = tuple([fingerprint(key) for key in tree if isinstance(key, numbers.Number | tuple)])
     factory = tree.default_factory if isinstance(tree, defaultdict) else None
-    own = {} if type(tree) is OrderedDict else attributes_of(tree)
+    own = {} if type(tree) is OrderedDict else getattr(tree, "__dict__", None)
     if own is tree:
-        return _Particulars(keys, factory, (), None)
-    mirrored = tuple([name for name, value in (own or {}).items() if dict.get(tree, name, MISSING) is value])
-    return _Particulars(keys, factory, tuple([name for name in own or () if name not in mirrored]), mirrored)
+        return _Particulars(factory, (), None)
+    mirrored = tuple([name for name, value in (own or {}).items() if dict.get(tree, name, _MISSING) is value])
+    return _Particulars(factory, tuple([name for name in own or () if name not in mirrored]), mirrored)
 
 
 def _record_fields(tree: Any) -> dict[str, Any] | None:
@@ -79,7 +74,7 @@ def _fields(tree: Any) -> dict[str, Any] | None:
         return vars(tree)
     if dataclasses.is_dataclass(tree) and not callable(tree):
         names = [field.name for field in dataclasses.fields(tree)]
-        for name in attributes_of(tree) or ():
+        for name in getattr(tree, "__dict__", None) or ():
             if name not in names and not isinstance(getattr(type(tree), name, None), functools.cached_property):
                 names.append(name)
         return {name: getattr(tree, name) for name in names if hasattr(tree, name)}

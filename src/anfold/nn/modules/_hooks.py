@@ -10,7 +10,6 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 from anfold._core.differentiation.mode import mode
 from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tracing.protocols import note_module
 from anfold.autograd import Function
 
 Stage: TypeAlias = Literal["forward_pre", "forward", "backward_pre", "backward"]
@@ -69,8 +68,6 @@ class Hooked:
         raise error(NotImplementedError, type(self).__name__, 'the module is missing the required "forward" method')
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if mode.trace is not None:
-            note_module(self)
         return _Call(self, args, kwargs).run() if self._call_hooks else self.forward(*args, **kwargs)
 
     def _add_hook(self, hook: _Hook, prepend: bool) -> RemovableHandle:

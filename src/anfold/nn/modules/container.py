@@ -10,7 +10,6 @@ from typing import Any, Self
 
 from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tracing.protocols import note_module
 from anfold.nn.modules.module import Module
 from anfold.nn.parameter import Parameter
 
@@ -34,12 +33,10 @@ class _OfModules(Module):
         return value
 
     def _entries(self) -> list[Any]:
-        note_module(self)
         attributes = self.__dict__
         return [attributes[key] for key in self._keys]
 
     def __len__(self) -> int:
-        note_module(self)
         return len(self._keys)
 
 
@@ -103,7 +100,6 @@ class _List(_OfModules):
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            note_module(self)
             return self._like(list(self._keys)[index])
         return getattr(self, self._key(index))
 
@@ -202,11 +198,9 @@ class _Dict(_OfModules, MutableMapping[str, Any]):
     __eq__, __hash__ = object.__eq__, object.__hash__  # a module equals only itself
 
     def __iter__(self) -> Iterator[str]:
-        note_module(self)
         return iter(self._keys)
 
     def __getitem__(self, key: str) -> Any:
-        note_module(self)
         if key not in self._keys:
             raise KeyError(key)
         return self.__dict__[key]

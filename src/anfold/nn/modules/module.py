@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 from anfold._core.support.errors import error
 from anfold._core.support.foreign import is_from_pytorch, type_name
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tracing.protocols import note_module
 from anfold.nn.modules._conversion import Convertible
 from anfold.nn.modules._hooks import Hooked
 from anfold.nn.modules._loading import EXTRA_STATE, IncompatibleKeys, load_own_state, load_state, own_state
@@ -27,7 +26,6 @@ class _Members(MutableMapping[str, Member], Generic[Member]):
     """A module's attributes of one kind. Their values live only in its `__dict__`, which makes reading them cheap."""
 
     def __init__(self, module: Module, names: dict[str, None]) -> None:
-        note_module(module)
         self._attributes: dict[str, Member] = vars(module)
         self._names = names
 

@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from anfold._core.differentiation.mode import grad_mode, mode
+from anfold._core.differentiation.mode import grad_mode
 from anfold._core.functions import api
+from anfold._core.functions.exchange import values_of
 from anfold._core.ops.primitives.collectives import (
     AllGather,
     AverageGradients,
     BroadcastFrom,
     BroadcastTogether,
-    CheckedGather,
-    Elements,
 )
-from anfold._core.support.errors import StaleTraceError, error
+from anfold._core.support.errors import error
 from anfold._core.tensor.backward import backward_observers
 from anfold._core.tensor.devices import DeviceLike
 from anfold._core.tensor.handle import Tensor, apply, apply_all
-from anfold._core.tracing.protocols import note_module, refuse_in_trace
 from anfold._core.tracing.trees import flatten, unflatten
 from anfold.cuda import current_device
-from anfold.distributed._groups import OUTSIDE, Group, joined, take_gpu
+from anfold.distributed._groups import Group, joined, take_gpu
 from anfold.nn.modules.module import Module
 from anfold.nn.modules.sync_batchnorm import SyncBatchNorm
 
@@ -60,7 +57,6 @@ class DistributedDataParallel(Module):
         gradient_as_bucket_view: bool = False,
         static_graph: bool = False,
     ) -> None:
-        refuse_in_trace(NAME, OUTSIDE)
         for name, value in dict(dim=dim, check_reduction=check_reduction).items():
             if value:
                 raise error(NotImplementedError, NAME, f"{name}={value!r} is not supported")
@@ -76,7 +72,6 @@ class DistributedDataParallel(Module):
         self.broadcast_buffers, self.find_unused_parameters = broadcast_buffers, find_unused_parameters or static_graph
         self.bucket_bytes_cap = int((BUCKET_CAP_MB if bucket_cap_mb is None else bucket_cap_mb) * 2**20)
         self.require_backward_grad_sync = True
-        self._used_anywhere: dict[Usage, Usage] = {}  # what went with each usage of this rank's when last seen
         self.process_group._for_gradients()
         if init_sync and self.process_group.size() > 1:
             self._start_alike()
@@ -115,7 +110,6 @@ class DistributedDataParallel(Module):
         trained = {name: parameter for name, parameter in self.module.named_parameters() if parameter.requires_grad}
         if not any(id(parameter) in reached for parameter in trained.values()):
             return
-        note_module(self)
         if not self.require_backward_grad_sync:
             return
         unused = [name for name, parameter in trained.items() if parameter.grad is None]
@@ -142,14 +136,9 @@ class DistributedDataParallel(Module):
                 parameter.grad = mean
 
     def _usage_of_all(self, own: Usage) -> Usage:
-        """The parameters that any rank used. A trace must assume an answer, which its program checks on every call."""
-        peers, label = self.process_group._communicator, f"{NAME}(used parameters)"
-        assumed = self._used_anywhere.get(own, own)
-        if mode.trace is None:
-            return tuple(apply(AllGather(peers, label), api.tensor([own, assumed]))[:, 0].any(0).tolist())
-        check = functools.partial(_check_usage, self._used_anywhere, own)
-        apply(CheckedGather(peers, label, check), api.tensor([own, assumed]))
-        return assumed
+        """The parameters that any rank used."""
+        gather = AllGather(self.process_group._communicator, f"{NAME}(used parameters)")
+        return tuple(values_of(apply(gather, api.tensor(own)), "find_unused_parameters").any(0).tolist())
 
     def _share_buffers(self) -> None:
         """Those of batch norms that are synchronised over the same ranks are equal already."""
@@ -172,12 +161,3 @@ def _check_devices(module: Module, device_ids: Sequence[DeviceLike], output_devi
         raise error(ValueError, NAME, "device_ids and output_device are only for a module that is on the GPU")
     for device in named:
         take_gpu(device, "each of device_ids and output_device")
-
-
-def _check_usage(known: dict[Usage, Usage], own: Usage, gathered: Elements) -> None:
-    """`gathered` has each rank's own usage and what it assumed. If any was wrong, all must run the step again."""
-    truth = tuple(map(any, zip(*gathered[:, 0].tolist())))
-    if any(tuple(assumed) != truth for assumed in gathered[:, 1].tolist()):
-        known.pop(own, None)
-        known.update({} if truth == own else {own: truth})
-        raise error(StaleTraceError, NAME, "the parameters that other ranks use keep changing within one jitted call")

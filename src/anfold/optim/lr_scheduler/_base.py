@@ -6,7 +6,6 @@ from typing import Any
 
 from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tracing.protocols import refuse_in_trace
 from anfold.optim.optimizer import Optimizer
 
 
@@ -41,7 +40,6 @@ class LRScheduler:
 
     def step(self, epoch: int | None = None) -> None:
         """Set the rates of the next epoch, or of the one given."""
-        self._refuse_in_trace()
         self._step_count += 1
         if epoch is None:
             self.last_epoch += 1
@@ -114,9 +112,6 @@ class LRScheduler:
     def _require(self, condition: bool, message: str) -> None:
         if not condition:
             raise error(ValueError, type(self).__name__, message)
-
-    def _refuse_in_trace(self) -> None:
-        refuse_in_trace("scheduler.step", "Call it between calls of the jitted function")
 
 
 def attributes_of(function: object) -> dict[str, Any] | None:

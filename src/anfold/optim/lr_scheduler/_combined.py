@@ -59,7 +59,6 @@ class SequentialLR(_Combination):
 
     def step(self) -> None:  # type: ignore[override]
         """Step the scheduler whose turn it is."""
-        self._refuse_in_trace()
         self.last_epoch += 1
         turn = bisect.bisect_right(self._milestones, self.last_epoch)
         if turn and self._milestones[turn - 1] == self.last_epoch:

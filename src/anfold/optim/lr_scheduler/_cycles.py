@@ -53,7 +53,6 @@ class CosineAnnealingWarmRestarts(LRScheduler):
 
     def step(self, epoch: float | None = None) -> None:
         """Set the rates of the next epoch, or of the one given, which may be a fraction."""
-        self._refuse_in_trace()
         if epoch is None:
             epoch, place, period = self.last_epoch + 1, self.T_cur + 1, self.T_i
         else:

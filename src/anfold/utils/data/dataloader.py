@@ -9,7 +9,6 @@ from typing import Any, Generic, TypeVar
 
 from anfold._core.functions import api
 from anfold._core.support.errors import error
-from anfold._core.tracing.protocols import refuse_in_trace
 from anfold.utils.data._collate import default_collate, default_convert
 from anfold.utils.data._fetch import Fetcher
 from anfold.utils.data._workers import Prefetcher, Workers
@@ -97,7 +96,6 @@ class DataLoader(Generic[_T]):
         return len(self._order())
 
     def __iter__(self) -> Iterator[Any]:
-        refuse_in_trace("DataLoader", "Loop over it outside, and pass each batch to the jitted function")
         # Drawn with or without workers, so that their number changes no other random draw.
         seed = int(api.randint(2**62, (), generator=self.generator))
         requests = itertools.repeat(None) if isinstance(self.dataset, IterableDataset) else iter(self._order())

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from anfold._core.ir.dtypes import bool_, uint8
 from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
-from anfold._core.ir.extents import Shape, known
+from anfold._core.ir.extents import Shape
 from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.composite import Composite
 from anfold._core.ops.primitives.arithmetic import Copy
@@ -87,17 +87,6 @@ class AllGather(Collective):
 
     def run(self, call: CollectiveCall, x: memoryview, out: memoryview) -> None:
         self.group.all_gather(call, x, out)
-
-
-class CheckedGather(AllGather):
-    """Shows its result to `check`, which may raise."""
-
-    check: Callable[[Elements], None]
-    interned = False
-
-    def run(self, call: CollectiveCall, x: memoryview, out: memoryview) -> None:
-        super().run(call, x, out)
-        self.check(call.elements(out).reshape(self.group.size, *known(call.type.shape)))
 
 
 class BroadcastFrom(Collective):

@@ -1,0 +1,150 @@
+"""Backward under `jit`: a run of tape entries with no user code between them becomes one op.
+
+Such a *stretch* is known by the tape that it walks: each entry's backward graph, and how the edges join them. A step
+that walks the same tape as an earlier one finds the joined graph ready, and emits nothing entry by entry.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Container, Hashable, Sequence
+from typing import Any, TypeAlias
+
+from anfold._core.differentiation.mode import Trace, mode
+from anfold._core.differentiation.tape import Edge, Entry, TapeNode, Tracked, eager
+from anfold._core.ir.emitter import Emitter, Term
+from anfold._core.ir.extents import Shape
+from anfold._core.ir.graph import Graph, inline
+from anfold._core.ir.types import Types
+from anfold._core.ops.composite import Composite, active_values
+from anfold._core.ops.lowered.transfer import Transfer
+from anfold._core.passes.graph.simplify import SimplifyingEmitter
+
+Arrived: TypeAlias = dict[TapeNode, list[Tracked | None]]  # for each node that waits its turn, its results' gradients
+Wants: TypeAlias = Callable[[TapeNode], tuple[bool, ...]]  # which of a node's operands need a gradient
+
+
+class Stretch(Composite):
+    """From the entries' saved values, and then the gradients that had arrived, to the gradients that leave."""
+
+    graph: Graph
+    exits: tuple[tuple[int, int], ...]  # where each result goes: a node's number in the walk, and which of its results
+    reached: tuple[int, ...]  # the places of the entries that a gradient really passes through
+    interned = False
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return tuple([value.type for value in self.graph.outputs])
+
+    def expansion(self, inputs: Types, sizes: Shape) -> Graph:
+        return self.graph
+
+    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
+        return inline(self.graph, emit, inputs)
+
+
+def can_start(node: TapeNode) -> bool:
+    """Whether a node's backward is a graph on one device, with all that it reads still there."""
+    return (
+        type(node) is Entry
+        and node.saved is not None
+        and node.template.cached is not None
+        and type(node.template.key[0]) is not Transfer
+    )
+
+
+def run_stretch(
+    trace: Trace, first: Entry, arrived: Arrived, wants: Wants | None, stops: Container[TapeNode], floor: int
+) -> tuple[list[tuple[Edge, Tracked]], list[Entry]]:
+    """Go backward from `first` until a node needs the engine: one with user code, one in `stops`, or one below `floor`.
+
+    Takes the entries that it passes out of `arrived`, and gives the gradients to send on and the entries that ran.
+    Without `wants`, every operand that has an edge needs a gradient.
+    """
+    numbers = {node: number for number, node in enumerate(arrived)}
+    waiting = [(-node.order, node) for node in arrived if node.edges and node is not first]
+    heapq.heapify(waiting)
+    entries: list[Entry] = []
+    signature: list[Hashable] = []
+    node: Any = first
+    while True:
+        entries.append(node)
+        signature += node.template.cached, numbers[node]
+        for edge in (
+            node.edges if wants is None else [e if wanted else None for e, wanted in zip(node.edges, wants(node))]
+        ):
+            if edge is None:
+                signature.append(None)
+                continue
+            onward = edge[0]
+            if onward not in numbers:
+                numbers[onward] = len(numbers)
+                if onward.edges:  # a leaf can wait for the end, since nothing comes after it
+                    heapq.heappush(waiting, (-onward.order, onward))
+            signature += numbers[onward], edge[1]
+        if not waiting:
+            break
+        node = heapq.heappop(waiting)[1]
+        if node.hooks or node.retained or node.order < floor or node in stops or not can_start(node):
+            break
+    members = set(entries)
+    given = {
+        (node, index): dout
+        for node in [node for node in arrived if node in members]
+        for index, dout in enumerate(arrived.pop(node))
+        if dout
+    }
+    key = (*signature, *[(numbers[node], index) for node, index in given])
+    stretch = trace.stretches.get(key) or trace.stretches.setdefault(key, _joined(entries, list(given), wants, numbers))
+    results = _applied(trace, stretch, entries, list(given.values()))
+    nodes = list(numbers)
+    sent = [((nodes[number], index), result) for (number, index), result in zip(stretch.exits, results)]
+    return sent, [entries[place] for place in stretch.reached]
+
+
+def _applied(trace: Trace, stretch: Stretch, entries: Sequence[Entry], given: list[Tracked]) -> Sequence[Tracked]:
+    if not mode.grad and len({dout.value.meta.device for dout in given}) == 1:
+        values = [value for entry in entries for value in entry.saved or ()] + [dout.value for dout in given]
+        return [Tracked(result) for result in trace.apply(stretch, values, (), None)[0]]
+    operands = [
+        Tracked(value, entry.edge_at(place))
+        for entry in entries
+        for place, value in zip(entry.template.places, entry.saved or ())
+    ] + given
+    active = _active(stretch, tuple([term.edge is not None for term in operands]))
+    return [result if keep else Tracked(result.value) for result, keep in zip(eager.emit(stretch, operands), active)]
+
+
+def _active(stretch: Stretch, wants: tuple[bool, ...]) -> list[bool]:
+    """For each result, whether it depends on an operand that needs a gradient."""
+    known = vars(stretch).setdefault("_active", {})
+    if wants not in known:
+        active = active_values(stretch.graph, wants)
+        known[wants] = [value in active for value in stretch.graph.outputs]
+    return known[wants]  # type: ignore[no-any-return]
+
+
+def _joined(
+    entries: Sequence[Entry], given: Sequence[Edge], wants: Wants | None, numbers: dict[TapeNode, int]
+) -> Stretch:
+    emit, reached = SimplifyingEmitter(), []
+    saved = [
+        {place: emit.input(value.type) for place, value in zip(entry.template.places, entry.saved or ())}
+        for entry in entries
+    ]
+    totals: dict[Edge, Term] = {(node, index): emit.input(node.types[index]) for node, index in given}
+    for place, (entry, values) in enumerate(zip(entries, saved)):
+        douts: list[Any] = [totals.pop((entry, index), None) for index in range(len(entry.types))]
+        wanted = entry.template.key[4] if wants is None else wants(entry)
+        if not any(douts) or not any(wanted):
+            continue
+        reached.append(place)
+        backward = entry.backward_graph(wanted, tuple(map(bool, douts)))
+        assert backward is not None
+        emit.source = entry.source()
+        operands = [values[each] for each in backward.saved] + [douts[each] for each in backward.douts]
+        for operand, gradient in zip(backward.results, inline(backward.graph, emit, operands)):
+            edge = entry.edges[operand]
+            assert edge is not None
+            totals[edge] = totals[edge] + gradient if edge in totals else gradient
+    exits = tuple([(numbers[node], index) for node, index in totals])
+    return Stretch(emit.finish(totals.values()), exits, tuple(reached))

@@ -1,0 +1,138 @@
+"""What a jitted function remembers: a tree of the op sequences that its calls have taken, and their programs.
+
+A *path* leads from the root through one node for each op, and one for each real array when an op first reads it. An
+op's node holds all that a graph's node would, so a path is a graph: two calls that end at the same node have recorded
+the same one, whatever Python did to get there. The tree refers to no tensor, module or closure.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+from anfold._core.differentiation.stretches import Stretch
+from anfold._core.differentiation.tape import Template
+from anfold._core.ir.extents import Shape
+from anfold._core.ir.graph import Graph, GraphEmitter, Value
+from anfold._core.ops.lowered.transfer import Transfer
+from anfold._core.runtime.arrays import ArrayMeta
+from anfold._core.runtime.backend import Program
+from anfold._core.runtime.device import CPU
+from anfold._core.support.errors import Source
+from anfold._core.support.lru import LruCache
+
+MOST_NODES = 500_000  # about 300 MB with their programs; a function that has more forgets them all and starts again
+MOST_PROGRAMS = 2048  # room for a program or two for every length of a sequence
+MOST_POSITIONS = 65_536
+REASONS_KEPT = 32
+PATIENCE = 24  # calls in a row that take ops in an order never seen before, after which a function runs op by op
+FIRST_REST = 256  # calls that it then runs so, before it tries again; each later rest is twice as long
+
+
+class PathNode:
+    """`key` is an input's meta, or an op, its sizes, which operands need a gradient, and the operands' numbers.
+
+    Results are numbered from 0 along the path, and inputs from -1 down.
+    """
+
+    __slots__ = ("children", "key", "metas", "parent", "programs", "source", "template")
+
+    def __init__(
+        self,
+        parent: PathNode | None,
+        key: Any,
+        metas: Sequence[ArrayMeta] = (),
+        template: Template | None = None,
+        source: Source | None = None,
+    ) -> None:
+        self.parent, self.key, self.metas, self.template, self.source = parent, key, metas, template, source
+        self.children: dict[Hashable, PathNode] = {}
+        self.programs: dict[Hashable, Program] | None = None  # by what was still alive, where paths have ended here
+
+    def path(self) -> list[PathNode]:
+        nodes, node = [], self
+        while node.parent is not None:
+            nodes.append(node)
+            node = node.parent
+        return nodes[::-1]
+
+    def __str__(self) -> str:
+        if type(self.key) is ArrayMeta:
+            strides = "" if self.key.layout.is_row_major() else f" with strides {list(self.key.layout.strides)}"
+            return f"a tensor of {self.key.type}{strides}" + f" on {self.key.device}" * (self.key.device is not CPU)
+        op, sizes, wants, *_ = self.key
+        name = "backward" if type(op) is Stretch else op.name + f" with sizes {list(sizes)}" * bool(sizes)
+        return name + " without gradients" * (wants is None and type(op) is not Stretch)
+
+
+class Paths:
+    """Threads may share it: whichever of two equal nodes is added first is the one that both go on from."""
+
+    def __init__(self) -> None:
+        self.reasons: collections.deque[str] = collections.deque(maxlen=REASONS_KEPT)  # why graphs were built again
+        self.positions: LruCache[tuple[Shape, list[bool]]] = LruCache(MOST_POSITIONS)  # see `Trace.moving`
+        self.rest = 0  # calls that are still to run op by op
+        self._next_rest, self._novel_calls = FIRST_REST, 0
+        self._forget()
+
+    def _forget(self) -> None:
+        self._root = PathNode(None, None)
+        self.stretches: dict[Hashable, Stretch] = {}
+        self.printed: dict[Program, str] = {}  # the graph of each program, for `check=True`
+        self._outlines: set[int] = set()
+        self._nodes = self.programs = 0
+
+    def root(self) -> PathNode:
+        if self._nodes > MOST_NODES or self.programs > MOST_PROGRAMS:
+            self._forget()
+        return self._root
+
+    def add(self, node: PathNode) -> PathNode:
+        assert node.parent is not None
+        op = None if type(node.key) is ArrayMeta else node.key[0]
+        self._nodes += len(op.graph.nodes) if type(op) is Stretch else 1
+        return node.parent.children.setdefault(node.key, node)
+
+    def is_novel(self, end: PathNode) -> bool:
+        """Whether a path differs in more than its sizes from all that were asked about before."""
+        keys = [node.key for node in end.path() if type(node.key) is not ArrayMeta]
+        outline, known = hash(tuple([(type(key[0]), *key[3:]) for key in keys])), len(self._outlines)
+        self._outlines.add(outline)
+        return len(self._outlines) > known
+
+    def count_call(self, novel: bool) -> None:
+        self._novel_calls = self._novel_calls + 1 if novel else 0
+        if self._novel_calls >= PATIENCE:
+            self.rest, self._next_rest, self._novel_calls = self._next_rest, 2 * self._next_rest, PATIENCE - 4
+
+
+def graph_of(end: PathNode, outputs: Iterable[int]) -> Graph:
+    """The graph of the path to `end`, which gives the results of these numbers."""
+    emit, results = GraphEmitter(), list[Value]()
+    for node in end.path():
+        if type(node.key) is ArrayMeta:
+            emit.input(node.key.type)
+            continue
+        op, sizes, _, *numbers = node.key
+        operands = [results[number] if number >= 0 else emit.inputs[~number] for number in numbers]
+        if type(op) is Stretch:
+            results += _inlined(emit, op.graph, operands, node.metas)
+        else:
+            emit.source = node.source
+            results += emit.add(op, operands, sizes, [meta.type for meta in node.metas])
+    return emit.finish([results[number] for number in outputs])
+
+
+def _inlined(emit: GraphEmitter, graph: Graph, operands: Sequence[Value], metas: Sequence[ArrayMeta]) -> list[Value]:
+    """The passes get a stretch's nodes one by one. A result that no operand on the device reaches is moved there."""
+    values = dict(zip(graph.inputs, operands))
+    for node in graph.nodes:
+        emit.source = node.source
+        values.update(zip(node.outputs, emit.copy(node, [values[value] for value in node.inputs])))
+    return [
+        values[value]
+        if meta.device is CPU
+        else emit.add(Transfer(meta.device, CPU), [values[value]], (), [meta.type])[0]
+        for value, meta in zip(graph.outputs, metas)
+    ]

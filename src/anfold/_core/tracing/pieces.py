@@ -1,0 +1,142 @@
+"""A *piece* is what a jitted call records between two reads. It runs as one program."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from anfold._core.differentiation.mode import Pending, untraced
+from anfold._core.differentiation.tape import Tracked, eager
+from anfold._core.ir.graph import Graph, Node, inline
+from anfold._core.ops.primitives.control import Host
+from anfold._core.passes.graph.expand import expand
+from anfold._core.runtime.arrays import Array, Holder
+from anfold._core.runtime.backend import Program
+from anfold._core.support.errors import error
+from anfold._core.tensor.storage import Storage
+from anfold._core.tracing.paths import PathNode, graph_of
+
+if TYPE_CHECKING:
+    from anfold._core.tracing.recording import Recording
+
+_UNHELD = next(map(sys.getrefcount, [object()]))  # the count of an object that only a list holds
+_REMOVED: Any = None  # stands in the list of inputs for a moment, while their other holders are counted
+
+
+class Ending(NamedTuple):
+    """What chooses a program besides its path."""
+
+    donated: tuple[tuple[int, int], ...]  # the place of each input that is overwritten, and its new value's number
+    alive: tuple[int, ...]  # the numbers of the other results that something still holds
+
+    @property
+    def outputs(self) -> list[int]:
+        return [number for _, number in self.donated] + list(self.alive)
+
+
+class Piece:
+    """Stands in the place of a buffer in the pending values that it makes."""
+
+    pins = nbytes = 0
+
+    def __init__(self, recording: Recording, root: PathNode) -> None:
+        self.recording: Recording | None = recording  # None once it has been dropped
+        self.identity = object()  # to be recognised by, without being kept alive
+        self.node = root
+        self.inputs: list[Array] = []
+        self.numbers: dict[Array, int] = {}  # of the inputs
+        self.results: list[Pending] = []
+        self.written: dict[Storage, tuple[Holder, int]] = {}  # each with the real array that it had, and its place
+        self.undo: list[Callable[[], object]] = []
+        self._donated: list[Storage] = []
+
+    def ending(self) -> Ending:
+        """Decide what the program must give, and make sure that nothing else can read the arrays that it overwrites."""
+        inputs, donated = self.inputs, {}
+        self.numbers.clear()
+        for storage, (holder, place) in self.written.items():
+            if holder.value.meta.dense and place not in donated:
+                inputs[place] = _REMOVED
+                try:
+                    if not holder.is_sole_owner():
+                        self._take_from_others(holder)
+                finally:
+                    inputs[place] = holder.value
+                donated[place] = storage.value.offset
+                self._donated.append(storage)
+        held = map(_UNHELD.__lt__, map(sys.getrefcount, self.results))
+        alive = itertools.filterfalse(set(donated.values()).__contains__, itertools.compress(itertools.count(), held))
+        return Ending(tuple(donated.items()), tuple(alive))
+
+    def _take_from_others(self, holder: Holder) -> None:
+        """Slices of the array that are inputs too are copied first, since that is often enough and costs less."""
+        for place, other in enumerate(self.inputs):
+            if other is not _REMOVED and other.buffer is holder.value.buffer and other.meta is not holder.value.meta:
+                low, high = other.meta.byte_span()
+                backend = other.meta.device.backend
+                self.inputs[place] = Array(backend.allocate(high - low), -low, other.meta)
+                backend.copy(self.inputs[place].address + low, other.address + low, high - low)
+        other = _REMOVED
+        if not holder.is_sole_owner():
+            holder.claim()
+
+    def run(self, program: Program, ending: Ending) -> None:
+        """Turn the pending values that are alive into real ones. If the program fails, nothing has changed."""
+        arrays = program(self.inputs)
+        if self.written:
+            program.confirm()
+        results: list[Any] = self.results
+        for number, array in zip(ending.outputs, arrays):
+            value = results[number]
+            value.buffer, value.offset, value.meta, value.__class__ = array.buffer, array.offset, array.meta, Array
+        for storage, array in zip(self._donated, arrays):
+            storage.value = array
+        self.written, self.undo, self._donated, self.results, self.inputs = {}, [], [], [], []
+
+    def drop_writes(self) -> None:
+        written, self.written, self._donated = self.written, {}, []
+        for storage, (holder, _) in written.items():
+            storage.value = holder.value
+            storage.version += 1
+        while self.undo:
+            self.undo.pop()()
+
+    def drop(self) -> None:
+        """Give up the program. A value that something still holds is computed if it is ever used."""
+        self.drop_writes()
+        self.recording, self.results, self.numbers = None, [], {}
+
+    def communicates(self) -> bool:
+        return bool(self.results) and _communicates(graph_of(self.node, ()))
+
+    def settle(self, value: Pending, reason: str) -> None:
+        """Make a value of this piece real. Any thread may ask."""
+        if (recording := self.recording) is not None:
+            recording.run(reason, self)
+        if type(value) is Pending:
+            self._compute(value)
+
+    def _compute(self, value: Any) -> None:
+        """Op by op, and only what it needs, so that a check that failed raises again only for what depends on it."""
+        graph = graph_of(self.node, [value.offset])
+        graph = Graph(graph.inputs, _ancestors(graph), graph.outputs)
+        if _communicates(graph):
+            message = "this tensor was to come from a collective in a call that failed, so it has no value"
+            raise error(RuntimeError, "jit", message)
+        with untraced():
+            (result,) = inline(graph, eager, [Tracked(array) for array in self.inputs])
+        array = result.placed(value.meta.device).value  # type: ignore[attr-defined]
+        value.buffer, value.offset, value.meta, value.__class__ = array.buffer, array.offset, array.meta, Array
+
+
+def _ancestors(graph: Graph) -> Sequence[Node]:
+    needed = {value.node for value in graph.outputs}
+    for node in reversed(graph.nodes):
+        needed.update([value.node for value in node.inputs] if node in needed else ())
+    return tuple([node for node in graph.nodes if node in needed])
+
+
+def _communicates(graph: Graph) -> bool:
+    return any(isinstance(node.op, Host) and node.op.communicates for node in expand(graph).nodes)
