@@ -20,7 +20,7 @@ SMALL = {
     "passes.layout.placement": dict(PART_ELEMENTS=8, LEAST_PART_ROWS=4),
     "passes.layout.products": dict(LEAST_PART_DEPTH=4, LEAST_PARTS=2, OPERAND_SHARE=1, DEEP=1),
     "passes.graph.split_batch_norm": dict(LEAST_PER_PART=2, MOST_PER_PART=8),
-    "ops.composites.attention": dict(QUERY_BLOCK=12),
+    "ops.composites.attention": dict(QUERY_BLOCK=12, FEW_QUERIES=24, TILE_SCORES=120),
 }
 
 

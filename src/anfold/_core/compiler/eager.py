@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+from anfold._core.compiler.copies import Runner, plain_copies
 from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.ir.extents import Shape, known
 from anfold._core.ir.graph import build_graph
@@ -10,11 +11,16 @@ from anfold._core.ir.op import Op
 from anfold._core.ops.lowered.transfer import result_device
 from anfold._core.ops.primitives.movement import Movement
 from anfold._core.runtime.arrays import Array, ArrayMeta, empty, meta_of
-from anfold._core.runtime.backend import Program
 from anfold._core.support.lru import LruCache
 from anfold._core.support.settings import settings
 
-_programs: LruCache[Program] = LruCache(8192)  # several times the distinct ops and shapes of a large model
+_programs: LruCache[Runner] = LruCache(8192)  # several times the distinct ops and shapes of a large model
+
+
+def _compile_op(op: Op, metas: Sequence[ArrayMeta], sizes: Shape, overwrite: Sequence[int]) -> Runner:
+    result_device(op, [(meta.type, meta.device) for meta in metas])  # refuses a mixture
+    graph = build_graph(lambda emit, *terms: emit.apply(op, terms, sizes), tuple(meta.type for meta in metas))
+    return compile_graph(graph, metas, {place: result for result, place in enumerate(overwrite)})
 
 
 def run(op: Op, inputs: Sequence[Array], sizes: Shape = (), overwrite: Sequence[int] = ()) -> list[Array]:
@@ -22,10 +28,9 @@ def run(op: Op, inputs: Sequence[Array], sizes: Shape = (), overwrite: Sequence[
     key = (op, sizes, overwrite, settings.product_precision, *[array.meta for array in inputs])
     program = _programs.get(key)
     if program is None:
-        result_device(op, [(array.type, array.meta.device) for array in inputs])  # refuses a mixture
-        graph = build_graph(lambda emit, *terms: emit.apply(op, terms, sizes), tuple(array.type for array in inputs))
-        donated = {place: result for result, place in enumerate(overwrite)}
-        program = _programs.put(key, compile_graph(graph, [array.meta for array in inputs], donated))
+        metas = [array.meta for array in inputs]
+        compile = functools.partial(_compile_op, op, metas, sizes, overwrite)
+        program = _programs.put(key, (None if overwrite else plain_copies(op, metas, compile)) or compile())
     return program(inputs)
 
 

@@ -11,23 +11,25 @@ from anfold._core.functions.joining import cat
 from anfold._core.functions.pointwise import floating, widen
 from anfold._core.functions.reductions import amax, amin, mean, reduced_shape, sum
 from anfold._core.ir.dtypes import DType, bool_, int64, widened
-from anfold._core.ops.composites.measures import Deviation, EuclideanNorm, PowerNorm, Variance
+from anfold._core.ops.composites.measures import Deviation, Distances, EuclideanNorm, PowerNorm, Variance
 from anfold._core.ops.primitives.indexing import Scatter
 from anfold._core.tensor.arguments import (
     Dims,
     axes_of,
     axis_of,
     check_floating,
+    check_limits,
     check_rank,
     dtype_of,
     integer,
+    joint_shape,
     reduced_axes,
     refuse,
 )
-from anfold._core.tensor.building import flattened, fresh, repeated, require, reshaped, sliced
+from anfold._core.tensor.building import flattened, fresh, repeated, require, reshaped, sliced, stretched
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor, apply
-from anfold._core.tensor.promotion import constant, convert
+from anfold._core.tensor.promotion import constant, convert, promote_types
 
 __all__ = [
     "cdist", "corrcoef", "cov", "cumulative_trapezoid", "diff", "dist", "histc", "norm", "renorm", "std",
@@ -158,7 +160,13 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_fo
         raise refuse(f"expected rows of one length and p >= 0, got {list(x1._shape)}, {list(x2._shape)} and p={p}")
     if compute_mode.removeprefix("donot_").removesuffix("_if_necessary") != "use_mm_for_euclid_dist":
         raise refuse(f"{compute_mode!r} is not a valid compute_mode", ValueError)
-    return vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p if x1._shape[-1] else 2, -1)
+    check_floating(x1)
+    check_floating(x2)
+    dtype, batch = promote_types(x1._dtype, x2._dtype), joint_shape(x1._shape[:-2], x2._shape[:-2])
+    check_limits((*batch, x1._shape[-2], x2._shape[-2]))
+    first, second = (stretched(convert(x, dtype), batch + x._shape[-2:]) for x in (x1, x2))
+    order = {0: "0", 1: "1", 2: "2", math.inf: "inf"}.get(p if x1._shape[-1] else 2, "")
+    return apply(Distances(order), first, second, constant(p, widened(dtype)))
 
 
 @public

@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from anfold._core.functions import api
+from anfold._core.ops.composites.arrangement import PadSequences
+from anfold._core.ops.primitives.movement import Dense
 from anfold._core.support.errors import error
-from anfold._core.tensor.handle import Tensor
-from anfold.nn import functional as F
+from anfold._core.tensor.building import beside, filled, moved
+from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.promotion import convert, element
 from anfold.nn.functional._checks import check_choice, check_tensors
 
 __all__ = [
@@ -64,14 +67,14 @@ def pad_sequence(
     op, sequences = "pad_sequence", list(sequences)
     check_choice(op, "padding_side", padding_side, ("left", "right"), RuntimeError)
     check_tensors(op, *sequences)
-    if len({x._shape[1:] for x in sequences}) != 1 or not all(x.ndim for x in sequences):
-        shapes = [list(x.shape) for x in sequences]
-        raise error(RuntimeError, op, f"expected sequences that differ only in their first size, got {shapes}")
-    longest, padded = max(map(len, sequences)), []
-    for x in sequences:
-        amounts = (0, longest - len(x)) if padding_side == "right" else (longest - len(x), 0)
-        padded.append(F.pad(x.to(sequences[0].dtype), (0, 0) * (x.ndim - 1) + amounts, value=padding_value))
-    return api.stack(padded, 0 if batch_first else 1)
+    shapes = [x._shape for x in sequences]
+    if len({shape[1:] for shape in shapes}) != 1 or not all(shapes):
+        given = list(map(list, shapes))
+        raise error(RuntimeError, op, f"expected sequences that differ only in their first size, got {given}")
+    dtype = sequences[0]._dtype
+    filler = filled(beside(element(padding_value, dtype), sequences[0]), max(shapes))
+    padded = apply(PadSequences(padding_side == "left"), filler, *[convert(x, dtype) for x in sequences])
+    return padded if batch_first else apply(Dense(), moved(padded, 0, 1))
 
 
 def _numbers(lengths: Sequence[int] | Tensor) -> list[int]:

@@ -8,10 +8,11 @@ from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.layout import Ints, Layout
 from anfold._core.ir.op import Arrays
+from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.composite import Composite
 from anfold._core.ops.primitives.arithmetic import Copy
 from anfold._core.ops.primitives.indexing import Update
-from anfold._core.ops.primitives.movement import Dense, Movement
+from anfold._core.ops.primitives.movement import Concat, Dense, Movement, Slice
 
 
 class Fill(Composite):
@@ -21,6 +22,30 @@ class Fill(Composite):
 
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
         return [emit(Dense(), emit(Copy(), inputs[0].broadcast(sizes)))]
+
+
+class PadSequences(Composite):
+    """`(filler, sequences...)` as [sequences, steps, ...]. The start of `filler` brings each up to its length."""
+
+    fills_start: bool
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return (TensorType(inputs[0].dtype, (len(inputs) - 1, *inputs[0].shape)),)
+
+    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
+        filler, parts = inputs[0], []
+        for x in inputs[1:]:
+            rest = filler.slice(0, 0, filler.shape[0] - x.shape[0])
+            parts += [rest, x] if self.fills_start else [x, rest]
+        return [emit(Concat(0, True), *parts).reshape((len(inputs) - 1, *filler.shape))]
+
+    def backward(self, use: Use) -> Gradients:
+        """The filler is a constant."""
+        pick, gradients = Slice((0, 1), (0,)), []
+        for place, x in enumerate(use.inputs[1:]):
+            start = use.inputs[0].shape[0] - x.shape[0] if self.fills_start else 0
+            gradients.append(use.emit(pick, use.dout, sizes=(place, 1, 1, start, x.shape[0], 1)))
+        return None, *gradients
 
 
 class Diagonal(Movement):

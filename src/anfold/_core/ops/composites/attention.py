@@ -1,4 +1,7 @@
-"""Scaled dot-product attention that never holds the whole score matrix."""
+"""Scaled dot-product attention that holds one tile of the scores at a time: a block of queries against some keys.
+
+So its memory grows no faster than the length. A causal block leaves out the keys that it cannot see.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,38 +18,97 @@ from anfold._core.ops.primitives.indexing import Update
 from anfold._core.ops.primitives.movement import Slice, pad
 
 QUERY_BLOCK = 128  # the scores of this many queries against a thousand keys fit in a core's cache
-MAX_BLOCKS = 32  # bounds the size of the expansion
+FEW_QUERIES = 8 * QUERY_BLOCK  # the results of more are put into place one block at a time
+TILE_SCORES = QUERY_BLOCK * 4096  # for each head
+# Longer sequences get larger tiles, since each takes time to plan.
+MOST_BLOCKS, LARGEST_BLOCK = 32, 1024
+MOST_TILES = 8  # of a block
 
 
-class _Block(NamedTuple):
-    """Some consecutive queries, with the keys and values that they can see and their masked scores."""
+class _Tile(NamedTuple):
+    """Some consecutive keys and values, and a block's masked scores against them."""
 
     start: int
-    query: Term
     key: Term
     value: Term
     scores: Term
+
+
+class _Block(NamedTuple):
+    """Some consecutive queries, and tiles for all the keys that they can see."""
+
+    start: int
+    query: Term
+    tiles: Iterator[_Tile]
 
     def rows(self, x: Term) -> Term:
         return x.slice(x.rank - 2, self.start, self.query.shape[-2])
 
 
+class _Rows:
+    """A result with a row for each query, collected from the last block to the first."""
+
+    def __init__(self, query: Term) -> None:
+        (self.count,) = known([query.shape[-2]])
+        self.parts: list[Term] = []
+
+    def add(self, block: _Block, part: Term) -> None:
+        if self.count <= FEW_QUERIES:
+            self.parts.insert(0, part)
+            return
+        # A concatenation comes last, and the work that fuses with it would keep every block's partial sums until then.
+        emit, type = part.emit, TensorType(part.dtype, (*part.shape[:-2], self.count, part.shape[-1]))
+        whole = self.parts[0] if self.parts else emit.full(type, 0)
+        put = Update(Slice((part.rank - 2,), ()), "")
+        self.parts = [emit(put, whole, part, sizes=(block.start, part.shape[-2], 1))]
+
+    def joined(self) -> Term:
+        return self.parts[0].emit.concat(self.parts, self.parts[0].rank - 2)
+
+
 def _blocks(inputs: Sequence[Term], causal: bool) -> Iterator[_Block]:
+    """The last comes first: it sees the most keys, so each of the others fits into the memory that it leaves."""
     query, key, value, scale, *masks = (term.widen() for term in inputs)
     (queries, keys), axis = known([query.shape[-2], key.shape[-2]]), query.rank - 2
-    step = max(QUERY_BLOCK, -(-queries // MAX_BLOCKS))
-    for start in range(0, max(queries, 1), step):
-        count = min(step, queries - start)
+    step = min(max(QUERY_BLOCK, -(-queries // MOST_BLOCKS)), LARGEST_BLOCK)
+    reach = max(TILE_SCORES // max(min(step, queries), 1), -(-keys // MOST_TILES))
+
+    def tiles(some: Term, start: int, count: int) -> Iterator[_Tile]:
         seen = min(keys, start + count) if causal else keys
-        some, visible = query.slice(axis, start, count), key.slice(axis, 0, seen)
-        scores = some @ visible.transpose() * scale
-        for mask in masks:
-            mask = mask.broadcast((*query.shape[:-1], keys)).slice(axis, start, count).slice(axis + 1, 0, seen)
-            scores = mask.select(scores, -math.inf) if mask.dtype is bool_ else scores + mask
-        if causal:
-            places = query.emit.iota(start + count, 1).slice(0, start, count)
-            scores = (query.emit.iota(seen) <= places).select(scores, -math.inf)
-        yield _Block(start, some, visible, value.slice(axis, 0, seen), scores)
+        for first in range(0, max(seen, 1), reach):
+            length = min(reach, seen - first)
+            visible = key.slice(axis, first, length)
+            scores = some @ visible.transpose() * scale
+            for mask in masks:
+                mask = mask.broadcast((*query.shape[:-1], keys)).slice(axis, start, count)
+                mask = mask.slice(axis + 1, first, length)
+                scores = mask.select(scores, -math.inf) if mask.dtype is bool_ else scores + mask
+            if causal and first + length > start + 1:
+                rows = query.emit.iota(start + count, 1).slice(0, start, count)
+                scores = (query.emit.iota(first + length).slice(0, first, length) <= rows).select(scores, -math.inf)
+            yield _Tile(first, visible, value.slice(axis, first, length), scores)
+
+    for start in reversed(range(0, max(queries, 1), step)):
+        count = min(step, queries - start)
+        some = query.slice(axis, start, count)
+        yield _Block(start, some, tiles(some, start, count))
+
+
+def _attend(block: _Block) -> tuple[Term, Term, Term]:
+    """The results of `Attention` for a block. A tile with a greater score scales down the sums so far."""
+    last, earlier = block.query.rank - 1, None
+    for tile in block.tiles:
+        top = greatest(tile.scores, last)
+        top = top if earlier is None else top.call("maximum", earlier[0])
+        shift = top.eq(-math.inf).select(0, top)  # for a query that sees nothing
+        weights = (tile.scores - shift).exp()
+        total, out = weights.sum([last], keep=True), weights @ tile.value
+        if earlier is not None:
+            kept = (earlier[0] - shift).exp()
+            total, out = total + earlier[1] * kept, out + earlier[2] * kept
+        earlier = top, total, out
+    share = total.eq(0).select(0, 1 / total)
+    return out * share, shift.broadcast(share.shape), share
 
 
 class Attention(Composite):
@@ -64,15 +126,11 @@ class Attention(Composite):
         return TensorType(query.dtype, (*query.shape[:-1], value.shape[-1])), statistic, statistic
 
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
-        last, results = inputs[0].rank - 1, []
+        results = [_Rows(inputs[0]) for _ in range(3)]
         for block in _blocks(inputs, self.causal):
-            top = greatest(block.scores, last)
-            top = top.eq(-math.inf).select(0, top)  # for a query that sees nothing
-            weights = (block.scores - top).exp()
-            total = weights.sum([last], keep=True)
-            share = total.eq(0).select(0, 1 / total)
-            results.append((weights @ block.value * share, top.broadcast(share.shape), share))
-        out, top, share = (emit.concat(parts, last - 1) for parts in zip(*results))
+            for rows, part in zip(results, _attend(block)):
+                rows.add(block, part)
+        out, top, share = (rows.joined() for rows in results)
         if out.shape == inputs[0].shape:  # heads that were split off by a transpose can then be joined for free
             out = emit(LayoutLike(), inputs[0], out)
         return out.cast(inputs[0].dtype), top, share
@@ -88,7 +146,7 @@ class Attention(Composite):
 
 
 class AttentionBackward(Composite):
-    """The gradients of attention, from scores that are computed again one block at a time."""
+    """The gradients of attention, from scores that are computed again one tile at a time."""
 
     causal: bool
     with_mask: bool
@@ -99,20 +157,25 @@ class AttentionBackward(Composite):
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
         dout, top, share, centre, query, key, _, scale, *masks = inputs
         axis, (keys,) = query.rank - 2, known([key.shape[-2]])
-        dqueries, dmasks = [], []
+        dquery, dmask = _Rows(query), _Rows(query)
         totals: list[Term] = []
+        add = Update(Slice((axis,), ()), "add")
         for block in _blocks(inputs[4:], self.causal):
-            unseen, incoming = (0, keys - known(block.key.shape)[axis]), block.rows(dout.widen())
-            weights = (block.scores - block.rows(top)).exp() * block.rows(share)
-            dscores = weights * (incoming @ block.value.transpose() - block.rows(centre))
+            incoming, dqueries, dmasks = block.rows(dout.widen()), [], []
+            for tile in block.tiles:
+                length = known(tile.key.shape)[axis]
+                unseen = keys - tile.start - length
+                weights = (tile.scores - block.rows(top)).exp() * block.rows(share)
+                dmasks.append(weights * (incoming @ tile.value.transpose() - block.rows(centre)))
+                dscores = dmasks[-1] * scale.widen()
+                dqueries.append(dscores @ tile.key)
+                parts = [a.transpose() @ b for a, b in ((dscores, block.query), (weights, incoming))]
+                if totals:
+                    totals = [emit(add, *pair, sizes=(tile.start, length, 1)) for pair in zip(totals, parts)]
+                else:
+                    totals = [pad(part, {axis: (0, unseen)}) for part in parts]
+            dquery.add(block, sum(dqueries[1:], dqueries[0]))
             if self.with_mask:
-                dmasks.append(pad(dscores, {axis + 1: unseen}))
-            dscores = dscores * scale.widen()
-            dqueries.append(dscores @ block.key)
-            parts = [a.transpose() @ b for a, b in ((dscores, block.query), (weights, incoming))]
-            add, seen = Update(Slice((axis,), ()), "add"), (0, block.key.shape[axis], 1)
-            totals = [emit(add, total, part, sizes=seen) for total, part in zip(totals, parts)] or [
-                pad(part, {axis: unseen}) for part in parts
-            ]
-        results = [term.cast(query.dtype) for term in (emit.concat(dqueries, axis), *totals)]
-        return results + [emit.concat(dmasks, axis).sum_to(m.shape).cast(m.dtype) for m in masks if self.with_mask]
+                dmask.add(block, pad(emit.concat(dmasks, axis + 1), {axis + 1: (0, unseen)}))
+        results = [term.cast(query.dtype) for term in (dquery.joined(), *totals)]
+        return results + [dmask.joined().sum_to(m.shape).cast(m.dtype) for m in masks if self.with_mask]

@@ -21,6 +21,10 @@ from anfold._core.ops.primitives.indexing import Update
 from anfold._core.ops.primitives.movement import Dense, DenseRows, Flip, Slice, Windows, pad
 from anfold._core.ops.primitives.reductions import matches
 
+MOST_PHASES = 16  # of a transposed convolution; each is planned and launched on its own
+FEW_CHANNELS = 8  # a product with fewer columns leaves lanes of a vector idle
+WINDOWS_GROWTH = 4  # how many times the size of a transposed convolution's operand its stored windows may have
+
 
 class Sliding(NamedTuple):
     """How a window moves along each spatial axis."""
@@ -131,7 +135,8 @@ class _Phase(NamedTuple):
 class ConvolutionInput(Convolving):
     """`convolution_input(dout, weight)`, the transposed convolution. The sizes are the result's spatial extents.
 
-    Each remainder modulo the stride is a convolution of its own, so no work goes into multiplying by zeros.
+    Each remainder modulo the stride is a convolution of its own, so no work goes into multiplying by zeros. Where those
+    would be many, or too narrow to fill a vector, one product gives every window, and the windows are added up.
     """
 
     def infer(self, inputs: Types, sizes: Shape) -> Types:
@@ -141,6 +146,10 @@ class ConvolutionInput(Convolving):
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
         dout, weight = _channels_last(inputs[0]), self.grouped(inputs[1]).transpose()
         space, strides = known(sizes), self.sliding.stride
+        _, *window, depth, channels = known(weight.shape)
+        narrow = channels < FEW_CHANNELS <= depth and math.prod(window) * channels <= WINDOWS_GROWTH * depth
+        if narrow or math.prod(strides) > MOST_PHASES:
+            return [_move(self._by_windows(dout, weight, space), -1, 1).cast(inputs[0].dtype)]
         counts = [-(-extent // stride) for extent, stride in zip(space, strides)]
         shape = (dout.shape[0], *counts, inputs[1].shape[1] * self.groups)
         phases = [self._phases(axis, count, dout, weight) for axis, count in enumerate(counts)]
@@ -156,6 +165,23 @@ class ConvolutionInput(Convolving):
         for axis, extent in enumerate(space, 1):
             result = result.slice(axis, 0, extent)
         return [_move(result, -1, 1).cast(inputs[0].dtype)]
+
+    def _by_windows(self, dout: Term, weight: Term, space: Ints) -> Term:
+        emit, rank, (_, *window, _, channels) = dout.emit, len(space), known(weight.shape)
+        # [groups, batch, positions..., window..., channels of a group]
+        windows = emit(Contract(1, 1), _by_group(dout, self.groups), _move(weight, -2, 1))
+        covered = [
+            (count - 1) * stride + (length - 1) * dilation + 1
+            for count, length, stride, _, dilation in zip(known(dout.shape[1:-1]), window, *self.sliding)
+        ]
+        zeros = emit.full(TensorType(dout.dtype, (self.groups, dout.shape[0], *covered, channels)), 0)
+        add, sizes = Update(Windows(tuple(range(2, rank + 2))), "add"), self.sliding.view(tuple(window))[1]
+        total = _move(emit(add, zeros, _move(windows, -1, rank + 2), sizes=sizes), 0, -2)
+        margins = [
+            (-before, extent + before - length)
+            for extent, length, (before, _) in zip(space, covered, self.sliding.padding)
+        ]
+        return pad(total.reshape((*total.shape[:-2], self.groups * channels)), dict(enumerate(margins, 1)))
 
     def _phases(self, axis: int, count: int, dout: Term, weight: Term) -> list[_Phase]:
         stride, (before, _), dilation = list(zip(*self.sliding))[axis]

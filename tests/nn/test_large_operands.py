@@ -1,0 +1,107 @@
+"""Functions that change their method for long, wide or many operands, against PyTorch's."""
+
+import numpy as np
+import pytest
+import torch
+from nn.oracle import Maker, assert_alike, outcome, run_function, table
+
+import anfold
+from anfold._core.compiler import eager
+from anfold._core.compiler.pipeline import compile_graph
+from anfold._core.ir.graph import build_graph
+from anfold._core.ops.composites import attention
+from anfold._core.runtime.arrays import share_numpy
+from anfold._core.support.settings import settings
+
+
+def arena_bytes(function, *shapes):
+    jitted = anfold.jit(function)
+    jitted(*map(anfold.zeros, shapes))
+    return anfold.explain(jitted).arena_bytes
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    table("""
+    X(2, 23, 4), X(2, 23, 4), X(2, 23, 3), is_causal=True
+    X(2, 26, 4), X(2, 11, 4), X(2, 11, 3), is_causal=True
+    X(2, 21, 4), X(2, 14, 4), X(2, 14, 3), X(21, 14)
+    X(1, 9, 4), X(1, 14, 4), X(1, 14, 3), fw.arange(14) >= fw.arange(9)[:, None] * 2
+    """),
+)
+def test_attention_in_many_tiles(arguments, monkeypatch):
+    for name, value in dict(QUERY_BLOCK=8, FEW_QUERIES=16, TILE_SCORES=8 * 6).items():
+        monkeypatch.setattr(attention, name, value)
+    assert_alike(*[run_function(fw, "scaled_dot_product_attention", arguments) for fw in (anfold, torch)])
+
+
+def test_long_attention_plans_for_a_small_part_of_its_scores(monkeypatch):
+    monkeypatch.setattr(settings, "threads", 2)
+    length = 16384
+    arrays = [share_numpy(np.zeros(shape, np.float32)) for shape in (*[(length, 16)] * 3, ())]
+    graph = build_graph(lambda emit, *x: emit.apply(attention.Attention(True), x), tuple(x.type for x in arrays))
+    assert compile_graph(graph, [x.meta for x in arrays]).plan.arena_bytes < length**2 * 4 // 64
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    table("""
+    conv1d | X(2, 1, 300), X(5, 1, 50), X(5), 20, 7
+    conv1d | X(2, 4, 130), X(6, 2, 9), None, 19, 0, 3, 2
+    conv2d | X(2, 3, 13, 12), X(40, 3, 5, 4), None, 2, (2, 0)
+    conv2d | X(1, 3, 17, 16), X(3, 1, 6, 5), None, 5, 1, 1, 3
+    conv_transpose1d | X(2, 6, 5), X(6, 2, 40), X(2), 18, 1, 5
+    conv_transpose2d | X(2, 12, 4, 3), X(12, 2, 3, 3), None, 1, 2, 1, 1, 2
+    """),
+)
+def test_convolutions_with_long_strides_or_few_channels(name, arguments):
+    assert_alike(*[run_function(fw, name, arguments) for fw in (anfold, torch)])
+
+
+def run(fw, code):
+    maker = Maker(fw)
+    return outcome(fw, maker(code), maker.leaves)
+
+
+@pytest.mark.parametrize(
+    "code",
+    table("""
+    fw.cdist(X(2, 1, 9, 5), X(3, 37, 5))
+    fw.cdist(X(2, 70, 6), X(19, 6))
+    fw.cdist(X(3, 40), X(2, 40), 1)
+    fw.cdist(X(7, 4), X(20, 4), 2.5)
+    fw.cdist(X(7, 4), X(20, 4), inf)
+    fw.nn.utils.rnn.pad_sequence([X(3, 2), X(0, 2), X(5, 2), X(2, 5).t()], padding_value=-1)
+    fw.nn.utils.rnn.pad_sequence([X(1), X(4), X(2)], True, 2, 'left')
+    fw.nn.utils.rnn.pad_sequence([X(3, 2), X(0, 2), X(5, 2), X(4, 2)], padding_value=-1)
+    fw.cat([X(1, 3, 2), X(1, 0, 2), X(2, 5, 2)[1:], X(1, 4, 2)], 1)
+    fw.cat([X(2, 3), X(2, 1), X(2, 5), X(2, 4)], 1)
+    """),
+)
+def test_values_and_gradients(code):
+    assert_alike(run(anfold, code), run(torch, code))
+
+
+def test_distances_of_near_points_keep_their_digits():
+    x = 1000 + np.random.default_rng(0).standard_normal((50, 20)).astype(np.float32) / 1000
+    exact = np.linalg.norm(x.astype(np.float64)[:, None] - x, axis=-1)
+    np.testing.assert_allclose(anfold.cdist(anfold.tensor(x), anfold.tensor(x)).numpy(), exact, rtol=1e-6)
+
+
+@pytest.mark.parametrize("p", [1, 2, 3])
+def test_distances_never_store_the_differences(p):
+    def step(*points):
+        points = [each.clone().requires_grad_() for each in points]
+        return anfold.autograd.grad(anfold.cdist(*points, p).sin().sum(), points)
+
+    assert arena_bytes(step, (100, 64), (90, 64)) < 100 * 90 * 64 * 4 // 8
+
+
+def test_new_lengths_are_joined_without_a_plan(monkeypatch):
+    def join(*sequences):
+        return anfold.nn.utils.rnn.pad_sequence(sequences, True, 9).tolist(), anfold.cat(sequences).tolist()
+
+    a, b, c = (anfold.full((length,), length) for length in (1, 2, 3))
+    join(a, b, c, c)
+    monkeypatch.setattr(eager, "compile_graph", None)
+    assert join(c, a, a, b) == ([[3, 3, 3], [1, 9, 9], [1, 9, 9], [2, 2, 9]], [3, 3, 3, 1, 1, 2, 2])
