@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 from anfold._core.differentiation.mode import mode
 from anfold._core.support.errors import MixedDevicesError, error
+from anfold._core.support.foreign import name_libraries, type_name
 from anfold._core.tensor.arguments import BadValueError, check_storable, refuse
 from anfold._core.tensor.autocasting import call_autocast
 from anfold._core.tensor.handle import Tensor
@@ -54,10 +55,11 @@ def public(function: F, name: str = "") -> F:
         except AttributeError as failure:
             if isinstance(failure.obj, Tensor) or not _is_tensor_attribute(failure.name or ""):
                 raise
-            raise error(TypeError, name, f"expected a tensor, got {type(failure.obj).__name__}") from None
+            raise error(TypeError, name, f"expected a tensor, got {type_name(failure.obj)}") from None
         except RENAMED_ERRORS as failure:
             if type(failure) in RENAMED_ERRORS:
-                failure.args = error(RuntimeError, name, ERROR_FRAME.sub("", str(failure))).args
+                message = name_libraries(ERROR_FRAME.sub("", str(failure)), [*args, *kwargs.values()])
+                failure.args = error(RuntimeError, name, message).args
             raise
 
     call.__name__ = call.__qualname__ = name
