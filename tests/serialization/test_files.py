@@ -1,12 +1,20 @@
+import argparse
 import collections
+import errno
+import fcntl
+import gzip
 import io
 import json
 import math
 import os
 import pickle
 import random
+import signal
 import subprocess
 import sys
+import tarfile
+import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +67,7 @@ def test_a_file_of_version_1_still_loads():
         version_1_state,
         lambda: anfold.tensor(2.5),
         lambda: {},
+        lambda: {"args": argparse.Namespace(rate=0.1, inner=argparse.Namespace(sizes=(1, 2)))},
         lambda: [(x := anfold.arange(6.0).view(2, 3)), x.t(), x[:, ::2], x[1], x[0], x[0, :1].expand(4)],
         lambda: {"a.b": anfold.ones(1), "a": {"b": anfold.zeros(2)}, "__metadata__": anfold.ones(3), "": math.nan},
         lambda: {"tensor": "x", "dict": [1], "python": random.getstate(), "numpy": np.random.get_state()},
@@ -100,14 +109,33 @@ def written_by(save, state):
     return stream.getvalue()
 
 
+def zip_of(*names):
+    with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
+        for name in names:
+            archive.writestr(name, "")
+    return stream.getvalue()
+
+
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 BAD_FILES = {
     "empty": (lambda: b"", "cut short"),
     "cut in the header": (lambda: written_by(anfold.save, anfold.ones(9))[:20], "cut short"),
     "cut in the data": (lambda: written_by(anfold.save, anfold.ones(9))[:-1], "cut short"),
     "header length like a pickle": (lambda: (0x0280).to_bytes(8, "little") + b'{"a"', "cut short"),
-    "pickle": (lambda: pickle.dumps({"weight": [1.0]}), "pickle.*save_file"),
-    "pytorch": (lambda: written_by(torch.save, {"weight": torch.ones(2)}), r"PyTorch \.pt.*save_file"),
-    "text": (lambda: b"<html>not found</html>", "not a safetensors file"),
+    "pickle": (lambda: pickle.dumps({"weight": np.ones(1)}), r"pickle\.load"),
+    "cut pytorch": (lambda: written_by(torch.save, {"weight": torch.ones(2)})[:-99], "cut short"),
+    "text": (lambda: b"Entry not found", "not a safetensors file"),
+    "page": (lambda: b"\n<!DOCTYPE html><html>", "web page"),
+    "pointer": (lambda: POINTER.encode(), "git lfs pull"),
+    "pointer from Windows": (lambda: POINTER.replace("\n", "\r\n").encode("utf-16"), "git lfs pull"),
+    "npz": (lambda: written_by(lambda x, file: np.savez_compressed(file, w=x), [1]), r"\.npz.*numpy\.load"),
+    "npy": (lambda: written_by(lambda x, file: np.save(file, x), [1]), r"\.npy.*numpy\.load"),
+    "gzip": (lambda: gzip.compress(written_by(anfold.save, 1)), "compressed"),
+    "tar": (lambda: tarfile.TarInfo("model.pt").tobuf(), "tar archive"),
+    "zip": (lambda: zip_of("model.pt"), r"other files \(model\.pt\)"),
+    "script": (lambda: zip_of("m/data.pkl", "m/constants.pkl"), "TorchScript"),
+    "config": (lambda: b'{"meta":{"layers": 2}}', "no index of shards"),
+    "cut index": (lambda: b'{"weight_map": {"a"', "not valid JSON"),
     "huge header": (lambda: (10**12).to_bytes(8, "little") + b"{}", "over the limit"),
     "newer": (lambda: with_structure("null", "2"), "version 2"),
     "deep": (lambda: with_structure("[" * 200 + "]" * 200), "nested more than 100"),
@@ -133,6 +161,11 @@ def test_missing_file_and_folder(path):
         anfold.load(path)
     with pytest.raises(RuntimeError, match="does not exist"):
         anfold.save({}, path / "inner")
+    anfold.save({}, path)
+    with pytest.raises(IsADirectoryError, match=r"such as 'state\.safetensors'"):
+        anfold.load(path.parent)
+    with path.open() as text, pytest.raises(TypeError, match="binary mode"):
+        anfold.load(text)
 
 
 def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
@@ -141,10 +174,8 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     loop.append(loop)
     with pytest.raises(ValueError, match="contains itself"):
         anfold.save(loop, path)
-    with pytest.raises(TypeError, match=r"Linear at \['model'\].*state_dict"):
+    with pytest.raises(TypeError, match=r"at \['model'\] \(Linear\).*state_dict"):
         anfold.save({"model": anfold.nn.Linear(1, 1)}, path)
-    with pytest.raises(RuntimeError, match="save"):
-        anfold.jit(lambda x: anfold.save(x, path))(anfold.ones(1))
 
     def interrupted(arrays, draft, metadata):
         Path(draft).write_bytes(b"half")
@@ -154,6 +185,17 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         anfold.save("new", path)
     assert anfold.load(path) == "old" and os.listdir(path.parent) == [path.name]
+
+
+def test_saving_and_loading_inside_jit(path):
+    @anfold.jit
+    def step(x):
+        anfold.save({"double": x * 2}, path)
+        return anfold.load(path)["double"] + anfold.load(path.with_name("theirs"))[1]
+
+    for number in (1.0, 2.0, 3.0):
+        torch.save([x := torch.tensor([[0, number], [0, 0]]), x.t()[1]], path.with_name("theirs"))
+        assert step(anfold.full((2,), number)).tolist() == [3 * number, 2 * number]
 
 
 def test_saving_keeps_links_and_permissions(path):
@@ -216,3 +258,94 @@ def test_a_state_dict_keeps_its_versions(tmp_path):
     state._metadata[""] = {"version": 7}
     anfold.save({"model": state}, tmp_path / "model")
     assert anfold.load(tmp_path / "model")["model"]._metadata == state._metadata
+
+
+def test_a_flipped_bit_never_loads_as_other_contents(path):
+    tied = anfold.arange(4.0)
+    state = {"epoch": 37, "w": tied, "tied": tied, "counts": np.array([[1, 2]], np.int8)}
+    contents = written_by(anfold.save, state)
+    for place in range(len(contents)):
+        for bit in (1, 4):
+            path.write_bytes(contents[:place] + bytes([contents[place] ^ bit]) + contents[place + 1 :])
+            try:
+                assert describe(anfold.load(path)) == describe(state), (place, bit)
+            except RuntimeError as refusal:
+                assert path.name in str(refusal)
+
+
+def test_the_checksum_is_as_documented():
+    """Files with it exist, so it can never change."""
+    contents = written_by(anfold.save, {"b": anfold.tensor([1], dtype=anfold.int16), "a": np.array(True)})
+    metadata = json.loads(contents[8 : 8 + int.from_bytes(contents[:8], "little")])["__metadata__"]
+    covered = metadata["anfold.structure"].encode() + b'["a", "bool", []]\1["b", "int16", [1]]\1\0'
+    assert metadata["anfold.checksum"] == f"{zlib.crc32(covered):08x}"
+
+
+def test_killed_saves_do_not_pile_up(path):
+    script = """
+import os, signal, sys, anfold
+os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+anfold.save(anfold.ones(9), sys.argv[1])
+"""
+    for name in ("first", "second"):
+        assert subprocess.run([sys.executable, "-c", script, path.with_name(name)]).returncode == -signal.SIGKILL
+        assert len(os.listdir(path.parent)) == 1
+    anfold.save(1, path)
+    assert os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_a_save_leaves_alone_those_that_may_be_under_way(path, monkeypatch, has_locks):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "no locks here")
+
+    def save_another_first(*arguments, save_file=safetensors.numpy.save_file):
+        monkeypatch.setattr(safetensors.numpy, "save_file", save_file)
+        anfold.save("inner", path.with_name("other"))
+        save_file(*arguments)
+
+    recent, old = (path.with_name(f".anfold-save-elsewhere-{age}") for age in ("recent", "old"))
+    for folder in (recent, old):
+        folder.mkdir()
+        (folder / "draft").touch()
+    os.utime(old / "draft", (0, 0))
+    monkeypatch.setattr(fcntl, "flock", fcntl.flock if has_locks else flock)
+    monkeypatch.setattr(safetensors.numpy, "save_file", save_another_first)
+    anfold.save("outer", path)
+    assert anfold.load(path) == "outer" and sorted(os.listdir(path.parent)) == [recent.name, "other", path.name]
+
+
+@pytest.fixture
+def index(tmp_path):
+    """As in Hugging Face's cache, the index is a link into another folder."""
+    safetensors.torch.save_file({"a": torch.ones(1), "c": torch.zeros(2), "extra": torch.ones(())}, tmp_path / "one")
+    torch.save({"b": torch.tensor([7]), "a": torch.tensor([-1.0])}, tmp_path / "two.bin")
+    (tmp_path / "blobs").mkdir()
+    (link := tmp_path / "model.safetensors.index.json").symlink_to(tmp_path / "blobs" / "f00d")
+    return link
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_sharded_model_loads_by_its_index(index, encoding):
+    contents = {"metadata": {"total_size": 20}, "weight_map": {"a": "one", "b": "two.bin", "c": "one"}}
+    index.write_text("\n" + json.dumps(contents, indent=2), encoding, newline="\r\n")
+    with index.open("rb") as stream:
+        for state in (anfold.load(index), anfold.load(stream)):
+            assert [(k, x.tolist()) for k, x in state.items()] == [("a", [1]), ("b", [7]), ("c", [0, 0]), ("extra", 1)]
+
+
+@pytest.mark.parametrize(
+    ("homes", "cause"),
+    [
+        ({"a": "one", "b": "lost", "c": "gone"}, "not beside it: 'lost', 'gone'"),
+        ({"b": "one"}, "puts 'b' in 'one'"),
+        ({"a": "blobs/../one"}, "outside its own folder"),
+        ({"a": "pointer"}, "pointer' is a Git LFS pointer"),
+        ({"a": "model.safetensors.index.json"}, "is an index of shards"),
+    ],
+)
+def test_a_bad_index_or_shard_is_named_with_the_cause(index, homes, cause):
+    index.with_name("pointer").write_text(POINTER)
+    index.write_text(json.dumps({"weight_map": homes}))
+    with pytest.raises(RuntimeError, match=cause):
+        anfold.load(index)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import argparse
 import base64
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from anfold._core.functions.exchange import values_of
 from anfold._core.ir.dtypes import ALL, BY_NUMPY, DType
 from anfold._core.runtime.arrays import copy_from_numpy
 from anfold._core.support.errors import error
+from anfold._core.support.foreign import type_name
 from anfold._core.tensor.handle import Tensor
 
 MAX_NESTING = 100  # real state is under 10 deep, and this many levels fit Python's stack wherever they are walked
@@ -23,7 +25,21 @@ _WIDE_UNSIGNED = {*map(np.dtype, ("uint16", "uint32", "uint64"))}  # NumPy's ran
 _DTYPES = {dtype.name: dtype for dtype in ALL}
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
-Path = tuple[object, ...]
+Path: TypeAlias = tuple[object, ...]
+Placement: TypeAlias = Callable[[Tensor, str], Tensor]  # moves a CPU tensor, given the name of the device it was on
+
+
+class Unreadable(Exception):
+    """Its message says what is wrong with a file, and follows the file's name."""
+
+
+def tensor_from(array: NDArray[Any], name: str) -> Tensor:
+    """A copy of elements that came from a file."""
+    if array.dtype not in BY_NUMPY:
+        raise ValueError(f"the tensor {name!r} has the unsupported dtype {array.dtype}")
+    if array.dtype == np.bool_ and array.view(np.uint8).max(initial=0) > 1:
+        raise ValueError(f"the boolean tensor {name!r} holds values other than 0 and 1")
+    return Tensor._wrap(copy_from_numpy(array))
 
 
 class Encoder:
@@ -50,10 +66,12 @@ class Encoder:
                 data = {"dict": [[self.encode(key, place), self.encode(entry, place)] for place, key, entry in inner]}
                 versions = getattr(value, "_metadata", None) if isinstance(value, OrderedDict) else None
                 return data if versions is None else data | {"metadata": self.encode(versions, (*path, "_metadata"))}
+            case argparse.Namespace():  # a reader that does not know the flag gives a dict
+                return self.encode(vars(value), path) | {"namespace": True}
             case list() | tuple() | set() | frozenset():
                 entries = [self.encode(entry, (*path, number)) for number, entry in enumerate(value)]
                 return next(({tag: entries} for tag, kind in _COLLECTIONS.items() if isinstance(value, kind)), entries)
-            case bytes():
+            case bytes() | bytearray():
                 return {"bytes": base64.b64encode(value).decode()}
             case DType():
                 return {"dtype": value.name}
@@ -61,7 +79,9 @@ class Encoder:
                 return {"device": str(value)}
         place = "".join(f"[{key!r}]" for key in path) or "the top"
         advice = "its state_dict()" if hasattr(value, "state_dict") else "tensors, numbers, strings, lists and dicts"
-        raise error(TypeError, "save", f"cannot store the {type(value).__name__} at {place}. Save {advice} instead")
+        raise error(
+            TypeError, "save", f"cannot store the object at {place} ({type_name(value)}). Save {advice} instead"
+        )
 
     def _tensor(self, tensor: Tensor, path: Path) -> dict[str, Any]:
         """A tied tensor is written under each of its names, for other tools, and read back from the first."""
@@ -78,10 +98,13 @@ class Encoder:
 
 
 class Decoder:
-    """Rebuilds state. Plain data that no encoder wrote raises a `ValueError` or a `TypeError`."""
+    """Rebuilds state. Plain data that no encoder wrote raises a `ValueError` or a `TypeError`.
 
-    def __init__(self, read: Callable[[str], NDArray[Any]], place: Callable[[str], Any]) -> None:
-        self._read, self._place = read, place
+    It takes each array out of `arrays` as it goes, so that the file's contents are never in memory twice.
+    """
+
+    def __init__(self, arrays: dict[str, NDArray[Any]], place: Placement) -> None:
+        self._arrays, self._place = arrays, place
         self._tensors: dict[str, Tensor] = {}
 
     def decode(self, data: Any, depth: int = 0) -> Any:
@@ -93,11 +116,13 @@ class Decoder:
             case {"tensor": str(name), "on": str(device), "requires_grad": bool(requires_grad)}:
                 return self.tensor(name, device).detach().requires_grad_(requires_grad)
             case {"numpy": str(name)}:
-                return self._read(name)
+                return self._take(name)
             case {"dict": list(pairs), "metadata": dict(versions)}:
                 state = OrderedDict(self.decode({"dict": pairs}, depth))
                 vars(state)["_metadata"] = self.decode(versions, depth + 1)
                 return state
+            case {"dict": list(pairs), "namespace": True}:
+                return argparse.Namespace(**self.decode({"dict": pairs}, depth))
             case {"dict": list(pairs)}:
                 return {self.decode(key, depth + 1): self.decode(entry, depth + 1) for key, entry in pairs}
             case {"bytes": str(text)}:
@@ -115,10 +140,10 @@ class Decoder:
 
     def tensor(self, name: str, device: str = "cpu") -> Tensor:
         if name not in self._tensors:
-            array = self._read(name)
-            if array.dtype not in BY_NUMPY:
-                raise ValueError(f"the tensor {name!r} has the unsupported dtype {array.dtype}")
-            if array.dtype == np.bool_ and array.view(np.uint8).max(initial=0) > 1:
-                raise ValueError(f"the boolean tensor {name!r} holds values other than 0 and 1")
-            self._tensors[name] = Tensor._wrap(copy_from_numpy(array)).to(self._place(device))
+            self._tensors[name] = self._place(tensor_from(self._take(name), name), device)
         return self._tensors[name]
+
+    def _take(self, name: str) -> NDArray[Any]:
+        if name not in self._arrays:
+            raise ValueError(f"it lacks the tensor {name!r}")
+        return self._arrays.pop(name)
