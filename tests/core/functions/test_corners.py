@@ -111,3 +111,15 @@ def test_equal_updates_to_one_place_all_count(jit):
         return anfold.ones(2).scatter_add(0, places, updates), anfold.ones(2).index_add(0, places, updates)
 
     assert [each.tolist() for each in jit(program)()] == [[10, 1], [10, 1]]
+
+
+def test_erfinv_in_float32_from_end_to_end():
+    x = anfold.cat([anfold.linspace(-1, 1, 20_001), 1 - anfold.logspace(-7.2, -2, 999), anfold.logspace(-30, -2, 99)])
+    anfold.testing.assert_close(x.erfinv(), x.double().erfinv().float(), rtol=5e-7, atol=0)
+
+
+def test_powers_and_logarithms_are_exact_at_whole_exponents():
+    exponents = anfold.arange(-149.0, 128)
+    assert exponents.exp2().tolist() == [2.0**n for n in range(-149, 128)]
+    assert exponents.exp2().log2().tolist() == exponents.tolist()
+    assert anfold.tensor([10.0**n for n in range(-37, 39)]).log10().tolist() == list(range(-37, 39))

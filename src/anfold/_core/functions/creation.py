@@ -15,6 +15,7 @@ from anfold._core.functions.properties import Size
 from anfold._core.ir import dtypes
 from anfold._core.ir.dtypes import DType, Kind
 from anfold._core.ir.layout import Ints
+from anfold._core.ops.composites import formulas
 from anfold._core.ops.primitives.arithmetic import Copy
 from anfold._core.ops.primitives.movement import Stack
 from anfold._core.runtime.arrays import copy_from_numpy
@@ -26,7 +27,7 @@ from anfold._core.tensor.building import filled, fresh, iota
 from anfold._core.tensor.devices import DeviceLike, MemoryFormat, arranged, public_device, resolve_device
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor, apply
-from anfold._core.tensor.promotion import Operand, convert, defaults, element, number_dtype, promote_types
+from anfold._core.tensor.promotion import Operand, convert, defaults, element, evaluate, number_dtype, promote_types
 
 __all__ = [
     "arange", "as_tensor", "empty", "empty_like", "eye", "frombuffer", "full", "full_like", "linspace", "logspace",
@@ -290,9 +291,8 @@ def _evenly_spaced(start: Operand, end: Operand, steps: int, whole_ends: bool = 
     first, last = (Tensor._alias(element(value, dtypes.float64)) for value in (start, end))
     if whole_ends:
         first, last = first.trunc(), last.trunc()
-    places = convert(iota(steps, last if first._device is CPU else first), dtypes.float64)
-    step = (last - first) / max(steps - 1, 1)
-    return (first + step * places).where(places < max(steps // 2, 1), last - step * (steps - 1 - places))
+    places = iota(steps, last if first._device is CPU else first)
+    return evaluate(formulas.evenly_spaced, first, last, places, max(steps - 1, 1), max(steps // 2, 1))
 
 
 @public

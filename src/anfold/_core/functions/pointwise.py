@@ -158,7 +158,7 @@ def square(input: Tensor) -> Tensor:
 @public
 def exp2(input: Tensor) -> Tensor:
     """`2 ** x` of each element."""
-    return pow(2, floating(input))
+    return evaluate(special.exp2, input, floats=True)
 
 
 @public

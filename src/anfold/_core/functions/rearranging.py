@@ -12,9 +12,8 @@ from anfold._core.functions.exchange import number_of
 from anfold._core.functions.joining import stack
 from anfold._core.functions.selection import coordinates, true_places_of_count
 from anfold._core.functions.shapes import diagonal, transpose
-from anfold._core.functions.sorting import search_sorted
 from anfold._core.ir.dtypes import INTEGERS, bool_, int64
-from anfold._core.ops.primitives.indexing import CheckIndex, Gather
+from anfold._core.ops.primitives.indexing import CheckIndex, Gather, Scatter
 from anfold._core.ops.primitives.movement import Concat, Flip
 from anfold._core.tensor.arguments import (
     Dims,
@@ -113,7 +112,12 @@ def _owners(counts: Tensor, total: int | None) -> Tensor:
     if total is None:
         total = number_of(found, "repeat_interleave")
     require(found, found == total, "repeat_interleave", "the repeats sum to {value}, not to output_size")
-    owners = search_sorted(counts.cumsum(0), iota(shape_of(total)[0], counts), right=True)
+    # The owner of a place is the number of runs that have ended by then.
+    (total,), ones = shape_of(total), repeated(1, int64, counts._shape, counts)
+    ends = apply(
+        Scatter(0, False, "add"), repeated(0, int64, (total + 1,), counts), ones, counts.cumsum(0).clamp(0, total)
+    )
+    owners = sliced(ends, 0, 0, total).cumsum(0)
     return apply(CheckIndex("repeat_interleave", False), owners.clamp_max(counts._shape[0] - 1), sizes=counts._shape)
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from anfold._core.functions.creation import Options, created, like
 from anfold._core.functions.generators import Generator, draw
-from anfold._core.functions.sorting import search_sorted
 from anfold._core.ir.dtypes import DType, Kind, extremes, float16, float32, float64, int64, widened
 from anfold._core.ir.layout import Ints
+from anfold._core.ops.primitives.indexing import Bisect
 from anfold._core.ops.primitives.random import PRECISION, Draw, Normal, RandomBits, Uniform
 from anfold._core.ops.primitives.reductions import Argsort
 from anfold._core.runtime.device import Device
@@ -257,7 +257,7 @@ def multinomial(
     if replacement and count > 1:
         edges = weights.cumsum(-1)
         points = (1 - source(Uniform(float64), (*input._shape[:-1], count))) * edges[..., -1:]
-        return search_sorted(edges, points, right=False)
+        return apply(Bisect(False), edges, points)
     # Each category waits an exponential time at the rate of its weight, and the first to arrive are drawn.
     speeds = weights / _exponential(input._shape, source)
     if count == 1:

@@ -11,7 +11,7 @@ from anfold._core.functions.pointwise import widen
 from anfold._core.functions.reductions import ValuesAndIndices, amax, check_not_empty, reduced_shape
 from anfold._core.ir.dtypes import bool_, float64, int32, int64, widened
 from anfold._core.ir.layout import Ints
-from anfold._core.ops.primitives.indexing import Gather
+from anfold._core.ops.primitives.indexing import Bisect, Gather
 from anfold._core.ops.primitives.random import PRECISION
 from anfold._core.ops.primitives.reductions import Argsort, RunningMax
 from anfold._core.tensor.arguments import axis_of, check_choice, check_floating, check_rank, integer, refuse
@@ -199,17 +199,6 @@ def nanquantile(
     return _quantile(input, q, dim, keepdim, interpolation, skip_nan=True)
 
 
-def search_sorted(edges: Tensor, values: Tensor, right: bool) -> Tensor:
-    """How many edges are below each value, or with `right` not above it. Edges are a vector, or a row for each row."""
-    length, last = edges._shape[-1], len(edges._shape) - 1
-    count = repeated(0, int64, values._shape, values)
-    for level in reversed(range(length.bit_length())):
-        trial = (count + 2**level).clamp_max(length)
-        edge = apply(Gather(last, last > 0), edges, trial - 1)
-        count = where(edge > values if right else edge >= values, count, trial)
-    return count
-
-
 @public
 def searchsorted(
     sorted_sequence: Tensor,
@@ -232,7 +221,7 @@ def searchsorted(
     if len(edges._shape) > 1 and edges._shape[:-1] != values._shape[:-1]:
         raise refuse(f"{list(edges._shape)} and {list(values._shape)} must agree in all but the last dimension")
     edges = edges if sorter is None else edges.gather(-1, sorter)
-    return convert(search_sorted(edges, values, right or side == "right"), int32 if out_int32 else int64)
+    return convert(apply(Bisect(bool(right) or side == "right"), edges, values), int32 if out_int32 else int64)
 
 
 @public
@@ -258,6 +247,6 @@ def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = Fal
         return repeated(invert, bool_, values._shape, values)
     descending = sort(members, descending=True).values  # NaN first, where the search takes it for a low edge
     keys = [-each if dtype.is_floating_point else ~each for each in (descending, values)]
-    places = search_sorted(keys[0], keys[1], right=False).clamp_max(members._shape[0] - 1)
+    places = apply(Bisect(False), *keys).clamp_max(members._shape[0] - 1)
     found = apply(Gather(0, False), descending, places) == values
     return ~found if invert else found

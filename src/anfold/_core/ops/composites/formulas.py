@@ -87,6 +87,13 @@ def addcdiv(x: Term, first: Term, second: Term, value: Term) -> Term:
 
 
 @formula
+def evenly_spaced(first: Term, last: Term, place: Term, gaps: Term, half: Term) -> Term:
+    """Places from `half` on are measured from the end, so that both ends are exact."""
+    step = (last - first) / gaps
+    return (place < half).select(first + step * place, last - step * (gaps - place))
+
+
+@formula
 def lerp(start: Term, end: Term, weight: Term) -> Term:
     """Measured from the nearer end, so that both ends are exact."""
     return (weight.call("abs") < 0.5).select(start + weight * (end - start), end - (end - start) * (1 - weight))

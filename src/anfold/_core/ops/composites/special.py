@@ -13,11 +13,31 @@ HUGE = 1e9  # from here on, x * x + 1 equals x * x in every dtype
 ASYMPTOTIC_FROM = 10  # from here on, the series below gives digamma to float64 precision
 DIGAMMA_SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)  # Bernoulli(2k) / 2k
 NEWTON_STEPS = 3  # each doubles the three digits of the first guess
+# erfinv(x) / x for float32, as Giles arranges it: with w = -log(1 - x^2), Chebyshev fits in w - 2.5 where w is below
+# 5, and else in sqrt(w) - 3.
+ERFINV_CENTRE = (
+    1.50140936, 0.246640279, -0.00417739288, -0.00125272639, 0.000218349386, -4.97241969e-06, -3.46398527e-06,
+    4.68131348e-07, 2.33359672e-08, -8.93192597e-09,
+)  # fmt: skip
+ERFINV_TAILS = (
+    2.83297679, 1.00167507, 0.00944574382, -0.00763913903, 0.00568267852, -0.00358781577, 0.00149722251,
+    -7.60479017e-05, -0.000319926673, 0.000129241755,
+)  # fmt: skip
+
+
+def _polynomial(x: Term, coefficients: Sequence[float]) -> Term:
+    """The coefficients start at the constant."""
+    result = x.lift(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result * x + coefficient
+    return result
 
 
 def _logarithm(x: Term, base: int) -> Term:
     """Exact at powers of the base, where people take its floor or ceiling."""
-    rough = x.log() * (1 / math.log(base))
+    rough = x.cast(float64).log() * (1 / math.log(base))
+    if x.dtype is not float64:
+        return rough.cast(x.dtype)
     whole = rough.call("round")
     exact = x.lift(base).call("pow", whole).eq(x) & (whole.call("abs") < math.inf)
     return rough + detached(exact.select(whole - rough, 0))
@@ -36,6 +56,12 @@ def log2(x: Term) -> Term:
 @formula
 def log10(x: Term) -> Term:
     return _logarithm(x, 10)
+
+
+@formula
+def exp2(x: Term) -> Term:
+    """Exact at whole numbers."""
+    return x.lift(2).call("pow", x) if x.dtype is float64 else (x.cast(float64) * LOG_2).exp().cast(x.dtype)
 
 
 class Asinh(Differentiated):
@@ -88,11 +114,14 @@ def _inverse_erfc(tail: Term) -> Term:
 
 class Erfinv(Differentiated):
     def compute(self, *terms: Term) -> Term:
-        x = terms[0].cast(float64)
-        size = x.call("abs")
+        x, size = terms[0], terms[0].call("abs")
+        if x.dtype is not float64:
+            w = -((1 - x) * (1 + x)).log()
+            ratio = (w < 5).select(_polynomial(w - 2.5, ERFINV_CENTRE), _polynomial(w.sqrt() - 3, ERFINV_TAILS))
+            return x * size.eq(1).select(math.inf, ratio)
         root = _inverse_erfc(1 - size)
         polished = root - (root.call("erf") - size) * self.slope(x, root)  # 1 - size has lost a small size's digits
-        return _odd(x, (size < 0.5).select(polished, root)).cast(terms[0].dtype)
+        return _odd(x, (size < 0.5).select(polished, root))
 
     def slope(self, x: Term, out: Term) -> Term:
         return (out * out).exp() * (math.sqrt(math.pi) / 2)

@@ -95,6 +95,29 @@ class Gather(Indexed):
         return total.cast(table.dtype), None
 
 
+class Bisect(Composite):
+    """`bisect(edges, values)`: how many edges are below each value, or with `right` not above it.
+
+    The edges are sorted, and are a vector or have a row for each row of the values.
+    """
+
+    right: bool
+    differentiable = False
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return (TensorType(int64, inputs[1].shape),)
+
+    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
+        edges, values = inputs
+        (length,), pick = known(edges.shape[-1:]), Gather(edges.rank - 1, edges.rank > 1)
+        count = emit.full(TensorType(int64, values.shape), 0)
+        for level in reversed(range(length.bit_length())):
+            trial = (count + 2**level).call("minimum", length)
+            edge = emit(pick, edges, trial - 1)
+            count = (edge > values if self.right else edge >= values).select(count, trial)
+        return [count]
+
+
 class Scatter(Indexed):
     """`scatter(base, updates, index)`: `base` with each update combined into its place, in row-major order.
 
