@@ -405,3 +405,21 @@ def test_assert_close_across_devices(gpu):
         assert_close(first, second, check_device=False)
         with pytest.raises(AssertionError, match="3 of 3 elements"):
             assert_close(first, second + 1, check_device=False)
+
+
+def test_functions_with_a_method_for_large_operands(gpu):
+    def results(device):
+        x = numbers(70, 9, device=device)
+        places = anfold.zeros(300, dtype=anfold.int64, device=device)
+        table = anfold.zeros(400, dtype=anfold.bfloat16, device=device)
+        return [
+            *x.topk(3, 0),
+            *x.median(0),
+            anfold.cdist(x, x),
+            F.conv_transpose1d(x[:8, :3], x[:8, None], stride=17),
+            anfold.nn.utils.rnn.pad_sequence([x[:3], x[:1], x[:5]], True),
+            table.index_add(0, places, table[:300] + 1),
+        ]
+
+    for ours, expected in zip(results("cuda"), results("cpu"), strict=True):
+        assert_close(ours.cpu(), expected)

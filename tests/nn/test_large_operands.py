@@ -105,3 +105,21 @@ def test_new_lengths_are_joined_without_a_plan(monkeypatch):
     join(a, b, c, c)
     monkeypatch.setattr(eager, "compile_graph", None)
     assert join(c, a, a, b) == ([[3, 3, 3], [1, 9, 9], [1, 9, 9], [2, 2, 9]], [3, 3, 3, 1, 1, 2, 2])
+
+
+def test_bits_do_not_depend_on_the_threads(monkeypatch):
+    def results(threads):
+        monkeypatch.setattr(settings, "threads", threads)
+        anfold.manual_seed(0)
+        x, F = anfold.randn(300, 200), anfold.nn.functional
+        tokens = x.view(1, 1500, 40)
+
+        @anfold.jit
+        def program():
+            attended = F.scaled_dot_product_attention(tokens, tokens, tokens, is_causal=True)
+            spread = F.conv_transpose1d(x, x[:, None], stride=20)
+            return *x.topk(7), *x.round().sort(), (x**9).sin(), anfold.cdist(x, x), attended, spread
+
+        return [each.numpy().tobytes() for each in program()]
+
+    assert results(1) == results(3)

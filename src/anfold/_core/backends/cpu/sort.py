@@ -20,13 +20,13 @@ LEAST_CANDIDATES, CANDIDATES_PER_RANK = 64, 4  # records that gather before thos
 
 
 class _Span(NamedTuple):
-    """The parameters of `order`. `count` records lie at `here`, and end at `home`, which is `here` or `spare`."""
+    """The parameters of `order`. `length` records lie at `here`, and end at `home`, which is `here` or `spare`."""
 
     here: Register
     spare: Register
     home: Register
     counts: Register  # memory for the buckets of this call and those within it
-    count: Register
+    length: Register
     first_wanted: Register
     end_wanted: Register
 
@@ -80,7 +80,7 @@ class _Sorter:
         span = _Span(records, self.at(records, length), records, arguments.scratch, length, first, end)
         with function.loop(arguments.row, arguments.row_end) as row:
             found = self.candidates(arguments.address(KEYS).at(self.element, row * length), span)
-            function.call("order", VOID, *span._replace(count=found))
+            function.call("order", VOID, *span._replace(length=found))
             result = arguments.address(ORDER).at(I64, row * count)
             with function.loop(0, count) as rank:
                 result[rank] = self.place_of(self.load(records, first + rank))
@@ -90,9 +90,9 @@ class _Sorter:
         function, end = row.function, span.end_wanted
         found, worst = Variable(function.word(0)), Variable(function.word(2**63 - 1))
         room = (end * CANDIDATES_PER_RANK).at_least(LEAST_CANDIDATES)
-        with function.loop(0, span.count, BLOCK) as start:
-            stop, promising = (start + BLOCK).at_most(span.count), Variable(function.constant(I1, 1))
-            with function.when((found.get() >= end) & (start + BLOCK <= span.count)):
+        with function.loop(0, span.length, BLOCK) as start:
+            stop, promising = (start + BLOCK).at_most(span.length), Variable(function.constant(I1, 1))
+            with function.when((found.get() >= end) & (start + BLOCK <= span.length)):
                 promising.set(
                     (self.keys(row.at(self.element, start).load(self.element.times(BLOCK))) < worst.get()).any()
                 )
@@ -102,7 +102,7 @@ class _Sorter:
                     self.at(span.here, found.get()).store(self.new_record(key, place))
                     found.set(found.get() + (key <= worst.get()).convert("zext", I64))
                 with function.when(found.get() >= room):
-                    function.call("order", VOID, *span._replace(count=found.get(), first_wanted=function.word(0)))
+                    function.call("order", VOID, *span._replace(length=found.get(), first_wanted=function.word(0)))
                     found.set(end)
                     worst.set(self.key_of(self.load(span.here, end - 1)))
         return found.get()
@@ -125,10 +125,10 @@ class _Sorter:
         """Calls itself at most 13 deep, since each call takes five bits or more off the range of the keys."""
         span = _Span(*function.parameters)
         least, spread = self.key_range(span)
-        with function.when((span.count <= FEW) | spread.eq(0)):
-            function.call("insert", VOID, span.here, span.home, 0, span.count)
+        with function.when((span.length <= FEW) | spread.eq(0)):
+            function.call("insert", VOID, span.here, span.home, 0, span.length)
             function.give()
-        shift = (_bit_length(spread) - _bit_length(span.count).at_most(DIGIT_BITS)).at_least(0)
+        shift = (_bit_length(spread) - _bit_length(span.length).at_most(DIGIT_BITS)).at_least(0)
         buckets = spread.shift_down(shift) + 1
         self.deal(span, least, shift, buckets)
 
@@ -148,13 +148,13 @@ class _Sorter:
                     wanted = (span.first_wanted - first, span.end_wanted - first)
                     function.call("order", VOID, *sides, span.counts.at(I64, buckets), end - first, *wanted)
             start.set(end)
-        insert(done.get(), span.count)
+        insert(done.get(), span.length)
 
     def key_range(self, span: _Span) -> tuple[Register, Register]:
         """The least key, and by how much the greatest exceeds it, without a sign."""
         function = span.here.function
         least, greatest = Variable(function.word(2**63 - 1)), Variable(function.word(-(2**63)))
-        with function.loop(0, span.count) as index:
+        with function.loop(0, span.length) as index:
             key = self.key_of(self.load(span.here, index))
             least.set(least.get().intrinsic("smin", key))
             greatest.set(greatest.get().intrinsic("smax", key))
@@ -172,12 +172,12 @@ class _Sorter:
 
         with function.loop(0, buckets, at_least_once=True) as bucket:
             counts[bucket] = 0
-        with function.loop(0, span.count, at_least_once=True) as index:
+        with function.loop(0, span.length, at_least_once=True) as index:
             next_slot(self.load(span.here, index))
         total = Variable(function.word(0))
         with function.loop(0, buckets, at_least_once=True) as bucket:
             size, counts[bucket] = counts[bucket], total.get()
             total.set(total.get() + size)
-        with function.loop(0, span.count, at_least_once=True) as index:
+        with function.loop(0, span.length, at_least_once=True) as index:
             record = self.load(span.here, index)
             self.at(span.spare, next_slot(record)).store(record)
