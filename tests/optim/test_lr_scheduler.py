@@ -141,12 +141,10 @@ def test_a_sequence_inside_a_sequence_starts_at_its_turn():
 
 
 @pytest.mark.parametrize("name", ["step", "restarts", "sequence", "chain", "plateau"])
-def test_stepping_inside_jit_is_refused(name):
-    scheduler = build(anfold, SCHEDULES[name])
-    before = copy.deepcopy(scheduler.state_dict())
-    with pytest.raises(RuntimeError, match=r"scheduler\.step"):
-        anfold.jit(lambda: follow(scheduler))()
-    assert scheduler.state_dict() == before
+def test_stepping_inside_jit(name):
+    inside, outside = (build(anfold, SCHEDULES[name]) for _ in range(2))
+    step = anfold.jit(lambda metric: follow(inside, [metric])[1])
+    assert [step(metric) for metric in METRICS] == follow(outside)[1:]
 
 
 @pytest.mark.parametrize(

@@ -24,20 +24,22 @@ def assert_same_state(ours, theirs):
         np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-5, atol=1e-6, err_msg=name)
 
 
-def averaged_over_training(fw, **settings):
+def averaged_over_training(fw, wrap=lambda function: function, **settings):
     rng, model = np.random.default_rng(0), fw.nn.Sequential(fw.nn.Linear(3, 2), fw.nn.BatchNorm1d(2))
     averaged = fw.optim.swa_utils.AveragedModel(model, **settings)
+    update = wrap(lambda: averaged.update_parameters(model))
     for _ in range(4):
         for parameter in model.parameters():
             parameter.data.copy_(fw.tensor(rng.standard_normal(parameter.shape)))
         model(fw.tensor(rng.standard_normal((5, 3), "f")))
-        averaged.update_parameters(model)
+        update()
     return averaged
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_averages_match_pytorch(kind):
-    assert_same_state(*(averaged_over_training(fw, **KINDS[kind](fw.optim.swa_utils)) for fw in (anfold, torch)))
+def test_averages_match_pytorch(jit, kind):
+    ours = averaged_over_training(anfold, jit, **KINDS[kind](swa_utils))
+    assert_same_state(ours, averaged_over_training(torch, **KINDS[kind](torch.optim.swa_utils)))
 
 
 def test_statistics_of_batch_norm_match_pytorch():

@@ -130,7 +130,6 @@ def test_new_pickles_hold_only_public_names(made):
     assert not names_in([value for kind, value in made.items() if kind != "jitted"]) - PUBLIC
 
 
-@pytest.mark.xfail(strict=True, reason="`Jitted.__reduce__` names the class itself, and not `anfold.jit`")
 def test_new_pickles_of_jitted_code_hold_only_public_names(made):
     assert not names_in(made["jitted"]) - PUBLIC
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from anfold._core.support.errors import error
+from anfold._core.support.foreign import type_name
 from anfold._core.tensor.handle import Tensor
 from anfold.optim.optimizer import Optimizer
 
@@ -67,7 +68,7 @@ class LRScheduler:
 
     def _attach(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
-            raise error(TypeError, type(self).__name__, f"expected an Optimizer, got {type(optimizer).__name__}")
+            raise error(TypeError, type(self).__name__, f"expected an Optimizer, got {type_name(optimizer)}")
         self.optimizer = optimizer
         self._last_lr = self._rates()
         self._rates_found += (self._last_lr,)
