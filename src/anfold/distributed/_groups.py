@@ -59,7 +59,7 @@ class ProcessGroup:
         return f"ProcessGroup(ranks={list(self._communicator.ranks)})"
 
 
-_state: dict[str, ProcessGroup] = {}  # a dict, so that a trace can depend on it
+_state: dict[str, ProcessGroup] = {}
 
 
 def world() -> ProcessGroup | None:
