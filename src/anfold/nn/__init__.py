@@ -2,7 +2,7 @@
 
 # fmt: off
 # isort: off
-from anfold.nn import functional, init, parallel, utils
+from anfold.nn import attention, functional, init, parallel, utils
 from anfold.nn.modules import (
     CELU, ELU, GELU, GLU, GRU, LSTM, RNN, SELU, AdaptiveAvgPool1d, AdaptiveAvgPool2d, AdaptiveAvgPool3d,
     AdaptiveMaxPool1d, AdaptiveMaxPool2d, AdaptiveMaxPool3d, AlphaDropout, AvgPool1d, AvgPool2d, AvgPool3d,
@@ -41,5 +41,5 @@ __all__ = [
     "Softplus", "Softshrink", "Softsign", "SyncBatchNorm", "Tanh", "Tanhshrink", "Threshold", "Transformer",
     "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder", "TransformerEncoderLayer",
     "TripletMarginLoss", "Unflatten", "Unfold", "Upsample", "UpsamplingBilinear2d", "UpsamplingNearest2d", "ZeroPad1d",
-    "ZeroPad2d", "ZeroPad3d", "functional", "init", "parallel", "utils",
+    "ZeroPad2d", "ZeroPad3d", "attention", "functional", "init", "parallel", "utils",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anfold._core.functions.generators import Generator, draw
-from anfold._core.ir.dtypes import float64, int64
+from anfold._core.ir.dtypes import float64, float_limits, int64
 from anfold._core.ops.composites.incomplete_gamma import GammaCdf
 from anfold._core.ops.primitives.random import RandomBits
 from anfold._core.ops.primitives.rejection import LogGammaDraw, PoissonDraw, Rejection
@@ -11,7 +11,7 @@ from anfold._core.tensor.arguments import check_floating, joint_shape
 from anfold._core.tensor.building import require, stretched
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor, apply
-from anfold._core.tensor.promotion import convert, float_limits, result_dtype
+from anfold._core.tensor.promotion import convert, result_dtype
 
 
 def _drawn(op: Rejection, parameters: Tensor, generator: Generator | None = None) -> Tensor:

@@ -28,6 +28,7 @@ from anfold._core.functions import (
     joining,
     matrix_functions,
     mutation,
+    pinning,
     pointwise,
     printing,
     products,
@@ -344,6 +345,9 @@ class Functions:
     sort = sorting.sort
     topk = sorting.topk
 
+    is_pinned = pinning.is_pinned
+    pin_memory = pinning.pin_memory
+
     cholesky = factorizations.top_cholesky
     qr = factorizations.top_qr
     svd = factorizations.top_svd
@@ -394,7 +398,7 @@ class Methods(Functions, GradientMethods):
         return tensor  # type: ignore[no-any-return]
 
     layout = devices.strided
-    is_sparse = is_meta = False
+    is_sparse = is_meta = is_mps = is_xpu = False
 
     @property
     def device(self: Tensor) -> devices.device:

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from anfold._core.functions.creation import eye
 from anfold._core.functions.factorizations import NO_SINGULAR_VALUES, check_matrices, checked, eigvalsh, svdvals
-from anfold._core.ir.dtypes import float64, int64
+from anfold._core.ir.dtypes import float64, float_limits, int64
 from anfold._core.ir.layout import inverse_order
 from anfold._core.ops.composites.inverses import CholeskySolve, Pseudoinverse, Significant
 from anfold._core.ops.primitives.solvers import Determinant, Inverse, SignedLogDeterminant, Solve, SolveTriangular
@@ -16,7 +16,7 @@ from anfold._core.tensor.arguments import check_choice, check_rank, joint_shape,
 from anfold._core.tensor.building import permuted, reshaped, stretched
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor, apply, apply_all
-from anfold._core.tensor.promotion import convert, float_limits
+from anfold._core.tensor.promotion import convert
 
 Tolerance: TypeAlias = float | Tensor | None
 
