@@ -71,6 +71,17 @@ def test_gcn_finds_classes_that_only_the_neighbours_show(run):
     assert Image.open("gcn.png").format == "PNG"
 
 
+def test_cartpole_lasts_longer_than_by_chance(run):
+    assert figure("mean score", run("cartpole --updates 8 --episodes 16")) > 50  # a random policy scores 22
+    assert Image.open("cartpole.png").format == "PNG"
+
+
+def test_vae_describes_digits_better_than_independent_pixels(run):
+    output = run("vae --epochs 15")
+    assert figure("held-out loss", output) < figure("independent pixels", output) - 1
+    assert Image.open("vae.png").format == "PNG"
+
+
 def test_pinn_finds_an_exact_solution(run):
     x, t = np.linspace(-1, 1, 9)[:, None], np.linspace(0, 1, 7)[:, None]
     scipy.io.savemat("burgers.mat", {"x": x, "t": t, "usol": x / (1 + t.T)})
