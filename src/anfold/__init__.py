@@ -2,6 +2,8 @@
 
 # fmt: off
 # isort: off
+import functools as _functools
+import importlib as _importlib
 from math import e, inf, nan, pi
 
 from anfold import (
@@ -48,6 +50,7 @@ from anfold._core.tracing.api import (
     compile, cond, enable_grad, grad, inference_mode, is_grad_enabled, jit, memory_allocated, no_grad,
     set_grad_enabled, stats, value_and_grad,
 )
+from anfold._core.tracing.foreign import loaders as _loaders
 from anfold._core.tracing.explaining import explain
 from anfold._missing import explain_missing_names as _explain_missing_names
 from anfold._naming import name_publicly as _name_publicly
@@ -110,3 +113,4 @@ __all__ = [
 
 _name_publicly()
 _explain_missing_names()
+_loaders["torch"] = _functools.cache(lambda: _importlib.import_module("anfold._pytorch.session").call)

@@ -66,6 +66,7 @@ class Mode(threading.local):
     outer_autocasts: tuple[Autocast | None, ...] = ()  # what each `with autocast` that is still open goes back to
     trace: Trace | None = None
     detect_anomaly: bool = False
+    random_state: Callable[[], Array] | None = None  # gives a state for each draw, in the place of our generators
 
 
 mode = Mode()

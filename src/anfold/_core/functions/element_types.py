@@ -78,7 +78,7 @@ def set_default_dtype(d: DType) -> None:
     """Choose the dtype of Python floats and of new tensors."""
     if not dtype_of(d).is_floating_point:
         raise refuse(f"the default must be a floating-point dtype, got {d}", TypeError)
-    defaults.dtype = dtype_of(d)
+    type(defaults).dtype = dtype_of(d)
 
 
 @public

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from anfold._core.backends.registry import backends
+from anfold._core.differentiation.mode import mode
 from anfold._core.functions.exchange import values_of
 from anfold._core.ir import dtypes
 from anfold._core.ir.layout import Ints
@@ -128,6 +129,8 @@ def default_states(device: Device) -> list[Tensor]:
 
 def draw(op: Draw, shape: Ints, generator: Generator | None, device: Device) -> Tensor:
     """The next numbers of a generator, by default that of the device which they are for."""
+    if mode.random_state is not None:
+        return apply_all(op, Tensor._wrap(mode.random_state()), sizes=shape)[0]._placed(device)
     if generator is None:
         generator = default_generators[device]
     elif not isinstance(generator, Generator):

@@ -143,17 +143,9 @@ class Holder:
         return self._references() == _ALONE and not self.value.buffer.pins
 
     def claim(self) -> None:
-        """Become the sole owner of the array's memory, which must not be pinned, and keep its address.
-
-        The elements are copied to a new block, and the two buffers swap blocks, so all other holders see the copy.
-        """
+        """Become the sole owner of the array's memory, which must not be pinned. All other holders get a copy."""
         old = self.value
-        backend = old.meta.device.backend
-        theirs, mine = old.buffer, backend.allocate(old.buffer.nbytes)
-        backend.copy(mine.address, theirs.address, theirs.nbytes)
-        mine.block, mine.address, theirs.block, theirs.address = theirs.block, theirs.address, mine.block, mine.address
-        mine.capacity, theirs.capacity = theirs.capacity, mine.capacity
-        self.value = Array(mine, old.offset, old.meta)
+        self.value = Array(old.buffer.handed_over(old.meta.device.backend), old.offset, old.meta)
 
 
 def _references_when_alone() -> tuple[int, int]:

@@ -7,13 +7,16 @@ import functools
 import os
 import types
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from anfold._core.support.errors import error
 from anfold._core.support.settings import settings
+
+if TYPE_CHECKING:
+    from anfold._core.runtime.backend import Backend
 
 ALIGNMENT = 128  # processors fetch cache lines in pairs, so threads that split a row must split it between pairs
 POOL_ALLOWANCE = 32 << 20  # free bytes that may always stay pooled
@@ -118,6 +121,15 @@ class Buffer:
     capacity: int
     nbytes: int
     pins: int
+    lent: ClassVar[bool] = False  # its owner expects every write in this very memory, whatever the strides
+
+    def handed_over(self, backend: Backend) -> Buffer:
+        """A new buffer on this one's memory. This one goes on with a copy, so that its holders see no later write."""
+        heir = backend.allocate(self.nbytes)
+        backend.copy(heir.address, self.address, self.nbytes)
+        heir.block, heir.address, self.block, self.address = self.block, self.address, heir.block, heir.address
+        heir.capacity, self.capacity = self.capacity, heir.capacity
+        return heir
 
 
 class PooledBuffer(Buffer):

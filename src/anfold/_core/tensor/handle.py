@@ -55,6 +55,7 @@ class Tensor(Methods):
     )  # a version of the storage, and how to find this view's value in it
     _grad: Tensor | None = None
     _former_leaf: Edge | None = None  # its history before it stopped requiring grad, with the hooks on it
+    _foreign: Any = None  # a weak reference to the PyTorch tensor that it stands for in a jitted call
     _cut_off: bool = False  # a view, taken under `no_grad`, of a tensor whose history it therefore does not follow
 
     def __init_subclass__(cls) -> None:
@@ -219,6 +220,8 @@ class Tensor(Methods):
         followed = mode.grad and (base._edge is not None or source._grad_edge() is not None)
         if base is not self and not self._leads_from(base, followed):
             base = self
+        if followed:
+            storage.will_follow()
         with writing:
             if not followed and self._view is not None and self._write_in_place(source):
                 return self

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -30,7 +31,9 @@ FULL_FLOATS = dtypes.FLOATS - dtypes.HALVES
 PLAIN_NUMBERS = (float, int)
 
 
-class Defaults:
+class Defaults(threading.local):
+    """The class holds the process's setting. A thread overrides it while it follows PyTorch's."""
+
     dtype: DType = dtypes.float32
 
 

@@ -49,6 +49,9 @@ class Storage(Holder):
             value = self.value
         return value
 
+    def will_follow(self) -> None:
+        """Called before a write that a gradient is to follow."""
+
     def write(self, value: Array) -> None:
         old = self.read()
         if old.buffer.pins:

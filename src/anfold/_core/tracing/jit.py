@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -14,6 +16,7 @@ from anfold._core.differentiation.mode import mode
 from anfold._core.support.counters import counters
 from anfold._core.support.errors import error
 from anfold._core.support.settings import settings
+from anfold._core.tracing.foreign import loaders
 from anfold._core.tracing.paths import Paths
 from anfold._core.tracing.recording import Recording
 
@@ -55,6 +58,9 @@ class Jitted:
                 return self.__wrapped__(*args, **kwargs)
             self._last = recording = Recording(paths, self._check or settings.check_traces, self._fullgraph)
             try:
+                for library, load in loaders.items():
+                    if library in sys.modules:
+                        return recording.call(load(), recording, self.__wrapped__, args, kwargs)
                 return recording.call(self.__wrapped__, *args, **kwargs)
             finally:
                 counters.traces += recording.built
@@ -89,6 +95,10 @@ def _jitted_class(original: Any) -> Any:
 
         def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
             return _rebuilding(self._orig_mod, self._jitted)
+
+        def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+            rebuild, (original,) = _rebuilding(self._orig_mod, self._jitted)
+            return rebuild(copy.deepcopy(original, memo))
 
         _orig_mod = property(lambda self: self._jitted.__wrapped__)
 

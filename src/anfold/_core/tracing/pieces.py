@@ -57,7 +57,7 @@ class Piece:
         inputs, donated = self.inputs, {}
         self.numbers.clear()
         for storage, (holder, place) in self.written.items():
-            if holder.value.meta.dense and place not in donated:
+            if (holder.value.meta.dense or holder.value.buffer.lent) and place not in donated:
                 inputs[place] = _REMOVED
                 try:
                     if not holder.is_sole_owner():

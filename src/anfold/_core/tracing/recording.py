@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -63,7 +64,8 @@ class Recording:
         self.reads: list[Read] = []
         self.built = self.novel = False  # whether it has built a graph, and one that is new in more than its sizes
         self._paths, self._check, self._fullgraph = paths, check, fullgraph
-        self._call = JittedCall(now(), lambda walk: Recording(paths, check).call(walk))
+        self.again = again = functools.partial(Recording, paths, check)  # for a backward that comes after the call
+        self._call = JittedCall(now(), lambda walk: again().call(walk))
         self._lock, self._thread = threading.RLock(), threading.get_ident()
         self._slices, self._explained = 0, not paths.programs
         self._failure: BaseException | None = None  # of a piece that another thread ran
@@ -188,19 +190,22 @@ class Recording:
 
     # Running
 
-    def run(self, reason: str, piece: Piece | None = None) -> None:
-        """A read. With `piece`, it is needless if that one has run by the time that this thread has its turn."""
+    def note_read(self, reason: str) -> None:
+        if self._fullgraph and reason != COND and threading.get_ident() == self._thread:
+            raise error(RuntimeError, "compile", f"fullgraph=True allows no read, but there is one here: {reason}")
+        self.reads.append(Read(user_line(), reason))
+
+    def run(self, reason: str | None, piece: Piece | None = None) -> None:
+        """A read, unless `reason` is None. With `piece`, it is needless if that has run by this thread's turn."""
         with self._lock:
             if not self.piece.results or piece not in (None, self.piece) or self.piece.recording is None:
                 return
-            own = threading.get_ident() == self._thread
-            if self._fullgraph and reason != COND and own:
-                raise error(RuntimeError, "compile", f"fullgraph=True allows no read, but there is one here: {reason}")
-            self.reads.append(Read(user_line(), reason))
+            if reason is not None:
+                self.note_read(reason)
             try:
                 self._run_piece()
             except BaseException as failure:
-                self._failure = None if own else failure
+                self._failure = None if threading.get_ident() == self._thread else failure
                 raise
             finally:
                 self.piece = Piece(self, self._paths.root())
@@ -220,7 +225,7 @@ class Recording:
             raise
 
     def _program_for(self, piece: Piece, ending: Ending) -> Program:
-        node, key = piece.node, (ending, settings.threads, settings.disabled_passes, settings.gpu)
+        node, key = piece.node, (ending, settings.snapshot())
         program = node.programs and node.programs.get(key)
         if not program:
             if not self._explained:

@@ -1,0 +1,1 @@
+"""PyTorch's own tensors, models and optimisers under `jit`. No other package imports `torch`."""

@@ -1,0 +1,60 @@
+"""Which of our functions stands for which of PyTorch's: the one at the same path."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import anfold
+
+# What a tensor says of itself without its elements or its history. A deferred tensor knows all of this too.
+_PROPERTIES = """shape dtype device layout ndim itemsize nbytes names is_cpu is_cuda is_meta is_mps is_xpu is_xla
+    is_mtia is_sparse is_sparse_csr is_nested is_quantized is_mkldnn"""
+_METHODS = """size dim ndimension numel nelement stride element_size is_contiguous is_floating_point is_complex
+    is_signed is_conj is_neg is_inference is_pinned get_device has_names __len__ __hash__"""
+_FUNCTIONS = "numel is_floating_point is_complex is_conj is_neg is_same_size"
+
+# Ours would give or change something that belongs to our tensor and not to PyTorch's.
+_NOT_THESE = """numpy data_ptr untyped_storage storage storage_offset register_hook retain_grad detach_ pin_memory new
+    cuda share_memory_ apply_ squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ from_dlpack to_dlpack from_numpy
+    cond vmap"""
+_OPERATORS = """add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"""
+_PROTOCOLS = "eq ne lt le gt ge neg pos abs invert getitem setitem contains reversed bool int float index"
+
+METADATA = frozenset(
+    [getattr(torch.Tensor, name).__get__ for name in _PROPERTIES.split() if hasattr(torch.Tensor, name)]
+    + [getattr(torch.Tensor, name) for name in _METHODS.split() if hasattr(torch.Tensor, name)]
+    + [getattr(torch, name) for name in _FUNCTIONS.split()]
+)
+
+
+def _pairs() -> dict[Any, Callable[..., Any]]:
+    operators = [f"__{prefix}{name}__" for name in _OPERATORS.split() for prefix in ("", "r", "i")]
+    methods = [name for name in dir(anfold.Tensor) if name[0] != "_"]
+    methods += operators + [f"__{name}__" for name in _PROTOCOLS.split()]
+    places: list[tuple[Any, Any, list[str]]] = [(torch.Tensor, anfold.Tensor, methods)]
+    for path in ("nn.init", "linalg", "special", "", "nn.functional"):
+        theirs, ours = (functools.reduce(getattr, filter(None, path.split(".")), root) for root in (torch, anfold))
+        places.append((theirs, ours, [name for name in vars(ours) if name[0] != "_"]))
+    found, excluded = {}, frozenset(_NOT_THESE.split())
+    for theirs, ours, names in places:
+        for name in names:
+            function = inspect.getattr_static(theirs, name, None)
+            if name not in excluded and inspect.isroutine(function) and inspect.isroutine(getattr(ours, name, None)):
+                found[getattr(theirs, name)] = getattr(ours, name)
+    for name in ("T", "mT", "data", "real"):
+        found[getattr(torch.Tensor, name).__get__] = getattr(anfold.Tensor, name).fget
+    return found
+
+
+OURS = _pairs()
+
+
+@functools.cache
+def result_type(func: Any) -> Any:
+    """The named tuple that a function gives several results in, if any."""
+    return getattr(torch.return_types, getattr(func, "__name__", ""), None)
