@@ -13,6 +13,7 @@ from anfold._core.ir.extents import broadcast_shapes
 from anfold._core.ir.types import TensorType
 from anfold._core.runtime.arrays import Array
 from anfold._core.support.errors import Source, error, user_line
+from anfold._core.support.foreign import type_name
 from anfold._core.tensor.backward import tensor_of, zeros
 from anfold._core.tensor.handle import Tensor
 
@@ -37,7 +38,7 @@ class FunctionCtx:
         """Keep these for `backward`, which finds them in `saved_tensors`. Later writes to them do not reach it."""
         for tensor in tensors:
             if tensor is not None and not isinstance(tensor, Tensor):
-                raise error(TypeError, "save_for_backward", f"can only save tensors, got {type(tensor).__name__}")
+                raise error(TypeError, "save_for_backward", f"can only save tensors, got {type_name(tensor)}")
         self._saved = tensors
 
     def mark_dirty(self, *args: Tensor) -> None:
@@ -175,7 +176,7 @@ class _Application(TapeNode):
         if gradient is None or expected is None or self.edges[place] is None:
             return None
         if not isinstance(gradient, Tensor):
-            raise error(TypeError, self.name(), f"a gradient must be a tensor or None, got {type(gradient).__name__}")
+            raise error(TypeError, self.name(), f"a gradient must be a tensor or None, got {type_name(gradient)}")
         if broadcast_shapes(expected.shape, gradient._shape) != gradient._shape:
             got = f"got shape {list(gradient._shape)} for an input of shape {list(expected.shape)}"
             raise error(RuntimeError, self.name(), f"backward returned an invalid gradient at index {place}: {got}")

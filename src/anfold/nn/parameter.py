@@ -6,6 +6,7 @@ from typing import Any, Self
 from anfold._core.functions import api
 from anfold._core.functions.copying import user_attributes
 from anfold._core.support.errors import error
+from anfold._core.support.foreign import type_name
 from anfold._core.tensor.building import fresh
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import arranged_like
@@ -15,7 +16,7 @@ __all__ = ["Buffer", "Parameter"]
 
 def _elements(op: str, data: Tensor | None) -> Tensor:
     if data is not None and not isinstance(data, Tensor):
-        raise error(TypeError, op, f"expected a tensor, got {type(data).__name__}")
+        raise error(TypeError, op, f"expected a tensor, got {type_name(data)}")
     return api.empty(0) if data is None else data
 
 

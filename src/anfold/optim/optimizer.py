@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from anfold._core.functions import api
 from anfold._core.support.errors import error
+from anfold._core.support.foreign import type_name
 from anfold._core.tensor.handle import Tensor
 
 __all__ = ["Optimizer", "ParamsT", "required"]
@@ -127,7 +128,7 @@ def _read_members(name: str, params: Any) -> dict[str, list[Any]]:
     names = [entry[0] for entry in given if isinstance(entry, tuple)]
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
-            raise error(TypeError, name, f"can only optimize tensors, got {type(tensor).__name__}")
+            raise error(TypeError, name, f"can only optimize tensors, got {type_name(tensor)}")
         if not (tensor.is_leaf or tensor.retains_grad):
             raise error(ValueError, name, "can't optimize a non-leaf tensor")
     if names and len(names) != len(tensors):

@@ -8,6 +8,7 @@ from typing import Any, Self, cast
 
 from anfold._core.differentiation.tape import Edge, Hook, Leaf, TapeNode, Tracked
 from anfold._core.support.errors import error
+from anfold._core.support.foreign import type_name
 from anfold._core.tensor.backward import Tensors, backward, tensor_of
 from anfold._core.tensor.handle import Tensor
 
@@ -71,7 +72,7 @@ class GradientMethods:
     def grad(self: Any, gradient: Tensor | None) -> None:
         if gradient is not None:
             if not isinstance(gradient, Tensor):
-                raise error(TypeError, "grad", f"expected a tensor or None, got {type(gradient).__name__}")
+                raise error(TypeError, "grad", f"expected a tensor or None, got {type_name(gradient)}")
             if gradient._type != self._type:
                 raise error(RuntimeError, "grad", f"cannot give {self._type} a gradient of {gradient._type}")
             if gradient._device is not self._device:
@@ -102,7 +103,7 @@ class GradientMethods:
     @data.setter
     def data(self: Any, source: Tensor) -> None:
         if not isinstance(source, Tensor):
-            raise error(TypeError, "data", f"expected a tensor, got {type(source).__name__}")
+            raise error(TypeError, "data", f"expected a tensor, got {type_name(source)}")
         edge, retyped = self._grad_edge(), source._type != self._type
         if edge is not None and not source._dtype.is_floating_point:
             raise error(RuntimeError, "data", f"a tensor that requires grad cannot hold {source._dtype.name}")
@@ -160,7 +161,7 @@ class GradientMethods:
             if result is None:
                 return given._tracked()
             if not isinstance(result, Tensor):
-                raise error(TypeError, "hook", f"must return a tensor or None, got {type(result).__name__}")
+                raise error(TypeError, "hook", f"must return a tensor or None, got {type_name(result)}")
             if result._type != gradient.type:
                 raise error(RuntimeError, "hook", f"changed the gradient from {gradient.type} to {result._type}")
             return result._tracked()

@@ -547,6 +547,13 @@ class Methods(Functions, GradientMethods):
     __reduce__ = copying.reduce
 
     __array_priority__ = 1000  # so that NumPy leaves `array * tensor` to the tensor
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """PyTorch calls this when one of its functions gets our tensor. It would say "must be Tensor, not Tensor"."""
+        message = "this is PyTorch's function, and an argument is Anfold's Tensor, not PyTorch's"
+        raise error(TypeError, getattr(func, "__name__", "torch"), f"{message}. Convert it with torch.from_dlpack")
+
     __dlpack__ = dlpack.to_dlpack
 
     def __dlpack_device__(self: Tensor) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from anfold._core.functions.creation import tensor
 from anfold._core.ops.primitives.elementwise import Elementwise
+from anfold._core.support.errors import error
+from anfold._core.support.foreign import is_from_pytorch, type_name
 from anfold._core.tensor.handle import Tensor, apply
 from anfold._core.tensor.promotion import FULL_FLOATS, constant
 
@@ -23,13 +26,15 @@ def forward(function: Callable[[Any, Any], Tensor]) -> Operator:
     def operator(self: Tensor, other: Any) -> Any:
         if isinstance(other, OPERANDS):
             return function(self, other)
+        if is_from_pytorch(other, "Tensor"):  # Python would say "'Tensor' and 'Tensor'", or for == just False
+            raise error(TypeError, function.__name__, f"the other operand is {type_name(other)}")
         return function(self, tensor(other)) if isinstance(other, np.ndarray) else NotImplemented
 
     return operator
 
 
 def reflected(function: Callable[[Any, Any], Tensor]) -> Operator:
-    return forward(lambda self, other: function(other, self))
+    return forward(functools.wraps(function)(lambda self, other: function(other, self)))
 
 
 def direct(op: Elementwise, function: Callable[[Any, Any], Tensor]) -> Operator:

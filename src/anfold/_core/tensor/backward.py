@@ -13,6 +13,7 @@ from anfold._core.ir.types import TensorType
 from anfold._core.ops.primitives.arithmetic import Add
 from anfold._core.runtime.device import CPU, Device
 from anfold._core.support.errors import error
+from anfold._core.support.foreign import type_name
 from anfold._core.tensor.handle import Tensor, apply, apply_in_place
 from anfold._core.tensor.storage import writing
 
@@ -137,13 +138,13 @@ def _accumulate(tensor: Tensor, found: Tracked, create_graph: bool) -> None:
 
 def _tensors(op: str, name: str, given: Tensors) -> list[Tensor]:
     if isinstance(given, Mapping) or not isinstance(given, Tensor | Iterable):
-        raise error(TypeError, op, f"{name} must be a tensor or a sequence of tensors, got {type(given).__name__}")
+        raise error(TypeError, op, f"{name} must be a tensor or a sequence of tensors, got {type_name(given)}")
     tensors = [given] if isinstance(given, Tensor) else list(given)
     if not tensors:
         raise error(RuntimeError, op, f"{name} cannot be empty")
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
-            raise error(TypeError, op, f"{name} must be tensors, got {type(tensor).__name__}")
+            raise error(TypeError, op, f"{name} must be tensors, got {type_name(tensor)}")
     return tensors
 
 
@@ -172,7 +173,7 @@ def _seed(op: str, output: Tensor, seed: object) -> Tracked:
             raise error(RuntimeError, op, f"{message}. Reduce the output, or pass its gradient")
         return _full(output._type, 1, output._device)
     if not isinstance(seed, Tensor):
-        raise error(TypeError, op, f"a gradient must be a tensor or None, got {type(seed).__name__}")
+        raise error(TypeError, op, f"a gradient must be a tensor or None, got {type_name(seed)}")
     if seed._shape != output._shape:
         raise error(
             RuntimeError, op, f"got a gradient of shape {list(seed._shape)} for an output of {list(output._shape)}"

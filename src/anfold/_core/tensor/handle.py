@@ -59,7 +59,8 @@ class Tensor(Methods):
     _cut_off: bool = False  # a view, taken under `no_grad`, of a tensor whose history it therefore does not follow
 
     def __init_subclass__(cls) -> None:
-        if hasattr(cls, "__torch_function__") or hasattr(cls, "__torch_dispatch__"):
+        owner = next((base for base in cls.__mro__ if "__torch_function__" in vars(base)), Tensor)
+        if not issubclass(Tensor, owner) or hasattr(cls, "__torch_dispatch__"):
             raise error(NotImplementedError, cls.__name__, "cannot define __torch_function__ or __torch_dispatch__")
 
     @classmethod

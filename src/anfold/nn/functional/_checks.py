@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from anfold._core.ir.dtypes import widened
 from anfold._core.ir.layout import Ints
 from anfold._core.support.errors import error
+from anfold._core.support.foreign import type_name
 from anfold._core.tensor.arguments import BadValueError
 from anfold._core.tensor.building import reshaped
 from anfold._core.tensor.dispatch import F, public
@@ -26,7 +27,7 @@ def composed(function: F) -> F:
 def check_tensors(op: str, *tensors: object) -> None:
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
-            raise error(TypeError, op, f"expected a tensor, got {type(tensor).__name__}")
+            raise error(TypeError, op, f"expected a tensor, got {type_name(tensor)}")
 
 
 def check_floats(op: str, first: Tensor, *others: Tensor | None) -> None:

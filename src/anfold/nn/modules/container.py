@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, Self
 
 from anfold._core.support.errors import error
+from anfold._core.support.foreign import is_from_pytorch, type_name
 from anfold._core.tensor.handle import Tensor
 from anfold.nn.modules.module import Module
 from anfold.nn.parameter import Parameter
@@ -29,7 +30,8 @@ class _OfModules(Module):
     def _accept(self, value: Any) -> Any:
         """`value` as an entry."""
         if value is not None and not isinstance(value, Module):
-            raise error(TypeError, self._get_name(), f"{type(value).__name__} is not a Module subclass")
+            whose = f": it is {type_name(value)}" if is_from_pytorch(value) else ""
+            raise error(TypeError, self._get_name(), f"{type(value).__name__} is not a Module subclass{whose}")
         return value
 
     def _entries(self) -> list[Any]:

@@ -17,6 +17,7 @@ from anfold._core.ops.primitives.collectives import (
     BroadcastTogether,
 )
 from anfold._core.support.errors import error
+from anfold._core.support.foreign import type_name
 from anfold._core.tensor.backward import backward_observers
 from anfold._core.tensor.devices import DeviceLike
 from anfold._core.tensor.handle import Tensor, apply, apply_all
@@ -61,7 +62,7 @@ class DistributedDataParallel(Module):
             if value:
                 raise error(NotImplementedError, NAME, f"{name}={value!r} is not supported")
         if not isinstance(module, Module):
-            raise error(TypeError, NAME, f"expected a module, got {type(module).__name__}")
+            raise error(TypeError, NAME, f"expected a module, got {type_name(module)}")
         if not any(parameter.requires_grad for parameter in module.parameters()):
             raise error(RuntimeError, NAME, "is not needed, since no parameter of the module requires a gradient")
         if bucket_cap_mb is not None and not bucket_cap_mb >= 0:
