@@ -127,7 +127,9 @@ def test_second_derivatives_in_one_compiled_step():
         scores = [make(fw, code, leaves).log_prob(value) for code, value in zip(codes, values)]
         return [x.detach() for x in with_derivatives(fw, scores, leaves, orders=2)]
 
-    ours = anfold.jit(lambda *given: step(anfold, *given))(parameters(anfold), list(map(anfold.tensor, values)))
+    compiled = anfold.jit(lambda *given: step(anfold, *given))
+    ours = compiled(parameters(anfold), list(map(anfold.tensor, values)))
+    assert not anfold.explain(compiled).reads
     assert_alike(ours, step(torch, parameters(torch), list(map(torch.tensor, values))), 1e-6)
 
 

@@ -106,9 +106,10 @@ def test_eager_and_compiled_draws_are_equal_and_follow_the_seed():
         return *numbers, shares.detach(), *anfold.autograd.grad(shares.square().sum(), a)
 
     a, runs = anfold.tensor([0.5, 2, 7], requires_grad=True), []
-    for function in (draws, anfold.jit(draws)):
+    for function in (draws, compiled_draws := anfold.jit(draws)):
         anfold.manual_seed(1)
         runs.append([function(a), function(a)])
+    assert not anfold.explain(compiled_draws).reads
     for eager, compiled in zip(*runs):
         assert all(anfold.equal(x, y) for x, y in zip(eager[:4], compiled))
         assert anfold.allclose(eager[4], compiled[4], atol=1e-6)

@@ -70,6 +70,7 @@ def test_a_compiled_step_with_each_family():
     step = anfold.jit(lambda *operands: derivatives(anfold, code, operands))
     for _ in range(2):
         assert_alike(step(*ours), derivatives(torch, code, theirs))
+    assert not anfold.explain(step).reads
 
 
 def both(code, *arrays):
