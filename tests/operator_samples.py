@@ -38,7 +38,7 @@ UP_TO_SIGN = ("linalg.eigh", "linalg.qr", "linalg.svd", "qr", "svd")  # each vec
 
 
 class Verdict(NamedTuple):
-    word: str  # right, eager only, refuses, wrong or untried
+    word: str  # right, eager only (right, but with a read under jit), refuses, wrong or untried
     detail: str = ""
 
 
@@ -46,6 +46,7 @@ class Outcome(NamedTuple):
     arrays: list  # the results, then the gradients of the operands
     dtypes: list
     views: list  # whether each result shares the elements of the first operand
+    reads: list  # of values, under jit
 
 
 def lookup(framework, name):
@@ -110,7 +111,9 @@ def run(framework, op, sample, jit=False):
             return [each.abs() for each in returned]
         return list(returned) if isinstance(returned, tuple | list) else [returned]
 
-    returned = (anfold.jit(call) if jit else call)(*operands)
+    wrapped = anfold.jit(call) if jit else call
+    returned = wrapped(*operands)
+    reads = anfold.explain(wrapped).reads if jit else []
     results = [each if framework.is_tensor(each) else framework.tensor(each) for each in returned if each is not None]
     arrays = [as_array(result) for result in results]
     views = [result.numel() > 0 and shares_elements(result, operands[0]) for result in results if operands]
@@ -121,7 +124,7 @@ def run(framework, op, sample, jit=False):
     for operand in operands:
         if operand.requires_grad:
             arrays.append(np.zeros(tuple(operand.shape)) if operand.grad is None else as_array(operand.grad))
-    return Outcome(arrays, [dtype_name(result.dtype) for result in results], views)
+    return Outcome(arrays, [dtype_name(result.dtype) for result in results], views, reads)
 
 
 def difference(got, want, tolerance):
@@ -148,10 +151,11 @@ def judge_sample(op, sample, tolerance, jit, device):
         try:
             got = run(anfold_on(device), op, sample, jit=mode == "jit")
         except Exception as failure:
-            word = "eager only" if mode == "jit" and "while jit traces" in str(failure) else "refuses"
-            return Verdict(word, f"{mode}: {type(failure).__name__}: {str(failure).partition(chr(10))[0]}")
+            return Verdict("refuses", f"{mode}: {type(failure).__name__}: {str(failure).partition(chr(10))[0]}")
         if found := difference(got, want, tolerance):
             return Verdict("wrong", f"{mode}: {found}")
+    if got.reads:
+        return Verdict("eager only", f"jit: {got.reads[0]}")
     return Verdict("right" if want.arrays else "untried")
 
 
@@ -180,13 +184,13 @@ def page(verdicts):
         "`jit`, and compared results, dtypes, shapes, first gradients and aliasing with PyTorch's, "
         "to an absolute and relative tolerance "
         f"of {TOLERANCE[torch.float32]}. **{counts['right'] + counts['eager only']} operators are right on every "
-        f"sample, {counts['right']} of them under `jit` too, and {counts['wrong']} give a wrong answer.** A name with "
+        f"sample, {counts['right']} of them with no read, and {counts['wrong']} give a wrong answer.** A name with "
         "a suffix, such as `max.binary`, is one way to call an operator and counts as one. Random operators, "
         "attention, and operators only for integers have tests of their own and are not listed."
     )
     sections = {
         "right": "Right on every sample, eagerly and under jit",
-        "eager only": "Right on every sample, but some need a tensor's value, which is an error under jit",
+        "eager only": "Right on every sample, but some need a tensor's value, which is a read under jit",
         "refuses": "Right on some samples, and an error on the others",
         "wrong": "Wrong on a sample",
     }

@@ -104,13 +104,13 @@ def test_a_wrong_backward(jit, backward, message):
         jit(lambda x: apply(x, 2))(leaf(1.0, 2.0)).sum().backward()
 
 
-def test_a_write_in_a_backward_that_runs_outside_is_refused():
+def test_a_write_in_a_backward_that_runs_outside():
     total = af.zeros(1, dtype=af.float64)
     apply = function_of(lambda ctx, x: x + 0, lambda ctx, g: total.add_(g) * 1)
     af.jit(lambda x: apply(x).backward())(leaf(1.0))
     assert total.item() == 1
-    with pytest.raises(RuntimeError, match="write to a tensor by a hook, custom backward"):
-        af.jit(lambda x: apply(x))(leaf(1.0))
+    af.jit(lambda x: apply(x) * 2)(leaf(1.0)).backward()
+    assert total.item() == 3
 
 
 def test_once_differentiable():

@@ -71,6 +71,43 @@ def without_passes(*names):
 
 
 @check
+def ranks_take_other_paths_and_read_at_other_places(jit, rank, size):
+    model = DistributedDataParallel(nn.Linear(2, 1, bias=False))
+
+    @jit
+    def step(x, turn):
+        total = x * 2 if rank == turn else x + x
+        if rank == turn:
+            total.tolist()
+        dist.all_reduce(total)
+        if rank != turn:
+            total.tolist()
+        model.zero_grad()
+        loss = model(total * (rank + 1)).sum()
+        if rank == turn:
+            loss.item()
+        loss.backward()
+
+    for turn in range(3):
+        (step if rank or turn != 1 else getattr(step, "__wrapped__", step))(anfold.ones(2), turn)
+        assert_close(model.module.weight.grad, [[size * (size + 1)] * 2])
+
+
+@check
+def a_rank_that_raises_after_a_collective_has_met_the_others(jit, rank, size):
+    @jit
+    def step(x, fail):
+        dist.all_reduce(x)
+        if fail:
+            raise KeyError
+        return x
+
+    with pytest.raises(KeyError) if rank == 0 else contextlib.nullcontext():
+        assert_close(step(anfold.ones(2), rank == 0), [size] * 2)
+    assert_close(step(anfold.full((2,), 2.0), False), [2 * size] * 2)
+
+
+@check
 def reductions(jit, rank, size):
     ops = dist.ReduceOp
     oracles = {ops.SUM: np.sum, ops.AVG: np.mean, ops.PRODUCT: np.prod, ops.MIN: np.min, ops.MAX: np.max}

@@ -65,14 +65,13 @@ def test_bad_arguments_of_collectives(group, jit, call, kind, message):
         jit(call)(anfold.ones(2))
 
 
-def test_groups_are_made_outside_jit_from_distinct_ranks(group):
+def test_groups_are_made_from_distinct_ranks(group):
     with pytest.raises(ValueError, match="already initialised"):
         dist.init_process_group()
     for ranks in ([], [0, 0], [1]):
         with pytest.raises(ValueError, match="new_group: expected distinct ranks from 0 to 0"):
             dist.new_group(ranks)
-    with pytest.raises(RuntimeError, match="outside the jitted function"):
-        anfold.jit(lambda: dist.new_group())()
+    assert dist.get_world_size(anfold.jit(lambda: dist.new_group())()) == 1
 
 
 def test_a_trace_depends_on_the_default_group():

@@ -8,15 +8,12 @@ from unittest import mock
 import numpy as np
 import torch
 from fuzz.generator import make_input, scope_for
-from fuzz.tuning import guard_bytes, replaced, tuned
+from fuzz.interpreting import interpreted
+from fuzz.tuning import guard_bytes, tuned
 from on_device import anfold_on
 
 import anfold
-from anfold._core.backends.reference.backend import REFERENCE
-from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.runtime import memory
-from anfold._core.runtime.backend import Compilation
-from anfold._core.runtime.device import CPU
 from anfold._core.support.settings import settings
 
 CALLS = 4  # the second and the last find their arguments as the call before left them
@@ -26,12 +23,6 @@ NOISY_RUNS = 12  # enough that a tie which rounding may break is broken both way
 
 class Mismatch(AssertionError):
     pass
-
-
-def _interpreted(graph, metas, donated=None, repeated=False):
-    """The reference backend's program in the place of a compiled one. It can work on the CPU's arrays."""
-    request = Compilation(graph, metas, donated or {}, [CPU] * len(graph.outputs), repeated, lambda each: each.graph)
-    return REFERENCE.backend.compile(request)
 
 
 def _backward(fw, outputs):
@@ -161,7 +152,7 @@ def _run_ours(program, device):
     # Memory that is never reused keeps a guard after each of its parts.
     apart = frozenset({"plan_memory"} if len(program.lines) % 4 == 0 else ())
     with tuned(1, program.small_tuning), guard_bytes():
-        with replaced("anfold._core.tracing", compile_graph, _interpreted):
+        with interpreted():
             runs = {"reference": run(program, anfold, anfold.jit)}
         runs["eager"] = run(program, anfold_on(device))
         with mock.patch.multiple(settings, disabled_passes=apart, threads=program.threads):

@@ -71,7 +71,9 @@ def test_resumes_from_its_state():
     assert twin_x.tolist() == x.tolist()
 
 
-def test_step_cannot_be_jitted():
-    _, optimizer, closure = rosenbrock(anfold)
-    with pytest.raises(RuntimeError, match="closure"):
-        anfold.jit(lambda: optimizer.step(closure))()
+def test_a_jitted_step_reads_where_it_must():
+    (x, optimizer, closure), (twin_x, twin, twin_closure) = rosenbrock(anfold), rosenbrock(anfold)
+    optimizer.param_groups[0]["max_iter"] = twin.param_groups[0]["max_iter"] = 3
+    anfold.jit(optimizer.step)(closure)
+    twin.step(twin_closure)
+    assert x.tolist() == pytest.approx(twin_x.tolist(), rel=1e-4)

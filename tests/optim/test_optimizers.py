@@ -175,7 +175,7 @@ def test_a_users_own_optimizer(jit):
     assert_same(run(anfold, jit), run(torch, lambda step: step))
 
 
-def test_a_failed_step_leaves_no_slots(jit):
+def test_a_failed_first_step_leaves_the_optimizer_as_new(jit):
     weights = parameters(anfold)
     optimizer = anfold.optim.Adam(weights)
     before = [w.tolist() for w in weights]
@@ -187,7 +187,10 @@ def test_a_failed_step_leaves_no_slots(jit):
 
     with pytest.raises(IndexError):
         step(anfold.tensor([7]))
-    assert not optimizer.state and [w.tolist() for w in weights] == before
+    assert [w.tolist() for w in weights] == before
+    assert not any(slot.any() for state in optimizer.state.values() for slot in state.values())
+    step(anfold.tensor([0]))
+    assert weights[1][0].item() == pytest.approx(before[1][0] - 1e-3)
 
 
 def test_closure_unused_parameter_and_zeroed_gradients(jit):

@@ -77,7 +77,7 @@ def test_a_compiled_step_needs_less_memory():
             x.sum().backward()
 
         step(af.ones(512, 16))
-        return step._last_program.plan.arena_bytes
+        return af.explain(step).arena_bytes
 
     assert scratch(checkpoint) < 0.6 * scratch(lambda f, x: f(x))
 

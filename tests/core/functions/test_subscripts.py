@@ -1,7 +1,10 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import anfold
+from anfold._core.backends.cpu import program
 
 KEYS = {
     "ints": lambda fw: (1, -1),
@@ -139,3 +142,24 @@ def test_gradients_through_a_write_at_a_0d_index(agree, jit):
         return y.detach(), w.grad
 
     agree(program, jit)
+
+
+@pytest.mark.parametrize("part", [lambda x: x, lambda x: x[1]], ids=["whole", "view"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, i, new: x.index_fill_(0, i, 5),
+        lambda x, i, new: x.index_copy_(0, i, new),
+        lambda x, i, new: x.index_add_(0, i, new),
+        lambda x, i, new: x.scatter_(0, new.long() * 0 + i, new),
+        lambda x, i, new: x.index_put_((i,), new),
+    ],
+)
+def test_an_indexed_write_makes_nothing_as_large_as_the_tensor(part, write):
+    whole = anfold.zeros(20, 30, 40)
+    target, address = part(whole), whole.data_ptr()
+    index, new = anfold.tensor([2]), anfold.full((1, *target.shape[1:]), 5.0)
+    with mock.patch.object(program, "allocate", wraps=program.allocate) as allocate:
+        write(target, index, new)
+    assert max([call.args[0] for call in allocate.call_args_list], default=0) < target.numel()
+    assert whole.data_ptr() == address and whole.sum().item() == target[2].sum().item() == 5 * new.numel()

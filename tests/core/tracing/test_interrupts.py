@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import math
 import signal
 import sys
 
@@ -12,40 +11,28 @@ from robustness.test_threads import run
 import anfold as af
 from anfold import nn
 
-SQRT = math.sqrt
-
-
-class Counting(af.optim.Optimizer):
-    @af.no_grad()
-    def step(self):
-        for parameter in self.param_groups[0]["params"]:
-            self.state[parameter]["steps"] = self.state[parameter].get("steps", 0) + 1
-            parameter.sub_(parameter.grad * math.sqrt(self.param_groups[0]["lr"]))
-
 
 class Training:
     """Each step adds one to each of `counts`, which are kinds of state that a call writes in different ways."""
 
     def __init__(self):
         self.first, self.second = nn.Parameter(af.zeros(())), nn.Parameter(af.zeros(()))
-        self.adam, self.own = af.optim.Adam([self.first]), Counting([self.second], {"lr": 1.0})
-        self.own.state[self.second]["steps"] = 0
-        self.replaced, self.argument = af.zeros(()), af.zeros(())
+        self.adam, self.sgd = af.optim.Adam([self.first]), af.optim.SGD([self.second], 1.0)
+        self.ring, self.argument = af.zeros(2), af.zeros(())
         self.jitted = af.jit(self.step)
 
     def step(self, argument):
-        self.adam.zero_grad(), self.own.zero_grad()
-        af.cond(argument >= 0, lambda: self.first - self.second, lambda: self.first + self.second).backward()
-        self.adam.step(), self.own.step()
-        self.replaced = self.replaced + 1
-        argument.add_(1)
+        self.adam.zero_grad(), self.sgd.zero_grad()
+        (self.first - self.second).backward()
+        self.adam.step(), self.sgd.step()
+        self.ring[1] = argument.add_(1)
 
     def __call__(self):
         self.jitted(self.argument)
 
     def counts(self):
-        tensors = self.second, self.replaced, self.argument, self.adam.state.get(self.first, {}).get("step", 0)
-        return {self.own.state[self.second]["steps"], *[float(af.as_tensor(each).detach()) for each in tensors]}
+        tensors = self.second, self.ring[1], self.argument, self.adam.state.get(self.first, {}).get("step", 0)
+        return {float(af.as_tensor(each).detach()) for each in tensors}
 
 
 def interrupted(function, event):
@@ -87,16 +74,15 @@ def test_a_call_happens_whole_or_not_at_all(default_handler, warm, stride):
         came = interrupted(training, event)
         (after,) = training.counts()
         outcomes.add(after - before)
-        assert af.is_grad_enabled() and gc.isenabled() and sys.getprofile() is None and math.sqrt is SQRT
+        assert af.is_grad_enabled() and gc.isenabled() and not af.compiler.is_compiling()
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        assert type(training.adam.param_groups[0]["lr"]) is float
         if not came:
             break
     training()
     assert outcomes == {0, 1} and training.counts() == {after + 1}
 
 
-def test_a_trace_that_would_never_end_is_stopped():
+def test_a_call_that_would_never_end_is_stopped():
     run("""
         x = anfold.ones(())
         for body in (lambda: None, lambda: x + 1, lambda: x.shape, threading.Event().wait):
@@ -113,7 +99,7 @@ def test_a_trace_that_would_never_end_is_stopped():
     """)
 
 
-def test_a_child_undoes_another_threads_trace():
+def test_a_child_drops_the_writes_of_another_threads_call():
     run("""
         inside, forked = threading.Event(), threading.Event()
         model = anfold.nn.Module()
@@ -121,7 +107,7 @@ def test_a_child_undoes_another_threads_trace():
         optimizer, parent = anfold.optim.SGD(model.parameters(), lr=1.0), os.getpid()
 
         def closure():
-            model.calls = model.calls + 1
+            model.calls += 1
             model.weight.backward()
             if os.getpid() == parent:
                 inside.set(), forked.wait()
@@ -129,7 +115,7 @@ def test_a_child_undoes_another_threads_trace():
         step = anfold.jit(lambda: (optimizer.zero_grad(), optimizer.step(closure)))
 
         def in_the_child():
-            assert type(optimizer.param_groups[0]["lr"]) is float and model.calls.item() == 0
+            assert model.calls.item() == 0
             step(), step()
             assert (model.weight.item(), model.calls.item()) == (-2, 2)
 
@@ -159,4 +145,30 @@ def test_a_child_calls_what_another_thread_was_running():
         for _ in range(10):
             in_child(check)
         done.set()
+    """)
+
+
+def test_workers_that_are_forked_inside_see_what_was_pending():
+    run("""
+        from anfold.utils.data import DataLoader, TensorDataset
+
+        @anfold.jit
+        def total(x):
+            return sum(batch.sum() for batch, in DataLoader(TensorDataset(x.mul_(2) + 1), 2, num_workers=2))
+
+        x = anfold.arange(4.0)
+        assert [total(x).item() for _ in range(2)] == [16, 28]
+    """)
+
+
+def test_a_check_that_fails_at_a_fork_is_not_lost():
+    run("""
+        count = anfold.zeros(2)
+        f = anfold.jit(lambda i: (count.add_(count[i]), in_child(lambda: None), count.add_(1).tolist()))
+        try:
+            f(anfold.tensor([5]))
+        except IndexError:
+            assert count.tolist() == [0, 0]
+        else:
+            raise AssertionError("no error")
     """)

@@ -29,7 +29,7 @@ def assert_same_state(first, second):
 
 
 @pytest.mark.parametrize("zero_first", [True, False])
-def test_a_training_step_is_traced_once_and_equals_eager(zero_first):
+def test_a_training_step_is_one_program_and_equals_eager(zero_first):
     def train(wrap):
         model = small_model()
         optimizer = af.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
@@ -254,7 +254,7 @@ def test_a_jitted_module_acts_as_the_module():
     x = af.randn(2, 3)
     for each in (jitted, copy.deepcopy(jitted), pickle.loads(pickle.dumps(jitted))):
         np.testing.assert_allclose(each(x).tolist(), model(x).tolist(), rtol=1e-4)
-        assert each._last_program is not None
+        assert af.explain(each).kernels
 
 
 def test_methods_and_nesting():
@@ -271,45 +271,110 @@ def test_methods_and_nesting():
     assert [each.scale(T(1.0)).item() for each in (double, triple, double)] == [2, 3, 2]
 
 
-def test_a_failed_call_changes_nothing():
-    table = nn.Embedding(3, 2)
-    optimizer, start = af.optim.Adam(table.parameters()), table.weight.tolist()
-    random_state = af.get_rng_state().tolist()
+def own_forward(model):
+    model.forward = af.jit(model.forward)
+    return model
 
-    @af.jit
-    def step(index, fail=False):
-        optimizer.zero_grad()
-        (table(index) * af.rand(2)).sum().backward()
-        optimizer.step()
-        table.eval()
-        if fail:
-            raise KeyboardInterrupt
 
+def compiled_in_place(model):
+    model.compile()
+    return model
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        af.jit,
+        own_forward,
+        compiled_in_place,
+        lambda model: af.jit(af.compile(model, fullgraph=True)),
+        lambda model: nn.Sequential(af.jit(model)),
+        lambda model: af.jit(nn.Sequential(own_forward(model))),
+    ],
+)
+def test_a_copy_of_a_jitted_module_runs_on_its_own_weights(wrap, duplicate):
+    original, x = wrap(nn.Linear(1, 1, bias=False)), af.ones(1)
+    nn.init.constant_(next(original.parameters()), 2)
+    original(x)
+    twin = duplicate(original)
+    nn.init.constant_(next(twin.parameters()), 3)
+    assert (original(x).item(), twin(x).item()) == (2, 3)
+
+
+def test_a_module_compiles_in_place():
+    model, seen = nn.Tanh(), []
+    model.register_forward_hook(lambda module, inputs, output: seen.append(af.compiler.is_compiling()))
+    model(af.ones(1))
+    assert model.compile(fullgraph=True) is None and model(af.zeros(1)).item() == 0
+    assert seen == [False, True] and len(af.explain(model).kernels) == 1 and not af.compiler.is_compiling()
+
+
+def test_a_failed_call_drops_its_writes_and_keeps_its_assignments():
+    def training():
+        af.manual_seed(0)
+        table, log = nn.Embedding(3, 2), []
+        optimizer = af.optim.SGD(table.parameters(), 0.1, momentum=0.9, dampening=0.5)
+
+        @af.jit
+        def step(index, fail=False):
+            log.extend([index + 1, table(index) * af.rand(2)])
+            log[-1].sum().backward()
+            optimizer.step()
+            if fail:
+                raise KeyboardInterrupt
+
+        return table, log, step
+
+    table, log, step = training()
+    start, random_state = table.weight.tolist(), af.get_rng_state().tolist()
     for kind, arguments in ((KeyboardInterrupt, (T([0]), True)), (IndexError, (T([3]),))):
         with pytest.raises(kind):
             step(*arguments)
-        assert table.weight.tolist() == start and table.weight.grad is None and not optimizer.state
-        assert (
-            table.training and af.get_rng_state().tolist() == random_state and optimizer.param_groups[0]["lr"] == 1e-3
-        )
+        assert table.weight.tolist() == start and table.weight.grad is None
+        assert af.get_rng_state().tolist() == random_state
     step(T([0]))
-    assert table.weight.tolist() != start and not table.training
+    assert (log[0].item(), log[2].item()) == (1, 4) and log[1].tolist() == log[5].tolist()
+    with pytest.raises(IndexError):
+        log[3].tolist()
+    unharmed, _, step = training()
+    step(T([0]))
+    assert table.weight.tolist() == unharmed.weight.tolist()
 
 
-def test_what_cannot_be_compiled_is_refused():
-    with pytest.raises(RuntimeError, match=r"(?s)cond.*test_state\.py"):
-        af.jit(lambda x: x if x.sum() > 0 else -x)(af.ones(2))
-    with pytest.raises(RuntimeError, match="passed as an argument"):
-        af.jit(lambda xs: xs.append(1))([af.ones(1)])
+def test_writes_stand_up_to_the_last_read():
+    count = af.zeros(())
+
+    @af.jit
+    def f():
+        count.add_(1).item()
+        count.add_(10)
+        raise ValueError
+
+    with pytest.raises(ValueError):
+        f()
+    assert count.item() == 1
+
+
+def test_numpy_and_ops_see_each_others_writes_in_order(jit):
+    @jit
+    def f(array, index):
+        x, overlapping = af.from_numpy(array[:2]), af.from_numpy(array[1:])
+        row, before = x[index], x * 1
+        array += 10
+        seen = row * 1
+        x.mul_(2)
+        return before.tolist(), seen.item(), array.tolist(), (overlapping + 0).tolist()
+
+    for _ in range(2):
+        assert f(np.arange(3, dtype=np.float32), T(1)) == ([0, 1], 11, [20, 22, 12], [22, 12])
+
+
+def test_bad_arguments_are_refused():
     with pytest.raises(TypeError, match="function or a module"):
         af.jit(3)
     with pytest.raises(NotImplementedError, match="backend"):
         af.compile(abs, backend="tvm")
-    escaped = []
-    af.jit(lambda x: escaped.append(x + 1))(af.ones(1))
-    for use in (lambda: escaped[0] + 1, af.jit(lambda: escaped[0] + 1), lambda: af.jit(abs)(escaped[0])):
-        with pytest.raises(RuntimeError, match="escaped"):
-            use()
 
 
 def test_a_dataclass_whose_tensors_are_nested():

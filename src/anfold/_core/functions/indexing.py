@@ -31,6 +31,7 @@ from anfold._core.tensor.building import at_least_1d, beside, flattened, fresh, 
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor, apply, apply_in_place
 from anfold._core.tensor.promotion import Operand, constant, convert, element, evaluate
+from anfold._core.tensor.storage import writing
 
 __all__ = [
     "gather", "index_add", "index_copy", "index_fill", "index_reduce", "index_select", "masked_scatter", "scatter",
@@ -179,10 +180,11 @@ def _scatterers(
 
 
 def scatter_into(x: Tensor, scattering: Scattering, op: str) -> Tensor:
-    if not scattering.is_one_op(x):
+    with writing:
+        if scattering.is_one_op(x):
+            apply_in_place(scattering.op(), op, 1, x, scattering.updates, scattering.places)
+            return x
         return x._assign(scattering.applied_to(x), op)
-    apply_in_place(scattering.op(), op, 1, x, scattering.updates, scattering.places)
-    return x
 
 
 def _elements(x: Tensor, dim: int, index: Tensor, source: Operand, op: str) -> Scattering:
@@ -291,6 +293,17 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor
     return input.masked_fill(
         reshaped(marked, input._shape[axis : axis + 1] + (1,) * len(input._shape[axis + 1 :])), value
     )
+
+
+@public
+def index_fill_(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    """`index_fill` in place: set the slices along `dim` at the positions in the vector `index` to `value`."""
+    if isinstance(value, Tensor) and value._grad_edge() is not None:  # a repeated index must count once in its gradient
+        with writing:
+            return input._assign(index_fill(input, dim, index, value), "index_fill_")
+    axis, places, shape = _slice_places(input, dim, index, "index_fill_", wrap=True)
+    updates = stretched(beside(element(value, input._dtype), input), shape)
+    return scatter_into(input, Scattering(axis, False, updates, places), "index_fill_")
 
 
 @public

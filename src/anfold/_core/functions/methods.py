@@ -146,7 +146,8 @@ class Functions:
     index_add_ = indexing.index_add_
     index_copy = indexing.index_copy
     index_copy_ = indexing.index_copy_
-    index_fill, index_fill_ = with_in_place(indexing.index_fill)
+    index_fill = indexing.index_fill
+    index_fill_ = indexing.index_fill_
     index_reduce = indexing.index_reduce
     index_reduce_ = indexing.index_reduce_
     index_select = indexing.index_select

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Protocol, TypeAlias, cast
 
 from anfold._core.differentiation.engine import backpropagate
-from anfold._core.differentiation.mode import grad_mode
+from anfold._core.differentiation.mode import grad_mode, mode
 from anfold._core.differentiation.tape import Edge, Leaf, Tracked, eager
 from anfold._core.ir.types import TensorType
 from anfold._core.ops.primitives.arithmetic import Add
@@ -100,11 +101,20 @@ def _retainers(edges: Iterable[Edge], leaves: bool = True) -> list[tuple[Tensor 
     return [(owner(), edge) for edge in edges for index, owner in edge[0].retained if index == edge[1]]
 
 
-def _fill(owners: Iterable[tuple[Tensor | None, Edge]], found: dict[Edge, Tracked], create_graph: bool) -> None:
+def _fill(owners: Sequence[tuple[Tensor | None, Edge]], found: dict[Edge, Tracked], create_graph: bool) -> None:
+    if mode.trace is not None:  # a first gradient is a write like a later one, so a failure drops it too
+        first = [weakref.ref(owner) for owner, _ in owners if owner is not None and owner._grad is None]
+        mode.trace.on_failure(functools.partial(_drop_gradients, first))
     with grad_mode(create_graph), writing:
         for owner, edge in owners:
             if owner is not None and owner._edge is not None and edge in found:
                 _accumulate(owner, found.pop(edge), create_graph)
+
+
+def _drop_gradients(owners: Iterable[weakref.ref[Tensor]]) -> None:
+    for reference in owners:
+        if (owner := reference()) is not None:
+            owner._grad = None
 
 
 def tensor_of(term: Tracked) -> Tensor:

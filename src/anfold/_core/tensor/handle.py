@@ -48,11 +48,7 @@ class Tensor(Methods):
     _layout: Layout | None = None  # PyTorch's strides, which only decide what aliases; None if row-major from zero
     _base: Tensor | None = None  # for a view, the tensor whose history it follows
     _base_edge: Edge | None = None  # that history when `_edge` was derived from it
-    _cached: tuple[int, Any, Any] = (
-        -1,
-        None,
-        None,
-    )  # a version of the storage, and how to find this view's value in it
+    _cached: tuple[int, Any, Any] = (-1, None, None)  # a version of the storage, and where this view's value is then
     _grad: Tensor | None = None
     _former_leaf: Edge | None = None  # its history before it stopped requiring grad, with the hooks on it
     _foreign: Any = None  # a weak reference to the PyTorch tensor that it stands for in a jitted call
@@ -115,12 +111,13 @@ class Tensor(Methods):
             return whole
         seen, where, what = self._cached
         if seen == version:
-            if where is None:
-                return what  # type: ignore[no-any-return]
             if where is whole.meta and type(whole) is Array:
                 return Array(whole.buffer, whole.offset + what[0], what[1])
-            if (trace := mode.trace) is not None and where is trace.piece.identity:
-                return trace.piece.results[what]  # type: ignore[no-any-return]
+            if not whole.buffer.pins:  # or NumPy may have written since the copy was made
+                if where is None:
+                    return what  # type: ignore[no-any-return]
+                if (trace := mode.trace) is not None and (piece := trace.piece).identity is where and piece.open:
+                    return piece.results[what]  # type: ignore[no-any-return]
         steps = steps_between(None, self._view)
         if mode.trace is not None and type(whole) is Array and all(step.place is None for step in steps):
             with untraced():  # as if the last value had been remembered, so that both give the same program
@@ -293,8 +290,27 @@ def apply_in_place(op: Op, name: str, written: int, *operands: Tensor, sizes: Sh
                 for storage in storages:
                     storage.version += 1
                 return
+        elif trace is None and written == 1 and _overwrite_view(op, name, operands, sizes):
+            return
         for target, tensor in zip(targets, apply_all(op, *operands, sizes=sizes)):
             target._assign(tensor, name)
+
+
+def _overwrite_view(op: Op, name: str, operands: Sequence[Tensor], sizes: Shape) -> bool:
+    """Run `op` in the memory of its first operand, if that is a view without gaps and no gradient follows the write."""
+    target, storage = operands[0], operands[0]._storage
+    if (mode.grad and any(map(Tensor._grad_edge, operands))) or has_windows(target._view):
+        return False
+    target._check_writable(name)
+    others = [operand._read() for operand in operands[1:]]
+    if not _may_overwrite(storage):
+        return False
+    part = target._read()
+    if part.buffer is not storage.value.buffer or not part.meta.dense:
+        return False
+    run(op, [part, *others], sizes, (0,))
+    storage.version += 1
+    return True
 
 
 def _is_whole(tensor: Tensor) -> bool:

@@ -137,17 +137,17 @@ def _look(base: Tracked, step: Step) -> Tracked:
 
 def look_through(base: Tracked, steps: Sequence[Step]) -> Tracked:
     for step in steps:
-        if (
-            type(step.op) is Slice
-            and step.place is None
-            and type(base.value) is Array
-            and not (base.edge and mode.grad)
-        ):
-            # Even under `jit` this is done at once: it costs no kernel, and the program then holds no position.
-            base = Tracked(apply_now(step.op, [base.value], step.sizes, None)[0][0])
-        else:
-            for part in _with_moving_starts(step, base.shape):
-                base = _look(base, part)
+        # A slice of a real value is taken at once, even under `jit`: it costs no kernel, and the program that reads it
+        # is the same for every start. Only its gradient needs the op to be recorded.
+        at_once = type(step.op) is Slice and step.place is None and type(base.value) is Array
+        seen = apply_now(step.op, [base.value], step.sizes, None)[0][0] if at_once else None
+        if seen is not None and not (base.edge and mode.grad):
+            base = Tracked(seen)
+            continue
+        for part in _with_moving_starts(step, base.shape):
+            base = _look(base, part)
+        if seen is not None:
+            base = Tracked(seen, base.edge)
     return base
 
 

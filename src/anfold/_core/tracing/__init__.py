@@ -1,1 +1,1 @@
-"""`jit`: trace a function, guard what the trace depends on, run it and write state back."""
+"""`jit`: record a function's ops, match them with earlier calls', and run them as programs."""

@@ -28,7 +28,7 @@ __all__ = [
 
 
 def stats() -> dict[str, int]:
-    """Counts for this process: traces, kernels compiled and loaded, and the use of the backward cache."""
+    """Counts for this process: jitted calls that built a graph (`traces`), kernels, and use of the backward cache."""
     return dataclasses.asdict(counters) | {"bprop_entries": backward_cache.entries()}
 
 

@@ -10,6 +10,7 @@ from anfold._core.ir.printer import format_graph
 from anfold._core.passes.graph.expand import expand
 from anfold._core.runtime.backend import Program
 from anfold._core.support.errors import error
+from anfold._core.tracing.paths import PathNode, Paths
 
 LINES_SHOWN = 12
 
@@ -24,6 +25,23 @@ class CheckedStretches(dict[Hashable, Stretch]):
         known = self._remembered.setdefault(key, fresh)
         _compare(*[f"{format_graph(each.graph)}\n{each.exits} {each.reached}" for each in (known, fresh)])
         return known
+
+
+def replayed(paths: Paths, fresh: PathNode) -> PathNode:
+    """Where replay would have ended for the ops that lead to `fresh`. Each match on the way must say the same."""
+    node = paths.root()
+    for each in fresh.path():
+        known = node.children.get(each.key)
+        node = known or paths.add(PathNode(node, each.key, each.metas, each.template, each.source))
+        _compare(_facts(node), _facts(each))
+    return node
+
+
+def _facts(node: PathNode) -> str:
+    """All that a match hands out."""
+    operands = list(node.key[3:]) if type(node.key) is tuple else []
+    results = [f"{meta.type} on {meta.device}" for meta in node.metas]
+    return f"{node}: from {operands} to {results}, saving {node.template and list(node.template.places)}"
 
 
 def check_graph(fresh: Graph, program: Program, printed: dict[Program, str]) -> None:

@@ -19,7 +19,8 @@ def explain(jitted: object) -> CallReport:
 
     As a string it also says what was not fused, and why graphs had to be built again.
     """
-    function = getattr(jitted, "_jitted", None) or getattr(jitted, "__func__", jitted)
+    function = getattr(jitted, "_jitted", None) or getattr(jitted, "_compiled", None)
+    function = function or getattr(jitted, "__func__", jitted)
     if not isinstance(function, Jitted):
         raise error(TypeError, "explain", f"expected the result of anfold.jit, got {type(jitted).__name__}")
     if function._last is None:

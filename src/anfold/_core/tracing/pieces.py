@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anfold._core.differentiation.mode import Pending, untraced
-from anfold._core.differentiation.tape import Tracked, eager
+from anfold._core.differentiation.tape import SPARE_BYTES, Tracked, compacted, eager
 from anfold._core.ir.graph import Graph, Node, inline
 from anfold._core.ops.primitives.control import Host
 from anfold._core.passes.graph.expand import expand
@@ -44,6 +45,7 @@ class Piece:
     def __init__(self, recording: Recording, root: PathNode) -> None:
         self.recording: Recording | None = recording  # None once it has been dropped
         self.identity = object()  # to be recognised by, without being kept alive
+        self.open = True  # until its outputs are chosen; from then on no result may gain a holder
         self.node = root
         self.inputs: list[Array] = []
         self.numbers: dict[Array, int] = {}  # of the inputs
@@ -54,7 +56,7 @@ class Piece:
 
     def ending(self) -> Ending:
         """Decide what the program must give, and make sure that nothing else can read the arrays that it overwrites."""
-        inputs, donated = self.inputs, {}
+        inputs, donated, self.open = self.inputs, {}, False
         self.numbers.clear()
         for storage, (holder, place) in self.written.items():
             if (holder.value.meta.dense or holder.value.buffer.lent) and place not in donated:
@@ -94,6 +96,8 @@ class Piece:
         for storage, array in zip(self._donated, arrays):
             storage.value = array
         self.written, self.undo, self._donated, self.results, self.inputs = {}, [], [], [], []
+        if parts := [v for v in map(results.__getitem__, ending.alive) if v.buffer.nbytes > v.meta.nbytes]:
+            _free_wholes(parts)
 
     def drop_writes(self) -> None:
         written, self.written, self._donated = self.written, {}, []
@@ -106,7 +110,7 @@ class Piece:
     def drop(self) -> None:
         """Give up the program. A value that something still holds is computed if it is ever used."""
         self.drop_writes()
-        self.recording, self.results, self.numbers = None, [], {}
+        self.recording, self.results, self.numbers, self.open = None, [], {}, False
 
     def communicates(self) -> bool:
         return bool(self.results) and _communicates(graph_of(self.node, ()))
@@ -129,6 +133,17 @@ class Piece:
             (result,) = inline(graph, eager, [Tracked(array) for array in self.inputs])
         array = result.placed(value.meta.device).value  # type: ignore[attr-defined]
         value.buffer, value.offset, value.meta, value.__class__ = array.buffer, array.offset, array.meta, Array
+
+
+def _free_wholes(parts: Sequence[Array]) -> None:
+    """Copy results that would keep a much larger buffer alive. Those that fill most of one together stay in it."""
+    used: collections.Counter[object] = collections.Counter()
+    for part in parts:
+        used[part.buffer] += part.meta.nbytes
+    for part in parts:
+        if part.buffer.nbytes > 2 * used[part.buffer] + SPARE_BYTES:
+            copy = compacted(part)
+            part.buffer, part.offset, part.meta = copy.buffer, copy.offset, copy.meta
 
 
 def _ancestors(graph: Graph) -> Sequence[Node]:

@@ -163,7 +163,7 @@ class profile:
 
 @contextlib.contextmanager
 def record_function(name: str) -> Iterator[None]:
-    """Label a stretch of Python in the profile. Inside a jitted function, that stretch runs only while tracing."""
+    """Label a stretch of Python in the profile. Inside a jitted function, its ops run later, outside the label."""
     start = time.perf_counter_ns()
     try:
         yield

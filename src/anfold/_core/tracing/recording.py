@@ -6,12 +6,11 @@ import contextlib
 import functools
 import os
 import threading
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from anfold._core.compiler.pipeline import compile_graph
-from anfold._core.differentiation.mode import Pending, mode, run_pending, value_of
+from anfold._core.differentiation.mode import Pending, mode, value_of
 from anfold._core.differentiation.tape import Edge, Entry, JittedCall, apply_now, frozen, now, template_for
 from anfold._core.ir.extents import Shape, known
 from anfold._core.ir.graph import inferred
@@ -25,19 +24,17 @@ from anfold._core.support.errors import Source, error, user_line
 from anfold._core.support.interrupts import InterruptsHeld
 from anfold._core.support.settings import MAX_TRACED_OPS, settings
 from anfold._core.tensor.storage import Storage
-from anfold._core.tracing.checking import CheckedStretches, check_graph
+from anfold._core.tracing.checking import CheckedStretches, check_graph, replayed
 from anfold._core.tracing.paths import PathNode, Paths, graph_of
 from anfold._core.tracing.pieces import Ending, Piece
 
 T = TypeVar("T")
 
-MOST_COPIED_BYTES = (
-    16 << 20
-)  # of shared memory, which Python may change before the program runs; an op on more runs early
+MOST_COPIED_BYTES = 16 << 20  # of shared memory, which Python may change at any time; an op on more runs early
 COND = "cond"  # the one reason for a read that `fullgraph` allows
 
 _new = object.__new__
-_running: weakref.WeakSet[Recording] = weakref.WeakSet()
+_running: set[Recording] = set()  # not a weak set, whose callback would swallow a Ctrl-C
 
 
 class Read(NamedTuple):
@@ -58,17 +55,17 @@ class Recording:
     """Only its own thread records. Another may make it run what is pending, which is what the lock is for."""
 
     def __init__(self, paths: Paths, check: bool = False, fullgraph: bool = False) -> None:
-        self.piece = Piece(self, paths.root())
         self.stretches = CheckedStretches(paths.stretches) if check else paths.stretches
         self.programs: list[Program] = []  # that have run
         self.reads: list[Read] = []
         self.built = self.novel = False  # whether it has built a graph, and one that is new in more than its sizes
         self._paths, self._check, self._fullgraph = paths, check, fullgraph
+        self.piece = self._new_piece()
         self.again = again = functools.partial(Recording, paths, check)  # for a backward that comes after the call
         self._call = JittedCall(now(), lambda walk: again().call(walk))
         self._lock, self._thread = threading.RLock(), threading.get_ident()
         self._slices, self._explained = 0, not paths.programs
-        self._failure: BaseException | None = None  # of a piece that another thread ran
+        self._failure: BaseException | None = None  # of a piece that a fork or another thread ran
 
     def call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         try:
@@ -85,6 +82,11 @@ class Recording:
             raise
         finally:
             mode.trace = self.piece.recording = None
+            _running.discard(self)
+
+    def _new_piece(self) -> Piece:
+        """A call that is checked starts from a root of its own, so it matches nothing and learns every op afresh."""
+        return Piece(self, PathNode(None, None) if self._check else self._paths.root())
 
     # Recording
 
@@ -146,7 +148,7 @@ class Recording:
             earlier = next(reversed(node.parent.children.values()))
             same = str(node) == str(earlier)
             self._explain(f"{node} has other operands" if same else f"{node} came in the place of {earlier}")
-        return self._paths.add(node)
+        return node if self._check else self._paths.add(node)
 
     def _explain(self, reason: str) -> None:
         """Note why this call builds a graph. Only its first departure from the earlier calls tells."""
@@ -200,19 +202,22 @@ class Recording:
         with self._lock:
             if not self.piece.results or piece not in (None, self.piece) or self.piece.recording is None:
                 return
+            if self._failure is not None:  # no write after a failure may stand
+                self.piece.drop_writes()
             if reason is not None:
                 self.note_read(reason)
             try:
                 self._run_piece()
             except BaseException as failure:
-                self._failure = None if threading.get_ident() == self._thread else failure
+                self._failure = self._failure if threading.get_ident() == self._thread else failure
                 raise
             finally:
-                self.piece = Piece(self, self._paths.root())
+                self.piece = self._new_piece()
 
     def _run_piece(self) -> None:
         piece = self.piece
         if not piece.results:
+            piece.inputs, piece.numbers = [], {}
             return
         try:
             ending = piece.ending()
@@ -225,7 +230,8 @@ class Recording:
             raise
 
     def _program_for(self, piece: Piece, ending: Ending) -> Program:
-        node, key = piece.node, (ending, settings.snapshot())
+        node = replayed(self._paths, piece.node) if self._check else piece.node
+        key = (ending, settings.snapshot())
         program = node.programs and node.programs.get(key)
         if not program:
             if not self._explained:
@@ -237,7 +243,7 @@ class Recording:
             node.programs = {**(node.programs or {}), key: program}
             self._paths.programs += 1
         if self._check:
-            check_graph(graph_of(node, ending.outputs), program, self._paths.printed)
+            check_graph(graph_of(piece.node, ending.outputs), program, self._paths.printed)
         return program
 
     def _fail(self, meet: bool) -> None:
@@ -250,6 +256,16 @@ class Recording:
                         self._run_piece()
             finally:
                 self.piece.drop()
+                self.piece, self._failure = self._new_piece(), None  # `explain` must keep no tensor alive
+
+
+def _run_before_fork() -> None:
+    """Python ignores what is raised here, so the call raises it when it ends."""
+    if isinstance(recording := mode.trace, Recording):
+        try:
+            recording.run("fork")
+        except BaseException as failure:
+            recording._failure = failure
 
 
 def _leave_in_child() -> None:
@@ -261,4 +277,4 @@ def _leave_in_child() -> None:
     mode.trace = None
 
 
-os.register_at_fork(before=lambda: run_pending("fork"), after_in_child=_leave_in_child)
+os.register_at_fork(before=_run_before_fork, after_in_child=_leave_in_child)

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 from anfold._core.differentiation.mode import mode
 from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor
+from anfold._core.tracing.jit import compile
 from anfold.autograd import Function
 
 Stage: TypeAlias = Literal["forward_pre", "forward", "backward_pre", "backward"]
@@ -61,6 +62,7 @@ class Hooked:
     """The part of `Module` that runs it. A hook that returns something other than None replaces what it was shown."""
 
     _call_hooks: tuple[_Hook, ...]
+    _compiled: Callable[..., Any] | None = None  # `_call_impl`, once `compile` has jitted it
 
     _forward_hooks = _forward_pre_hooks = _backward_hooks = _backward_pre_hooks = _NoHookDict()
 
@@ -68,7 +70,22 @@ class Hooked:
         raise error(NotImplementedError, type(self).__name__, 'the module is missing the required "forward" method')
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._compiled is not None:
+            return self._compiled(self, *args, **kwargs)
         return _Call(self, args, kwargs).run() if self._call_hooks else self.forward(*args, **kwargs)
+
+    def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _Call(self, args, kwargs).run() if self._call_hooks else self.forward(*args, **kwargs)
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Make calls of this module run compiled, hooks included. The arguments are those of `anfold.compile`.
+
+        As in PyTorch, a deep copy or a pickle of the module is not compiled.
+        """
+        self._compiled = compile(Hooked._call_impl, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_compiled"}
 
     def _add_hook(self, hook: _Hook, prepend: bool) -> RemovableHandle:
         if not callable(hook.function):
