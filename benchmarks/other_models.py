@@ -3,7 +3,6 @@
 python other_models.py [MODEL ...] [--runners torch,torch-compile,anfold,anfold-jit]
 """
 
-import functools
 import math
 import sys
 
@@ -108,9 +107,8 @@ workloads.WORKLOADS.update(MODELS)
 workloads.SIZES["cpu"] = {name: {} for name in MODELS}
 
 if __name__ == "__main__":
-    if sys.argv[-1] == "cpu":  # one of the processes that the comparison starts
+    if sys.argv[3:4] == ["cpu"] and "--device" not in sys.argv:  # one of the processes that the comparison starts
         measure.main(*sys.argv[1:])
     else:
         compare.PEERS["cpu"].remove("jax")
-        compare.measure = functools.partial(compare.measure, script=__file__)
-        compare.main()
+        compare.main(__file__)

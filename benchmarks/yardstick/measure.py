@@ -1,6 +1,6 @@
 """Time one workload on one runner in this process and print one line of JSON.
 
-    python measure.py WORKLOAD RUNNER [cpu|cuda] </dev/null
+    python measure.py WORKLOAD RUNNER [cpu|cuda] [float32|bfloat16] </dev/null
 
 Each line on standard input then asks for one more timing, so that compare.py can alternate between runners.
 """
@@ -20,7 +20,7 @@ import workloads
 def training_step(fw, job, loss, optimizer, half):
     def step(*data):
         optimizer.zero_grad()
-        with fw.autocast("cuda", dtype=fw.bfloat16) if half else contextlib.nullcontext():
+        with fw.autocast(data[0].device.type, dtype=fw.bfloat16) if half else contextlib.nullcontext():
             value = loss(*data)
         value.backward()
         optimizer.step()
@@ -30,7 +30,7 @@ def training_step(fw, job, loss, optimizer, half):
 
 
 def gradients_of(model):
-    return lambda: (p.grad.cpu().numpy() for p in model.parameters())
+    return lambda: (p.grad.cpu().numpy() for p in model.parameters() if p.grad is not None)
 
 
 def product(name, device, half, options):
@@ -116,10 +116,12 @@ def seconds_per_step(step, count):
     return (time.perf_counter() - start) / count
 
 
-def main(name, runner, device="cpu"):
+FAMILIES = {"anfold": product, "torch": pytorch, "jax": jax}
+
+
+def main(name, runner, device="cpu", precision="float32"):
     family, *options = runner.split("-")
-    half = device == "cuda" and name in workloads.AUTOCAST
-    train, batches, gradients = {"anfold": product, "torch": pytorch, "jax": jax}[family](name, device, half, options)
+    train, batches, gradients = FAMILIES[family](name, device, precision == "bfloat16", options)
     feed = itertools.cycle(batches)
 
     def step():

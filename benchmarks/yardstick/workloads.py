@@ -27,7 +27,7 @@ SIZES = {
         "pinn": dict(points=65536, width=128),
     },
 }
-# On a GPU these two run under bfloat16 autocast; the rest, and everything on a CPU, in plain float32.
+# By default these two run under bfloat16 autocast on a GPU; the rest, and everything on a CPU, in plain float32.
 AUTOCAST = {"resnet", "gpt"}
 
 
