@@ -96,7 +96,7 @@ def main(argv=None):
         parser.error("--temperature must be positive. For the likeliest text, use --top-k 1")
 
     config = json.loads(Path(fetch(args.model, "config.json")).read_bytes())
-    tokenizer = Tokenizer.from_file(fetch(args.model, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(fetch(args.model, "tokenizer.json"))
     prompt = tokenizer.encode(args.prompt).ids or [config["eos_token_id"]]
     if (length := len(prompt) + args.tokens) > config["n_positions"]:
         parser.error(f"the prompt and --tokens make {length} tokens, and the model takes {config['n_positions']}")

@@ -10,6 +10,7 @@ import pytest
 import safetensors.torch
 import scipy.io
 import torch
+import transformers
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 from PIL import Image
@@ -89,7 +90,7 @@ def test_pinn_finds_an_exact_solution(run):
     assert Image.open("pinn.png").format == "PNG"
 
 
-@pytest.mark.parametrize("name", ["gpt", "gcn", "pinn", "finetune"])
+@pytest.mark.parametrize("name", ["gpt", "gcn", "pinn", "finetune", "finetune_transformers"])
 @pytest.mark.parametrize("contents", [None, b"", b"\xff\xfenot what it should be" * 20])
 def test_unusable_input_is_named(run, name, contents):
     if contents is not None:
@@ -170,6 +171,27 @@ def test_generate_with_its_cache_equals_pytorch_reading_the_whole_text(run):
     assert "the model takes 16" in run("generate c --model . --tokens 16", status=2)
 
 
+def test_transformers_model_is_fine_tuned_alike_with_and_without_jit(run):
+    words = list("abcdefgh")
+    tokenizer = Tokenizer(models.WordLevel(dict(zip(words, range(8))), "a"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("tiny")
+    sizes = dict(n_embd=16, n_head=2, n_layer=1, n_positions=16, vocab_size=8, bos_token_id=0, eos_token_id=0)
+    torch.manual_seed(0)
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).save_pretrained("tiny")
+    Path("text.txt").write_text(" ".join(words * 10))
+    command, traces = "finetune_transformers text.txt --model tiny --lr 0.01", anfold.stats()["traces"]
+
+    plain, jitted, _ = run(f"{command} --context 8").splitlines()
+    assert anfold.stats()["traces"] > traces
+    for label in ("first loss", "last loss"):
+        assert figure(label, jitted) == pytest.approx(figure(label, plain), abs=1e-3)
+    assert figure("last loss", jitted) < figure("first loss", jitted) / 2
+    saved = transformers.AutoModelForCausalLM.from_pretrained("finetuned")
+    assert saved(torch.arange(7)[None]).logits.argmax(-1).tolist() == [[1, 2, 3, 4, 5, 6, 7]]
+    assert "the model takes 16" in run(f"{command} --context 17", status=2)
+
+
 def test_pretrained_resnet_matches_pytorch(jit):
     path = download("timm/resnet18.a1_in1k", "model.safetensors")
     ours, theirs = example("finetune").ResNet18().eval(), example("finetune", "torch").ResNet18().eval()
@@ -183,7 +205,7 @@ def test_pretrained_resnet_matches_pytorch(jit):
 
 def test_pretrained_gpt2_matches_pytorch():
     paths = [download("distilbert/distilgpt2", name) for name in ("config.json", "tokenizer.json", "model.safetensors")]
-    config, tokenizer = json.loads(Path(paths[0]).read_bytes()), Tokenizer.from_file(paths[1]).compile()
+    config, tokenizer = json.loads(Path(paths[0]).read_bytes()), Tokenizer.from_file(paths[1])
     ids = tokenizer.encode("Monday, Tuesday, Wednesday,").ids
     ours, theirs = (example("generate", name).GPT2(config, 8).requires_grad_(False) for name in ("anfold", "torch"))
     ours.load(anfold.load(paths[2]))
