@@ -12,9 +12,10 @@ from anfold._core.tensor import devices
 from anfold._core.tensor.devices import DeviceLike
 from anfold._core.tensor.handle import Tensor
 from anfold.cuda import amp
+from anfold.cuda._events import Event
 
 __all__ = [
-    "OutOfMemoryError", "amp", "current_device", "device_count", "empty_cache", "get_device_capability",
+    "Event", "OutOfMemoryError", "amp", "current_device", "device_count", "empty_cache", "get_device_capability",
     "get_device_name", "get_rng_state", "initial_seed", "is_available", "is_bf16_supported", "is_initialized",
     "manual_seed", "manual_seed_all", "max_memory_allocated", "mem_get_info", "memory_allocated", "memory_reserved",
     "reset_peak_memory_stats", "set_device", "set_rng_state", "synchronize",
