@@ -72,19 +72,20 @@ def _block(head, body):
 
 def generate(rng):
     """The source of a function, and its calls."""
-    names, lines = ["a", "b", "state", "pinned"], []
+    # Operands that a piece has met already differ only in their numbers, which makes for nearer misses than new ones.
+    names, lines = ["pinned", "state", "a", "b", "v4"], [rng.choice(["v4 = a - b", "v4 = (a - b) * state"])]
 
     def filled(template):
         x, y = rng.choices(names, range(1, len(names) + 1), k=2)
         return template.format(x=x, y=y, t=rng.choice(["a", "b", "state", "state", "pinned"]))
 
     for _ in range(rng.randint(3, 9)):
-        kind, condition = rng.random(), filled(rng.choice(CONDITIONS)) if rng.random() < 0.4 else None
+        kind, condition = rng.random(), filled(rng.choice(CONDITIONS)) if rng.random() < 0.5 else None
         if kind < 0.55:
             template, name = rng.choice(VALUES), f"v{len(names)}"
             line = f"{name} = {filled(template)}"
             if condition:  # often the same op on other operands, which is the nearest miss
-                other = filled(rng.choice([template, rng.choice(VALUES)]))
+                other = filled(rng.choice([template, template, rng.choice(VALUES)]))
                 line = _block(f"if {condition}", line) + "\n" + _block("else", f"{name} = {other}")
             names.append(name)
         elif kind < 0.95:
@@ -93,7 +94,8 @@ def generate(rng):
         else:
             line = _block("if fail", "(state + 1).tolist()\n" + filled(rng.choice(FAILURES)))
         lines.append(line)
-    body = "\n".join([*lines, f"return {names[-1]}, {rng.choice(names)}"])
+    shown = [name for name in names[4:-1] if rng.random() < 0.7]  # the rest die, or are kept in other ways
+    body = "\n".join([*lines, f"return {' - '.join([names[-1], *shown])}, {rng.choice(names)}"])
     pairs = [tuple(rng.choices(ARGUMENTS, k=2)) for _ in range(2)]  # few, so that paths are met again
     calls = [
         Call(

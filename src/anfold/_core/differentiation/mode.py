@@ -99,7 +99,7 @@ def autocast_mode(state: Autocast | None) -> contextlib.AbstractContextManager[N
     return _switched("autocast", state)
 
 
-def grad_mode(enabled: bool) -> contextlib.AbstractContextManager[None]:
+def grad_mode(enabled: bool) -> contextlib._GeneratorContextManager[None]:  # a decorator too
     return _switched("grad", enabled)
 
 

@@ -146,7 +146,7 @@ def _free_wholes(parts: Sequence[Array]) -> None:
             part.buffer, part.offset, part.meta = copy.buffer, copy.offset, copy.meta
 
 
-def _ancestors(graph: Graph) -> Sequence[Node]:
+def _ancestors(graph: Graph) -> tuple[Node, ...]:
     needed = {value.node for value in graph.outputs}
     for node in reversed(graph.nodes):
         needed.update([value.node for value in node.inputs] if node in needed else ())

@@ -95,12 +95,13 @@ class Recording:
     ) -> tuple[Sequence[Array], Entry | None]:
         try:
             with self._lock:
-                piece = self.piece
+                piece: Any = self.piece
                 inputs = piece.numbers
                 numbers = [v.offset if v.buffer is piece else inputs.get(v) or self._admit(v) for v in values]
-                key = (op, sizes, edges and tuple(map(bool, edges)), *numbers)
+                key = (op, sizes, edges and tuple(map(bool, edges)), *numbers)  # type: ignore[arg-type]
                 node = piece.node.children.get(key) or self._learn(key, values, edges)
-                made, results = piece.results, []
+                made = piece.results
+                results: list[Array] = []
                 for meta in node.metas:
                     value = _new(Pending)
                     value.buffer, value.offset, value.meta, value.type = (
@@ -159,7 +160,8 @@ class Recording:
         self, op: Op, values: Sequence[Array], sizes: Shape, edges: Sequence[Edge | None] | None
     ) -> tuple[Sequence[Array], Entry | None]:
         """An op must see shared memory as it is now: through a copy, or else by running at once."""
-        values = [v if v.buffer is self.piece else value_of(v, "another thread uses a tensor") for v in values]
+        piece: Any = self.piece
+        values = [v if v.buffer is piece else value_of(v, "another thread uses a tensor") for v in values]
         shared = [value.meta.nbytes for value in values if value.buffer.pins]
         if shared and (isinstance(op, Movement) or max(shared) > MOST_COPIED_BYTES):
             if op.has_effect or Pending in map(type, values):
@@ -169,7 +171,8 @@ class Recording:
 
     def write(self, storage: Storage, value: Array) -> None:
         with self._lock:
-            piece, old = self.piece, storage.value
+            piece: Any = self.piece
+            old = storage.value
             if value.buffer is not piece or value.meta.device is not old.meta.device:
                 (value,), _ = self.apply(Transfer(old.meta.device, value.meta.device), [frozen(value)], (), None)
                 piece = self.piece
