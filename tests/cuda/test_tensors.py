@@ -218,7 +218,8 @@ def test_a_failed_call_drops_its_writes(gpu):
     for function in (lambda x, index: x.mul_(2)[index], lambda x, index: held.update(x=(x * 2)[index])):
         with pytest.raises(IndexError):
             anfold.jit(function)(x, bad), anfold.cuda.synchronize()
-        assert x.tolist() == [1] * 4 and held["x"].tolist() == [2]
+        assert x.tolist() == [1] * 4
+    assert held["x"].tolist() == [2]  # the assignment stands, and a bad index reads place 0
 
 
 def test_a_step_is_replayed_as_one_graph(simulator):

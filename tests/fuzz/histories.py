@@ -73,7 +73,7 @@ def _block(head, body):
 def generate(rng):
     """The source of a function, and its calls."""
     # Operands that a piece has met already differ only in their numbers, which makes for nearer misses than new ones.
-    names, lines = ["pinned", "state", "a", "b", "v4"], [rng.choice(["v4 = a - b", "v4 = (a - b) * state"])]
+    names, lines = ["pinned", "state", "a", "b", "v4"], [rng.choice(["v4 = a - b", "v4 = (a - b) * state.cos()"])]
 
     def filled(template):
         x, y = rng.choices(names, range(1, len(names) + 1), k=2)

@@ -132,9 +132,10 @@ def test_a_graph_reads_constants_and_nothing_else():
         backward_graph(SquareOfHead(), VECTOR, lambda emit, count: count)(*types)
 
 
-def test_a_trace_has_no_value_to_read():
-    with pytest.raises(RuntimeError, match="a gradient rule reads"):
-        af.jit(af.grad(lambda x, count: apply(SquareOfHead(), x, count)))(af.ones(3), af.tensor(2))
+def test_a_rule_that_reads_is_a_read_under_jit():
+    slope = af.jit(af.grad(lambda x, count: apply(SquareOfHead(), x, count + 1)))
+    assert [slope(af.ones(3), af.tensor(count)).tolist() for count in (1, 0)] == [[2, 2, 0], [2, 0, 0]]
+    assert [read.reason for read in af.explain(slope).reads] == ["a gradient rule reads a value"]
 
 
 ROWS = {

@@ -76,9 +76,9 @@ def test_arrays_that_cannot_be_shared():
 
 
 @pytest.mark.parametrize("read", [bool, float, anfold.Tensor.tolist, np.asarray, anfold.nonzero, lambda x: x[x > 0]])
-def test_reading_a_traced_value_points_to_cond(read):
-    with pytest.raises(RuntimeError, match=r"anfold\.cond"):
-        anfold.jit(lambda x: read(x))(anfold.ones(1))
+def test_reading_a_pending_value(read):
+    f = anfold.jit(lambda x: read(x * 2))
+    assert repr(f(anfold.ones(1))) == repr(read(anfold.ones(1) * 2)) and len(anfold.explain(f).reads) == 1
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

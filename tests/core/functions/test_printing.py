@@ -49,6 +49,6 @@ def test_format():
     assert f"{loss:.3f} {anfold.tensor(3)} {anfold.ones(1)}" == "0.123 3 tensor([1.])"
 
 
-def test_a_traced_tensor_prints_its_type(capsys):
-    anfold.jit(lambda x: print(x))(anfold.ones(2, 3))
-    assert capsys.readouterr().out == "tensor(<traced>, size=(2, 3), dtype=anfold.float32)\n"
+def test_a_pending_tensor_prints_its_values(capsys):
+    anfold.jit(lambda x: print(x * 2))(anfold.ones(2))
+    assert capsys.readouterr().out == "tensor([2., 2.])\n"

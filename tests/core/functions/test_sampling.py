@@ -81,9 +81,13 @@ def test_a_refused_draw_leaves_the_generator_alone(fail, jit):
     np.testing.assert_array_equal(anfold.get_rng_state(), before)
 
 
-def test_seeding_inside_a_trace_is_refused():
-    with pytest.raises(RuntimeError, match="manual_seed"):
-        anfold.jit(lambda: anfold.manual_seed(0))()
+def test_seeding_inside_jit():
+    def draw(seed):
+        anfold.manual_seed(seed)
+        return anfold.rand(3)
+
+    jitted = anfold.jit(draw)
+    assert [jitted(seed).tolist() for seed in (0, 1, 0)] == [draw(seed).tolist() for seed in (0, 1, 0)]
 
 
 def test_threads_never_draw_the_same_numbers():

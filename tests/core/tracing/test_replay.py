@@ -83,16 +83,23 @@ def test_positions_build_no_graph():
 
 
 @pytest.mark.parametrize("pick", [lambda x, i: x[i : i + 50], lambda x, i: x[:, i : i + 21], lambda x, i: x[:, i]])
-def test_a_position_that_has_moved_gives_the_bits_of_one_that_has_not(pick):
+@pytest.mark.parametrize("source", [lambda x: x, lambda x: x.exp().permute(2, 0, 1)], ids=["leaf", "computed"])
+def test_a_position_that_has_moved_gives_the_bits_of_one_that_has_not(source, pick):
     table = af.randn(60, 33, 70, requires_grad=True)
 
     def f(place):
-        total = pick(table, place).sum()
+        total = pick(source(table), place).sum()
         return total, af.autograd.grad(total.sin(), table)[0].norm()
 
     warm = af.jit(f)
     warm(1), warm(2)
     assert all(map(af.equal, warm(3), af.jit(f)(3)))
+
+
+def test_slices_that_tile_an_axis_or_trim_it_are_no_indices():
+    f = af.jit(lambda x: [(y := x * 2)[:, 1:-1] + 1, *[y[t] + 1 for t in range(8)], y[:, :3] * y[:, 3:6]])
+    f(af.ones(8, 9))
+    assert not any("gather" in op for kernel in af.explain(f).kernels for op in kernel.ops)
 
 
 def test_a_setting_of_the_compiler_chooses_another_program(monkeypatch):

@@ -47,7 +47,7 @@ class Trace(Protocol):
         """Call `undo` if the writes so far are dropped."""
 
     def moving(self, site: Hashable, starts: Shape) -> Sequence[bool]:
-        """For each start of the call's next slice, whether it has differed between calls."""
+        """For each start of a slice, whether it is to be an input. `site` is the op, shape, lengths and strides."""
 
     def run(self, reason: str) -> None:
         """Run the ops that were put off."""

@@ -113,7 +113,7 @@ def with_known_places(view: Step | None, layout: Layout) -> tuple[Step | None, L
 
 
 def _with_moving_starts(step: Step, shape: Shape) -> Sequence[Step]:
-    """Under `jit`, a slice whose start has changed between calls becomes an index, which is an input of the program."""
+    """Under `jit`, a slice whose start may change between calls becomes an index, which is an input of the program."""
     op, sizes = step.op, known(step.sizes)
     if mode.trace is None or type(op) is not Slice or step.place is not None or 0 in sizes[1::3]:
         return [step]

@@ -13,18 +13,15 @@ from typing import Any
 
 from anfold._core.differentiation.stretches import Stretch
 from anfold._core.differentiation.tape import Template
-from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import Graph, GraphEmitter, Value
 from anfold._core.ops.lowered.transfer import Transfer
 from anfold._core.runtime.arrays import ArrayMeta
 from anfold._core.runtime.backend import Program
 from anfold._core.runtime.device import CPU
 from anfold._core.support.errors import Source
-from anfold._core.support.lru import LruCache
 
 MOST_NODES = 500_000  # about 300 MB with their programs; a function that has more forgets them all and starts again
 MOST_PROGRAMS = 2048  # room for a program or two for every length of a sequence
-MOST_POSITIONS = 65_536
 REASONS_KEPT = 32
 PATIENCE = 24  # calls in a row that take ops in an order never seen before, after which a function runs op by op
 FIRST_REST = 256  # calls that it then runs so, before it tries again; each later rest is twice as long
@@ -71,7 +68,6 @@ class Paths:
 
     def __init__(self) -> None:
         self.reasons: collections.deque[str] = collections.deque(maxlen=REASONS_KEPT)  # why graphs were built again
-        self.positions: LruCache[tuple[Shape, list[bool]]] = LruCache(MOST_POSITIONS)  # see `Trace.moving`
         self.rest = 0  # calls that are still to run op by op
         self._next_rest, self._novel_calls = FIRST_REST, 0
         self._forget()

@@ -31,6 +31,7 @@ from anfold._core.tracing.pieces import Ending, Piece
 T = TypeVar("T")
 
 MOST_COPIED_BYTES = 16 << 20  # of shared memory, which Python may change at any time; an op on more runs early
+FEW_STARTS = 3  # a slice that fits in no more places than this, such as 1:-1, gets a graph for each
 COND = "cond"  # the one reason for a read that `fullgraph` allows
 
 _new = object.__new__
@@ -64,7 +65,8 @@ class Recording:
         self.again = again = functools.partial(Recording, paths, check)  # for a backward that comes after the call
         self._call = JittedCall(now(), lambda walk: again().call(walk))
         self._lock, self._thread = threading.RLock(), threading.get_ident()
-        self._slices, self._explained = 0, not paths.programs
+        self._explained = not paths.programs
+        self._reached: dict[Hashable, set[int]] = {}  # for each axis that was sliced, the starts that are built in
         self._failure: BaseException | None = None  # of a piece that a fork or another thread ran
 
     def call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -185,12 +187,19 @@ class Recording:
     def on_failure(self, undo: Callable[[], object]) -> None:
         self.piece.undo.append(undo)
 
-    def moving(self, site: Hashable, starts: Shape) -> Sequence[bool]:
-        self._slices += 1
-        key, positions = (self._slices, site), self._paths.positions
-        first, moving = positions.get(key) or positions.put(key, (starts, [False] * len(starts)))
-        if first != starts:
-            moving[:] = [was or then != now for was, then, now in zip(moving, first, starts)]
+    def moving(self, site: Any, starts: Shape) -> Sequence[bool]:
+        """A start is built in if it can have few values, or is 0, or follows one that is, as in a loop over an axis.
+
+        Earlier calls have no say: an index and a slice fuse differently, so the bits would depend on those calls.
+        """
+        op, shape, lengths, strides = site
+        moving = []
+        for axis, start, length, stride in zip(op.axes, known(starts), lengths, strides):
+            span, reached = (length - 1) * stride + 1, self._reached.setdefault((shape, axis), {0})
+            fixed = start in reached or shape[axis] - span < FEW_STARTS
+            if fixed:
+                reached.update((start, start + 1, start + span))
+            moving.append(not fixed)
         return moving
 
     # Running
