@@ -311,7 +311,7 @@ def test_a_kernels_report_counts_its_arithmetic():
 
     assert flops(lambda fw, x, w: (x @ w).tanh(), (7, 30), (30, 50)) == [7 * 50 * (2 * 30 + 1)]
     assert flops(lambda fw, x: (x * x).sum(1).sqrt(), (9, 20)) == [9 * (2 * 20 + 1)]
-    assert flops(lambda fw, x: x.t().contiguous().flatten(), (9, 20)) == [0]
+    assert flops(lambda fw, x: x.t().flatten().clone(), (9, 20)) == [0]
 
 
 def test_a_kernels_report_counts_its_tasks(monkeypatch):
