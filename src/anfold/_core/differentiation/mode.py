@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.extents import Shape
@@ -15,7 +15,11 @@ from anfold._core.runtime.arrays import Array
 if TYPE_CHECKING:
     from anfold._core.differentiation.stretches import Stretch
     from anfold._core.differentiation.tape import Edge, Entry
+    from anfold._core.tensor.handle import Tensor
     from anfold._core.tensor.storage import Storage
+
+# The gradients that were asked for, in order and without an edge, and then those that a `.grad` is to keep.
+Found: TypeAlias = "Sequence[tuple[Edge | None, Tensor | None]]"
 
 
 class Pending(Array):
@@ -39,6 +43,15 @@ class Trace(Protocol):
         self, op: Op, values: Sequence[Array], sizes: Shape, edges: Sequence[Edge | None] | None
     ) -> tuple[Sequence[Array], Entry | None]:
         """Put an op off, and record it on the tape if the operands' edges are given."""
+
+    def defer(self, op: Op, operands: Sequence[Tensor], sizes: Shape) -> list[Tensor] | None:
+        """A quicker `apply`, from tensors to new tensors. None if the op has to take the long way."""
+
+    def extend_tape(self) -> None:
+        """Make the tape entries that `defer` has left out so far."""
+
+    def backward(self, operands: Sequence[Tensor | None], options: Hashable, walk: Callable[[], Found]) -> Found:
+        """What `walk` gives: gradients that depend only on the tape, on `operands` and on `options`."""
 
     def write(self, storage: Storage, value: Array) -> None:
         """Give a storage a new value, which is dropped if the call fails before its next read."""

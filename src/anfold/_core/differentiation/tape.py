@@ -31,7 +31,14 @@ Owner: TypeAlias = Callable[[], Any]  # a weak reference to a tensor
 
 SPARE_BYTES = 256  # that a value may keep alive beyond twice its own, since a copy would cost more than they do
 
-now = itertools.count().__next__  # the tape's clock
+tick = itertools.count().__next__  # the tape's clock
+
+
+def now() -> int:
+    """A time that is later than every op so far, and earlier than all that follow."""
+    if mode.trace is not None:
+        mode.trace.extend_tape()
+    return tick()
 
 
 class TapeNode:
@@ -43,7 +50,7 @@ class TapeNode:
     def __init__(self, edges: Sequence[Edge | None], types: Types) -> None:
         self.edges = edges
         self.types = types
-        self.order = now()  # later than that of every node that it leads to
+        self.order = tick()  # later than that of every node that it leads to
 
     def name(self) -> str:
         return type(self).__name__.lower()
@@ -90,7 +97,7 @@ class JittedCall(NamedTuple):
 
 
 def template_for(
-    op: Op, sizes: Shape, inputs: Types, outputs: Types, edges: Sequence[Edge | None], jitted: bool = False
+    op: Op, sizes: Shape, inputs: Types, outputs: Types, edges: Sequence[object], jitted: bool = False
 ) -> Template | None:
     """None if no result can have a gradient."""
     flows = tuple([type.dtype.is_floating_point for type in outputs])
@@ -113,7 +120,7 @@ class Entry(TapeNode):
     ) -> None:
         self.edges = edges
         self.types = template.key[3]
-        self.order = now()
+        self.order = tick()
         self.template = template
         self.saved = saved
         self.call = call

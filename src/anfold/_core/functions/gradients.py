@@ -38,7 +38,7 @@ class GradientMethods:
     @property
     def requires_grad(self: Any) -> bool:
         """Whether ops on this tensor are recorded for `backward`. It can be set on a leaf."""
-        return self._grad_edge() is not None
+        return (self._grad_edge() if self._piece is None else self._slot[1]) is not None
 
     @requires_grad.setter
     def requires_grad(self, requires_grad: bool) -> None:

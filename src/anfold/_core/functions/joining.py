@@ -158,9 +158,13 @@ def _count(parts: int) -> int:
 
 
 def _parts(x: Tensor, axis: int, lengths: Ints) -> tuple[Tensor, ...]:
-    pick = Slice((axis,), ())
-    picks = [(pick, (start, length, 1)) for start, length in zip(itertools.accumulate(lengths, initial=0), lengths)]
-    return tuple(views(Split(axis), x, lengths, picks)) if lengths else ()
+    return tuple(views(Split(axis), x, lengths, _picks(axis, lengths))) if lengths else ()
+
+
+@functools.lru_cache(maxsize=512)
+def _picks(axis: int, lengths: Ints) -> tuple[tuple[Slice, Ints], ...]:
+    pick, starts = Slice((axis,), ()), itertools.accumulate(lengths, initial=0)
+    return tuple([(pick, (start, length, 1)) for start, length in zip(starts, lengths)])
 
 
 @public
@@ -234,4 +238,6 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     if not extent:
         return ()
     pick = Slice((axis,), (axis,))
-    return tuple(views(Unbind(axis, _count(extent)), input, (), [(pick, (place, 1, 1)) for place in range(extent)]))
+    return tuple(
+        views(Unbind(axis, _count(extent)), input, (), tuple([(pick, (place, 1, 1)) for place in range(extent)]))
+    )

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Protocol, TypeAlias, cast
 
 from anfold._core.differentiation.engine import backpropagate
-from anfold._core.differentiation.mode import grad_mode, mode
+from anfold._core.differentiation.mode import Found, grad_mode, mode
 from anfold._core.differentiation.tape import Edge, Leaf, Tracked, eager
 from anfold._core.ir.types import TensorType
 from anfold._core.ops.primitives.arithmetic import Add
@@ -16,6 +16,7 @@ from anfold._core.runtime.device import CPU, Device
 from anfold._core.support.errors import error
 from anfold._core.support.foreign import type_name
 from anfold._core.tensor.handle import Tensor, apply, apply_in_place
+from anfold._core.tensor.promotion import convert
 from anfold._core.tensor.storage import writing
 
 Tensors: TypeAlias = Tensor | Iterable[Tensor]
@@ -38,20 +39,12 @@ def backward(
     inputs: Tensors | None = None,
 ) -> None:
     """Add the gradient of `tensors` to the `.grad` of every leaf that they depend on, or only of `inputs`."""
-    roots = _roots("backward", tensors, grad_tensors, create_graph)
-    retain = create_graph if retain_graph is None else retain_graph
-    if inputs is None:
-        found = backpropagate(roots, None, retain, create_graph)
-        owners = _retainers(found)
-    else:
-        chosen = _tensors("backward", "inputs", inputs)
-        edges = _edges("backward", "inputs", chosen)
-        found = backpropagate(roots, set(edges), retain, create_graph)
-        owners = list({id(x): (x, edge) for x, edge in [*zip(chosen, edges), *_retainers(found, False)]}.values())
-    reached = {id(owner) for owner, edge in owners if edge in found} if backward_observers else ()
-    _fill(owners, found, create_graph)
-    for observer in list(backward_observers) if reached else ():
-        observer._after_backward(reached)
+    chosen = [] if inputs is None else _tensors("backward", "inputs", inputs)
+    found = _gradients("backward", tensors, grad_tensors, chosen, retain_graph, create_graph)
+    gradients = {x: gradient for x, (_, gradient) in zip(chosen, found) if gradient is not None} | _retained(found)
+    _fill(gradients, create_graph)
+    for observer in list(backward_observers) if gradients and backward_observers else ():
+        observer._after_backward(set(map(id, gradients)))
 
 
 def grad(
@@ -71,16 +64,14 @@ def grad(
         raise error(NotImplementedError, "autograd.grad", f"{name} is not supported")
     if materialize_grads and allow_unused is False:
         raise error(ValueError, "autograd.grad", "materialize_grads=True needs allow_unused to be True or None")
-    roots = _roots("autograd.grad", outputs, grad_outputs, create_graph)
     chosen = _tensors("autograd.grad", "inputs", inputs)
-    edges = _edges("autograd.grad", "inputs", chosen)
-    found = backpropagate(roots, set(edges), create_graph if retain_graph is None else retain_graph, create_graph)
+    found = _gradients("autograd.grad", outputs, grad_outputs, chosen, retain_graph, create_graph)
     gradients: list[Tensor | None] = []
-    for place, edge in enumerate(edges):
-        if edge in found:
-            gradients.append(tensor_of(found[edge].placed(chosen[place]._device)))
+    for place, (x, (_, gradient)) in enumerate(zip(chosen, found)):
+        if gradient is not None:
+            gradients.append(gradient._placed(x._device))
         elif materialize_grads:
-            gradients.append(filler := zeros(edge[0].types[edge[1]], chosen[place]._device))
+            gradients.append(filler := zeros(x._type, x._device))
             if create_graph:
                 filler._become_leaf()
         elif allow_unused:
@@ -91,24 +82,56 @@ def grad(
                 "autograd.grad",
                 f"input {place} appears to not have been used in the graph. Pass allow_unused=True to get None for it",
             )
-    _fill(_retainers(found, False), found, create_graph)
+    _fill(_retained(found), create_graph)
     return cast("tuple[Tensor, ...]", tuple(gradients))
 
 
-def _retainers(edges: Iterable[Edge], leaves: bool = True) -> list[tuple[Tensor | None, Edge]]:
-    """The tensors whose `.grad` keeps what reaches these edges."""
-    edges = [edge for edge in edges if leaves or not isinstance(edge[0], Leaf)]
-    return [(owner(), edge) for edge in edges for index, owner in edge[0].retained if index == edge[1]]
+def _gradients(
+    op: str, outputs: Tensors, given: Seeds, inputs: Sequence[Tensor], retain_graph: bool | None, create_graph: bool
+) -> Found:
+    """Those of `inputs`, and then those that are retained. Without `inputs`, that includes every leaf's."""
+    tensors, retain = _tensors(op, "tensors", outputs), create_graph if retain_graph is None else retain_graph
+    seeds = [None] * len(tensors) if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    if len(seeds) != len(tensors):
+        raise error(RuntimeError, op, f"got {len(tensors)} tensors and {len(seeds)} gradients")
+    for seed in seeds:
+        if seed is not None and not isinstance(seed, Tensor):
+            raise error(TypeError, op, f"a gradient must be a tensor or None, got {type_name(seed)}")
+
+    def walk() -> Found:
+        starts, targets = _edges(op, "tensors", tensors), _edges(op, "inputs", inputs)
+        with grad_mode(create_graph):
+            roots = [(edge, _seed(op, tensor, seed)) for edge, tensor, seed in zip(starts, tensors, seeds)]
+        found = backpropagate(roots, set(targets) or None, retain, create_graph)
+        kept = [edge for edge in found if edge[0].retained and not (inputs and isinstance(edge[0], Leaf))]
+        asked = [(None, tensor_of(found[edge]) if edge in found else None) for edge in targets]
+        return [*asked, *[(edge, tensor_of(found[edge])) for edge in kept]]
+
+    if mode.trace is None:
+        return walk()
+    return mode.trace.backward([*tensors, *seeds, *inputs], (len(tensors), bool(retain), bool(create_graph)), walk)
 
 
-def _fill(owners: Sequence[tuple[Tensor | None, Edge]], found: dict[Edge, Tracked], create_graph: bool) -> None:
+def _retained(found: Found) -> dict[Tensor, Tensor]:
+    """The tensors whose `.grad` keeps one of these gradients."""
+    gradients: dict[Tensor, Tensor] = {}
+    for edge, gradient in found:
+        for index, reference in edge[0].retained if edge else ():
+            if edge and index == edge[1] and gradient is not None and (owner := reference()) is not None:
+                gradients[owner] = gradient
+    return gradients
+
+
+def _fill(gradients: dict[Tensor, Tensor], create_graph: bool) -> None:
+    if not gradients:
+        return
     if mode.trace is not None:  # a first gradient is a write like a later one, so a failure drops it too
-        first = [weakref.ref(owner) for owner, _ in owners if owner is not None and owner._grad is None]
+        first = [weakref.ref(owner) for owner in gradients if owner._grad is None]
         mode.trace.on_failure(functools.partial(_drop_gradients, first))
     with grad_mode(create_graph), writing:
-        for owner, edge in owners:
-            if owner is not None and owner._edge is not None and edge in found:
-                _accumulate(owner, found.pop(edge), create_graph)
+        for owner, gradient in gradients.items():
+            if owner._edge is not None:
+                _accumulate(owner, gradient, create_graph)
 
 
 def _drop_gradients(owners: Iterable[weakref.ref[Tensor]]) -> None:
@@ -129,17 +152,14 @@ def zeros(type: TensorType, device: Device = CPU) -> Tensor:
     return tensor_of(_full(type, 0, device))
 
 
-def _accumulate(tensor: Tensor, found: Tracked, create_graph: bool) -> None:
+def _accumulate(tensor: Tensor, gradient: Tensor, create_graph: bool) -> None:
     """`tensor.data` may have been set since the forward pass, or since `.grad` was."""
-    total = tensor._grad
-    gradient = tensor_of(cast("Tracked", found.cast(tensor._dtype)).placed(tensor._device))
+    total, gradient = tensor._grad, convert(gradient, tensor._type.dtype)._placed(tensor._device)
     for stale in (gradient, total):
         if stale is not None and stale._type != tensor._type:
             raise error(RuntimeError, "backward", f"a tensor became {tensor._type}, but its gradient is {stale._type}")
     if total is None:
-        if not create_graph:
-            gradient._edge = None
-        tensor._grad = gradient
+        tensor._grad = gradient if create_graph or not gradient.requires_grad else Tensor._alias(gradient)
     elif create_graph:
         tensor._grad = apply(Add(), total, gradient)
     else:
@@ -166,24 +186,12 @@ def _edges(op: str, name: str, tensors: Sequence[Tensor]) -> list[Edge]:
     return cast("list[Edge]", edges)
 
 
-def _roots(op: str, outputs: Tensors, given: Seeds, create_graph: bool) -> list[tuple[Edge, Tracked]]:
-    tensors = _tensors(op, "tensors", outputs)
-    seeds = [None] * len(tensors) if given is None else list(given) if isinstance(given, list | tuple) else [given]
-    if len(seeds) != len(tensors):
-        raise error(RuntimeError, op, f"got {len(tensors)} tensors and {len(seeds)} gradients")
-    edges = _edges(op, "tensors", tensors)
-    with grad_mode(create_graph):
-        return [(edge, _seed(op, tensor, seed)) for edge, tensor, seed in zip(edges, tensors, seeds)]
-
-
-def _seed(op: str, output: Tensor, seed: object) -> Tracked:
+def _seed(op: str, output: Tensor, seed: Tensor | None) -> Tracked:
     if seed is None:
         if output._type.size != 1:
             message = f"grad can be implicitly created only for scalar outputs, got shape {list(output._shape)}"
             raise error(RuntimeError, op, f"{message}. Reduce the output, or pass its gradient")
         return _full(output._type, 1, output._device)
-    if not isinstance(seed, Tensor):
-        raise error(TypeError, op, f"a gradient must be a tensor or None, got {type_name(seed)}")
     if seed._shape != output._shape:
         raise error(
             RuntimeError, op, f"got a gradient of shape {list(seed._shape)} for an output of {list(output._shape)}"

@@ -18,7 +18,7 @@ from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType
 from anfold._core.ops.lowered.transfer import Transfer
 from anfold._core.ops.primitives.movement import Movement, Slice
-from anfold._core.runtime.arrays import Array
+from anfold._core.runtime.arrays import Array, ArrayMeta
 from anfold._core.runtime.device import Device
 from anfold._core.support.errors import error
 from anfold._core.tensor.storage import (
@@ -26,8 +26,10 @@ from anfold._core.tensor.storage import (
     Step,
     Storage,
     has_windows,
+    look,
     look_through,
     steps_between,
+    with_moving_starts,
     write_through,
     writing,
 )
@@ -38,12 +40,28 @@ else:
     Methods = object  # `methods` adds the PyTorch-shaped functions, which need this class first
 
 
+class _FilledIn:
+    """An attribute that a tensor lacks while it is only a slot, and gets when it is first read."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
+        if tensor is None:
+            return self
+        if (piece := tensor._piece) is not None:
+            piece.fill_in(tensor)
+        elif self._name not in vars(tensor):
+            raise AttributeError(self._name)
+        return getattr(tensor, self._name)
+
+
 class Tensor(Methods):
     """A multi-dimensional array that can record how it was computed."""
 
-    _storage: Storage
+    _storage: Storage = _FilledIn()  # type: ignore[assignment]
     _type: TensorType
-    _edge: Edge | None  # where its gradient goes, if it requires grad; read it through `_grad_edge`
+    _edge: Edge | None = _FilledIn()  # type: ignore[assignment]  # None unless it requires grad; see `_grad_edge`
     _view: Step | None = None  # leads from the storage's value to this tensor's
     _layout: Layout | None = None  # PyTorch's strides, which only decide what aliases; None if row-major from zero
     _base: Tensor | None = None  # for a view, the tensor whose history it follows
@@ -51,6 +69,9 @@ class Tensor(Methods):
     _cached: tuple[int, Any, Any] = (-1, None, None)  # a version of the storage, and where this view's value is then
     _grad: Tensor | None = None
     _former_leaf: Edge | None = None  # its history before it stopped requiring grad, with the hooks on it
+    _piece: Any = None  # of a jitted call, for as long as the tensor is only `_slot` there: see `tracing/numbering.py`
+    _slot: tuple[int, int | None]
+    _meta: ArrayMeta
     _foreign: Any = None  # a weak reference to the PyTorch tensor that it stands for in a jitted call
     _cut_off: bool = False  # a view, taken under `no_grad`, of a tensor whose history it therefore does not follow
 
@@ -79,6 +100,8 @@ class Tensor(Methods):
 
     def _share(self, other: Tensor) -> None:
         """Become a handle on the elements of `other`."""
+        if self._piece is not None:
+            self._piece.fill_in(self)
         self._storage, self._type, self._view, self._layout = other._storage, other._type, other._view, other._layout
         self._base, self._cut_off, self._cached = None, False, other._cached
 
@@ -92,7 +115,7 @@ class Tensor(Methods):
 
     @property
     def _device(self) -> Device:
-        return self._storage.value.meta.device
+        return (self._storage.value.meta if self._piece is None else self._meta).device
 
     def _placed(self, device: Device) -> Tensor:
         """This tensor if it is on that device, and else a copy there."""
@@ -100,7 +123,7 @@ class Tensor(Methods):
         return self if source is device else apply(Transfer(device, source), self)
 
     def _logical_layout(self) -> Layout:
-        return self._layout or Layout.dense(self._shape)
+        return self._layout or _row_major(self._type.shape)
 
     def _read(self) -> Array:
         storage = self._storage
@@ -117,7 +140,7 @@ class Tensor(Methods):
                 if where is None:
                     return what  # type: ignore[no-any-return]
                 if (trace := mode.trace) is not None and (piece := trace.piece).identity is where and piece.open:
-                    return piece.results[what]  # type: ignore[no-any-return]
+                    return piece.values[what]  # type: ignore[no-any-return]
         steps = steps_between(None, self._view)
         if mode.trace is not None and type(whole) is Array and all(step.place is None for step in steps):
             with untraced():  # as if the last value had been remembered, so that both give the same program
@@ -260,14 +283,23 @@ class Tensor(Methods):
         return True
 
 
+_row_major = functools.lru_cache(maxsize=4096)(Layout.dense)
+
+
 def apply(op: Op, *operands: Tensor, sizes: Shape = ()) -> Tensor:
     """The result of an op that has one."""
+    trace = mode.trace
+    if trace is not None and (deferred := trace.defer(op, operands, sizes)):
+        return deferred[0]
     edges = [operand._edge if operand._base is None else operand._grad_edge() for operand in operands]
     results, entry = tape.apply(op, [operand._read() for operand in operands], sizes, edges)
     return Tensor._wrap(results[0], edge_of(entry, 0))
 
 
 def apply_all(op: Op, *operands: Tensor, sizes: Shape = ()) -> list[Tensor]:
+    trace = mode.trace
+    if trace is not None and (deferred := trace.defer(op, operands, sizes)):
+        return deferred
     edges = [operand._grad_edge() for operand in operands]
     results, entry = tape.apply(op, [operand._read() for operand in operands], sizes, edges)
     return [Tensor._wrap(result, edge_of(entry, index)) for index, result in enumerate(results)]
@@ -324,24 +356,49 @@ def _may_overwrite(storage: Storage) -> bool:
 
 def view(op: Movement, x: Tensor, sizes: Ints = ()) -> Tensor:
     """The result of a movement op: it shares the elements of `x` if PyTorch's strides would allow that."""
-    edge, version, layout = x._grad_edge(), x._storage.version, op.view(x._logical_layout(), sizes)
-    step = Step(x._view, op, sizes, x._layout)
+    layout, step = _seen_through(op, x._logical_layout(), sizes), Step(x._view, op, sizes, x._layout)
+    if layout is None:
+        return apply(op, x, sizes=sizes)
     if type(op) is Slice and mode.trace is not None:
-        seen = look_through(Tracked(x._read(), edge), [step])
-        value, edge = seen.value, seen.edge
-    else:
-        (value,), entry = tape.apply(op, [x._read()], sizes, [edge])
-        edge = edge_of(entry, 0)
-    return Tensor._wrap(value, edge) if layout is None else _new_view(x, step, layout, version, value, edge)
+        parts = None if x._piece is None else with_moving_starts(step, x._shape)
+        if parts is None or parts[0] is not step:
+            version, base = x._storage.version, x._tracked()
+            seen = look_through(base, [step]) if parts is None else functools.reduce(look, parts, base)
+            return _new_view(x, step, layout, version, seen.value, seen.edge)
+    return _views(op, x, sizes, [step], [layout])[0]
 
 
-def views(op: Op, x: Tensor, sizes: Shape, picks: Sequence[tuple[Slice, Ints]]) -> list[Tensor]:
+def views(op: Op, x: Tensor, sizes: Shape, picks: tuple[tuple[Slice, Ints], ...]) -> list[Tensor]:
     """The results of `op` on `x`, each of which is the view that the matching slice and sizes of `picks` would give."""
-    edge, version, layout = x._grad_edge(), x._storage.version, x._logical_layout()
-    results, entry = tape.apply(op, [x._read()], sizes, [edge])
+    steps = [Step(x._view, pick, at, x._layout) for pick, at in picks]
+    return _views(op, x, sizes, steps, _sliced(x._logical_layout(), picks))
+
+
+@functools.lru_cache(maxsize=8192)
+def _seen_through(op: Movement, layout: Layout, sizes: Ints) -> Layout | None:
+    return op.view(layout, sizes)
+
+
+@functools.lru_cache(maxsize=512)
+def _sliced(layout: Layout, picks: tuple[tuple[Slice, Ints], ...]) -> Sequence[Layout]:
+    return [pick.view(layout, at) for pick, at in picks]
+
+
+def _views(op: Op, x: Tensor, sizes: Shape, steps: Sequence[Step], layouts: Sequence[Layout]) -> list[Tensor]:
+    piece, trace = x._piece, mode.trace
+    if piece is not None and trace is not None and (mode.grad or x._slot[1] is None):
+        base = x if x._base is None else x._base
+        if (
+            trace.piece is piece
+            and (results := trace.defer(op, (x,), sizes))
+            and piece.add_views(results, base, steps, layouts)
+        ):
+            return results
+    edge, version = x._grad_edge(), x._storage.version
+    values, entry = tape.apply(op, [x._read()], sizes, [edge])
     return [
-        _new_view(x, Step(x._view, pick, at, x._layout), pick.view(layout, at), version, result, edge_of(entry, index))
-        for index, (result, (pick, at)) in enumerate(zip(results, picks))
+        _new_view(x, step, layout, version, value, edge_of(entry, index))
+        for index, (value, step, layout) in enumerate(zip(values, steps, layouts))
     ]
 
 

@@ -112,7 +112,7 @@ def with_known_places(view: Step | None, layout: Layout) -> tuple[Step | None, L
     return end, layout
 
 
-def _with_moving_starts(step: Step, shape: Shape) -> Sequence[Step]:
+def with_moving_starts(step: Step, shape: Shape) -> Sequence[Step]:
     """Under `jit`, a slice whose start may change between calls becomes an index, which is an input of the program."""
     op, sizes = step.op, known(step.sizes)
     if mode.trace is None or type(op) is not Slice or step.place is not None or 0 in sizes[1::3]:
@@ -129,7 +129,7 @@ def _with_moving_starts(step: Step, shape: Shape) -> Sequence[Step]:
     return steps
 
 
-def _look(base: Tracked, step: Step) -> Tracked:
+def look(base: Tracked, step: Step) -> Tracked:
     if step.place is None:
         return eager.emit(step.op, [base], step.sizes)[0]
     return eager.emit(Gather(step.axis, False), [base, Tracked(step.place).placed(base.value.meta.device)])[0]
@@ -144,8 +144,8 @@ def look_through(base: Tracked, steps: Sequence[Step]) -> Tracked:
         if seen is not None and not (base.edge and mode.grad):
             base = Tracked(seen)
             continue
-        for part in _with_moving_starts(step, base.shape):
-            base = _look(base, part)
+        for part in with_moving_starts(step, base.shape):
+            base = look(base, part)
         if seen is not None:
             base = Tracked(seen, base.edge)
     return base
@@ -155,10 +155,10 @@ def write_through(base: Tracked, steps: Sequence[Step], new: Tracked) -> Tracked
     """`base` with `new` in the place of what `steps` pick from it."""
     parents, parts, shape = [base], list[Step](), base.shape
     for step in steps:
-        parts += _with_moving_starts(step, shape)
+        parts += with_moving_starts(step, shape)
         shape = step.op.result_shape(shape, step.sizes)
     for step in parts[:-1]:
-        parents.append(_look(parents[-1], step))
+        parents.append(look(parents[-1], step))
     # Writing a whole parent back would let an element's stale twins overwrite it, so such a part is scattered.
     for count, (step, seen) in enumerate(zip(parts, [*parents[1:], new])):
         if step.repeats_elements(seen):

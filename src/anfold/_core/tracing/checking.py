@@ -32,16 +32,21 @@ def replayed(paths: Paths, fresh: PathNode) -> PathNode:
     node = paths.root()
     for each in fresh.path():
         known = node.children.get(each.key)
-        node = known or paths.add(PathNode(node, each.key, each.metas, each.template, each.source))
+        node = known or paths.add(each.copied_to(node))
         _compare(_facts(node), _facts(each))
+        for key, backward in (each.backwards or {}).items():
+            node.backwards = {key: backward, **(node.backwards or {})}
+            _compare(
+                *[f"backward: {b.end.count} {b.gradients} {sorted(b.spent)}" for b in (node.backwards[key], backward)]
+            )
     return node
 
 
 def _facts(node: PathNode) -> str:
     """All that a match hands out."""
-    operands = list(node.key[3:]) if type(node.key) is tuple else []
-    results = [f"{meta.type} on {meta.device}" for meta in node.metas]
-    return f"{node}: from {operands} to {results}, saving {node.template and list(node.template.places)}"
+    operands = list(node.key[2:]) if type(node.key) is tuple else []
+    results = [f"{slot}: {meta.type} on {meta.device}" for slot, meta in node.results]
+    return f"{node}: from {operands} to {results}, saving {[number for number, _ in node.saved]}"
 
 
 def check_graph(fresh: Graph, program: Program, printed: dict[Program, str]) -> None:

@@ -8,8 +8,9 @@ the same one, whatever Python did to get there. The tree refers to no tensor, mo
 from __future__ import annotations
 
 import collections
+import copy
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from anfold._core.differentiation.stretches import Stretch
 from anfold._core.differentiation.tape import Template
@@ -27,25 +28,49 @@ PATIENCE = 24  # calls in a row that take ops in an order never seen before, aft
 FIRST_REST = 256  # calls that it then runs so, before it tries again; each later rest is twice as long
 
 
+Slot: TypeAlias = tuple[int, int | None]  # the number of a value, and that of the edge along which its gradient goes
+
+
 class PathNode:
-    """`key` is an input's meta, or an op, its sizes, which operands need a gradient, and the operands' numbers.
+    """`key` is an input's meta, or else an op, its sizes and its operands' slots.
 
     Results are numbered from 0 along the path, and inputs from -1 down.
     """
 
-    __slots__ = ("children", "key", "metas", "parent", "programs", "source", "template")
+    __slots__ = (
+        "backwards", "children", "count", "key", "last_edge", "parent", "programs", "results", "saved", "source",
+        "template",
+    )  # fmt: skip
 
     def __init__(
         self,
         parent: PathNode | None,
         key: Any,
+        operands: Sequence[ArrayMeta] = (),
         metas: Sequence[ArrayMeta] = (),
         template: Template | None = None,
         source: Source | None = None,
     ) -> None:
-        self.parent, self.key, self.metas, self.template, self.source = parent, key, metas, template, source
+        self.parent, self.key, self.template, self.source = parent, key, template, source
+        first: int = parent.count if parent else 0
+        self.count = first + len(metas)  # of the results so far
+        self.results: list[tuple[Slot, ArrayMeta]] = [
+            ((number, number if template and meta.type.dtype.is_floating_point else None), meta)
+            for number, meta in enumerate(metas, first)
+        ]
+        self.last_edge, self.saved = None, []
+        if template:
+            self.last_edge = max(edge for (_, edge), _ in self.results if edge is not None)
+            forward = [*zip(key[2:], operands), *self.results]
+            self.saved = [(forward[place][0][0], forward[place][1]) for place in template.places]
         self.children: dict[Hashable, PathNode] = {}
+        self.backwards: dict[Hashable, Any] | None = None  # those that have started here, by their arguments
         self.programs: dict[Hashable, Program] | None = None  # by what was still alive, where paths have ended here
+
+    def copied_to(self, parent: PathNode) -> PathNode:
+        node = copy.copy(self)
+        node.parent, node.children, node.backwards, node.programs = parent, {}, None, None
+        return node
 
     def path(self) -> list[PathNode]:
         nodes, node = [], self
@@ -58,9 +83,9 @@ class PathNode:
         if type(self.key) is ArrayMeta:
             strides = "" if self.key.layout.is_row_major() else f" with strides {list(self.key.layout.strides)}"
             return f"a tensor of {self.key.type}{strides}" + f" on {self.key.device}" * (self.key.device is not CPU)
-        op, sizes, wants, *_ = self.key
+        op, sizes, *_ = self.key
         name = "backward" if type(op) is Stretch else op.name + f" with sizes {list(sizes)}" * bool(sizes)
-        return name + " without gradients" * (wants is None and type(op) is not Stretch)
+        return name + " without gradients" * (self.template is None and type(op) is not Stretch)
 
 
 class Paths:
@@ -93,7 +118,7 @@ class Paths:
     def is_novel(self, end: PathNode) -> bool:
         """Whether a path differs in more than its sizes from all that were asked about before."""
         keys = [node.key for node in end.path() if type(node.key) is not ArrayMeta]
-        outline, known = hash(tuple([(type(key[0]), *key[3:]) for key in keys])), len(self._outlines)
+        outline, known = hash(tuple([(type(key[0]), *key[2:]) for key in keys])), len(self._outlines)
         self._outlines.add(outline)
         return len(self._outlines) > known
 
@@ -110,13 +135,14 @@ def graph_of(end: PathNode, outputs: Iterable[int]) -> Graph:
         if type(node.key) is ArrayMeta:
             emit.input(node.key.type)
             continue
-        op, sizes, _, *numbers = node.key
-        operands = [results[number] if number >= 0 else emit.inputs[~number] for number in numbers]
+        op, sizes, *slots = node.key
+        metas = [meta for _, meta in node.results]
+        operands = [results[number] if number >= 0 else emit.inputs[~number] for number, _ in slots]
         if type(op) is Stretch:
-            results += _inlined(emit, op.graph, operands, node.metas)
+            results += _inlined(emit, op.graph, operands, metas)
         else:
             emit.source = node.source
-            results += emit.add(op, operands, sizes, [meta.type for meta in node.metas])
+            results += emit.add(op, operands, sizes, [meta.type for meta in metas])
     return emit.finish([results[number] for number in outputs])
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import collections
 import itertools
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anfold._core.differentiation.mode import Pending, untraced
-from anfold._core.differentiation.tape import SPARE_BYTES, Tracked, compacted, eager
+from anfold._core.differentiation.tape import SPARE_BYTES, JittedCall, Tracked, compacted, eager
 from anfold._core.ir.graph import Graph, Node, inline
 from anfold._core.ops.primitives.control import Host
 from anfold._core.passes.graph.expand import expand
@@ -17,6 +18,7 @@ from anfold._core.runtime.arrays import Array, Holder
 from anfold._core.runtime.backend import Program
 from anfold._core.support.errors import error
 from anfold._core.tensor.storage import Storage
+from anfold._core.tracing.numbering import Numbering
 from anfold._core.tracing.paths import PathNode, graph_of
 
 if TYPE_CHECKING:
@@ -37,19 +39,15 @@ class Ending(NamedTuple):
         return [number for _, number in self.donated] + list(self.alive)
 
 
-class Piece:
+class Piece(Numbering):
     """Stands in the place of a buffer in the pending values that it makes."""
 
     pins = nbytes = 0
 
-    def __init__(self, recording: Recording, root: PathNode) -> None:
+    def __init__(self, recording: Recording, root: PathNode, call: JittedCall, lock: threading.RLock) -> None:
+        super().__init__(root, call, lock)
         self.recording: Recording | None = recording  # None once it has been dropped
-        self.identity = object()  # to be recognised by, without being kept alive
         self.open = True  # until its outputs are chosen; from then on no result may gain a holder
-        self.node = root
-        self.inputs: list[Array] = []
-        self.numbers: dict[Array, int] = {}  # of the inputs
-        self.results: list[Pending] = []
         self.written: dict[Storage, tuple[Holder, int]] = {}  # each with the real array that it had, and its place
         self.undo: list[Callable[[], object]] = []
         self._donated: list[Storage] = []
@@ -57,7 +55,7 @@ class Piece:
     def ending(self) -> Ending:
         """Decide what the program must give, and make sure that nothing else can read the arrays that it overwrites."""
         inputs, donated, self.open = self.inputs, {}, False
-        self.numbers.clear()
+        self.close()
         for storage, (holder, place) in self.written.items():
             if (holder.value.meta.dense or holder.value.buffer.lent) and place not in donated:
                 inputs[place] = _REMOVED
@@ -68,9 +66,9 @@ class Piece:
                     inputs[place] = holder.value
                 donated[place] = storage.value.offset
                 self._donated.append(storage)
-        held = map(_UNHELD.__lt__, map(sys.getrefcount, self.results))
-        alive = itertools.filterfalse(set(donated.values()).__contains__, itertools.compress(itertools.count(), held))
-        return Ending(tuple(donated.items()), tuple(alive))
+        held = map(_UNHELD.__lt__, map(sys.getrefcount, self.values.values()))
+        alive = itertools.filterfalse(set(donated.values()).__contains__, itertools.compress(self.values, held))
+        return Ending(tuple(donated.items()), tuple(sorted(alive)))
 
     def _take_from_others(self, holder: Holder) -> None:
         """Slices of the array that are inputs too are copied first, since that is often enough and costs less."""
@@ -89,13 +87,13 @@ class Piece:
         arrays = program(self.inputs)
         if self.written:
             program.confirm()
-        results: list[Any] = self.results
+        results: dict[int, Any] = self.values
         for number, array in zip(ending.outputs, arrays):
             value = results[number]
             value.buffer, value.offset, value.meta, value.__class__ = array.buffer, array.offset, array.meta, Array
         for storage, array in zip(self._donated, arrays):
             storage.value = array
-        self.written, self.undo, self._donated, self.results, self.inputs = {}, [], [], [], []
+        self.written, self.undo, self._donated, self.values, self.inputs = {}, [], [], {}, []
         if parts := [v for v in map(results.__getitem__, ending.alive) if v.buffer.nbytes > v.meta.nbytes]:
             _free_wholes(parts)
 
@@ -110,10 +108,11 @@ class Piece:
     def drop(self) -> None:
         """Give up the program. A value that something still holds is computed if it is ever used."""
         self.drop_writes()
-        self.recording, self.results, self.numbers, self.open = None, [], {}, False
+        self.close()
+        self.recording, self.values, self.open = None, {}, False
 
     def communicates(self) -> bool:
-        return bool(self.results) and _communicates(graph_of(self.node, ()))
+        return self.open and bool(self.node.count) and _communicates(graph_of(self.node, ()))
 
     def settle(self, value: Pending, reason: str) -> None:
         """Make a value of this piece real. Any thread may ask."""

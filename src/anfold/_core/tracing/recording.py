@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import threading
-from collections.abc import Callable, Hashable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from anfold._core.compiler.pipeline import compile_graph
-from anfold._core.differentiation.mode import Pending, mode, value_of
-from anfold._core.differentiation.tape import Edge, Entry, JittedCall, apply_now, frozen, now, template_for
+from anfold._core.differentiation.mode import Found, Pending, mode, value_of
+from anfold._core.differentiation.tape import Edge, Entry, JittedCall, apply_now, frozen, template_for, tick
 from anfold._core.ir.extents import Shape, known
 from anfold._core.ir.graph import inferred
 from anfold._core.ir.layout import Layout
@@ -23,9 +25,10 @@ from anfold._core.runtime.backend import Program
 from anfold._core.support.errors import Source, error, user_line
 from anfold._core.support.interrupts import InterruptsHeld
 from anfold._core.support.settings import MAX_TRACED_OPS, settings
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.storage import Storage
 from anfold._core.tracing.checking import CheckedStretches, check_graph, replayed
-from anfold._core.tracing.paths import PathNode, Paths, graph_of
+from anfold._core.tracing.paths import PathNode, Paths, Slot, graph_of
 from anfold._core.tracing.pieces import Ending, Piece
 
 T = TypeVar("T")
@@ -34,7 +37,8 @@ MOST_COPIED_BYTES = 16 << 20  # of shared memory, which Python may change at any
 FEW_STARTS = 3  # a slice that fits in no more places than this, such as 1:-1, gets a graph for each
 COND = "cond"  # the one reason for a read that `fullgraph` allows
 
-_new = object.__new__
+_new, _reference = object.__new__, weakref.ref
+_NO_EDGES = itertools.repeat(None)
 _running: set[Recording] = set()  # not a weak set, whose callback would swallow a Ctrl-C
 
 
@@ -46,6 +50,14 @@ class Read(NamedTuple):
 
     def __str__(self) -> str:
         return self.reason + (f" at {self.line}" if self.line else "")
+
+
+class Backward(NamedTuple):
+    """What a backward through a plain tape came to, for the calls that reach the same node with the same arguments."""
+
+    end: PathNode
+    gradients: list[tuple[int | None, tuple[Slot, ArrayMeta] | None]]  # as `Trace.backward` gives them, by number
+    spent: Mapping[int, PathNode]
 
 
 class _UnusualOperandError(Exception):
@@ -61,10 +73,10 @@ class Recording:
         self.reads: list[Read] = []
         self.built = self.novel = False  # whether it has built a graph, and one that is new in more than its sizes
         self._paths, self._check, self._fullgraph = paths, check, fullgraph
-        self.piece = self._new_piece()
         self.again = again = functools.partial(Recording, paths, check)  # for a backward that comes after the call
-        self._call = JittedCall(now(), lambda walk: again().call(walk))
+        self._call = JittedCall(tick(), lambda walk: again().call(walk))
         self._lock, self._thread = threading.RLock(), threading.get_ident()
+        self.piece = self._new_piece()
         self._explained = not paths.programs
         self._reached: dict[Hashable, set[int]] = {}  # for each axis that was sliced, the starts that are built in
         self._failure: BaseException | None = None  # of a piece that a fork or another thread ran
@@ -88,42 +100,124 @@ class Recording:
 
     def _new_piece(self) -> Piece:
         """A call that is checked starts from a root of its own, so it matches nothing and learns every op afresh."""
-        return Piece(self, PathNode(None, None) if self._check else self._paths.root())
+        return Piece(self, PathNode(None, None) if self._check else self._paths.root(), self._call, self._lock)
 
     # Recording
+
+    def defer(self, op: Op, operands: Sequence[Tensor], sizes: Shape) -> list[Tensor] | None:
+        # Every op of a jitted call comes through here, so it spares itself `with` and comprehensions.
+        self._lock.acquire()
+        try:
+            piece, key = self.piece, [op, sizes]
+            if mode.grad and op.differentiable:
+                for x in operands:
+                    key.append(x._slot if x._piece is piece else self._slot_of(x, piece, True))
+            else:
+                for x in operands:
+                    key.append((x._slot[0], None) if x._piece is piece else self._slot_of(x, piece, False))
+            node = piece.node.children.get(tuple(key))
+            piece.node = node = node or self._learn(tuple(key), [_meta_of(x) for x in operands])
+            results = []
+            for slot, meta in node.results:
+                tensor = _new(Tensor)
+                tensor._type, tensor._meta, tensor._slot, tensor._piece = meta.type, meta, slot, piece
+                piece.tensors.append(_reference(tensor))
+                results.append(tensor)
+            return results
+        except _UnusualOperandError:
+            return None
+        finally:
+            self._lock.release()
+
+    def _slot_of(self, x: Tensor, piece: Piece, followed: bool) -> Slot:
+        value = x._storage.value
+        if type(value) is Pending and value.buffer is not piece:
+            raise _UnusualOperandError
+        edge = None if not followed else x._edge if x._base is None else x._grad_edge()
+        if x._view is not None:
+            value = x._read()
+            if self.piece is not piece:
+                raise _UnusualOperandError
+        number = value.offset if value.buffer is piece else piece.numbers.get(value) or self._admit(value)
+        return number, edge and (piece.numbers.get(edge) or piece.number_of(edge))
 
     def apply(
         self, op: Op, values: Sequence[Array], sizes: Shape, edges: Sequence[Edge | None] | None
     ) -> tuple[Sequence[Array], Entry | None]:
+        self._lock.acquire()
         try:
-            with self._lock:
-                piece: Any = self.piece
-                inputs = piece.numbers
-                numbers = [v.offset if v.buffer is piece else inputs.get(v) or self._admit(v) for v in values]
-                key = (op, sizes, edges and tuple(map(bool, edges)), *numbers)  # type: ignore[arg-type]
-                node = piece.node.children.get(key) or self._learn(key, values, edges)
-                made = piece.results
-                results: list[Array] = []
-                for meta in node.metas:
-                    value = _new(Pending)
-                    value.buffer, value.offset, value.meta, value.type = (
-                        piece,
-                        len(made) + len(results),
-                        meta,
-                        meta.type,
-                    )
-                    results.append(value)
-                piece.node = node
-                made += results
+            piece, key = self.piece, [op, sizes]
+            numbers = piece.numbers
+            for value, edge in zip(values, edges or _NO_EDGES):
+                number = value.offset if value.buffer is piece else numbers.get(value) or self._admit(value)
+                key.append((number, edge and piece.number_of(edge)))
+            node = piece.node.children.get(tuple(key))
+            piece.node = node = node or self._learn(tuple(key), [value.meta for value in values])
+            results = [piece.value(slot[0], meta) for slot, meta in node.results]
+            if node.template is None:
+                return results, None
+            piece.extend_tape()
+            return results, piece.entries[node]
         except _UnusualOperandError:
             pass
-        else:
-            template = node.template
-            if template is None:
-                return results, None
-            forward = (*values, *results)
-            return results, Entry(template, [forward[place] for place in template.places], edges, self._call)  # type: ignore[arg-type]
+        finally:
+            self._lock.release()
         return self._apply_unusual(op, values, sizes, edges)
+
+    def extend_tape(self) -> None:
+        with self._lock:
+            self.piece.extend_tape()
+
+    def backward(self, operands: Sequence[Tensor | None], options: Hashable, walk: Callable[[], Found]) -> Found:
+        with self._lock:
+            piece = self.piece
+            try:
+                slots = [
+                    x if x is None else x._slot if x._piece is piece else self._slot_of(x, piece, True)
+                    for x in operands
+                ]
+                plain = piece.has_plain_tape() and not mode.detect_anomaly
+            except _UnusualOperandError:
+                plain = False
+            if plain:
+                start, key = piece.node, (piece.backwards, options, *slots)
+                known = start.backwards and start.backwards.get(key)
+                if known:
+                    return self._repeat(key, known)
+                outside = len(piece.inputs), len(piece.outer_edges)
+        found = walk()
+        with self._lock:
+            unchanged = plain and piece is self.piece and outside == (len(piece.inputs), len(piece.outer_edges))
+            if unchanged and (fresh := self._outcome(found)):
+                start.backwards = {**(start.backwards or {}), key: fresh}
+                piece.spend((start.count, key), fresh.spent)
+        return found
+
+    def _repeat(self, key: Hashable, backward: Backward) -> Found:
+        piece, found = self.piece, []
+        piece.spend((piece.node.count, key), backward.spent)
+        piece.node = backward.end
+        for edge, result in backward.gradients:
+            tensor = None
+            if result is not None:
+                tensor = _new(Tensor)
+                tensor._type, tensor._meta, tensor._slot, tensor._piece = result[1].type, result[1], result[0], piece
+                piece.tensors.append(_reference(tensor))
+            found.append((None if edge is None else piece.edges[edge], tensor))
+        return found
+
+    def _outcome(self, found: Found) -> Backward | None:
+        """None if a rule may have read a value, or if a gradient is not a result of this piece."""
+        piece = self.piece
+        if any(entry.template.cached is None for entry in piece.entries.values()):
+            return None
+        if any(x is not None and x._storage.value.buffer is not piece for _, x in found):
+            return None
+        gradients = [
+            (edge and piece.number_of(edge), None if x is None else (self._slot_of(x, piece, True), x._read().meta))
+            for edge, x in found
+        ]
+        return Backward(piece.node, gradients, piece.find_spent())
 
     def _admit(self, value: Array) -> int:
         """Make a real array the piece's next input, and give its number."""
@@ -135,16 +229,17 @@ class Recording:
         number = piece.numbers[value] = -len(piece.inputs)
         return number
 
-    def _learn(self, key: Any, values: Sequence[Array], edges: Sequence[Edge | None] | None) -> PathNode:
-        if len(self.piece.results) >= MAX_TRACED_OPS:
+    def _learn(self, key: Any, operands: Sequence[ArrayMeta]) -> PathNode:
+        if self.piece.node.count >= MAX_TRACED_OPS:
             self.run(f"{MAX_TRACED_OPS:,} results are pending")
             raise _UnusualOperandError
-        op, sizes = key[:2]
-        device = result_device(op, [(value.type, value.meta.device) for value in values])
-        types = inferred(op, values, sizes)  # type: ignore[arg-type]
+        (op, sizes, *slots), inputs = key, tuple([meta.type for meta in operands])
+        device = result_device(op, [(meta.type, meta.device) for meta in operands])
+        types = inferred(op, operands, sizes)  # type: ignore[arg-type]
         metas = [meta_of(type.dtype, Layout.dense(known(type.shape)), device) for type in types]
-        template = edges and template_for(op, sizes, tuple([value.type for value in values]), types, edges, True)
-        return self._add(PathNode(self.piece.node, key, metas, template or None, user_line()))
+        wants = [edge is not None for _, edge in slots]
+        template = template_for(op, sizes, inputs, types, wants, True) if any(wants) else None
+        return self._add(PathNode(self.piece.node, key, operands, metas, template, user_line()))
 
     def _add(self, node: PathNode) -> PathNode:
         if not self._explained and node.parent is not None and node.parent.children:
@@ -212,7 +307,7 @@ class Recording:
     def run(self, reason: str | None, piece: Piece | None = None) -> None:
         """A read, unless `reason` is None. With `piece`, it is needless if that has run by this thread's turn."""
         with self._lock:
-            if not self.piece.results or piece not in (None, self.piece) or self.piece.recording is None:
+            if not (self.piece.node.count and self.piece.open) or piece not in (None, self.piece):
                 return
             if self._failure is not None:  # no write after a failure may stand
                 self.piece.drop_writes()
@@ -228,8 +323,9 @@ class Recording:
 
     def _run_piece(self) -> None:
         piece = self.piece
-        if not piece.results:
-            piece.inputs, piece.numbers = [], {}
+        if not (piece.node.count and piece.open):
+            piece.close()
+            piece.inputs = []
             return
         try:
             ending = piece.ending()
@@ -280,10 +376,15 @@ def _run_before_fork() -> None:
             recording._failure = failure
 
 
+def _meta_of(x: Tensor) -> ArrayMeta:
+    """Only its type and device count."""
+    return x._meta if x._piece is not None else meta_of(x._dtype, Layout.dense(x._shape), x._device)
+
+
 def _leave_in_child() -> None:
     """No other thread's call goes on in a forked child. Its own may never return, as in a loader's worker."""
     for recording in list(_running):
-        recording._lock = threading.RLock()
+        recording._lock = recording.piece._lock = threading.RLock()
         if recording is not mode.trace:
             recording.piece.drop()
     mode.trace = None
