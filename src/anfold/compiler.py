@@ -7,4 +7,4 @@ __all__ = ["is_compiling"]
 
 def is_compiling() -> bool:
     """Whether this thread is in a jitted function whose ops are being put off, where reading a value costs time."""
-    return mode.trace is not None
+    return mode.trace is not None and mode.trace.stretches is not None  # `vmap` alone puts nothing off

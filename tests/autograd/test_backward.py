@@ -95,7 +95,6 @@ def with_hook(x, hook):
         (lambda x: [(y := x.exp().sum()).backward(), y.backward()], RuntimeError, "second time.*exp"),
         (lambda x: grad(x.sum(), leaf(1.0)), RuntimeError, "allow_unused"),
         (lambda x: grad(x.sum(), [3]), TypeError, "must be tensors"),
-        (lambda x: grad(x, x, x, is_grads_batched=True), NotImplementedError, "is_grads_batched"),
         (lambda x: setattr(x, "grad", af.ones(3)), RuntimeError, r"float32\[3\]"),
         (lambda x: (x * 2).requires_grad_(False), RuntimeError, "leaf"),
         (lambda x: x.long().requires_grad_(), RuntimeError, "floating point"),

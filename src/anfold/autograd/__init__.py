@@ -4,6 +4,7 @@ from anfold._core.differentiation.backward_cache import clear as clear_backward_
 from anfold._core.tensor.backward import backward, grad
 from anfold._core.tensor.grad_modes import enable_grad, inference_mode, no_grad, set_grad_enabled
 from anfold.autograd import function as function
+from anfold.autograd import functional as functional
 from anfold.autograd._anomaly import detect_anomaly, set_detect_anomaly
 from anfold.autograd._gradcheck import GradcheckError, gradcheck, gradgradcheck
 from anfold.autograd.function import Function

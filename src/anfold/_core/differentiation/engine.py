@@ -71,7 +71,7 @@ class _Walk:
                 continue
             if not self._keep(node, douts):
                 del arrived[node]
-            elif mode.trace is not None and not detect and can_start(node):
+            elif mode.trace is not None and not detect and can_start(node) and mode.trace.stretches is not None:
                 self._run_stretch(cast("Entry", node), max(start, self._floor))
             else:
                 self._run(node, arrived.pop(node), detect)

@@ -34,10 +34,15 @@ class Pending(Array):
 
 
 class Trace(Protocol):
-    """The recording of a jitted call, as the layers below `tracing` see it."""
+    """What gets the ops instead of their running at once: the recording of a jitted call, or a level of `vmap`."""
 
-    piece: Any  # the ops that have not run yet
-    stretches: dict[Hashable, Stretch]  # those that earlier calls of the function have walked
+    @property
+    def piece(self) -> Any:
+        """The ops that have not run yet."""
+
+    @property
+    def stretches(self) -> dict[Hashable, Stretch] | None:
+        """Those that earlier calls of the function have walked, or None if no op is put off."""
 
     def apply(
         self, op: Op, values: Sequence[Array], sizes: Shape, edges: Sequence[Edge | None] | None
@@ -114,6 +119,10 @@ def autocast_mode(state: Autocast | None) -> contextlib.AbstractContextManager[N
 
 def grad_mode(enabled: bool) -> contextlib._GeneratorContextManager[None]:  # a decorator too
     return _switched("grad", enabled)
+
+
+def traced_by(trace: Trace | None) -> contextlib.AbstractContextManager[None]:
+    return _switched("trace", trace)
 
 
 def untraced() -> contextlib.AbstractContextManager[None]:

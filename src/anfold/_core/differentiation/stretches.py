@@ -94,7 +94,9 @@ def run_stretch(
         if dout
     }
     key = (*signature, *[(numbers[node], index) for node, index in given])
-    stretch = trace.stretches.get(key) or trace.stretches.setdefault(key, _joined(entries, list(given), wants, numbers))
+    known = trace.stretches
+    assert known is not None
+    stretch = known.get(key) or known.setdefault(key, _joined(entries, list(given), wants, numbers))
     results = _applied(trace, stretch, entries, list(given.values()))
     nodes = list(numbers)
     sent = [((nodes[number], index), result) for (number, index), result in zip(stretch.exits, results)]

@@ -115,7 +115,8 @@ class _PinningExport(_Export):
         self.buffer.pins += 1
 
     def __del__(self) -> None:
-        self.buffer.pins -= 1
+        if hasattr(self, "buffer"):  # an array may refuse to give its address
+            self.buffer.pins -= 1
 
 
 def as_numpy(array: Array, pin: bool = False) -> NDArray[Any]:

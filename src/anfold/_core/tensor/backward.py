@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Protocol, TypeAlias, cast
 
 from anfold._core.differentiation.engine import backpropagate
@@ -15,6 +15,7 @@ from anfold._core.ops.primitives.arithmetic import Add
 from anfold._core.runtime.device import CPU, Device
 from anfold._core.support.errors import error
 from anfold._core.support.foreign import type_name
+from anfold._core.tensor.batching import Level
 from anfold._core.tensor.handle import Tensor, apply, apply_in_place
 from anfold._core.tensor.promotion import convert
 from anfold._core.tensor.storage import writing
@@ -39,6 +40,8 @@ def backward(
     inputs: Tensors | None = None,
 ) -> None:
     """Add the gradient of `tensors` to the `.grad` of every leaf that they depend on, or only of `inputs`."""
+    if isinstance(mode.trace, Level):
+        raise error(RuntimeError, "vmap", "backward() cannot give each sample a .grad. Use func.grad or autograd.grad")
     chosen = [] if inputs is None else _tensors("backward", "inputs", inputs)
     found = _gradients("backward", tensors, grad_tensors, chosen, retain_graph, create_graph)
     gradients = {x: gradient for x, (_, gradient) in zip(chosen, found) if gradient is not None} | _retained(found)
@@ -58,10 +61,15 @@ def grad(
     is_grads_batched: bool = False,
     materialize_grads: bool = False,
 ) -> tuple[Tensor, ...]:
-    """The gradients of `outputs` with respect to `inputs`. No `.grad` changes, but for `retain_grad`."""
-    if is_grads_batched or not only_inputs:
-        name = "is_grads_batched=True" if is_grads_batched else "only_inputs=False"
-        raise error(NotImplementedError, "autograd.grad", f"{name} is not supported")
+    """The gradients of `outputs` with respect to `inputs`. No `.grad` changes, but for `retain_grad`.
+
+    With `is_grads_batched`, each of `grad_outputs` holds several gradients along a first axis, and so does each result.
+    """
+    if not only_inputs:
+        raise error(NotImplementedError, "autograd.grad", "only_inputs=False is not supported")
+    if is_grads_batched:
+        rest = (retain_graph, create_graph, True, allow_unused, False, materialize_grads)
+        return _for_each_seed(grad_outputs, create_graph, lambda seeds: grad(outputs, inputs, seeds, *rest))
     if materialize_grads and allow_unused is False:
         raise error(ValueError, "autograd.grad", "materialize_grads=True needs allow_unused to be True or None")
     chosen = _tensors("autograd.grad", "inputs", inputs)
@@ -84,6 +92,20 @@ def grad(
             )
     _fill(_retained(found), create_graph)
     return cast("tuple[Tensor, ...]", tuple(gradients))
+
+
+def _for_each_seed(
+    given: Seeds, create_graph: bool, find: Callable[[Seeds], Sequence[Tensor | None]]
+) -> tuple[Tensor, ...]:
+    seeds = _tensors("autograd.grad", "grad_outputs with is_grads_batched=True", cast("Tensors", given))
+    sizes = {seed._shape[0] if seed._shape else 0 for seed in seeds}
+    if len(sizes) > 1 or 0 in sizes:
+        shapes = " and ".join(str(list(seed._shape)) for seed in seeds)
+        raise error(RuntimeError, "autograd.grad", f"batched gradients must begin with one size above 0, got {shapes}")
+    with grad_mode(create_graph), Level(sizes.pop()).opened() as level:
+        found = find([tensor_of(level.wrap(seed._tracked())) for seed in seeds])
+        wholes = [None if each is None else level.unwrap(each._tracked()) for each in found]
+    return cast("tuple[Tensor, ...]", tuple([whole and tensor_of(whole) for whole in wholes]))
 
 
 def _gradients(

@@ -9,6 +9,7 @@ from anfold._core.support.errors import error
 from anfold._core.tensor.grad_modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from anfold._core.tracing.control import cond
 from anfold._core.tracing.jit import compile, jit
+from anfold._core.tracing.mapping import vmap
 from anfold._core.tracing.transforms import grad, value_and_grad
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "set_grad_enabled",
     "stats",
     "value_and_grad",
+    "vmap",
 ]
 
 

@@ -12,10 +12,11 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeVar, cast, overload
 
-from anfold._core.differentiation.mode import mode
+from anfold._core.differentiation.mode import mode, untraced
 from anfold._core.support.counters import counters
 from anfold._core.support.errors import error
 from anfold._core.support.settings import settings
+from anfold._core.tensor.batching import Level
 from anfold._core.tracing.foreign import loaders
 from anfold._core.tracing.paths import Paths
 from anfold._core.tracing.recording import Recording
@@ -49,19 +50,31 @@ class Jitted:
         return _rebuilding(self.__wrapped__, self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if mode.trace is not None or mode.detect_anomaly:
+        trace = mode.trace
+        if mode.detect_anomaly or (trace is not None and trace.stretches is not None):
             return self.__wrapped__(*args, **kwargs)
+        if trace is None:
+            return self._record(self.__wrapped__, args, kwargs)
+
+        def batched(*args: Any, **kwargs: Any) -> Any:
+            with cast("Level", trace).over(mode.trace):
+                return self.__wrapped__(*args, **kwargs)
+
+        with untraced():  # inside `vmap`, the recording gets the ops once they are batched
+            return self._record(batched, args, kwargs)
+
+    def _record(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._turn:
             paths = self._paths
             if paths.rest:
                 paths.rest -= 1
-                return self.__wrapped__(*args, **kwargs)
+                return function(*args, **kwargs)
             self._last = recording = Recording(paths, self._check or settings.check_traces, self._fullgraph)
             try:
                 for library, load in loaders.items():
                     if library in sys.modules:
-                        return recording.call(load(), recording, self.__wrapped__, args, kwargs)
-                return recording.call(self.__wrapped__, *args, **kwargs)
+                        return recording.call(load(), recording, function, args, kwargs)
+                return recording.call(function, *args, **kwargs)
             finally:
                 counters.traces += recording.built
                 paths.count_call(recording.novel and not self._fullgraph)

@@ -1,0 +1,1 @@
+"""What `vmap` does to an op: it becomes one op on all samples at once."""
