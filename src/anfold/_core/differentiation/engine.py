@@ -10,10 +10,8 @@ from typing import cast
 from anfold._core.differentiation.mode import mode
 from anfold._core.differentiation.stretches import Arrived, can_start, run_stretch
 from anfold._core.differentiation.tape import Edge, Entry, TapeNode, Tracked, eager
-from anfold._core.ops.primitives.arithmetic import Add
+from anfold._core.ops.composite import Unrounded, added, rounded
 from anfold._core.support.errors import error
-
-_ADD = Add()
 
 
 def backpropagate(
@@ -55,8 +53,7 @@ class _Walk:
         if douts is None:
             douts = self._arrived[node] = [None] * len(node.types)
             heapq.heappush(self._queue, (-node.order, node))
-        total = douts[index]
-        douts[index] = gradient if total is None else eager.emit(_ADD, (total, gradient))[0]
+        douts[index] = added(douts[index], gradient)
 
     def run_down_to(self, start: int) -> None:
         """Run the nodes that are newer than `start`."""
@@ -69,6 +66,8 @@ class _Walk:
             douts = arrived.get(node)
             if douts is None:  # a stretch has passed through it
                 continue
+            if Unrounded in map(type, douts):
+                douts[:] = [total and rounded(total) for total in douts]
             if not self._keep(node, douts):
                 del arrived[node]
             elif mode.trace is not None and not detect and can_start(node) and mode.trace.stretches is not None:

@@ -16,11 +16,11 @@ from anfold._core.ir.emitter import Emitter, Term
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import Graph, inline
 from anfold._core.ir.types import Types
-from anfold._core.ops.composite import Composite, active_values
+from anfold._core.ops.composite import Composite, Total, active_values, added, parts, rounded
 from anfold._core.ops.lowered.transfer import Transfer
 from anfold._core.passes.graph.simplify import SimplifyingEmitter
 
-Arrived: TypeAlias = dict[TapeNode, list[Tracked | None]]  # for each node that waits its turn, its results' gradients
+Arrived: TypeAlias = dict[TapeNode, list[Any]]  # for each node that waits its turn, each result's `Total` or None
 Wants: TypeAlias = Callable[[TapeNode], tuple[bool, ...]]  # which of a node's operands need a gradient
 
 
@@ -87,17 +87,18 @@ def run_stretch(
         if node.hooks or node.retained or node.order < floor or node in stops or not can_start(node):
             break
     members = set(entries)
-    given = {
-        (node, index): dout
+    given: list[tuple[Edge, Any]] = [
+        ((node, index), part)
         for node in [node for node in arrived if node in members]
-        for index, dout in enumerate(arrived.pop(node))
-        if dout
-    }
-    key = (*signature, *[(numbers[node], index) for node, index in given])
+        for index, total in enumerate(arrived.pop(node))
+        if total
+        for part in parts(total)
+    ]
+    key = (*signature, *[(numbers[node], index, part.dtype) for (node, index), part in given])
     known = trace.stretches
     assert known is not None
-    stretch = known.get(key) or known.setdefault(key, _joined(entries, list(given), wants, numbers))
-    results = _applied(trace, stretch, entries, list(given.values()))
+    stretch = known.get(key) or known.setdefault(key, _joined(entries, given, wants, numbers))
+    results = _applied(trace, stretch, entries, [part for _, part in given])
     nodes = list(numbers)
     sent = [((nodes[number], index), result) for (number, index), result in zip(stretch.exits, results)]
     return sent, [entries[place] for place in stretch.reached]
@@ -126,14 +127,16 @@ def _active(stretch: Stretch, wants: tuple[bool, ...]) -> list[bool]:
 
 
 def _joined(
-    entries: Sequence[Entry], given: Sequence[Edge], wants: Wants | None, numbers: dict[TapeNode, int]
+    entries: Sequence[Entry], given: Sequence[tuple[Edge, Term]], wants: Wants | None, numbers: dict[TapeNode, int]
 ) -> Stretch:
     emit, reached = SimplifyingEmitter(), []
     saved = [
         {place: emit.input(value.type) for place, value in zip(entry.template.places, entry.saved or ())}
         for entry in entries
     ]
-    totals: dict[Edge, Term] = {(node, index): emit.input(node.types[index]) for node, index in given}
+    totals: dict[Edge, Total] = {}
+    for start, part in [(start, emit.input(part.type)) for start, part in given]:
+        totals[start] = added(totals.get(start), part)
     for place, (entry, values) in enumerate(zip(entries, saved)):
         douts: list[Any] = [totals.pop((entry, index), None) for index in range(len(entry.types))]
         wanted = entry.template.key[4] if wants is None else wants(entry)
@@ -143,10 +146,10 @@ def _joined(
         backward = entry.backward_graph(wanted, tuple(map(bool, douts)))
         assert backward is not None
         emit.source = entry.source()
-        operands = [values[each] for each in backward.saved] + [douts[each] for each in backward.douts]
+        operands = [values[each] for each in backward.saved] + [rounded(douts[each]) for each in backward.douts]
         for operand, gradient in zip(backward.results, inline(backward.graph, emit, operands)):
             edge = entry.edges[operand]
             assert edge is not None
-            totals[edge] = totals[edge] + gradient if edge in totals else gradient
-    exits = tuple([(numbers[node], index) for node, index in totals])
-    return Stretch(emit.finish(totals.values()), exits, tuple(reached))
+            totals[edge] = added(totals.get(edge), gradient)
+    exits = tuple([(numbers[node], index) for (node, index), total in totals.items() for _ in parts(total)])
+    return Stretch(emit.finish([part for total in totals.values() for part in parts(total)]), exits, tuple(reached))

@@ -278,7 +278,7 @@ class Level:
 
     @property
     def stretches(self) -> dict[Hashable, Stretch] | None:
-        return self.outer and self.outer.stretches
+        return None if self.outer is None else self.outer.stretches
 
     def on_failure(self, undo: Callable[[], object]) -> None:
         if self.outer is not None:

@@ -148,7 +148,8 @@ def _cond(op: Cond, batch: Batch) -> Results:
         return [*map(batching.whole, inline(graph, batching, batching.samples(wholes, batched)))]
 
     if not batch.batched[0]:
-        return batch.emit.cond(predicate, *[functools.partial(side, g) for g in (op.if_true, op.if_false)], operands)
+        if_true, if_false = (functools.partial(side, graph) for graph in (op.if_true, op.if_false))
+        return batch.emit.cond(predicate, if_true, if_false, operands)
     batching = BatchingEmitter(batch.emit, batch.size)
     chosen, *samples = batching.samples(batch.inputs, batch.batched)
     first, second = (

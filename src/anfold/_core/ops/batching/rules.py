@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from anfold._core.ir.emitter import Emitter, Term
 from anfold._core.ir.extents import Shape
@@ -42,6 +42,7 @@ from anfold._core.ops.primitives.rejection import Rejection
 from anfold._core.support.errors import error
 
 O = TypeVar("O", bound=Op)  # noqa: E741
+Rule = TypeVar("Rule", bound="Callable[..., Results]")
 
 Results: TypeAlias = "Sequence[Term] | None"  # None if the rule does not cover these operands
 
@@ -69,8 +70,8 @@ def batch_by_rule(op: Op, batch: Batch) -> Results:
     return None
 
 
-def _register(*families: type[Op]) -> Any:
-    def register(rule: Any) -> Any:
+def _register(*families: type[Op]) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
         for family in families:
             batch_by_rule.register(family, rule)
         return rule
@@ -111,7 +112,7 @@ def _one_axis_later(op: O) -> O:
             return tuple([axis + 1 for axis in value])
         return _one_axis_later(value) if name == "view" else value
 
-    return type(op)(*[moved(field.name) for field in dataclasses.fields(op)])  # type: ignore[arg-type]
+    return type(op)(*[moved(field.name) for field in dataclasses.fields(op)])
 
 
 @_register(Elementwise)
@@ -155,7 +156,7 @@ def _into_merged(index: Term, table: Term, axis: int) -> Term:
 def _gather(op: Gather, batch: Batch) -> Results:
     (table, index), axis = batch.inputs, op.axis
     if op.along:
-        return _on_named_axes(op, batch)  # type: ignore[no-any-return]
+        return _on_named_axes(op, batch)
     if not batch.batched[1]:
         return [batch.emit(_one_axis_later(op), table, index)]
     if batch.batched[0]:
@@ -167,7 +168,7 @@ def _gather(op: Gather, batch: Batch) -> Results:
 def _scatter(op: Scatter, batch: Batch) -> Results:
     base, updates, index, axis = batch.full(0), batch.full(1), batch.inputs[2], op.axis
     if op.along:
-        return _on_named_axes(op, batch)  # type: ignore[no-any-return]
+        return _on_named_axes(op, batch)
     if not batch.batched[2]:
         return [batch.emit(_one_axis_later(op), base, updates, index)]
     result = batch.emit(op, _merged(base, axis), _move(updates, 0, axis), _into_merged(index, base, axis))

@@ -11,7 +11,7 @@ from anfold._core.ir.extents import Shape, known
 from anfold._core.ir.graph import Graph, GraphEmitter, Node, Value, inline
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType, Types
-from anfold._core.ops.composite import Composite, pullback
+from anfold._core.ops.composite import Composite, Total, added, pullback, rounded
 from anfold._core.ops.composites.activations import Relu
 from anfold._core.ops.composites.nonlinearities import LstmGates, gru_gates
 from anfold._core.ops.primitives.contraction import Linear
@@ -66,17 +66,18 @@ class Recurrence(Composite):
         stacks = dict(zip(gradient.graph.inputs[self.states :], [*given, *weights]))
         stacks.update(zip(gradient.graph.outputs, results))
         first = sequences[0].shape[0] - 1 if self.reverse else 0
-        totals: dict[Term, Term] = {}
+        totals: dict[Term, Total] = {}
         for op, sizes, operands, dout in gradient.weighings:
             wants = [value in gradient.weights for value in operands]
             found = op.backward(Use(emit, [stacks[value] for value in operands], sizes, (), [stacks[dout]], wants))
             for value, wanted, part in zip(operands, wants, found):
                 if wanted and part is not None:
-                    totals[value] = totals[value] + part if value in totals else part
+                    totals[value] = added(totals.get(value), part)
+        dweights = {value: rounded(total) for value, total in totals.items()}
         return [
             *[dstate.slice(0, first, 1).reshape(state.shape) for state, dstate in zip(initial, results)],
             *[None if value is None else stacks[value] for value in gradient.dslices],
-            *[totals.get(value) for value in gradient.graph.inputs[self.states + len(given) :]],
+            *[dweights.get(value) for value in gradient.graph.inputs[self.states + len(given) :]],
         ]
 
     def _parts(self, inputs: Sequence[Term]) -> tuple[Sequence[Term], Sequence[Term], Sequence[Term]]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from anfold._core.ir.emitter import Term
 from anfold._core.ir.graph import Graph, GraphEmitter, Node, Value, rewrite
+from anfold._core.ops.composite import WideAdd
 from anfold._core.ops.primitives.arithmetic import Add
 from anfold._core.ops.primitives.contraction import Contract
 
@@ -24,11 +25,11 @@ def merge_products(graph: Graph) -> Graph:
     for node in graph.nodes:
         if _is_thin_product(node):
             sums[node.output] = [node]
-        elif isinstance(node.op, Add) and all(
+        elif isinstance(node.op, Add | WideAdd) and all(
             v in sums and len(users[v]) == 1 and v not in outputs for v in node.inputs
         ):
             first, second = node.inputs
-            if first.type == second.type and _shapes(sums[first][0]) == _shapes(sums[second][0]):
+            if _shapes(sums[first][0]) == _shapes(sums[second][0]):
                 sums[node.output] = sums.pop(first)
                 sums[node.output] += sums.pop(second)
     merged = {value: products for value, products in sums.items() if len(products) >= LEAST_PRODUCTS}
@@ -42,7 +43,8 @@ def merge_products(graph: Graph) -> Graph:
         op = merged[node.output][0].op
         assert isinstance(op, Contract)
         lefts, rights = zip(*[operands[product] for product in merged[node.output]])
-        return [emit(op, emit.concat(lefts, lefts[0].rank - op.depth), emit.concat(rights, op.batch))]
+        total = emit(op, emit.concat(lefts, lefts[0].rank - op.depth), emit.concat(rights, op.batch))
+        return [total.cast(node.output.dtype)]
 
     return rewrite(graph, merge) if merged else graph
 
