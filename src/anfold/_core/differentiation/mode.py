@@ -52,6 +52,9 @@ class Trace(Protocol):
     def defer(self, op: Op, operands: Sequence[Tensor], sizes: Shape) -> list[Tensor] | None:
         """A quicker `apply`, from tensors to new tensors. None if the op has to take the long way."""
 
+    def overwrite(self, op: Op, operands: Sequence[Tensor], sizes: Shape) -> bool:
+        """A quicker `apply` and `write` of each result to the operand in its place. False if it has done nothing."""
+
     def extend_tape(self) -> None:
         """Make the tape entries that `defer` has left out so far."""
 

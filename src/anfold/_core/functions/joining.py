@@ -146,9 +146,11 @@ def cartesian_prod(*tensors: Tensor) -> Tensor:
 
 
 def _split_axis(x: Tensor, dim: int) -> tuple[int, int]:
-    check_rank(x, 1)
-    axis = axis_of(dim, len(x._shape))
-    return axis, x._shape[axis]
+    shape = x._shape
+    if not shape:
+        check_rank(x, 1)
+    axis = axis_of(dim, len(shape))
+    return axis, shape[axis]
 
 
 def _count(parts: int) -> int:
@@ -181,7 +183,10 @@ def split(tensor: Tensor, split_size_or_sections: Dims, dim: int = 0) -> tuple[T
     """Views of consecutive parts along `dim`: of one length, where the last may be shorter, or of a list of lengths."""
     if isinstance(split_size_or_sections, tuple | list):
         return split_with_sizes(tensor, split_size_or_sections, dim)
-    (axis, extent), size = _split_axis(tensor, dim), integer(split_size_or_sections, "split_size")
+    return _parts_of_size(tensor, *_split_axis(tensor, dim), integer(split_size_or_sections, "split_size"))
+
+
+def _parts_of_size(tensor: Tensor, axis: int, extent: int, size: int) -> tuple[Tensor, ...]:
     if size < 0 or (extent and not size):
         raise refuse(f"cannot split an axis of size {extent} into parts of {size}")
     before_last = _count(-(-extent // size)) - 1 if extent else 0
@@ -197,7 +202,7 @@ def split_method(input: Tensor, split_size: Dims, dim: int = 0) -> tuple[Tensor,
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """Views of at most `chunks` parts along `dim`, each of `ceil(size / chunks)` slices but perhaps the last."""
     (axis, extent), count = _split_axis(input, dim), _count(integer(chunks, "chunks"))
-    return split(input, -(-extent // count), axis) if extent else _parts(input, axis, (0,) * count)
+    return _parts_of_size(input, axis, extent, -(-extent // count)) if extent else _parts(input, axis, (0,) * count)
 
 
 @public

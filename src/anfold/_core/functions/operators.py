@@ -13,7 +13,7 @@ from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.support.errors import error
 from anfold._core.support.foreign import is_from_pytorch, type_name
 from anfold._core.tensor.handle import Tensor, apply
-from anfold._core.tensor.promotion import FULL_FLOATS, constant
+from anfold._core.tensor.promotion import FULL_FLOATS, arranged_like, constant
 
 Operator = Callable[[Tensor, Any], Tensor]
 
@@ -43,11 +43,12 @@ def direct(op: Elementwise, function: Callable[[Any, Any], Tensor]) -> Operator:
 
     def operator(self: Tensor, other: Any) -> Tensor:
         dtype = self._type.dtype
-        if dtype in FULL_FLOATS and self._layout is None:
+        if dtype in FULL_FLOATS:
             if type(other) is float:
-                return apply(op, self, constant(other, dtype))
+                other = constant(other, dtype)
             if isinstance(other, Tensor) and other._type.dtype is dtype:
-                return apply(op, self, other)
+                result = apply(op, self, other)
+                return result if self._layout is None else arranged_like(result, (self, other))
         return general(self, other)
 
     return operator

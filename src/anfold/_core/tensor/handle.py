@@ -309,11 +309,12 @@ def apply_in_place(op: Op, name: str, written: int, *operands: Tensor, sizes: Sh
     """Assign the results of `op` to its first `written` operands, in their own memory if nothing else can read it."""
     targets, trace = operands[:written], mode.trace
     with writing:
-        if not (mode.grad and any(map(Tensor._grad_edge, operands))) and all(map(_is_whole, targets)):
+        if not (mode.grad and any(map(_requires_grad, operands))) and _are_whole(targets):
             if trace is not None:
-                results, _ = trace.apply(op, [operand._read() for operand in operands], sizes, None)
-                for target, result in zip(targets, results):
-                    target._storage.write(result)
+                if not trace.overwrite(op, operands, sizes):
+                    results, _ = trace.apply(op, [operand._read() for operand in operands], sizes, None)
+                    for target, result in zip(targets, results):
+                        target._storage.write(result)
                 return
             others = [operand._read() for operand in operands[written:]]
             storages = [target._storage for target in targets]
@@ -345,9 +346,16 @@ def _overwrite_view(op: Op, name: str, operands: Sequence[Tensor], sizes: Shape)
     return True
 
 
-def _is_whole(tensor: Tensor) -> bool:
-    """Whether a tensor's elements are its storage's, each in a place of its own."""
-    return tensor._view is None and (tensor._layout is None or not tensor._repeated_axes())
+def _requires_grad(tensor: Tensor) -> bool:
+    return (tensor._grad_edge() if tensor._piece is None else tensor._slot[1]) is not None
+
+
+def _are_whole(tensors: Sequence[Tensor]) -> bool:
+    """Whether the elements of each tensor are its storage's, each in a place of its own."""
+    for tensor in tensors:
+        if tensor._view is not None or (tensor._layout is not None and tensor._repeated_axes()):
+            return False
+    return True
 
 
 def _may_overwrite(storage: Storage) -> bool:

@@ -185,8 +185,14 @@ def arranged_like(result: Tensor, operands: Sequence[Operand]) -> Tensor:
     """Give a new tensor the order of strides of its first operand of that shape, as PyTorch does."""
     for operand in operands:
         if isinstance(operand, Tensor) and operand._type.shape == result._type.shape:
-            if operand._layout is not None and not operand._layout.is_row_major():
-                layout = Layout.dense(result._shape, operand._layout.order())
-                result._layout = None if layout.is_row_major() else layout
+            if operand._layout is not None and (layout := _without_gaps(operand._layout)):
+                result._layout = layout
             break
     return result
+
+
+@functools.lru_cache(maxsize=4096)
+def _without_gaps(layout: Layout) -> Layout | None:
+    """None if that is row-major."""
+    dense = Layout.dense(layout.shape, layout.order())
+    return None if layout.is_row_major() or dense.is_row_major() else dense

@@ -106,9 +106,7 @@ class Numbering:
             views: list[Any] = [view for reference in self.views if (view := reference()) is not None]
             for each in [tensor, *[view._base for view in views]] if views else [tensor]:
                 if each._piece is not None and each._view is None:
-                    number, edge = each._slot
-                    each._edge = None if edge is None else self.edge(edge)
-                    each._storage, each._piece = Storage(self.value(number, each._meta)), None
+                    self._fill_in_whole(each)
             for view in views:
                 if view._piece is not None:
                     (number, edge), base = view._slot, view._base
@@ -117,12 +115,17 @@ class Numbering:
                     view._storage, view._cached, view._piece = base._storage, (0, self.identity, number), None
             self.views = []
 
+    def _fill_in_whole(self, tensor: Tensor) -> None:
+        number, edge = tensor._slot
+        tensor._edge = None if edge is None else self.edge(edge)
+        tensor._storage, tensor._piece = Storage(self.value(number, tensor._meta)), None
+
     def close(self) -> None:
         """Fill in the tensors that are alive. Afterwards only they, and the tape behind them, hold any value."""
         for reference in self.tensors:
             tensor = reference()
             if tensor is not None and tensor._piece is not None:
-                self.fill_in(tensor)
+                (self.fill_in if self.views else self._fill_in_whole)(tensor)
         self.tensors, self.outer_edges, self.numbers, self.edges, self.entries = [], [], {}, {}, {}
 
     # A backward that is remembered whole

@@ -38,8 +38,8 @@ class PathNode:
     """
 
     __slots__ = (
-        "backwards", "children", "count", "key", "last_edge", "parent", "programs", "results", "saved", "source",
-        "template",
+        "backwards", "children", "count", "fits_operands", "key", "last_edge", "parent", "programs", "results", "saved",
+        "source", "template",
     )  # fmt: skip
 
     def __init__(
@@ -58,6 +58,7 @@ class PathNode:
             ((number, number if template and meta.type.dtype.is_floating_point else None), meta)
             for number, meta in enumerate(metas, first)
         ]
+        self.fits_operands = all(new.device is old.device for new, old in zip(metas, operands))  # to overwrite them
         self.last_edge, self.saved = None, []
         if template:
             self.last_edge = max(edge for (_, edge), _ in self.results if edge is not None)

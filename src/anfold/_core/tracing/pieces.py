@@ -24,7 +24,8 @@ from anfold._core.tracing.paths import PathNode, graph_of
 if TYPE_CHECKING:
     from anfold._core.tracing.recording import Recording
 
-_UNHELD = next(map(sys.getrefcount, [object()]))  # the count of an object that only a list holds
+_references = sys.getrefcount
+_UNHELD = next(map(_references, [object()]))  # the count of an object that only a list holds
 _REMOVED: Any = None  # stands in the list of inputs for a moment, while their other holders are counted
 
 
@@ -48,7 +49,7 @@ class Piece(Numbering):
         super().__init__(root, call, lock)
         self.recording: Recording | None = recording  # None once it has been dropped
         self.open = True  # until its outputs are chosen; from then on no result may gain a holder
-        self.written: dict[Storage, tuple[Holder, int]] = {}  # each with the real array that it had, and its place
+        self.written: dict[Storage, int] = {}  # each with the place among the inputs of the array that it had
         self.undo: list[Callable[[], object]] = []
         self._donated: list[Storage] = []
 
@@ -56,31 +57,37 @@ class Piece(Numbering):
         """Decide what the program must give, and make sure that nothing else can read the arrays that it overwrites."""
         inputs, donated, self.open = self.inputs, {}, False
         self.close()
-        for storage, (holder, place) in self.written.items():
-            if (holder.value.meta.dense or holder.value.buffer.lent) and place not in donated:
-                inputs[place] = _REMOVED
-                try:
-                    if not holder.is_sole_owner():
-                        self._take_from_others(holder)
-                finally:
-                    inputs[place] = holder.value
+        for storage, place in self.written.items():
+            if (inputs[place].meta.dense or inputs[place].buffer.lent) and place not in donated:
+                holders = _references(inputs[place]) + _references(inputs[place].buffer)
+                if holders > 2 * _UNHELD or inputs[place].buffer.pins:
+                    self._take_from_others(place)
                 donated[place] = storage.value.offset
                 self._donated.append(storage)
-        held = map(_UNHELD.__lt__, map(sys.getrefcount, self.values.values()))
+        held = map(_UNHELD.__lt__, map(_references, self.values.values()))
         alive = itertools.filterfalse(set(donated.values()).__contains__, itertools.compress(self.values, held))
         return Ending(tuple(donated.items()), tuple(sorted(alive)))
 
-    def _take_from_others(self, holder: Holder) -> None:
+    def _take_from_others(self, place: int) -> None:
         """Slices of the array that are inputs too are copied first, since that is often enough and costs less."""
-        for place, other in enumerate(self.inputs):
-            if other is not _REMOVED and other.buffer is holder.value.buffer and other.meta is not holder.value.meta:
-                low, high = other.meta.byte_span()
-                backend = other.meta.device.backend
-                self.inputs[place] = Array(backend.allocate(high - low), -low, other.meta)
-                backend.copy(self.inputs[place].address + low, other.address + low, high - low)
-        other = _REMOVED
-        if not holder.is_sole_owner():
-            holder.claim()
+        holder, inputs = Holder(), self.inputs
+        holder.value, inputs[place] = inputs[place], _REMOVED
+        try:
+            for at, other in enumerate(inputs):
+                if (
+                    other is not _REMOVED
+                    and other.buffer is holder.value.buffer
+                    and other.meta is not holder.value.meta
+                ):
+                    low, high = other.meta.byte_span()
+                    backend = other.meta.device.backend
+                    inputs[at] = Array(backend.allocate(high - low), -low, other.meta)
+                    backend.copy(inputs[at].address + low, other.address + low, high - low)
+            other = _REMOVED
+            if not holder.is_sole_owner():
+                holder.claim()
+        finally:
+            inputs[place] = holder.value
 
     def run(self, program: Program, ending: Ending) -> None:
         """Turn the pending values that are alive into real ones. If the program fails, nothing has changed."""
@@ -90,7 +97,8 @@ class Piece(Numbering):
         results: dict[int, Any] = self.values
         for number, array in zip(ending.outputs, arrays):
             value = results[number]
-            value.buffer, value.offset, value.meta, value.__class__ = array.buffer, array.offset, array.meta, Array
+            value.buffer, value.offset, value.meta = array.buffer, array.offset, array.meta
+            value.__class__ = Array
         for storage, array in zip(self._donated, arrays):
             storage.value = array
         self.written, self.undo, self._donated, self.values, self.inputs = {}, [], [], {}, []
@@ -99,8 +107,8 @@ class Piece(Numbering):
 
     def drop_writes(self) -> None:
         written, self.written, self._donated = self.written, {}, []
-        for storage, (holder, _) in written.items():
-            storage.value = holder.value
+        for storage, place in written.items():
+            storage.value = self.inputs[place]
             storage.version += 1
         while self.undo:
             self.undo.pop()()

@@ -20,7 +20,7 @@ from anfold._core.ir.layout import Layout
 from anfold._core.ir.op import Op
 from anfold._core.ops.lowered.transfer import Transfer, result_device
 from anfold._core.ops.primitives.movement import Movement
-from anfold._core.runtime.arrays import Array, ArrayMeta, Holder, meta_of
+from anfold._core.runtime.arrays import Array, ArrayMeta, meta_of
 from anfold._core.runtime.backend import Program
 from anfold._core.support.errors import Source, error, user_line
 from anfold._core.support.interrupts import InterruptsHeld
@@ -104,33 +104,79 @@ class Recording:
 
     # Recording
 
+    # Nearly every op of a jitted call comes through the next three, so they spare themselves `with` and comprehensions.
+
     def defer(self, op: Op, operands: Sequence[Tensor], sizes: Shape) -> list[Tensor] | None:
-        # Every op of a jitted call comes through here, so it spares itself `with` and comprehensions.
-        self._lock.acquire()
+        lock = self._lock
+        lock.acquire()
         try:
-            piece, key = self.piece, [op, sizes]
+            piece = self.piece
+            key: Any = (op, sizes)
             if mode.grad and op.differentiable:
                 for x in operands:
-                    key.append(x._slot if x._piece is piece else self._slot_of(x, piece, True))
+                    key += (x._slot if x._piece is piece else self._slot_of(x, piece, True),)
             else:
                 for x in operands:
-                    key.append((x._slot[0], None) if x._piece is piece else self._slot_of(x, piece, False))
-            node = piece.node.children.get(tuple(key))
-            piece.node = node = node or self._learn(tuple(key), [_meta_of(x) for x in operands])
+                    key += ((x._slot[0], None) if x._piece is piece else self._slot_of(x, piece, False),)
+            piece.node = node = piece.node.children.get(key) or self._learn(key, list(map(_meta_of, operands)))
             results = []
             for slot, meta in node.results:
                 tensor = _new(Tensor)
-                tensor._type, tensor._meta, tensor._slot, tensor._piece = meta.type, meta, slot, piece
+                tensor._type = meta.type
+                tensor._meta = meta
+                tensor._slot = slot
+                tensor._piece = piece
                 piece.tensors.append(_reference(tensor))
                 results.append(tensor)
             return results
         except _UnusualOperandError:
             return None
         finally:
-            self._lock.release()
+            lock.release()
+
+    def overwrite(self, op: Op, operands: Sequence[Tensor], sizes: Shape) -> bool:
+        lock = self._lock
+        lock.acquire()
+        try:
+            piece = self.piece
+            key: list[Any] = [op, sizes]
+            numbers, inputs = piece.numbers, piece.inputs
+            for x in operands:
+                if x._piece is piece:
+                    key.append((x._slot[0], None))
+                elif x._view is not None or type(value := x._storage.value) is not Array:
+                    key.append(self._slot_of(x, piece, False))
+                elif value in numbers:
+                    key.append((numbers[value], None))
+                elif (node := piece.node.children.get(value.meta)) and not value.buffer.pins:  # as in `_admit`
+                    piece.node = node
+                    inputs.append(value)
+                    numbers[value] = number = -len(inputs)
+                    key.append((number, None))
+                else:
+                    key.append((self._admit(value), None))
+            node = piece.node.children.get(tuple(key)) or self._learn(tuple(key), list(map(_meta_of, operands)))
+            if not node.fits_operands:
+                return False
+            piece.node, values, written = node, piece.values, piece.written
+            for x, ((number, _), meta), (old, _) in zip(operands, node.results, key[2:]):
+                storage, values[number] = x._storage, (new := _new(Pending))
+                new.buffer = piece
+                new.offset = number
+                new.meta = meta
+                new.type = meta.type
+                if old < 0:
+                    written[storage] = ~old
+                storage.value = new
+                storage.version += 1
+            return True
+        except _UnusualOperandError:
+            return False
+        finally:
+            lock.release()
 
     def _slot_of(self, x: Tensor, piece: Piece, followed: bool) -> Slot:
-        value = x._storage.value
+        value, numbers = x._storage.value, piece.numbers
         if type(value) is Pending and value.buffer is not piece:
             raise _UnusualOperandError
         edge = None if not followed else x._edge if x._base is None else x._grad_edge()
@@ -138,8 +184,8 @@ class Recording:
             value = x._read()
             if self.piece is not piece:
                 raise _UnusualOperandError
-        number = value.offset if value.buffer is piece else piece.numbers.get(value) or self._admit(value)
-        return number, edge and (piece.numbers.get(edge) or piece.number_of(edge))
+        number = numbers.get(value) or (value.offset if value.buffer is piece else self._admit(value))
+        return number, edge and (numbers.get(edge) or piece.number_of(edge))
 
     def apply(
         self, op: Op, values: Sequence[Array], sizes: Shape, edges: Sequence[Edge | None] | None
@@ -274,9 +320,7 @@ class Recording:
                 (value,), _ = self.apply(Transfer(old.meta.device, value.meta.device), [frozen(value)], (), None)
                 piece = self.piece
             if type(old) is Array:
-                holder = Holder()
-                holder.value = old
-                piece.written[storage] = holder, ~(piece.numbers.get(old) or self._admit(old))
+                piece.written[storage] = ~(piece.numbers.get(old) or self._admit(old))
             storage.value = value
 
     def on_failure(self, undo: Callable[[], object]) -> None:

@@ -22,9 +22,10 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`: [..., in] becomes [..., out], with a weight of [out, in] and a bias of [out]."""
     operands = (input, weight) if bias is None else (input, weight, bias)
     check_tensors("linear", *operands)
-    if len(weight._shape) == 1:
+    shape = weight._type.shape
+    if len(shape) == 1:
         return linear(input, weight[None], bias)[..., 0]
-    if bias is not None and bias._shape != weight._shape[:1] and (bias.ndim != 1 or bias.numel() == 1):
+    if bias is not None and bias._type.shape != shape[:1] and (bias.ndim != 1 or bias.numel() == 1):
         check_floats("linear", input, bias)
         result = apply(Linear(), input, weight)
         return result + bias.expand(result.shape)

@@ -88,9 +88,11 @@ class _List(_OfModules):
         return type(self)([getattr(self, key) for key in keys])  # type: ignore[call-arg]
 
     def _key(self, index: int) -> str:
-        if not -len(self) <= operator.index(index) < len(self):
-            raise error(IndexError, self._get_name(), f"index {index} is out of range for {len(self)} entries")
-        return list(self._keys)[index]
+        try:
+            return list(self._keys)[operator.index(index)]
+        except IndexError:
+            message = f"index {index} is out of range for {len(self)} entries"
+            raise error(IndexError, self._get_name(), message) from None
 
     def _renumber(self, entries: list[Any]) -> None:
         for key in list(self._keys):
