@@ -5,6 +5,7 @@ import importlib
 import sys
 from unittest import mock
 
+from anfold._core.passes import rebinding
 from anfold._core.runtime import memory
 from anfold._core.support.settings import settings
 
@@ -31,6 +32,8 @@ def tuned(threads, small=True):
         stack.enter_context(mock.patch.object(settings, "threads", threads))
         for module, constants in SMALL.items() if small else ():
             stack.enter_context(mock.patch.multiple(importlib.import_module(f"anfold._core.{module}"), **constants))
+        rebinding.clear()  # a recipe holds the constants that it was recorded with
+        stack.callback(rebinding.clear)
         yield
 
 

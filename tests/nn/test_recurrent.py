@@ -10,6 +10,8 @@ import anfold
 from anfold import nn
 from anfold._core.support.settings import settings
 
+pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")  # PyTorch's
+
 
 @pytest.mark.parametrize(
     ("code", "arguments"),

@@ -126,6 +126,7 @@ def test_the_key_covers_all_source_that_writes_kernels():
         "support/counters",
         "support/errors",
         "support/lru",
+        "support/recipes",
         "support/settings",
     }
 

@@ -8,6 +8,7 @@ from core.ops.samples import Reversed, type_of
 from fuzz.tuning import guard_bytes, tuned
 
 from anfold._core.backends.cpu.backend import PASSES
+from anfold._core.backends.cpu.program import CpuProgram, Planned, write_code
 from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.compiler import pipeline
 from anfold._core.ir.emitter import named
@@ -151,5 +152,5 @@ def test_guard_bytes_catch_a_store_between_two_parts_of_the_arena():
         plan = program.plan
         stray = next(o for launch in plan.launches for o in launch.operands if o.writes and o.allocation.slot is None)
         stray.layout = stray.layout._replace(offset=1)
-        type(program)(plan, {}, [])(arrays)
+        CpuProgram(write_code(plan, {}), {}, lambda: Planned(plan, []))(arrays)
     assert memory.overruns.pop() == plan.arena_bytes

@@ -4,6 +4,7 @@ import functools
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from anfold._core.backends.registry import backends
 from anfold._core.ir.graph import Graph
@@ -13,12 +14,15 @@ from anfold._core.loops.launches import Plan
 from anfold._core.loops.printer import format_plan
 from anfold._core.loops.verifier import verify_plan
 from anfold._core.ops.lowered.transfer import devices_of_values
+from anfold._core.passes.fusion.cluster import Refusal
+from anfold._core.passes.rebinding import rebound
 from anfold._core.runtime.arrays import ArrayMeta
 from anfold._core.runtime.backend import Compilation, Pass, Program
 from anfold._core.runtime.device import CPU
 from anfold._core.support.collector import collector_paused
 from anfold._core.support.errors import error
 from anfold._core.support.observers import observers
+from anfold._core.support.recipes import is_recording
 from anfold._core.support.settings import settings
 
 INPUT = "input"  # names the graph before the first pass
@@ -50,11 +54,23 @@ def compile_graph(
     return program
 
 
-def run_passes(passes: Sequence[Pass], request: Compilation) -> Graph | Plan:
+def run_passes(passes: Sequence[Pass], request: Compilation) -> Any:
     if settings.disabled_passes or settings.print_after:
         _check_names()
-    ir = _inspected(INPUT, request.graph)
-    for name, run, off in passes:
+    last = next((place for place, each in enumerate(passes, 1) if each.rebinds), 0)
+    if not (last and request.repeated):
+        return _run(passes, request, _inspected(INPUT, request.graph))
+
+    def lowered(given: Compilation) -> tuple[Plan, tuple[Refusal, ...]]:
+        return _run(passes[:last], given, _inspected(INPUT, given.graph)), tuple(given.refusals)
+
+    (plan, request.refusals[:]), remake = rebound(request, lowered)
+    plan.remake = remake
+    return _run(passes[last:], request, plan)
+
+
+def _run(passes: Sequence[Pass], request: Compilation, ir: Any) -> Any:
+    for name, run, off, _ in passes:
         ir = _inspected(name, (off if off and name in settings.disabled_passes else run)(ir, request))
     return ir
 
@@ -62,7 +78,7 @@ def run_passes(passes: Sequence[Pass], request: Compilation) -> Graph | Plan:
 def _inspected(name: str, ir: Graph | Plan) -> Graph | Plan:
     if name in settings.print_after:
         print(f"# after {name}\n{format_graph(ir) if isinstance(ir, Graph) else format_plan(ir)}", file=sys.stderr)
-    if settings.verify:
+    if settings.verify and not is_recording():
         verify_graph(ir) if isinstance(ir, Graph) else verify_plan(ir)
     return ir
 

@@ -8,11 +8,13 @@ here: the tape keeps all of its op's operands and results, and runs it on the ea
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from anfold._core.compiler.pipeline import compile_graph
+from anfold._core.ir.dtypes import DType
 from anfold._core.ir.emitter import Side, Term, UnknownValueError, Use, Zero
 from anfold._core.ir.extents import Shape, UnknownExtentError, bind, known, symbol
 from anfold._core.ir.graph import Graph, Value
@@ -143,13 +145,19 @@ def clear() -> None:
 
 def _without_sizes(signature: Signature) -> Signature:
     """The signature with its extents numbered as symbols: the sizes first, then the inputs' and the outputs'."""
+    inputs, outputs = (tuple([(dtype, len(shape)) for dtype, shape in types]) for types in signature[2:4])
+    return Signature(signature.op, *_symbols_for(len(signature.sizes), inputs, outputs), *signature[4:])
+
+
+@functools.lru_cache(maxsize=1024)
+def _symbols_for(sizes: int, *groups: tuple[tuple[DType, int], ...]) -> tuple[Shape, Types, Types]:
+    """Equal signatures so share their symbols, which then compare at once."""
     symbols = map(symbol, itertools.count())
-    sizes = tuple(next(symbols) for _ in signature.sizes)
+    first = tuple(itertools.islice(symbols, sizes))
     inputs, outputs = (
-        tuple(TensorType(dtype, tuple(next(symbols) for _ in shape)) for dtype, shape in types)
-        for types in (signature.inputs, signature.outputs)
+        tuple([TensorType(dtype, tuple(itertools.islice(symbols, rank))) for dtype, rank in group]) for group in groups
     )
-    return signature._replace(sizes=sizes, inputs=inputs, outputs=outputs)
+    return first, inputs, outputs
 
 
 class _BranchlessEmitter(SimplifyingEmitter):

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from anfold._core.support.recipes import one_step
+
 
 class UnknownExtentError(Exception):
     """Something asked for the value of a symbol, so it can only run once sizes are bound."""
@@ -75,7 +77,7 @@ def bind(extent: Extent, values: Sequence[int]) -> int:
     if isinstance(extent, int):
         return extent
     if extent.operation == "symbol":
-        return values[bind(extent.left, values)]
+        return values[extent.left]  # type: ignore[index]
     return _OPERATIONS[extent.operation](bind(extent.left, values), bind(extent.right, values))
 
 
@@ -120,12 +122,19 @@ def broadcast_shapes(left: Shape, right: Shape) -> Shape | None:
     return tuple(result)
 
 
+def starts(extent: int, step: int) -> list[int]:
+    """Where the pieces of `extent` begin; an empty one has one. Unlike `range`, this depends only on their count."""
+    return [piece * step for piece in range(-(-max(extent, 1) // step))]
+
+
+@one_step
 def largest_divisor(extent: int, limit: int) -> int:
     """The most equal parts, up to `limit`, that `extent` can be cut into."""
     return next((parts for parts in range(min(extent, limit), 1, -1) if extent % parts == 0), 1)
 
 
-def leading_parts(shape: Sequence[int], limit: int) -> int:
+@one_step
+def leading_parts(shape: tuple[int, ...], limit: int) -> int:
     """Like `largest_divisor` of all of `shape`, but preferring cuts that keep to its axes, as neighbouring loops do."""
     parts = 1
     for extent in shape:

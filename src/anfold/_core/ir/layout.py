@@ -89,8 +89,14 @@ class Layout(NamedTuple):
     @_remembered
     def span(self) -> tuple[int, int]:
         """The lowest offset touched, and one past the highest."""
-        reaches = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides)]
-        return self.offset + sum(r for r in reaches if r < 0), self.offset + 1 + sum(r for r in reaches if r > 0)
+        low = high = self.offset
+        for extent, stride in zip(self.shape, self.strides):
+            reach = (extent - 1) * stride
+            if reach < 0:
+                low += reach
+            else:
+                high += reach
+        return low, high + 1
 
     @_remembered
     def coalesced(self) -> Layout:
@@ -100,7 +106,7 @@ class Layout(NamedTuple):
 
     def same_places(self, other: Layout) -> bool:
         """Whether both visit the same offsets in the same order."""
-        return self.coalesced() == other.coalesced()
+        return self == other or self.coalesced() == other.coalesced()
 
     def permute(self, order: Sequence[int]) -> Layout:
         """The axes named in `order`; one that is left out stays at index zero."""

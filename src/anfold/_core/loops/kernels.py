@@ -1,7 +1,7 @@
 """Kernels: what is compiled. None holds a size, a stride or a constant, so each serves every shape."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from anfold._core.ir.dtypes import DType
@@ -50,6 +50,13 @@ class Nest:
     body: tuple[Statement, ...]
     # If set, this inner loop takes only the steps at which the last access, a byte, is the step of the last outer loop.
     filtered: int | None = None
+    _hash: int = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_hash", hash((self.accesses, self.body)))
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 @dataclass(frozen=True, slots=True)

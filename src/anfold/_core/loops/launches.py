@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.layout import Ints, Layout
@@ -74,25 +75,18 @@ class Launch:
     details: Ints = ()  # what else the kernel is told: a nest's constants, how a product's axes are grouped
     checks: tuple[tuple[Check, Source | None], ...] = ()
     branches: tuple[Plan, ...] = ()  # what it runs: the two sides of a conditional, or the step of a loop
+    rows: int = field(init=False)
+    is_flat: bool = field(init=False)  # one elementwise loop, which a band cuts along its columns instead of its rows
+    units: int = field(init=False)
+    may_fail: bool = field(init=False)
 
-    @property
-    def rows(self) -> int:
-        return math.prod(self.shape[: self.parallel])
-
-    @property
-    def is_flat(self) -> bool:
-        """Whether this is one elementwise loop, which a band cuts along its columns instead of its rows."""
-        kernel = self.kernel
-        return isinstance(kernel, Nest) and kernel.schedule is Schedule.MAP and not kernel.inner and self.rows == 1
-
-    @property
-    def units(self) -> int:
-        return self.shape[-1] if self.is_flat else self.rows
-
-    @property
-    def may_fail(self) -> bool:
-        on_host = isinstance(self.kernel, Op) and self.kernel.has_effect
-        return bool(self.checks) or on_host or any(plan.may_fail for plan in self.branches)
+    def __post_init__(self) -> None:
+        kernel, rows = self.kernel, math.prod(self.shape[: self.parallel])
+        self.is_flat = isinstance(kernel, Nest) and kernel.schedule is Schedule.MAP and not kernel.inner and rows == 1
+        self.rows, self.units = rows, self.shape[-1] if self.is_flat else rows
+        self.may_fail = bool(self.checks) or (isinstance(kernel, Op) and kernel.has_effect)
+        for plan in self.branches:
+            self.may_fail |= plan.may_fail
 
 
 @dataclass(eq=False, slots=True)
@@ -132,6 +126,7 @@ class Plan:
     bands: list[Band] = field(default_factory=list)
     outputs: list[Allocation] = field(default_factory=list)  # the buffers that each call makes
     arena_bytes: int = 0
+    remake: Callable[[], Any] | None = None  # if it was rebound: makes its request again, so neither need be kept
     prologue: list[Launch] = field(default_factory=list)  # of a loop's step: runs once, and writes the last inputs
 
     @property

@@ -44,6 +44,7 @@ class Pass(NamedTuple):
     name: str
     run: Callable[[Any, Compilation], Any]
     off: Callable[[Any, Compilation], Any] | None  # runs in its place when it is disabled; None if it cannot be
+    rebinds: bool = False  # for a repeated program, the plan up to here is rebound to new sizes
 
 
 def required(name: str, run: Callable[[Any, Compilation], Any]) -> Pass:
@@ -64,8 +65,12 @@ def switched(name: str, run: Callable[[Any, Compilation, bool], Any]) -> Pass:
 class Program(Protocol):
     """A compiled graph. Several threads may call it at once."""
 
-    plan: Plan  # for reports, as are the next two
-    refusals: Sequence[Refusal]
+    @property
+    def plan(self) -> Plan:
+        """For reports, as are the next two."""
+
+    @property
+    def refusals(self) -> Sequence[Refusal]: ...
 
     def source_of(self, launch: Launch) -> str:
         """The code that was generated for a launch of the plan, if any."""

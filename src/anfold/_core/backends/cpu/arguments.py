@@ -32,11 +32,11 @@ def place_of(operand: Operand) -> tuple[int, int]:
 def encode(launch: Launch, first_check: int) -> list[int]:
     words: list[int] = []
     for operand in launch.operands:
-        words += (*place_of(operand), operand.allocation.slab if operand.allocation else 0, operand.pitch or 0)
+        words += place_of(operand)
+        words += (operand.allocation.slab if operand.allocation else 0, operand.pitch or 0)
     words += (first_check, *launch.details)
-    strides = [(*operand.layout.strides, 0) for operand in launch.operands]
-    for axis, extent in enumerate(launch.shape):
-        words += (extent, *[each[axis] for each in strides])
+    for record in zip(launch.shape, *[(*operand.layout.strides, 0) for operand in launch.operands]):
+        words += record
     return words
 
 

@@ -1,13 +1,13 @@
 """The CPU's backend, and its passes in order."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from anfold._core.backends.cpu.passes.bands import form_bands
 from anfold._core.backends.cpu.passes.loops import hoist_invariants, keep_loops, plan_loops
 from anfold._core.backends.cpu.passes.share_scatters import share_scatters
 from anfold._core.backends.cpu.passes.use_matrix_unit import use_matrix_unit
-from anfold._core.backends.cpu.program import CpuProgram
+from anfold._core.backends.cpu.program import Code, CpuProgram, Planned, write_code
 from anfold._core.backends.cpu.target import host
 from anfold._core.ir.graph import Graph
 from anfold._core.loops.launches import Plan
@@ -18,6 +18,7 @@ from anfold._core.passes.graph.expand import expand
 from anfold._core.passes.layout.lay_out import lay_out
 from anfold._core.passes.lowering.donate import donate
 from anfold._core.passes.lowering.lower import Target, lower
+from anfold._core.passes.rebinding import rebound
 from anfold._core.runtime.backend import Compilation, HostMemory, Pass, optional, required, switched
 from anfold._core.runtime.device import CPU
 from anfold._core.support.settings import settings
@@ -38,7 +39,7 @@ PASSES = (
     shared.ORDER_COLLECTIVES,
     required("lay_out", lambda graph, request: lay_out(graph, request.layouts, request.donated, StandalonePlacer())),
     *shared.FUSION_PASSES,
-    required("lower", _lower),
+    Pass("lower", _lower, None, rebinds=True),
     required("plan_loops", plan_loops),
     switched("hoist_invariants", lambda plan, request, on: hoist_invariants(plan, request.invariant if on else ())),
     switched("update_in_place", lambda plan, request, on: donate(plan, shared.donated_homes(plan, request), on)),
@@ -54,4 +55,24 @@ class CpuBackend(HostMemory):
     dlpack_type: int | None = 1  # kDLCPU
 
     def compile(self, request: Compilation) -> CpuProgram:
-        return CpuProgram(request.run_passes(request), request.donated, request.refusals)
+        """A whole step is rebound to new sizes only up to `lower`, since nearly every size groups it differently.
+
+        For the few launches of an eager op the later passes decide alike too, and the finished code is rebound.
+        """
+        plans: list[Plan] = []  # made for this very request
+
+        def code_for(given: Compilation) -> Code:
+            plan: Plan = given.run_passes(given)
+            if given is request:
+                plans.append(plan)
+            return write_code(plan, given.donated)
+
+        code, remake = (code_for(request), plans[0].remake) if request.repeated else rebound(request, code_for)
+        if remake is None or (plans and settings.verify):
+            return CpuProgram(code, request.donated, functools.partial(Planned, plans[0], request.refusals))
+        return CpuProgram(code, request.donated, functools.partial(_planned, remake))
+
+
+def _planned(remake: Callable[[], Compilation]) -> Planned:
+    request = remake()
+    return Planned(request.run_passes(request), request.refusals)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import array
+import functools
 import itertools
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from anfold._core.backends.cpu.arguments import FAILED_CHECK, FAILED_VALUE
 from anfold._core.backends.cpu.host_calls import HostCall, shortcut
 from anfold._core.backends.cpu.machine_code import generate, load_kernels
 from anfold._core.backends.cpu.pool import scratch
-from anfold._core.backends.cpu.tables import Detour, Table
+from anfold._core.backends.cpu.tables import Detour, Table, write_table
 from anfold._core.ir.op import Op
 from anfold._core.loops.launches import PAUSE_COST, Allocation, Band, Launch, Plan
 from anfold._core.passes.fusion.cluster import Refusal
@@ -22,6 +23,9 @@ from anfold._core.runtime.memory import GuardedBuffer, allocate
 from anfold._core.support import interrupts
 from anfold._core.support.errors import error
 from anfold._core.support.observers import observers
+from anfold._core.support.recipes import UnrecordableError, is_recording, one_step
+
+_meta_of = one_step(meta_of)
 
 
 class _Output(NamedTuple):
@@ -30,36 +34,75 @@ class _Output(NamedTuple):
     meta: ArrayMeta | None  # None for a donated input, which comes back as it is
 
 
-class CpuProgram:
-    """Runs a plan on the thread pool. It holds no memory between calls, so several threads may run it at once."""
+class Code(NamedTuple):
+    """All that a call needs of a plan."""
 
-    def __init__(self, plan: Plan, donated: Mapping[int, int], refusals: Sequence[Refusal]) -> None:
-        self.plan = plan
-        self.refusals = refusals
-        self._arena_bytes = plan.arena_bytes
-        self._buffer_bytes = [allocation.nbytes for allocation in plan.outputs]
-        self._outputs = []
-        in_place = set(donated.values())
-        for number, (allocation, layout) in enumerate(plan.results):
-            assert allocation.slot is not None
-            meta = None if number in in_place else meta_of(allocation.dtype, layout)
-            self._outputs.append(_Output(allocation.slot, layout.offset * allocation.dtype.itemsize, meta))
-        # One request for the kernels of all tables, so that those which are new compile in parallel.
-        load_kernels(each.kernel for each in plan.launches if not isinstance(each.kernel, Op))
-        self._steps = list(_steps(plan, {plan.inputs[place] for place in donated}))
-        self._timed_steps: list[Table | HostCall] = []  # one for each band, made when a profiler first asks
+    arena_bytes: int
+    buffer_bytes: tuple[int, ...]
+    outputs: tuple[_Output, ...]
+    steps: tuple[Table | HostCall | None, ...]
+
+
+def write_code(plan: Plan, donated: Mapping[int, int]) -> Code:
+    kernels = [launch.kernel for launch in plan.launches if not isinstance(launch.kernel, Op)]
+    if is_recording() and len(kernels) < len(plan.launches):
+        raise UnrecordableError("an op for the host binds itself to its operands' sizes")
+    load_kernels(kernels)  # one request for those of all tables, so that the new ones compile in parallel
+    outputs, in_place = [], set(donated.values())
+    for number, (allocation, layout) in enumerate(plan.results):
+        assert allocation.slot is not None
+        meta = None if number in in_place else _meta_of(allocation.dtype, layout)
+        outputs.append(_Output(allocation.slot, layout.offset * allocation.dtype.itemsize, meta))
+    steps = tuple(_steps(plan, {plan.inputs[place] for place in donated}))
+    return Code(plan.arena_bytes, tuple([allocation.nbytes for allocation in plan.outputs]), tuple(outputs), steps)
+
+
+class Planned(NamedTuple):
+    plan: Plan
+    refusals: Sequence[Refusal]
+
+
+class CpuProgram:
+    """Runs code on the thread pool. It holds no memory between calls, so several threads may run it at once.
+
+    The plan is many times the size of the code and only reports need it, so `planner` may make it anew when asked.
+    """
+
+    def __init__(self, code: Code, donated: Mapping[int, int], planner: Callable[[], Planned]) -> None:
+        self._code, self._donated, self._planner = code, donated, planner
+
+    @property
+    def plan(self) -> Plan:
+        return self._planned.plan
+
+    @property
+    def refusals(self) -> Sequence[Refusal]:
+        return self._planned.refusals
+
+    @functools.cached_property
+    def _planned(self) -> Planned:
+        return self._planner()
+
+    @functools.cached_property
+    def _timed(self) -> tuple[Code, Plan]:
+        """Code with a step for each band. It is planned by a call, and so under the settings that hold for calls."""
+        plan = self._planner().plan
+        steps = [HostCall(b.launches[0]) if _is_on_host(b) else write_table([b], True) for b in plan.bands]
+        return write_code(plan, self._donated)._replace(steps=tuple(steps)), plan
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        buffers = [allocate(nbytes) for nbytes in self._buffer_bytes]
-        if self._steps:
-            arena = allocate(self._arena_bytes) if self._arena_bytes else None
+        code = self._timed[0] if observers else self._code
+        arena_bytes, buffer_bytes, outputs, steps = code
+        buffers = [allocate(nbytes) for nbytes in buffer_bytes]
+        if steps:
+            arena = allocate(arena_bytes) if arena_bytes else None
             if type(arena) is GuardedBuffer:
                 arena.gaps = unused_ranges(self.plan)
             addresses = [0, 0, arena.address if arena else 0]
             addresses += [each.buffer.address + each.offset for each in inputs]
             addresses += [buffer.address for buffer in buffers]
             bases = array.array("q", addresses)
-            for step in self._observed_steps() if observers else self._steps:
+            for step in steps if code is self._code else self._observed_steps():
                 if isinstance(step, Table):
                     pool = step.pool
                     if pool.threads < step.threads:
@@ -77,7 +120,7 @@ class CpuProgram:
                 else:
                     step(addresses, (arena, buffers, inputs))
         results = []
-        for slot, offset, meta in self._outputs:
+        for slot, offset, meta in outputs:
             if slot >= len(inputs):
                 results.append(Array(buffers[slot - len(inputs)], offset, meta))  # type: ignore[arg-type]
             else:
@@ -91,18 +134,16 @@ class CpuProgram:
     def source_of(self, launch: Launch) -> str:
         return "" if isinstance(launch.kernel, Op) else str(generate(launch.kernel))
 
-    def _observed_steps(self) -> Iterator[Table | HostCall]:
+    def _observed_steps(self) -> Iterator[Table | HostCall | None]:
         """The steps band by band, each timed while the caller runs it."""
-        bands = self.plan.bands
-        if not self._timed_steps:
-            self._timed_steps = [HostCall(b.launches[0]) if _is_on_host(b) else Table([b], True) for b in bands]
-        for band, step in zip(bands, self._timed_steps):
+        code, plan = self._timed
+        for band, step in zip(plan.bands, code.steps):
             start = time.perf_counter_ns()
             yield step
             elapsed, times = time.perf_counter_ns() - start, step.take_times() if isinstance(step, Table) else [1]
             shares = {launch: elapsed * own / (sum(times) or 1) for launch, own in zip(band.launches, times)}
             for observer in observers:
-                observer.ran(self.plan, start, shares)
+                observer.ran(plan, start, shares)
 
 
 def _steps(plan: Plan, state: set[Allocation]) -> Iterator[Table | HostCall | None]:
@@ -116,18 +157,17 @@ def _steps(plan: Plan, state: set[Allocation]) -> Iterator[Table | HostCall | No
         bands: list[Band] = []
         for band in group:
             if untouched and cost > PAUSE_COST:
-                yield from [Table(bands), None] if bands else [None]
+                yield from [write_table(bands), None] if bands else [None]
                 bands, cost = [], 0
             cost += sum(launch.cost for launch in band.launches)
-            untouched = untouched and state.isdisjoint(
-                o.allocation for x in band.launches for o in x.operands if o.writes
-            )
+            if untouched and state:
+                untouched = state.isdisjoint([o.allocation for x in band.launches for o in x.operands if o.writes])
             if on_host:
                 yield HostCall(band.launches[0])
             else:
                 bands.append(band)
         if bands:
-            yield Table(bands)
+            yield write_table(bands)
 
 
 def _is_on_host(band: Band) -> bool:

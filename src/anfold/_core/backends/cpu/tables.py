@@ -1,20 +1,27 @@
 """Writes bands as the table that the native scheduler runs."""
 
+from __future__ import annotations
+
 import array
+import functools
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from anfold._core.backends.cpu.arguments import encode
 from anfold._core.backends.cpu.host_calls import HostCall, shortcut
 from anfold._core.backends.cpu.machine_code import load_kernels
-from anfold._core.backends.cpu.pool import the_pool
+from anfold._core.backends.cpu.pool import Pool, the_pool
 from anfold._core.backends.cpu.scheduler import BandWord, StageWord, TableWord
 from anfold._core.ir.op import Op
-from anfold._core.loops.launches import Band, Launch
+from anfold._core.loops.kernels import Repeat
+from anfold._core.loops.launches import Band, Launch, Plan
 from anfold._core.loops.scalars import Check
 from anfold._core.support.errors import Source
+from anfold._core.support.recipes import most, one_step
 
 ALL_COLUMNS = 1 << 60
+WORD_BYTES = 8
 
 
 class Detour(NamedTuple):
@@ -24,38 +31,64 @@ class Detour(NamedTuple):
     offset: int
 
 
+@dataclass(eq=False, slots=True)
 class Table:
-    """Bands that run in one native call. A failed check is reported as its place in `checks`, counted from one.
+    """Bands that run in one native call. A failed check is reported as its place in `checks`, counted from one."""
 
-    An op for the host can be among them if it has a shortcut.
-    """
+    words: array.array[int]
+    checks: tuple[tuple[Check, Source | None] | Detour, ...]
+    threads: int
+    pool: Pool
+    kept: tuple[object, ...]  # the libraries and tables that have their addresses among the words
+    address: int = field(init=False)
 
-    def __init__(self, bands: Sequence[Band], timed: bool = False) -> None:
-        self.timed = timed
-        self.pool = the_pool()
-        self.checks: list[tuple[Check, Source | None] | Detour] = []
-        self.threads = max((band.threads for band in bands), default=1)
-        native = [Band([launch]) if (launch := shortcut(band.launches[0])) else band for band in bands]
-        kernels = [launch.kernel for band in native for launch in band.launches if not isinstance(launch.kernel, Op)]
-        self._libraries = load_kernels(kernels)  # these and the branches' tables have their addresses among the words
-        self._branch_tables: list[Table] = []
-        self._words = array.array("q", self._header(len(bands)))
-        for done, (band, original) in enumerate(zip(native, bands), 1):
-            rest = [] if band is original else self._header(len(bands) - done)
-            self._words.extend(self._band(band, rest))
-            if rest:
-                offset = (len(self._words) - len(rest)) * self._words.itemsize
-                self.checks.append(Detour(HostCall(original.launches[0]), offset))
-        self.address = self._words.buffer_info()[0]
+    def __post_init__(self) -> None:
+        self.address = _address_of(self.words)
 
     def take_times(self) -> list[int]:
         """The nanoseconds that all threads have spent in each launch of the first band since this was last asked."""
         times, stage = [], TableWord.HEADER + BandWord.HEADER
-        for _ in range(self._words[TableWord.HEADER + BandWord.STAGES]):
-            times.append(self._words[stage + StageWord.NANOSECONDS])
-            self._words[stage + StageWord.NANOSECONDS] = 0
-            stage += self._words[stage + StageWord.WORDS]
+        for _ in range(self.words[TableWord.HEADER + BandWord.STAGES]):
+            times.append(self.words[stage + StageWord.NANOSECONDS])
+            self.words[stage + StageWord.NANOSECONDS] = 0
+            stage += self.words[stage + StageWord.WORDS]
         return times
+
+
+def write_table(bands: Sequence[Band], timed: bool = False) -> Table:
+    """An op for the host can be among the bands if it has a shortcut."""
+    return _Writer(timed).table(bands)
+
+
+@one_step
+def _packed(words: tuple[int, ...]) -> array.array[int]:
+    return array.array("q", words)
+
+
+@one_step
+def _address_of(words: array.array[int]) -> int:
+    return words.buffer_info()[0]
+
+
+class _Writer:
+    def __init__(self, timed: bool) -> None:
+        self.timed, self.pool, self.threads = timed, the_pool(), 1
+        self.checks: list[tuple[Check, Source | None] | Detour] = []
+        self._branch_tables: list[Table] = []
+
+    def table(self, bands: Sequence[Band]) -> Table:
+        native = [Band([launch]) if (launch := shortcut(band.launches[0])) else band for band in bands]
+        kernels = [launch.kernel for band in native for launch in band.launches if not isinstance(launch.kernel, Op)]
+        self._libraries = load_kernels(kernels)
+        words = self._header(len(bands))
+        for done, (band, original) in enumerate(zip(native, bands), 1):
+            rest = [] if band is original else self._header(len(bands) - done)
+            words += self._band(band, rest)
+            if rest:
+                self.checks.append(Detour(HostCall(original.launches[0]), (len(words) - len(rest)) * WORD_BYTES))
+        threads = most((self.threads, *[band.threads for band in bands]))
+        kept = (*self._libraries.values(), *self._branch_tables)
+        return Table(_packed(tuple(words)), tuple(self.checks), threads, self.pool, kept)
 
     def _header(self, bands: int) -> list[int]:
         return [bands, self.pool.address, self.pool.run_address]
@@ -90,9 +123,15 @@ class Table:
     def _branches(self, launch: Launch) -> list[int]:
         words = []
         for plan in launch.branches:
-            table = Table(plan.bands)
+            table = _step_table(plan) if isinstance(launch.kernel, Repeat) else write_table(plan.bands)
             self._branch_tables.append(table)
             words += [table.address, len(self.checks)]
             self.checks += table.checks
             self.threads = max(self.threads, table.threads)
         return words
+
+
+@functools.lru_cache(maxsize=256)
+def _step_table(step: Plan) -> Table:
+    """The plan of a loop's step is the same for every length, and so is its table."""
+    return write_table(step.bands)

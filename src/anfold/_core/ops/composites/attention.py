@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from anfold._core.ir.dtypes import bool_, widened
 from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
-from anfold._core.ir.extents import Shape, known
+from anfold._core.ir.extents import Shape, known, starts
 from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.composite import Composite
 from anfold._core.ops.composites.softmax import greatest
@@ -75,7 +75,7 @@ def _blocks(inputs: Sequence[Term], causal: bool) -> Iterator[_Block]:
 
     def tiles(some: Term, start: int, count: int) -> Iterator[_Tile]:
         seen = min(keys, start + count) if causal else keys
-        for first in range(0, max(seen, 1), reach):
+        for first in starts(seen, reach):
             length = min(reach, seen - first)
             visible = key.slice(axis, first, length)
             scores = some @ visible.transpose() * scale
@@ -88,7 +88,7 @@ def _blocks(inputs: Sequence[Term], causal: bool) -> Iterator[_Block]:
                 scores = (query.emit.iota(first + length).slice(0, first, length) <= rows).select(scores, -math.inf)
             yield _Tile(first, visible, value.slice(axis, first, length), scores)
 
-    for start in reversed(range(0, max(queries, 1), step)):
+    for start in reversed(starts(queries, step)):
         count = min(step, queries - start)
         some = query.slice(axis, start, count)
         yield _Block(start, some, tiles(some, start, count))

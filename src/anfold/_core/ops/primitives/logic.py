@@ -10,6 +10,7 @@ from anfold._core.ir.op import Arrays
 from anfold._core.loops.scalars import Check, LoopBuilder, Scalar
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.support.errors import error
+from anfold._core.support.recipes import one_step
 
 
 class Comparison(Elementwise):
@@ -70,6 +71,11 @@ class ShiftRight(Elementwise):
     reference = np.right_shift
 
 
+@one_step
+def _with_sizes(message: str, sizes: tuple[int, ...]) -> str:
+    return message.format(*sizes, value="{}")
+
+
 class Require(Elementwise):
     """`require(x, condition)` is `x`, and raises `kind` for the user's op `caller` where the condition is false.
 
@@ -93,7 +99,7 @@ class Require(Elementwise):
 
     def lower(self, loop: LoopBuilder, operands: Sequence[Scalar], sizes: tuple[int, ...]) -> Scalar:
         x, condition = operands
-        message = self.message.format(*sizes, value="{}")
+        message = _with_sizes(self.message, sizes)
         loop.check(condition, loop.cast(x, int64), Check(self.kind, self.caller, message))
         return loop.apply("select", condition, x, loop.literal(0, x.dtype))
 

@@ -20,7 +20,7 @@ class Domain(NamedTuple):
     """
 
     size: int
-    cuts: frozenset[int]
+    cuts: Ints  # in rising order
     inner: tuple[tuple[int, int], ...] = ()
 
     @property
@@ -31,10 +31,14 @@ class Domain(NamedTuple):
         """The extents of the loops, and which of them are inner ones."""
         if not self.size:
             return (0,), ()
-        cuts = sorted(self.cuts | {1, self.size}, reverse=True)
+        cuts = _ordered(1, *self.cuts, self.size)[::-1]
         spans = list(itertools.pairwise(cuts))
         axes = [axis for axis, span in enumerate(spans) if any(low <= span[1] < high for low, high in self.inner)]
         return tuple(high // low for high, low in spans), tuple(axes)
+
+
+def _ordered(*cuts: int) -> Ints:
+    return tuple([cut for cut, _ in itertools.groupby(sorted(cuts))])
 
 
 def domain_of(op: Loop | Fused) -> Domain:
@@ -47,24 +51,24 @@ def _domain(shape: Ints, axes: Ints) -> Domain:
     for _, group in itertools.groupby(enumerate(axes), lambda pair: pair[1] - pair[0]):
         run = [axis for _, axis in group]
         inner.append((cuts[run[-1]], cuts[run[0]] * shape[run[0]]))
-    return Domain(math.prod(shape), frozenset(cuts), tuple(inner))
+    return Domain(math.prod(shape), _ordered(*cuts), tuple(inner))
 
 
 @functools.lru_cache(maxsize=4096)
 def join(first: Domain, second: Domain) -> Domain | None:
     """One domain for the loops of both: they have the same points, or one runs once for each row of the other."""
-    large, small = (first, second) if first.size >= second.size else (second, first)
-    if not small.size:
+    large, small = (first, second) if first.inner else (second, first)
+    if not (small.size and large.size):
         return None
     if small.size == large.size:
         if large.inner and small.inner and large.inner != small.inner:
             return None
-        cuts, inner = large.cuts | small.cuts, large.inner or small.inner
+        cuts, inner = _ordered(*large.cuts, *small.cuts), large.inner or small.inner
     elif large.inner and not small.inner and small.size == large.rows:
-        cuts, inner = large.cuts | {_widen_cut(cut, large) for cut in small.cuts}, large.inner
+        cuts, inner = _ordered(*large.cuts, *[_widen_cut(cut, large) for cut in small.cuts]), large.inner
     else:
         return None
-    chain = sorted(cuts | {large.size})
+    chain = _ordered(*cuts, large.size)
     return None if any(high % low for low, high in itertools.pairwise(chain)) else Domain(large.size, cuts, inner)
 
 

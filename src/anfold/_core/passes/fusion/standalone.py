@@ -10,6 +10,7 @@ from anfold._core.passes.fusion.outline import outline
 from anfold._core.passes.graph.expand import expand
 from anfold._core.passes.layout.lay_out import lay_out
 from anfold._core.passes.layout.placement import Placer, View
+from anfold._core.support.recipes import exact_dict
 
 
 class StandalonePlacer:
@@ -22,7 +23,7 @@ class StandalonePlacer:
 
     def __init__(self) -> None:
         self._graphs: dict[Hashable, Graph] = {}
-        self._stored: dict[View, View] = {}
+        self._stored: dict[View, View] = exact_dict()
 
     def __call__(self, placer: Placer, node: Node, operands: list[View]) -> list[View] | None:
         if not isinstance(node.op, Composite):
@@ -30,7 +31,7 @@ class StandalonePlacer:
         for x in operands:
             if x.is_generated and x not in self._stored:
                 self._stored[x] = placer.stored(x)
-        operands = [self._stored.get(x, x) for x in operands]
+        operands = [self._stored[x] if x.is_generated else x for x in operands]
         types, layouts = tuple([value.type for value in node.inputs]), [x.layout for x in operands]
         key = (node.op, node.sizes, node.source, types, *layouts)
         if key not in self._graphs:

@@ -21,7 +21,9 @@ def merge_sums(graph: Graph) -> Graph:
     The gradient of a bias that a recurrent network uses at every step is such a total. The additions fuse, so
     a kernel for each step becomes one for all of them.
     """
-    first = {node.output: node for node in graph.nodes if _is_small_sum(node)}  # for each total, one of its sums
+    added = {value for node in graph.nodes if isinstance(node.op, Add) for value in node.inputs}
+    # For each total, one of its sums.
+    first = {value: value.node for value in added if value.node and _is_small_sum(value.node)}
     if len(first) < LEAST_SUMS:
         return graph
     reads = collections.Counter([*graph.outputs, *[value for node in graph.nodes for value in node.inputs]])

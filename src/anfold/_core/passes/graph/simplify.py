@@ -1,11 +1,13 @@
 """Local simplification, common subexpressions and dead code."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from anfold._core.ir.emitter import Term
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import Graph, GraphEmitter, Node, rewrite
 from anfold._core.ir.op import Op
+from anfold._core.ops.primitives.sources import Constant
+from anfold._core.support.recipes import exact_dict
 
 
 class SimplifyingEmitter(GraphEmitter):
@@ -13,14 +15,14 @@ class SimplifyingEmitter(GraphEmitter):
 
     def __init__(self) -> None:
         super().__init__()
-        self._seen: dict[Hashable, Sequence[Term]] = {}
+        self._seen: dict[Hashable, Sequence[Term]] = exact_dict()
 
     def emit(self, op: Op, inputs: Sequence[Term], sizes: Shape = ()) -> Sequence[Term]:
         return self.simplified(op, inputs, sizes, None)
 
     def simplified(self, op: Op, inputs: Sequence[Term], sizes: Shape, like: Node | None) -> Sequence[Term]:
         """`like` is a node with the same result types, which spares running the type rule."""
-        key = (op, sizes, *inputs)
+        key = (op.dtype, op.bits) if type(op) is Constant else (op, sizes, *inputs)
         results = self._seen.get(key)
         if results is None:
             results = op.fold(inputs, sizes)
@@ -29,6 +31,11 @@ class SimplifyingEmitter(GraphEmitter):
             if op.mergeable:
                 self._seen[key] = results
         return results
+
+    def finish(self, outputs: Iterable[Term]) -> Graph:
+        graph = super().finish(outputs)
+        self._seen = exact_dict()  # the graph keeps its emitter alive
+        return graph
 
 
 def simplify(graph: Graph) -> Graph:

@@ -17,6 +17,7 @@ from anfold._core.ops.lowered.physical import Loop, Physical
 from anfold._core.ops.primitives.arithmetic import Cast, Copy
 from anfold._core.ops.primitives.reductions import Reduction
 from anfold._core.ops.primitives.sources import Constant, is_generated
+from anfold._core.support.recipes import least
 
 # A reduction along its outermost axis is cut into parts that threads can share and caches can hold.
 PART_ELEMENTS = 4096
@@ -116,7 +117,7 @@ class Placer(GraphEmitter):
         along = tuple(axis for axis, stride in enumerate(spread.strides) if not stride)
         if not along:
             return View(x.source, x.layout)
-        limit = min(view.size // PART_ELEMENTS, view.size // result.size // LEAST_PART_ROWS, MOST_PARTS)
+        limit = least(view.size // PART_ELEMENTS, view.size // result.size // LEAST_PART_ROWS, MOST_PARTS)
         parts = leading_parts(first_loop(x.layout.permute(order), view), limit) if along[0] == 0 else 1
         if parts == 1:
             return View(self.physical(Loop(op, x.dtype, (view,), along), [x.source]), result)

@@ -10,6 +10,7 @@ from anfold._core.ops.primitives.arithmetic import Mul
 from anfold._core.ops.primitives.contraction import Contract
 from anfold._core.ops.primitives.reductions import Sum
 from anfold._core.passes.layout.placement import Placer, View, first_loop, over_domain, reach
+from anfold._core.support.recipes import least, one_step
 
 # A deep product with a small result is cut along its depth, so that each thread reads a part of the operands.
 DEEP = 8  # times the longer side of the result
@@ -35,10 +36,10 @@ def place_contraction(placer: Placer, op: Contract, left: View, right: View, sha
     batch = over_domain([x.layout.permute(axes.batch) for x in (left, right)], axes.batch)
     deep = over_domain([left.layout.permute(axes.left_depth), right.layout.permute(axes.right_depth)], range(op.depth))
     down, across = left.layout.permute(axes.rows).coalesced(), right.layout.permute(axes.columns).coalesced()
-    operands = sum(min(reach(x.layout), x.source.type.size) for x in (left, right))
-    limit = min(depth // LEAST_PART_DEPTH, operands // (OPERAND_SHARE * math.prod(shape)), MOST_PARTS)
+    operands = sum(least(reach(x.layout), x.source.type.size) for x in (left, right))
+    limit = least(depth // LEAST_PART_DEPTH, operands // (OPERAND_SHARE * math.prod(shape)), MOST_PARTS)
     outermost = first_loop(left.layout.permute(axes.left_depth), deep[0])
-    parts = leading_parts(outermost, limit) if depth >= DEEP * max(rows, columns) else 1
+    parts = _parts(outermost, limit, depth, rows, columns)
     if parts >= LEAST_PARTS:
         length = deep[0].shape[0] // parts
         batch = tuple(_joined(Layout((parts,), (d.strides[0] * length,)), b) for b, d in zip(batch, deep))
@@ -55,6 +56,11 @@ def place_contraction(placer: Placer, op: Contract, left: View, right: View, sha
         partials = View(result, Layout.dense((parts, math.prod(shape))))
         result = placer.reduced(Sum((0,), True), partials, (0,), result.dtype).source
     return placer.converted(View(result, Layout.dense(shape)), dtype)
+
+
+@one_step
+def _parts(outermost: Ints, limit: int, depth: int, rows: int, columns: int) -> int:
+    return leading_parts(outermost, limit) if depth >= DEEP * max(rows, columns) else 1
 
 
 def _joined(*groups: Layout) -> Layout:

@@ -16,6 +16,7 @@ from anfold._core.ops.primitives.reductions import Argsort
 from anfold._core.passes.layout.placement import packed
 from anfold._core.passes.lowering.nests import Home, lower_nest
 from anfold._core.passes.lowering.tile_products import multiply_tiles, pack_tiles
+from anfold._core.support.recipes import exact_dict, most
 
 PRODUCTS_PER_CYCLE = 16
 SORT_CYCLES = 40  # for each element up to the last wanted rank
@@ -58,8 +59,8 @@ class _Lowering:
             value: Home(Allocation(value.dtype, value.type.size, slot)) for slot, value in enumerate(graph.inputs)
         }
         self.nests: dict[Hashable, tuple[list[Allocation], Launch]] = {}
-        self.panels: dict[tuple[Value, Layout], Allocation] = {}
-        self.tiles: dict[tuple[Value, Layout, int], Allocation] = {}
+        self.panels: dict[tuple[Value, Layout], Allocation] = exact_dict()
+        self.tiles: dict[tuple[Value, Layout, int], Allocation] = exact_dict()
         for node in graph.nodes:
             if isinstance(node.op, Assemble):
                 whole = self.allocation(node.output)
@@ -119,7 +120,7 @@ class _Lowering:
             Operand(source, right),
             Operand(self.allocation(node.output), packed(shape, [*range(parallel), len(left.shape)]), writes=True),
         ]
-        cost = left.size * max(columns, panel) // PRODUCTS_PER_CYCLE
+        cost = left.size * most(columns, panel) // PRODUCTS_PER_CYCLE
         details = (op.batch, parallel - op.batch, len(depth), pitch)
         origin = _origin(node, "matmul")
         self.launches.append(Launch(Multiply(dtype), shape, operands, origin, cost, parallel, True, details))

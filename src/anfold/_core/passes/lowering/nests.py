@@ -17,6 +17,7 @@ from anfold._core.ops.primitives.indexing import Gather, Scatter, Update
 from anfold._core.ops.primitives.reductions import Reduction, Scan
 from anfold._core.ops.primitives.sources import Constant, Iota
 from anfold._core.support.errors import Source
+from anfold._core.support.recipes import exact_dict, one_step
 
 FEW_LANES = 4  # an innermost axis this short wastes most of a vector, so the lanes go along a longer one
 SHARED_ROW = 128  # elements; threads that split a scatter's shorter rows would fight over cache lines
@@ -71,6 +72,11 @@ def lower_nest(op: Fused, inputs: Sequence[Allocation], outputs: Sequence[Home])
     return lowering.launch()
 
 
+@one_step
+def _word(bits: bytes) -> int:
+    return int.from_bytes(bits, "little", signed=True)
+
+
 class _Lowering:
     def __init__(self, op: Fused, inputs: Sequence[Allocation]) -> None:
         self.op = op
@@ -82,7 +88,7 @@ class _Lowering:
         self.allocations = dict(zip(op.body.inputs, inputs))
         self.builder = LoopBuilder()
         self.scalars: dict[Value, Scalar] = {}
-        self.loaded: dict[object, Scalar] = {}
+        self.loaded: dict[object, Scalar] = exact_dict()
         self.operands: list[Operand] = []
         self.accesses: list[Access] = []
         self.constants: list[int] = []
@@ -121,7 +127,7 @@ class _Lowering:
         source = value.node.op if value.node else None
         if isinstance(source, Constant):
             # Constants are not shared between uses: two that happen to be equal would make another kernel.
-            self.constants.append(int.from_bytes(source.bits, "little", signed=True))
+            self.constants.append(_word(source.bits))
             return self.builder.add(Statement("constant", value.dtype, detail=len(self.constants) - 1))
         key = (value, view.size, view.coalesced())
         if key not in self.loaded:

@@ -4,9 +4,11 @@ import bisect
 import collections
 from collections.abc import Iterable, Mapping, Sequence
 
+from anfold._core.ir.layout import Ints
 from anfold._core.loops.launches import Allocation, Band, Launch, Plan
 from anfold._core.passes.lowering.slabs import slab_of
 from anfold._core.runtime.memory import ALIGNMENT
+from anfold._core.support.recipes import most, one_step
 from anfold._core.support.settings import settings
 
 
@@ -25,7 +27,7 @@ def plan_memory(plan: Plan, reuse: bool = True) -> Plan:
     for band, step in zip(plan.bands, steps):
         if reuse and len(band.launches) > 1 and band.grain * band.threads <= band.units:
             _privatize(band, [allocation for allocation in step if bands_using[allocation] == 1])
-    private = max((band.private_bytes * band.threads for band in plan.bands), default=0)
+    private = most((0, *[band.private_bytes * band.threads for band in plan.bands]))
     shared = [[allocation for allocation in step if not allocation.slab] for step in steps]
     plan.arena_bytes = _pack(
         shared, {allocation: allocation.nbytes for step in shared for allocation in step}, private, reuse
@@ -77,26 +79,36 @@ def _privatize(band: Band, candidates: Iterable[Allocation]) -> None:
 
 def _pack(steps: Sequence[Sequence[Allocation]], sizes: Mapping[Allocation, int], start: int, reuse: bool) -> int:
     """Set offsets from `start` so that allocations which are alive at the same step never overlap, and give the end."""
-    last = {allocation: step for step, allocations in enumerate(steps) for allocation in allocations}
+    if not sizes:
+        return start
+    numbers, guard = {allocation: number for number, allocation in enumerate(sizes)}, ALIGNMENT * settings.guard_bytes
+    lengths = tuple([-(-size // ALIGNMENT) * ALIGNMENT + guard for size in sizes.values()])
+    offsets = _offsets(tuple([tuple(map(numbers.__getitem__, step)) for step in steps if step]), lengths, start, reuse)
+    for allocation, number in numbers.items():
+        allocation.offset = offsets[number]
+    return offsets[-1]
+
+
+@one_step
+def _offsets(steps: tuple[Ints, ...], lengths: Ints, start: int, reuse: bool) -> list[int]:
+    """An offset for each of `lengths`, which `steps` name by their place, and then the end."""
+    last = {number: step for step, numbers in enumerate(steps) for number in numbers}
     gaps: list[tuple[int, int]] = []  # (start, end), sorted and never touching
-    placed: set[Allocation] = set()
-    end, guard = start, ALIGNMENT * settings.guard_bytes
-    for step, allocations in enumerate(steps):
-        lengths = {allocation: -(-sizes[allocation] // ALIGNMENT) * ALIGNMENT + guard for allocation in allocations}
-        for allocation in sorted((s for s in allocations if s not in placed), key=lambda s: -lengths[s]):
-            length = lengths[allocation]
-            gap = min((gap for gap in gaps if gap[1] - gap[0] >= length), key=lambda gap: gap[1] - gap[0], default=None)
-            gap = gap or (gaps[-1] if gaps and gaps[-1][1] == end else None)
-            allocation.offset = gap[0] if gap else end
-            end = max(end, allocation.offset + length)
+    offsets, end = [-1] * len(lengths), start
+    for step, numbers in enumerate(steps):
+        for number in sorted([n for n in numbers if offsets[n] < 0], key=lengths.__getitem__, reverse=True):
+            length = lengths[number]
+            fitting = [(high - low, low, high) for low, high in gaps if high - low >= length]
+            gap = min(fitting)[1:] if fitting else gaps[-1] if gaps and gaps[-1][1] == end else None
+            offsets[number] = gap[0] if gap else end
+            end = max(end, offsets[number] + length)
             if gap:
                 place = bisect.bisect_left(gaps, gap)
                 gaps[place : place + 1] = [(gap[0] + length, gap[1])] if gap[0] + length < gap[1] else []
-            placed.add(allocation)
-        for allocation in allocations:
-            if reuse and last[allocation] == step and lengths[allocation]:
-                _free(gaps, allocation.offset, allocation.offset + lengths[allocation])
-    return end
+        for number in numbers:
+            if reuse and last[number] == step and lengths[number]:
+                _free(gaps, offsets[number], offsets[number] + lengths[number])
+    return [*offsets, end]
 
 
 def _free(gaps: list[tuple[int, int]], low: int, high: int) -> None:

@@ -22,14 +22,25 @@ def slab_of(launch: Launch, operand: Operand) -> Slab | None:
 
 @functools.lru_cache(maxsize=4096)
 def _slab(layout: Layout, is_flat: bool, parallel: int) -> Slab | None:
-    lead = layout.permute([-1] if is_flat else range(parallel)).coalesced()
-    if not lead.shape or lead.strides[0] <= 0:
+    parts = stride = 0  # of the outermost of the axes that are cut, joined with those that carry it on
+    for extent, step in (
+        zip(layout.shape[-1:], layout.strides[-1:]) if is_flat else zip(layout.shape[:parallel], layout.strides)
+    ):
+        if extent != 1:
+            if parts and stride != step * extent:
+                break
+            parts, stride = (parts or 1) * extent, step
+    if stride <= 0:
         return None
-    (low, high), pitch = layout.span(), lead.shape[0] * lead.strides[0]
-    return Slab(lead.shape[0], pitch, low, high - pitch)
+    (low, high), pitch = layout.span(), parts * stride
+    return Slab(parts, pitch, low, high - pitch)
 
 
 def bytes_cut(launch: Launch) -> int:
     """The memory that is shared out when `launch` is cut into units."""
-    slabs = {o.allocation: slab_of(launch, o) for o in launch.operands}
-    return sum(slab.pitch * allocation.dtype.itemsize for allocation, slab in slabs.items() if allocation and slab)
+    is_flat, parallel, cut = launch.is_flat, launch.parallel, {}
+    for operand in launch.operands:
+        if allocation := operand.allocation:
+            slab = operand.pitch is None and _slab(operand.layout, is_flat, parallel)
+            cut[allocation] = slab.pitch * allocation.dtype.itemsize if slab else 0
+    return sum(cut.values())

@@ -6,13 +6,13 @@ time: what one launch writes is still in the core's cache when the next reads it
 
 import collections
 import math
-from typing import NamedTuple
 
 from anfold._core.backends.cpu.passes.tasks import CACHE_BYTES, PARALLEL_COST, cut_into_tasks
 from anfold._core.ir.op import Op
 from anfold._core.loops.kernels import Multiply
 from anfold._core.loops.launches import Allocation, Band, Launch, Operand, Plan
 from anfold._core.passes.lowering.slabs import bytes_cut, slab_of
+from anfold._core.support.recipes import gcd
 
 FINE_UNITS = 8  # for each thread; a band with fewer units cannot be cut to suit the cache
 MOST_LAUNCHES = 64  # in a band, since everything that they share stays alive until it ends
@@ -21,33 +21,31 @@ MOST_PUT_OFF = 32  # small launches that may wait for a band to end
 MAJOR_WEIGHT = 4  # a large one counts as this many, since its operands stay alive meanwhile
 
 
-class _Use(NamedTuple):
-    launch: Launch
-    operand: Operand
-    low: int
-    high: int
+_Use = tuple[Launch, Operand]
 
 
 class _Hazards:
     """What some launches read and write."""
 
     def __init__(self) -> None:
-        self.uses: dict[Allocation, list[_Use]] = {}
+        self.uses: dict[Allocation | None, list[_Use]] = {}
         self.may_fail = False
 
-    def add(self, launch: Launch, uses: list[_Use]) -> None:
+    def add(self, launch: Launch) -> None:
         self.may_fail |= launch.may_fail
-        for use in uses:
-            assert use.operand.allocation is not None
-            self.uses.setdefault(use.operand.allocation, []).append(use)
+        for operand in launch.operands:
+            if operand.allocation is not None:
+                self.uses.setdefault(operand.allocation, []).append((launch, operand))
 
-    def conflicts(self, uses: list[_Use]) -> list[tuple[_Use, _Use]]:
-        """The pairs of an earlier use and one of `uses` that must keep their order."""
+    def conflicts(self, launch: Launch) -> list[tuple[_Use, Operand]]:
+        """The pairs of an earlier use and an operand of `launch` that must keep their order."""
+        uses = self.uses
         return [
-            (old, new)
-            for new in uses
-            for old in self.uses.get(new.operand.allocation, ())  # type: ignore[arg-type]
-            if (old.operand.writes or new.operand.writes) and old.low < new.high and new.low < old.high
+            (use, new)
+            for new in launch.operands
+            if new.allocation in uses
+            for use in uses[new.allocation]
+            if (new.writes or use[1].writes) and _overlap(use[1], new)
         ]
 
     def guards(self, launch: Launch) -> bool:
@@ -57,12 +55,11 @@ class _Hazards:
         )
 
 
-def _uses(launch: Launch) -> list[_Use]:
-    return [
-        _Use(launch, operand, *(operand.layout.span() if operand.pitch is None else (-(1 << 62), 1 << 62)))
-        for operand in launch.operands
-        if operand.allocation is not None
-    ]
+def _overlap(first: Operand, second: Operand) -> bool:
+    if first.pitch is not None or second.pitch is not None or first.layout.offset == second.layout.offset:
+        return True
+    (low, high), (other_low, other_high) = first.layout.span(), second.layout.span()
+    return low < other_high and other_low < high
 
 
 def form_bands(plan: Plan, join: bool = True) -> Plan:
@@ -74,40 +71,39 @@ def form_bands(plan: Plan, join: bool = True) -> Plan:
     before the band if it does not depend on it, and else waits until the band has ended.
     """
     waiting = collections.deque(plan.launches)
-    uses = {launch: _uses(launch) for launch in waiting}
     while waiting:
         band = Band([waiting.popleft()])
         band.units = band.launches[0].units
-        ahead = _grow(band, waiting, uses, plan.threads) if join and waiting else []
+        ahead = _grow(band, waiting, plan.threads) if join and waiting and band.units > 1 else []
         plan.bands += [*(Band([launch], launch.units) for launch in ahead), band]
     for band in plan.bands:
         cut_into_tasks(band, plan.threads)
     return plan
 
 
-def _grow(band: Band, waiting: collections.deque[Launch], uses: dict[Launch, list[_Use]], threads: int) -> list[Launch]:
+def _grow(band: Band, waiting: collections.deque[Launch], threads: int) -> list[Launch]:
     members, put_off = _Hazards(), _Hazards()
-    members.add(band.launches[0], uses[band.launches[0]])
+    members.add(band.launches[0])
     ahead: list[Launch] = []
     later: list[Launch] = []
     patience = MOST_PUT_OFF
-    while waiting and band.units > 1 and len(band.launches) < MOST_LAUNCHES and patience > 0:
+    while waiting and len(band.launches) < MOST_LAUNCHES and patience > 0:
         launch = waiting[0]
         if isinstance(launch.kernel, Op) or launch.branches:
             break
         waiting.popleft()
-        blocked = members.guards(launch) or put_off.guards(launch) or put_off.conflicts(uses[launch])
-        conflicts = members.conflicts(uses[launch])
+        blocked = members.guards(launch) or put_off.guards(launch) or put_off.conflicts(launch)
+        conflicts = [] if blocked else members.conflicts(launch)
         related = not blocked and (conflicts or _fits(launch, band) or _shares(launch, members))
         if related and (units := _units_with(band, launch, conflicts, threads)):
             band.launches.append(launch)
             band.units = units
-            members.add(launch, uses[launch])
+            members.add(launch)
         elif not blocked and not conflicts and _is_minor(launch, band):
             ahead.append(launch)
         else:
             later.append(launch)
-            put_off.add(launch, uses[launch])
+            put_off.add(launch)
             patience -= 1 if launch.cost < PARALLEL_COST else MAJOR_WEIGHT
     waiting.extendleft(reversed(later))
     return ahead
@@ -128,19 +124,18 @@ def _shares(launch: Launch, members: _Hazards) -> bool:
     """Whether each unit of `launch` reads something that the same unit of the band has at hand."""
     for operand in launch.operands:
         if operand.allocation in members.uses and (slab := slab_of(launch, operand)):
-            assert operand.allocation is not None
-            others = (slab_of(use.launch, use.operand) for use in members.uses[operand.allocation])
+            others = (slab_of(*use) for use in members.uses[operand.allocation])
             if any(other and other.pitch == slab.pitch and other.low == slab.low for other in others):
                 return True
     return False
 
 
-def _units_with(band: Band, launch: Launch, conflicts: list[tuple[_Use, _Use]], threads: int) -> int | None:
+def _units_with(band: Band, launch: Launch, conflicts: list[tuple[_Use, Operand]], threads: int) -> int | None:
     """The units of `band` once `launch` has joined it, unless that is unsafe or would leave the work too coarse."""
     own = launch.units
-    units = math.gcd(band.units, own)
+    units = gcd(band.units, own)
     for old, new in conflicts:
-        first, second = slab_of(old.launch, old.operand), slab_of(new.launch, new.operand)
+        first, second = slab_of(*old), slab_of(launch, new)
         if (
             not first
             or not second
@@ -148,7 +143,7 @@ def _units_with(band: Band, launch: Launch, conflicts: list[tuple[_Use, _Use]], 
             or max(first.top, second.top) > min(first.low, second.low)
         ):
             return None
-        units = math.gcd(units, first.parts, second.parts)
+        units = gcd(units, first.parts, second.parts)
     if units == 1:
         return None
     if units < FINE_UNITS * threads and launch.cost + band.launches[0].cost >= PARALLEL_COST:

@@ -88,10 +88,9 @@ def _repeats(launch: Launch, loop: Recurrence, request: Compilation) -> list[Lau
         return []
     cached = sum(operands[place].type.nbytes for place in weights) <= CACHED_WEIGHT_BYTES
     blocks = largest_divisor(rows, min(rows // LEAST_BLOCK_ROWS, MOST_BLOCKS)) if cached else 1
-    types = tuple(
-        o.type if place in weights else TensorType(o.type.dtype, (rows // blocks, o.layout.shape[-1]))
-        for place, o in enumerate(operands)
-    )
+    shapes = [o.layout.shape if n in weights else (rows // blocks, o.layout.shape[-1]) for n, o in enumerate(operands)]
+    # With plain numbers, since the step's plan outlives any recording for other sizes.
+    types = tuple([TensorType(o.type.dtype, tuple(map(int, shape))) for o, shape in zip(operands, shapes)])
     step = _plan_step(loop, types, weights, settings.threads if blocks == 1 else 1, request)
     prepared = [Allocation(allocation.dtype, allocation.size) for allocation in step.inputs[len(operands) :]]
     shared = [*operands, *[Operand(allocation, Layout.dense((allocation.size,))) for allocation in prepared]]
@@ -110,7 +109,7 @@ def _repeats(launch: Launch, loop: Recurrence, request: Compilation) -> list[Lau
         layout = Layout((blocks, length, operand.layout.size), (0, 0, 1), operand.layout.offset)
         return Operand(operand.allocation, layout)
 
-    for start, length, states in [(0, 1, operands), (1, steps - 1, results)][:steps]:
+    for start, length, states in [(0, 1, operands), (1, steps - 1, results)][: 1 + (steps > 1)]:
         moving = [
             Operand(arena, Layout((blocks, length, step.arena_bytes), (step.arena_bytes, 0, 1)), writes=True),
             *[walk(state, 0, length) for state in states[: loop.states]],

@@ -6,6 +6,7 @@ from anfold._core.backends.cpu.target import TILE_ROWS
 from anfold._core.loops.kernels import SQUARE, Multiply, Nest, Schedule, TileMultiply
 from anfold._core.loops.launches import Band
 from anfold._core.passes.lowering.slabs import bytes_cut
+from anfold._core.support.recipes import gcd, least, most, one_step
 
 PARALLEL_COST = 24_000  # cycles; sharing less work than this costs more than it saves
 TASK_COST = 12_000  # the least worth claiming as a task
@@ -21,18 +22,17 @@ def cut_into_tasks(band: Band, threads: int) -> None:
     """Choose how much of the band one task does."""
     first, cost = band.launches[0], sum(launch.cost for launch in band.launches)
     sharing = threads if cost >= PARALLEL_COST else 1
-    tasks = min(sharing * TASKS_PER_THREAD, cost // TASK_COST) if sharing > 1 else 1
+    tasks = least(sharing * TASKS_PER_THREAD, cost // TASK_COST) if sharing > 1 else 1
     if len(band.launches) > 1:
-        tasks = max(tasks, max(map(bytes_cut, band.launches)) // CACHE_BYTES)
+        tasks = most(tasks, most(tuple(map(bytes_cut, band.launches))) // CACHE_BYTES)
     products = [launch for launch in band.launches if isinstance(launch.kernel, Multiply)]
     lone = len(band.launches) == 1 and first.splits_columns and not first.is_flat
     # Each task of a product reads all of one operand, and that should be the smaller.
     by_columns = lone and bool(products) and first.shape[-1] > first.rows
     if products:
-        tasks = min(
-            tasks, first.shape[-1] // PRODUCT_COLUMNS if by_columns else max(x.rows for x in products) // PRODUCT_ROWS
-        )
-    tasks = max(1, -(-tasks // sharing)) * sharing
+        rows = most(tuple([launch.rows for launch in products]))
+        tasks = least(tasks, first.shape[-1] // PRODUCT_COLUMNS if by_columns else rows // PRODUCT_ROWS)
+    tasks = most(1, -(-tasks // sharing)) * sharing
     if by_columns or (lone and first.rows < sharing):
         rows = 1 if by_columns else first.rows
         serial_inside = isinstance(first.kernel, Nest) and first.kernel.schedule is Schedule.MAP
@@ -40,25 +40,29 @@ def cut_into_tasks(band: Band, threads: int) -> None:
         band.column_grain = -(-first.shape[-1] // (pieces * COLUMN_STEP)) * COLUMN_STEP
         tasks = rows
     band.grain = -(-band.units // tasks) if band.column_grain or sharing == 1 else _even_grain(band, tasks, sharing)
-    band.threads = min(sharing, band.tasks)
+    band.threads = least(sharing, band.tasks)
 
 
 def _even_grain(band: Band, tasks: int, threads: int) -> int:
     """The grain, for about this many tasks, that leaves the threads least idle and cuts no vector or tile in two."""
     flat = any(launch.is_flat and launch.units == band.units for launch in band.launches)
     step = COLUMN_STEP if flat else TILE_ROWS if isinstance(band.launches[0].kernel, Multiply) else 2
-    least = 4 * step  # a smaller grain would change too much by rounding
+    smallest = 4 * step  # a smaller grain would change too much by rounding
     tiled = next((launch for launch in band.launches if isinstance(launch.kernel, TileMultiply)), None)
     if tiled:  # a part of a square takes as long as all of it
-        least = step = math.lcm(COLUMN_STEP if flat else 1, SQUARE // math.gcd(SQUARE, tiled.rows // band.units))
+        smallest = step = math.lcm(COLUMN_STEP if flat else 1, SQUARE // gcd(SQUARE, tiled.rows // band.units))
+    return _least_idle(band.units, step, smallest, tasks, threads)
 
+
+@one_step
+def _least_idle(units: int, step: int, smallest: int, tasks: int, threads: int) -> int:
     def grain_for(count: int) -> int:
-        grain = -(-band.units // count)
-        return -(-grain // step) * step if grain >= least else grain
+        grain = -(-units // count)
+        return -(-grain // step) * step if grain >= smallest else grain
 
     def waste(grain: int) -> int:
-        rounds = -(-band.units // (grain * threads))
-        return (rounds * grain * threads - band.units) * IDLE_PARTS // band.units
+        rounds = -(-units // (grain * threads))
+        return (rounds * grain * threads - units) * IDLE_PARTS // units
 
     near = (tasks, tasks - threads, tasks + threads, tasks + 2 * threads, tasks + 3 * threads)
     return min([grain_for(count) for count in near if count > 0], key=waste)

@@ -1,0 +1,337 @@
+"""Records what code does with some numbers, so that it can be done again for other numbers without the code.
+
+The code gets a `Varying` in the place of each number. That behaves like the number, and notes in a `Recipe` all
+arithmetic on it and the answer to each question about it. For other numbers the recipe repeats the arithmetic, and
+applies only if every answer is the same: the code would then have taken the same path, so the result is exactly its
+result. Whatever needs the plain number, such as `range`, asks the question "is it still this number?".
+
+Only hashing asks nothing, as a `Varying` hashes by identity. A dictionary may so miss a key that is equal. That does
+no harm to a cache, but code that acts on a miss must use `exact_dict`, and must not keep sizes in a set.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import math
+import numbers
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+Slots = list[Any]
+Picker = Callable[[Sequence[Any]], Any]  # gives the values of some slots
+Step = tuple[int, Callable[..., Any], Picker, Any]  # a slot, a function, its operands, and the answer it must give
+
+_ANY = object()  # what a step expects if it asks no question
+_PLAIN = frozenset({int, bool, float, bytes, str, type(None)})
+_recording = contextvars.ContextVar("recording", default=False)
+
+
+class UnrecordableError(Exception):
+    """Raised by code that must not be given varying numbers."""
+
+
+class Recipe:
+    """Straight lines of steps that each fill one slot. The first slots are the inputs, and the last is the result."""
+
+    def __init__(self, inputs: int) -> None:
+        self.slots: Slots = [None] * inputs
+        self.arithmetic: list[Step] = []
+        self.building: list[tuple[int, Callable[[Any], Any], Picker]] = []
+        self._asked_first: set[int] = set()
+
+    def follow(self, inputs: Sequence[Any]) -> Any:
+        """A new result for these inputs, or None if the code would take another path."""
+        slots = self.slots.copy()
+        slots[: len(inputs)] = inputs
+        try:
+            for slot, function, operands, expected in self.arithmetic:
+                slots[slot] = result = function(*operands(slots))
+                if expected is not _ANY and result != expected:
+                    self._ask_first(slot)
+                    return None
+        except (ArithmeticError, ValueError, LookupError):  # in a step that has moved ahead of the question guarding it
+            return None
+        for slot, make, parts in self.building:
+            slots[slot] = make(parts(slots))
+        return slots[-1]
+
+    def _ask_first(self, question: int) -> None:
+        """Move a question that has turned numbers away to the front, with the steps that it needs."""
+        if question not in self._asked_first:
+            steps, places, needed = self.arithmetic, range(len(self.slots)), {question}
+            for slot, _, operands, _ in reversed(steps):
+                if slot in needed:
+                    needed.update(operands(places))
+            self.arithmetic = sorted(steps, key=lambda step: step[0] not in needed)
+            self._asked_first.add(question)
+
+
+class Recorder:
+    """Writes a recipe. Its `inputs` are to be given to the code."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.recipe = Recipe(len(values))
+        self._built: dict[int, tuple[int | None, object]] = {}  # by identity, which is safe while they are held here
+        self.results: dict[Hashable, Any] = {}  # of the steps so far, none of which is recorded twice
+        self.inputs = [Varying(self, slot, value) for slot, value in enumerate(values)]
+
+    def once(self, key: tuple[Any, ...], asks: bool = False) -> Any:
+        result = self.results.get(key)
+        return self.step(key, asks) if result is None else result
+
+    def step(self, key: tuple[Any, ...], asks: bool, reuse: bool = True) -> Any:
+        """Call `key[0]` on the rest. A step that `asks` gives the plain answer."""
+        function, *operands = key
+        value = function(*map(_plain, operands))
+        picker, slot = self._picker([self._slot_of(x) for x in operands], operands), self._new_slot()
+        self.recipe.arithmetic.append((slot, function, picker, value if asks else _ANY))
+        result = self.results[key if reuse else slot] = value if asks else Varying(self, slot, value)
+        return result
+
+    def finish(self, result: object) -> None:
+        """Add the steps that build `result`, of tuples, lists and dataclasses. All that can change is built anew."""
+        picker = self._picker([self._built_in(result)], [result])
+        self.recipe.building.append((self._new_slot(), operator.itemgetter(0), picker))
+
+    def close(self) -> None:
+        """Caches may still hold a `Varying`. From now on it equals only itself, and any other use of it fails."""
+        for each in (*self.inputs, *self.results.values()):
+            if type(each) is Varying:
+                each.recorder = each.value = each.base = None
+        vars(self).clear()
+
+    def _new_slot(self, value: object = None) -> int:
+        self.recipe.slots.append(value)
+        return len(self.recipe.slots) - 1
+
+    def _picker(self, slots: Sequence[int | None], values: Sequence[Any]) -> Picker:
+        """Values without a slot are always the same, and get one now."""
+        places = [self._new_slot(value) if slot is None else slot for slot, value in zip(slots, values)]
+        if len(places) > 1:
+            return operator.itemgetter(*places)
+        return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+    def _slot_of(self, x: Any) -> int | None:
+        if type(x) is Varying:
+            return x.slot
+        return self._slot_of(self.step((_tuple, type(x), *x), False, False)) if _recorder_of(x) else None
+
+    def _built_in(self, x: Any) -> int | None:
+        """The slot in which `x` is built, or None if this very object serves every time."""
+        kind: Any = type(x)
+        if kind in _PLAIN:
+            return None
+        if kind is Varying:
+            assert x.recorder is self, "a cache has handed out a number of another recording"
+            return cast("int", x.slot)
+        if id(x) not in self._built:
+            make, parts_of, changes = _anatomy(kind)
+            parts, slot = parts_of(x), None
+            slots = [*map(self._built_in, parts)]
+            if changes or slots.count(None) < len(slots):
+                picker, slot = self._picker(slots, parts), self._new_slot()
+                self.recipe.building.append((slot, make, picker))
+            self._built[id(x)] = slot, x
+        return self._built[id(x)][0]
+
+
+@contextlib.contextmanager
+def recording(values: Sequence[Any]) -> Iterator[Recorder]:
+    recorder, before = Recorder(values), _recording.set(True)
+    try:
+        yield recorder
+    finally:
+        _recording.reset(before)
+        recorder.close()
+
+
+is_recording = _recording.get
+
+
+@functools.cache
+def _anatomy(kind: Any) -> tuple[Callable[[Any], Any], Callable[[Any], Sequence[Any]], bool]:
+    """What makes an object of this type from its parts, what gives those, and whether it can be changed."""
+    assert not issubclass(kind, dict | set), "a recipe cannot build this"
+    if issubclass(kind, tuple | list):
+        return kind if kind in (tuple, list) else functools.partial(tuple.__new__, kind), tuple, kind is list
+    names = [each.name for each in dataclasses.fields(kind) if each.init] if dataclasses.is_dataclass(kind) else []
+    changes = bool(names) and not kind.__dataclass_params__.frozen
+    return lambda parts: kind(*parts), lambda x: [getattr(x, name) for name in names], changes
+
+
+def _tuple(kind: type, *parts: Any) -> Any:
+    return tuple.__new__(kind, parts)
+
+
+def _recorder_of(x: Any) -> Recorder | None:
+    """That of the varying numbers in `x`, if it is or holds any."""
+    if type(x) is Varying:
+        return cast("Recorder", x.recorder)
+    return next(filter(None, map(_recorder_of, x)), None) if isinstance(x, tuple) else None
+
+
+def _plain(x: Any) -> Any:
+    return x.value if type(x) is Varying else _tuple(type(x), *map(_plain, x)) if isinstance(x, tuple) else x
+
+
+def _operator(function: Callable[..., Any], asks: bool = False, swap: bool = False, shortcut: Any = None) -> Any:
+    """A method of `Varying`. For whole numbers `shortcut` comes first, and gives None where it knows no better."""
+
+    def method(self: Varying, other: Any) -> Any:
+        kind, recorder = type(other), self.recorder
+        if recorder is None:
+            return NotImplemented
+        key = (function, other, self) if swap else (function, self, other)
+        if kind is not int and (kind is not Varying or other.recorder is not recorder):
+            # These are not looked up, since 2.0 equals 2 and gives another result.
+            return recorder.step(key, asks, False) if isinstance(other, numbers.Number | bytes) else NotImplemented
+        result = recorder.results.get(key)
+        if result is None and shortcut and type(self.value) is int and (kind is int or type(other.value) is int):
+            result = recorder.results[key] = shortcut(self, other, key)
+        return recorder.step(key, asks) if result is None else result
+
+    return method
+
+
+# Nearly all sizes and strides are whole multiples of a few others. Knowing that spares most steps and questions.
+
+
+def _times(x: Varying, other: Any, _: object = None) -> Any:
+    base, factor = x.base, x.factor * (other if type(other) is int else other.factor)
+    if type(other) is Varying:
+        base = x.recorder.once((operator.mul, *sorted((base, other.base), key=lambda each: each.slot)))
+    if factor in (0, 1):
+        return base if factor else 0
+    result = x.recorder.once((operator.mul, base, factor))
+    result.base, result.factor = base, factor
+    return result
+
+
+def _divided(x: Varying, other: Any, _: object) -> Any:
+    if type(other) is int:
+        return _times(x.base, x.factor // other) if x.factor % other == 0 else None
+    return x.factor // other.factor if x.base is other.base and x.is_positive() else None
+
+
+def _compared(x: Varying, other: Any, key: tuple[Any, ...]) -> bool | None:
+    settled = other < x.factor if type(other) is int else other.base is x.base
+    if settled and x.is_positive():
+        return bool(key[0](*map(_plain, key[1:])))
+    if type(other) is Varying and key[0] in (operator.eq, operator.ne) and x.value == other.value:
+        answer: bool = x.recorder.step(key, True)
+        older, newer = sorted((x, other), key=lambda each: each.base.slot)
+        newer.base, newer.factor = older.base, older.factor
+        return answer
+    return None
+
+
+def _plus(x: Varying, other: Any, _: object) -> Any:
+    return x if type(other) is int and not other else None
+
+
+def _fixing(function: Any) -> Any:
+    """A method that gives the plain result, so that the recipe holds only for this very number."""
+
+    def method(self: Varying, *others: Any) -> Any:
+        self.recorder.step((repr, self), True)
+        return function(self.value, *others)
+
+    return method
+
+
+class Varying:
+    """A number, or something computed from numbers, that may be another when its recipe is followed."""
+
+    __slots__ = ("base", "factor", "recorder", "slot", "value")
+
+    def __init__(self, recorder: Recorder, slot: int, value: Any) -> None:
+        self.recorder: Any = recorder
+        self.slot = slot
+        self.value = value
+        self.base: Any = self  # the value is always `factor` times that of `base`
+        self.factor = 1
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for `isinstance`
+        return type(self.value)
+
+    def is_positive(self) -> bool:
+        return self.factor > 0 and self.recorder.once((operator.lt, 0, self.base), True)
+
+    __add__ = __radd__ = _operator(operator.add, shortcut=_plus)
+    __mul__ = __rmul__ = _operator(operator.mul, shortcut=_times)
+    __sub__, __rsub__ = _operator(operator.sub, shortcut=_plus), _operator(operator.sub, swap=True)
+    __floordiv__ = _operator(operator.floordiv, shortcut=_divided)
+    __rfloordiv__ = _operator(operator.floordiv, swap=True)
+    __truediv__, __rtruediv__ = _operator(operator.truediv), _operator(operator.truediv, swap=True)
+    __mod__, __rmod__ = _operator(operator.mod), _operator(operator.mod, swap=True)
+    __pow__, __rpow__ = _operator(operator.pow), _operator(operator.pow, swap=True)
+    __eq__, __ne__ = (_operator(each, True, False, _compared) for each in (operator.eq, operator.ne))
+    __lt__, __gt__ = (_operator(operator.lt, True, swap, _compared) for swap in (False, True))
+    __le__, __ge__ = (_operator(operator.le, True, swap, _compared) for swap in (False, True))
+    __index__, __int__, __float__, __bytes__ = map(_fixing, (operator.index, int, float, bytes))
+    __repr__, __format__, __getattr__ = map(_fixing, (repr, format, getattr))
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.recorder.step((operator.getitem, self, index), False, False)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __abs__(self) -> Any:
+        return -self if self < 0 else self + 0
+
+
+def one_step(function: F) -> F:
+    """Record a pure function of numbers, or of tuples of them, as one step, whichever path it takes inside."""
+
+    @functools.wraps(function)
+    def call(*operands: Any) -> Any:
+        if is_recording() and (recorder := _recorder_of(operands)):
+            return recorder.once((function, *operands))
+        return function(*operands)
+
+    return cast("F", call)
+
+
+# For results that are only computed with. The builtins would ask which operand wins, and so fit fewer numbers.
+least, most, gcd = one_step(min), one_step(max), one_step(math.gcd)
+
+
+def exact_dict() -> dict[Any, Any]:
+    """A dictionary, keyed by tuples, that finds equal keys even if there are varying numbers in them."""
+    return cast("dict[Any, Any]", _ComparingDict()) if is_recording() else {}
+
+
+class _ComparingDict:
+    def __init__(self) -> None:
+        self._alike: dict[Hashable, list[tuple[Hashable, Any]]] = {}
+
+    def get(self, key: Hashable) -> Any:
+        for other, value in self._alike.get(_without_numbers(key), ()):
+            if other == key:
+                return value
+        return None
+
+    __getitem__ = get
+
+    def __contains__(self, key: Hashable) -> bool:
+        return self.get(key) is not None
+
+    def __setitem__(self, key: Hashable, value: Any) -> None:
+        self._alike.setdefault(_without_numbers(key), []).append((key, value))
+
+
+def _without_numbers(key: Any) -> Hashable:
+    kinds = (int, bytes, Varying)
+    return tuple([_without_numbers(x) if isinstance(x, tuple) else x for x in key if type(x) not in kinds])

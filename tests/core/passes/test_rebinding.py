@@ -1,0 +1,104 @@
+"""A program for new sizes comes from a recipe. The suite runs with ANFOLD_VERIFY, which compares it with the passes."""
+
+import operator
+import random
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import anfold
+from anfold import nn
+from anfold._core.backends.cpu import backend
+from anfold._core.compiler.pipeline import compile_graph
+from anfold._core.ir.graph import build_graph
+from anfold._core.passes import rebinding
+from anfold._core.runtime.arrays import as_numpy, share_numpy
+from anfold._core.support.recipes import exact_dict, least, recording
+from anfold._core.support.settings import settings
+
+ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.mul, operator.floordiv, operator.mod, min, least]
+QUESTIONS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
+
+
+def arithmetic(seed, inputs):
+    """A random program with branches."""
+    rng, values = random.Random(seed), [*inputs, -2, 0, 1, 3]
+    for _ in range(8):
+        a, b, function, question = *rng.choices(values, k=2), rng.choice(ARITHMETIC), rng.choice(QUESTIONS)
+        if rng.random() < 0.3 and question(a, b):
+            a, b = abs(b), -a
+        values += [function(a, b) if function not in (operator.floordiv, operator.mod) or b else a] * 2
+    return values
+
+
+def test_a_recipe_gives_what_the_code_gives_or_nothing():
+    rng, served = random.Random(0), 0
+    for seed in range(400):
+        with recording([rng.randint(-1, 6), rng.randint(1, 6)]) as recorder:
+            recipe = recorder.recipe
+            recorder.finish(arithmetic(seed, recorder.inputs))
+        for inputs in [(rng.randint(-2, 9), rng.randint(-2, 9)) for _ in range(20)]:
+            result = recipe.follow(inputs)
+            assert result is None or result == arithmetic(seed, inputs)
+            served += result is not None
+    assert served > 2000
+
+
+@pytest.mark.parametrize(
+    ("code", "fits"),
+    [(lambda n: list(range(n)), [5]), (lambda n: f"{n:3}", [5]), (lambda n: n.bit_length(), [5]), (bool, [4, 5, 6])],
+)
+def test_using_the_plain_number_fixes_it(code, fits):
+    with recording([5]) as recorder:
+        recipe = recorder.recipe
+        recorder.finish([code(*recorder.inputs)])
+    assert [n for n in (0, 4, 5, 6) if recipe.follow([n])] == fits
+
+
+def test_a_miss_in_an_exact_dict_is_a_question():
+    with recording([5]) as recorder:
+        recipe, table = recorder.recipe, exact_dict()
+        table["a", (8,)] = "found"
+        recorder.finish([table.get(("a", (recorder.inputs[0] * 2,)))])
+    assert recipe.follow([6]) == [None] and recipe.follow([4]) is None
+
+
+def centred(length, repeated):
+    """The program of a mean, which divides by a size, and of a product, with its operands."""
+    arrays = [
+        share_numpy(np.random.default_rng(0).standard_normal(shape, np.float32)) for shape in [(length, 6), (6, 5)]
+    ]
+    graph = build_graph(lambda emit, x, w: [(x - x.mean([0], True)) @ w], tuple(array.type for array in arrays))
+    return compile_graph(graph, [array.meta for array in arrays], repeated=repeated), arrays
+
+
+@pytest.mark.parametrize("repeated", [False, True])
+def test_new_sizes_run_no_passes_and_keep_no_plan(repeated):
+    rebinding.clear()
+    with (
+        mock.patch.object(settings, "verify", False),
+        mock.patch.object(backend, "lower", wraps=backend.lower) as lower,
+    ):
+        for length in range(20, 40):
+            program, arrays = centred(length, repeated)
+            x, w = map(as_numpy, arrays)
+            np.testing.assert_allclose(as_numpy(program(arrays)[0]), (x - x.mean(0)) @ w, atol=1e-5)
+        assert lower.call_count <= 4
+        assert any(39 in launch.shape for launch in program.plan.launches)
+        with anfold.profiler.profile():
+            observed = program(arrays)[0]
+        assert np.array_equal(as_numpy(observed), as_numpy(program(arrays)[0]))
+
+
+@pytest.mark.filterwarnings("ignore:jit")
+def test_bits_do_not_depend_on_earlier_sizes(jit):
+    layer, lengths, found = nn.TransformerEncoderLayer(8, 2, 16, 0.0), [3, 5, 7, 8, 4, 16, 9, 2], []
+    data = anfold.randn(16, 2, 8)
+    for order in (lengths, lengths[::-1]):
+        rebinding.clear()
+        anfold._core.compiler.eager._programs.clear()
+        anfold._core.differentiation.backward_cache.clear()
+        step = jit(lambda x: anfold.autograd.grad(layer(x).square().mean(), layer.linear1.weight)[0])
+        found.append({length: step(data[:length]).tolist() for length in order})
+    assert found[0] == found[1]
