@@ -193,6 +193,12 @@ COMPOSITES = [
             dtypes={float64},
             constants=(1, 2),
         ),
+        Sample(named("recurrence", named("elman_step", False), 1, 1, False), ((2, 3), (4, 2, 3), (3, 3))),
+        Sample(
+            named("recurrence", named("lstm_step", False), 2, 1, True),
+            ((2, 3), (2, 3), (3, 2, 12), (12, 3), (12,)),
+            dtypes={float64},
+        ),
         *[Sample(named(name, float32), (STATE,), (3, 19), {float32}, derivatives=0) for name in ("uniform", "normal")],
         Sample(named("random_bits", int64), (STATE,), (3, 19), {int64}),
     ]
