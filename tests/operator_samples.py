@@ -2,6 +2,7 @@
 
     python tests/operator_samples.py                        # all of them; rewrites docs/ops.md
     python tests/operator_samples.py sort nn.functional.    # the operators with these names or prefixes
+    python tests/operator_samples.py --pytorch --count 3    # PyTorch's own tensors inside jit
 
 It compares values, dtypes, shapes, first gradients and which results are views. The test suite runs a part of it.
 """
@@ -10,6 +11,7 @@ import argparse
 import collections
 import functools
 import itertools
+import re
 import sys
 import textwrap
 import warnings
@@ -62,15 +64,12 @@ def lookup(framework, name):
     return member if member is None or callable(member) else lambda tensor: getattr(tensor, name)
 
 
+def is_comparable(op):
+    return op.name != "normal" and not any(word in op.name for word in NOT_COMPARABLE)
+
+
 def operators(dtype=torch.float32):
-    return [
-        op
-        for op in op_db
-        if op.supports_dtype(dtype, "cpu")
-        and op.name != "normal"
-        and not any(word in op.name for word in NOT_COMPARABLE)
-        and lookup(anfold, op.name)
-    ]
+    return [op for op in op_db if op.supports_dtype(dtype, "cpu") and is_comparable(op) and lookup(anfold, op.name)]
 
 
 def dtype_name(dtype):
@@ -171,6 +170,88 @@ def judge(op, dtype=torch.float32, count=SAMPLES_PER_OPERATOR, every=1, jit=True
     return next(verdicts[word] for word in ("wrong", "refuses", "eager only", "right", "untried") if word in verdicts)
 
 
+def copied(value, turned):
+    """A leaf with the same values. With `turned` it is channels last, or has its last two axes swapped in memory."""
+    if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+        return value
+    copy = value.detach().clone()
+    if turned and copy.ndim > 1:
+        copy = copy.movedim(1, -1).contiguous().movedim(-1, 1) if copy.ndim > 2 else copy.mT.contiguous().mT
+    return copy.requires_grad_(value.requires_grad)
+
+
+def run_in_pytorch(op, sample, turned, jit):
+    """The outcome on PyTorch's own tensors, in which `views` has all that they say of themselves, and the reads."""
+    args, kwargs = tree_map(lambda each: copied(each, turned), ((sample.input, *sample.args), dict(sample.kwargs)))
+    operands = [each for each in tree_flatten((args, kwargs))[0] if isinstance(each, torch.Tensor)]
+
+    def call():
+        returned = op.op(*args, **kwargs)
+        return [each.abs() for each in returned] if op.name in UP_TO_SIGN else returned
+
+    call = anfold.jit(call) if jit else call
+    results = [torch.as_tensor(each) for each in tree_flatten(call())[0] if each is not None]
+    reads = anfold.explain(call).reads if jit else []
+    views = [
+        {
+            "type": type(result),
+            "requires_grad": result.requires_grad,
+            "aliases": [result.numel() > 0 and shares_elements(result, operand) for operand in operands],
+            "order": sorted((a for a, n in enumerate(result.shape) if n > 1 and result.numel()), key=result.stride),
+        }
+        for result in results
+    ]
+    followed = [result for result in results if result.requires_grad]
+    weights = [torch.arange(1, each.numel() + 1).sin().view(each.shape).to(each.dtype) for each in followed]
+    torch.autograd.backward(followed, weights)
+    gradients = [torch.zeros(x.shape) if x.grad is None else x.grad for x in operands if x.requires_grad]
+    arrays = [as_array(each) for each in (*results, *gradients, *operands)]
+    return Outcome(arrays, [dtype_name(result.dtype) for result in results], views), reads
+
+
+def judge_in_pytorch(op, dtype=torch.float32, count=3):
+    """The worst verdict on `count` samples given as PyTorch's tensors inside jit. Every other one has odd strides."""
+    differentiate = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu") and dtype.is_floating_point
+    verdicts = {"untried": Verdict("untried")}
+    with warnings.catch_warnings(action="ignore"):
+        samples = list(itertools.islice(op.sample_inputs("cpu", dtype, differentiate), SAMPLES_PER_OPERATOR))
+        for place, sample in enumerate(samples[:: -max(1, len(samples) // count)][:count]):
+            try:
+                want, _ = run_in_pytorch(op, sample, place % 2 == 0, jit=False)
+            except Exception:
+                continue
+            try:
+                got, reads = run_in_pytorch(op, sample, place % 2 == 0, jit=True)
+            except Exception as failure:
+                word, detail = "refuses", f"{type(failure).__name__}: {str(failure).partition(chr(10))[0]}"
+            else:
+                detail = difference(got, want, TOLERANCE.get(dtype, 2e-3))
+                word, detail = ("wrong", detail) if detail else ("reads", reads[0].reason) if reads else ("right", "")
+            verdicts[word] = Verdict(word, detail and f"{detail}\n    on {sample.summary()[:300]}")
+    return next(verdicts[word] for word in ("wrong", "refuses", "reads", "right", "untried") if word in verdicts)
+
+
+def listed_as_right():
+    """The operators that docs/ops.md lists as right under jit."""
+    section = PAGE.read_text().split("\n## ")[1]
+    rows = [re.findall(r"`([\w.]+)`", row) for row in section.splitlines() if row.startswith("| `")]
+    return {f"{module}.{name}".removeprefix("anfold.") for module, *names in rows for name in names}
+
+
+def main_in_pytorch(chosen, dtype, count):
+    """Those that Anfold lacks run too, since nothing may be refused."""
+    counts, listed = collections.Counter(), listed_as_right()
+    for op in op_db:
+        if chosen(op) and op.supports_dtype(dtype, "cpu") and is_comparable(op):
+            word, detail = judge_in_pytorch(op, dtype, count if lookup(anfold, op.name) else 1)
+            word = "left to PyTorch" if word == "reads" and op.full_name not in listed else word
+            counts[word] += 1
+            if word in ("wrong", "refuses", "reads"):
+                print(f"{op.full_name}: {word}, {detail}", flush=True)
+    print(dict(counts))
+    return any(counts[word] for word in ("wrong", "refuses", "reads"))
+
+
 def page(verdicts):
     """The text of docs/ops.md."""
     counts = collections.Counter(verdict.word for verdict in verdicts.values())
@@ -210,11 +291,19 @@ def main():
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--eager", action="store_true", help="leave jit out")
     parser.add_argument("--device", default="cpu", help="where Anfold computes; PyTorch stays on the CPU")
+    parser.add_argument("--pytorch", action="store_true", help="give PyTorch's own tensors to jit")
+    parser.add_argument("--count", type=int, default=SAMPLES_PER_OPERATOR, help="of samples, with --pytorch")
     options = parser.parse_args()
     dtype, verdicts = getattr(torch, options.dtype), {}
     prefixes = tuple(name for name in options.names if name.endswith("."))
+
+    def chosen(op):
+        return not options.names or op.name in options.names or op.name.startswith(prefixes)
+
+    if options.pytorch:
+        return main_in_pytorch(chosen, dtype, options.count)
     for op in operators(dtype):
-        if not options.names or op.name in options.names or op.name.startswith(prefixes):
+        if chosen(op):
             verdict = verdicts[op.full_name] = judge(op, dtype, jit=not options.eager, device=options.device)
             if verdict.word in ("wrong", "refuses"):
                 print(f"{op.full_name}: {verdict.word}, {verdict.detail}", flush=True)

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import anfold
+from anfold._pytorch.entry_points import RAW
 
 # What a tensor says of itself without its elements or its history. A deferred tensor knows all of this too.
 _PROPERTIES = """shape dtype device layout ndim itemsize nbytes names is_cpu is_cuda is_meta is_mps is_xpu is_xla
-    is_mtia is_sparse is_sparse_csr is_nested is_quantized is_mkldnn"""
+    is_mtia is_ipu is_maia is_vulkan is_sparse is_sparse_csr is_nested is_quantized is_mkldnn"""
 _METHODS = """size dim ndimension numel nelement stride element_size is_contiguous is_floating_point is_complex
-    is_signed is_conj is_neg is_inference is_pinned get_device has_names __len__ __hash__"""
-_FUNCTIONS = "numel is_floating_point is_complex is_conj is_neg is_same_size"
+    is_signed is_conj is_neg is_inference is_pinned get_device has_names is_same_size is_distributed dim_order
+    dense_dim sparse_dim __len__ __hash__ __dlpack_device__"""
+_FUNCTIONS = "numel is_floating_point is_complex is_conj is_neg is_same_size is_signed is_inference get_device"
 
 # Ours would give or change something that belongs to our tensor and not to PyTorch's.
 _NOT_THESE = """numpy data_ptr untyped_storage storage storage_offset register_hook retain_grad detach_ pin_memory new
@@ -46,12 +49,25 @@ def _pairs() -> dict[Any, Callable[..., Any]]:
             function = inspect.getattr_static(theirs, name, None)
             if name not in excluded and inspect.isroutine(function) and inspect.isroutine(getattr(ours, name, None)):
                 found[getattr(theirs, name)] = getattr(ours, name)
-    for name in ("T", "mT", "data", "real"):
-        found[getattr(torch.Tensor, name).__get__] = getattr(anfold.Tensor, name).fget
+    for name in ("T", "mT", "H", "mH", "real"):
+        if hasattr(anfold.Tensor, name):
+            found[getattr(torch.Tensor, name).__get__] = getattr(anfold.Tensor, name).fget
     return found
 
 
-OURS = _pairs()
+OURS = RAW | _pairs()
+
+
+@functools.lru_cache(maxsize=1024)
+def body_of(func: Any) -> Callable[..., Any] | None:
+    """A function of `torch.nn.functional` that is written in Python, without its first step of asking the modes."""
+    if type(func) is not types.FunctionType or func.__globals__ is not vars(torch.nn.functional):
+        return None
+    checks = [name for name in func.__globals__ if name.startswith("has_torch_function")]
+    names = func.__globals__ | dict.fromkeys(checks, lambda *operands: False)
+    body = types.FunctionType(func.__code__, names, func.__name__, func.__defaults__, func.__closure__)
+    body.__kwdefaults__ = func.__kwdefaults__
+    return body
 
 
 @functools.cache

@@ -40,8 +40,9 @@ class LentBuffer(Buffer):
 class LentStorage(Storage):
     """The storage of a tensor that PyTorch owns, and whose history only PyTorch can change."""
 
-    __slots__ = ("source",)
+    __slots__ = ("source", "unversioned")
     source: torch.Tensor
+    unversioned: int  # how many of its writes PyTorch would not count
 
     def will_follow(self) -> None:
         raise NotImplementedError("a write that a gradient must follow")

@@ -4,29 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._functorch import eager_transforms, vmap
+from torch.utils._device import DeviceContext
 
 _C: Any = torch._C
+_layers: Any = torch.nn.modules.transformer
 
 without_subclass_hooks = _C.DisableTorchFunctionSubclass
 without_hooks = _C.DisableTorchFunction
 keeps_graph = _C._autograd._get_current_graph_task_keep_graph  # whether the running backward has `retain_graph`
 FOREACH = {getattr(torch, name): name.removeprefix("_foreach_") for name in dir(torch) if name.startswith("_foreach_")}
 FUSED_ADAM, FUSED_ADAMW, FUSED_SGD = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
+WEIGHT_NORM, MASK_IS_LEFT_ALIGNED = torch._weight_norm, torch._nested_tensor_from_mask_left_aligned
+memoryless: Any = torch.Tensor._make_wrapper_subclass  # a tensor with a shape, strides and a dtype, and no elements
 
 _saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
 _function_modes, _dispatch_modes = _C._len_torch_function_stack, _C._len_torch_dispatch_stack
 _transforms_active, _forward_ad = _C._are_functorch_transforms_active, torch.autograd.forward_ad
-
-
-def memoryless(cls: type[torch.Tensor], shape: Sequence[int], strides: Any, dtype: torch.dtype) -> Any:
-    """A tensor that knows its shape, strides and dtype, and has no elements."""
-    return torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype)
 
 
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
@@ -54,7 +55,8 @@ def is_intercepted(own_mode: type) -> bool:
     if _saved_tensor_hooks(True) or _dispatch_modes() or _transforms_active() or _forward_ad._current_level >= 0:
         return True
     return bool(_function_modes()) and not all(
-        type(each) is own_mode for each in torch.overrides._get_current_function_mode_stack()
+        type(each) is own_mode or (type(each) is DeviceContext and each.device.type == "cpu")
+        for each in torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
     )
 
 
@@ -64,7 +66,11 @@ def is_scripting_trace() -> bool:
 
 def has_gradient_hooks(leaf: torch.Tensor) -> bool:
     """On the tensor, or on the node that accumulates its gradient, which only lives while something holds it."""
-    if leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
+    if (
+        leaf._backward_hooks
+        or leaf._post_accumulate_grad_hooks
+        or getattr(leaf, "grad_dtype", None) not in (None, leaf.dtype)
+    ):
         return True
     return leaf._use_count() > 1 and _references_to_accumulator(leaf) > _accumulator_alone()
 
@@ -84,7 +90,7 @@ def is_wrapped_by_data_parallel(module: torch.nn.Module) -> bool:
 
 
 class Patches:
-    """Changes to PyTorch that hold while any thread is inside a jitted call, and do nothing in the other threads.
+    """Changes to PyTorch that hold while any thread is inside a jitted call, and change no result in other threads.
 
     `unseen(reason, function, args, kwargs)` stands in for the calls that no `TorchFunctionMode` is shown.
     """
@@ -92,6 +98,7 @@ class Patches:
     def __init__(self, unseen: Callable[..., Any], is_recording: Callable[[], bool]) -> None:
         self._users, self._lock = 0, threading.Lock()
         self._stance: Any = None
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.Lock()))
         was_compiling, apply = torch.compiler.is_compiling, vars(_C._FunctionBase)["apply"]
 
         def is_compiling() -> bool:
@@ -106,12 +113,45 @@ class Patches:
             original = getattr(owner, name)
             return owner, name, lambda *args, **kwargs: unseen(reason, original, args, kwargs)
 
+        was_compile, new_parameter, detect = torch.compile, torch.nn.Parameter.__new__, _layers._detect_is_causal_mask
+
+        def compile(*args: Any, **kwargs: Any) -> Any:
+            """The first use of `torch.compile` imports what `_suspend_compile` changes."""
+            compiled = was_compile(*args, **kwargs)
+            with self._lock:
+                self._suspend_compile(self._users > 0)
+            return compiled
+
+        def parameter(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
+            if isinstance(data, torch.Tensor) and type(data) not in (torch.Tensor, torch.nn.Parameter):
+                unseen("nn.Parameter", tuple, (), {})
+            return new_parameter(cls, data, requires_grad)
+
+        def is_causal_mask(mask: Any, is_causal: bool | None = None, size: int | None = None) -> bool:
+            """Comparing the mask would be a read. The layers apply it either way."""
+            return is_causal is True if is_recording() else bool(detect(mask, is_causal, size))
+
         changes = [
+            (torch, "compile", compile),
+            (torch.nn.Parameter, "__new__", staticmethod(parameter)),
+            (_layers, "_detect_is_causal_mask", is_causal_mask),
             (torch.compiler, "is_compiling", is_compiling),
             (torch.autograd.function._SingleLevelFunction, "apply", classmethod(applied)),
             seen(_C.ScriptFunction, "__call__", "a TorchScript function"),
             seen(_C.ScriptMethod, "__call__", "a TorchScript method"),
+            seen(vmap, "_vmap_increment_nesting", "torch.func.vmap"),
+            seen(eager_transforms, "_grad_increment_nesting", "torch.func.grad"),
+            seen(eager_transforms, "_jvp_increment_nesting", "torch.func.jvp"),
+            seen(eager_transforms, "_func_increment_nesting", "torch.func.functionalize"),
+            seen(torch, "to_dlpack", "to_dlpack"),
+            seen(torch.utils.dlpack, "to_dlpack", "to_dlpack"),
+            seen(torch.utils, "swap_tensors", "swap_tensors"),
         ]
+        if torch.distributed.is_available():  # each collective checks its tensors, and then gives them to C++
+            collectives = torch.distributed.distributed_c10d
+            changes += [
+                seen(collectives, name, "a collective") for name in ("_check_single_tensor", "_check_tensor_list")
+            ]
         self._changes = [(owner, name, vars(owner).get(name), new) for owner, name, new in changes]
 
     @contextlib.contextmanager
@@ -134,9 +174,12 @@ class Patches:
                 setattr(owner, name, new if on else old)
             elif name in vars(owner):
                 delattr(owner, name)
-        # What `torch.compile` has wrapped runs as plain Python, whose ops then join the jitted call's.
+        self._suspend_compile(on)
+
+    def _suspend_compile(self, on: bool) -> None:
+        """What `torch.compile` has wrapped runs as plain Python, whose ops then join the jitted call's."""
         frames: Any = sys.modules.get("torch._dynamo.eval_frame")
-        if on and frames:
+        if on and frames and self._stance is None:
             self._stance, frames._stance = frames._stance, frames.DynamoStance("force_eager")
-        elif self._stance is not None:
+        elif not on and self._stance is not None:
             frames._stance, self._stance = self._stance, None

@@ -30,7 +30,8 @@ def hand_back(twins: Twins, recording: Recording, floor: int, backward: Backward
     real = {id(twin): tensor for tensor, twin in twins.of_real.values()}
     handles = _with_bases({id(twin): twin for twin in handles if id(twin) not in real}, real)
     roots = _run_into_new_memory(handles, recording)
-    torch.autograd.graph.increment_version([s.source for each in twins.storages.values() for s in each if s.version])
+    written = [s.source for each in twins.storages.values() for s in each if s.version > s.unversioned]
+    torch.autograd.graph.increment_version(written)
 
     def settle(twin: Tensor, tensor: torch.Tensor) -> torch.Tensor:
         stand = twin._foreign and twin._foreign()

@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, cast
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from anfold._core.differentiation.engine import backpropagate
 from anfold._core.differentiation.mode import Autocast, mode, untraced
 from anfold._core.runtime.arrays import Array, copy_from_numpy
+from anfold._core.support.errors import skip_frames_in
 from anfold._core.tensor.backward import tensor_of
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import defaults
 from anfold._core.tracing.recording import Recording
-from anfold._pytorch import private
-from anfold._pytorch.functions import METADATA, OURS, result_type
+from anfold._pytorch import private, rehearsal
+from anfold._pytorch.functions import METADATA, OURS, body_of, result_type
 from anfold._pytorch.history import Span
-from anfold._pytorch.memory import OUR_DTYPES
+from anfold._pytorch.memory import OUR_DTYPES, LentStorage
 from anfold._pytorch.results import hand_back, keep_what_has_values
 from anfold._pytorch.special import SPECIAL, FinalError
 from anfold._pytorch.twins import Deferred, Twins
@@ -31,6 +35,8 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_CPU = (None, "cpu")
+_CONTAINERS = (tuple, list, dict)
 
 
 class Session(TorchFunctionMode):
@@ -38,29 +44,30 @@ class Session(TorchFunctionMode):
 
     def __init__(self, recording: Recording, floor: int = -1) -> None:
         self.recording = recording
-        self.twins = Twins(recording, self._hand_back_unseen)
+        self.twins = Twins(recording, self.hand_back_unseen)
         self._floor = floor
         self._generator: torch.Generator | None = None  # that the function being called was given
         self._lock = threading.RLock()  # another thread may need a deferred tensor
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in METADATA and args and type(args[0]) is Deferred:
+        if func in METADATA:
+            if Deferred not in types and not (args and type(args[0]) is Deferred):
+                return func(*args, **kwargs or {})
             with private.without_subclass_hooks():
                 return func(*args, **kwargs or {})
-        if func in METADATA or mode.trace is not self.recording:
+        if mode.trace is not self.recording:
             return func(*args, **kwargs or {})
         with self._lock:
             return self.call(func, args, kwargs or {})
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """What `func` would do. Where our function cannot, or raises, PyTorch's is called and has the last word."""
-        piece = self.recording.piece
+        piece, refused = self.recording.piece, None
         try:
             if special := SPECIAL.get(func):
                 return special(self, func, *args, **kwargs)
-            if ours := OURS.get(func):
-                result = self.call_ours(ours, args, kwargs)
-                return result_type(func)(result) if type(result) is tuple and result_type(func) else result
+            if func in OURS:
+                return self.call_same(func, args, kwargs)
             cause = ""
         except FinalError as final:
             assert final.__cause__ is not None
@@ -69,34 +76,63 @@ class Session(TorchFunctionMode):
             if piece.recording is None:  # it is a program that failed, and its writes are gone
                 raise
             cause = f" ({str(failure).splitlines()[0]})" if str(failure) else ""
-        if not _has_tensors((args, kwargs)):
+            refused = failure.kind if type(failure) is rehearsal.RefusedError else None
+        else:
+            if body := body_of(func):
+                with self:
+                    return body(*args, **kwargs)
+        if not _has_tensors(args) and not _has_tensors(kwargs.values()):
             return func(*args, **kwargs)
         name = torch.overrides.resolve_name(func) or getattr(func, "__name__", func)
-        return self.in_pytorch(f"{name} runs in PyTorch{cause}", func, args, kwargs)
+        result = self.in_pytorch(f"{name} runs in PyTorch{cause}", func, args, kwargs)
+        if refused is not None:  # so it was the made-up values that it refused
+            rehearsal.learn(refused, result)
+        return result
 
-    def call_ours(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Call one of our functions on twins, in the modes that PyTorch is in."""
+    def call_same(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Call our function at the path of `func`."""
+        result = self.call_ours(OURS[func], args, kwargs, func)
+        return result_type(func)(result) if type(result) is tuple and result_type(func) else result
+
+    def call_ours(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], like: Any = None
+    ) -> Any:
+        """Call one of our functions on twins, in the modes that PyTorch is in, and give results as `like` would."""
         if private.is_intercepted(Session):
             raise NotImplementedError("a hook on saved tensors, a transform or a mode is active")
-        twins, before = self.twins, (mode.grad, mode.autocast)
-        ours = twins.ours
-        self._generator = kwargs.get("generator")
+        twins, options = self.twins, kwargs
+        ours, self._generator = twins.ours, None
         operands = [ours(each) for each in args]
-        options = kwargs and {
-            key: ours(each) for key, each in kwargs.items() if key != "generator" and (key != "out" or each is not None)
-        }
-        if "out" in options:
-            raise NotImplementedError("out=")
+        if kwargs:
+            self._generator = kwargs.get("generator")
+            options = {key: ours(each) for key, each in kwargs.items() if key != "generator"}
+            if options.pop("out", None) is not None:
+                raise NotImplementedError("out=")
+            if options.get("device") not in _CPU or options.get("pin_memory"):
+                raise NotImplementedError("a device or pinned memory")
+        grad = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        lower = Autocast(OUR_DTYPES[torch.get_autocast_dtype("cpu")]) if torch.is_autocast_enabled("cpu") else None
+        dtype, expected = OUR_DTYPES[torch.get_default_dtype()], None
+        everything = [*operands, *options.values()] if options else operands
+        if like is not None:
+            kind = (like, grad, lower, dtype, rehearsal.kinds_of(everything), *options)
+            expected = rehearsal.known.get(kind)
+            if expected is None:
+                expected = rehearsal.rehearse(kind, like, args, kwargs)
+        if twins.unversioned and operands:
+            function = _unversioned(function, operands[0], twins)
+        before = mode.grad, mode.autocast
         try:
-            mode.grad, mode.random_state = torch.is_grad_enabled(), self._random_state
-            mode.autocast = (
-                Autocast(OUR_DTYPES[torch.get_autocast_dtype("cpu")]) if torch.is_autocast_enabled("cpu") else None
-            )
-            defaults.dtype = OUR_DTYPES[torch.get_default_dtype()]
-            return twins.theirs(function(*operands, **options))
+            mode.grad, mode.autocast, mode.random_state, defaults.dtype = grad, lower, self._random_state, dtype
+            result = function(*operands, **options)
+            if expected and type(result) is Tensor:
+                result = rehearsal.conformed(result, expected[0], everything)
+            elif expected and isinstance(result, tuple) and len(result) == len(expected):
+                result = tuple([rehearsal.conformed(*pair, everything) for pair in zip(result, expected)])
+            return twins.theirs(result)
         finally:
             (mode.grad, mode.autocast), mode.random_state = before, None
-            vars(defaults).clear()
+            defaults.__dict__.clear()
 
     def _random_state(self) -> Array:
         """A key and a counter for one draw, from PyTorch's generator."""
@@ -118,7 +154,7 @@ class Session(TorchFunctionMode):
             backward = functools.partial(_backward, self.recording.again)
             with private.without_hooks(), torch.inference_mode(False), torch.enable_grad(), self._recording_here():
                 hand_back(twins, self.recording, self._floor, backward)
-            self.twins = Twins(self.recording, self._hand_back_unseen)
+            self.twins = Twins(self.recording, self.hand_back_unseen)
 
     @contextlib.contextmanager
     def _recording_here(self) -> Iterator[None]:
@@ -129,7 +165,7 @@ class Session(TorchFunctionMode):
         finally:
             mode.trace, _thread.session = before
 
-    def _hand_back_unseen(self, reason: str) -> None:
+    def hand_back_unseen(self, reason: str) -> None:
         with self._lock:
             if self.twins.deferred:
                 self.recording.note_read(reason)
@@ -158,10 +194,28 @@ class Session(TorchFunctionMode):
 _NO_TWINS: Any = Twins(None, None)  # type: ignore[arg-type]
 
 
-def _has_tensors(value: Any) -> bool:
-    if isinstance(value, tuple | list | dict):
-        return any(map(_has_tensors, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, torch.Tensor)
+def _has_tensors(values: Iterable[Any]) -> bool:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            return True
+        if isinstance(value, _CONTAINERS) and _has_tensors(value.values() if isinstance(value, dict) else value):
+            return True
+    return False
+
+
+def _unversioned(function: Callable[..., Any], first: Any, twins: Twins) -> Callable[..., Any]:
+    """`function`, whose writes to its first operand do not count if that came from `.data`."""
+    if type(first) is not Tensor or id(first if first._base is None else first._base) not in twins.unversioned:
+        return function
+    storage = cast("LentStorage", first._storage)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        version = storage.version
+        result = function(*args, **kwargs)
+        storage.unversioned += storage.version - version
+        return result
+
+    return call
 
 
 def _backward(again: Callable[[], Recording], span: Span, gradients: Sequence[torch.Tensor | None]) -> list[Any]:
@@ -187,6 +241,28 @@ def _unseen(reason: str, function: Callable[..., Any], args: Sequence[Any], kwar
 
 
 _patches = private.Patches(_unseen, lambda: _thread.session is not None and mode.trace is not None)
+
+
+def _before_fork() -> None:
+    """A child, such as a loader's worker, gets ordinary tensors."""
+    if (session := _thread.session) and mode.trace is session.recording:
+        session.hand_back_unseen("fork")
+
+
+def _before_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """State that a failed step has made may have no value, so it goes with that step's writes."""
+    if not torch.compiler.is_dynamo_compiling() and (session := _thread.session) and mode.trace is session.recording:
+        session.recording.on_failure(functools.partial(_keep_first, optimizer.state, len(optimizer.state)))
+
+
+def _keep_first(state: dict[Any, Any], count: int) -> None:
+    while len(state) > count:
+        state.popitem()
+
+
+os.register_at_fork(before=_before_fork)
+register_optimizer_step_pre_hook(_before_optimizer_step)
+skip_frames_in(os.path.dirname(torch.__file__))
 
 
 @contextlib.contextmanager

@@ -6,18 +6,17 @@ Each handler gets the session, PyTorch's function and its arguments. It raises t
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 import anfold
-from anfold._core.ir.dtypes import float64
-from anfold._core.ops.composites.updates import AdamUpdate, AdamwUpdate, Advance
-from anfold._core.tensor.handle import Tensor, apply_all
-from anfold._core.tensor.promotion import convert
+from anfold._core.tensor.handle import Tensor
 from anfold._pytorch import private
+from anfold._pytorch.entry_points import FUSED
 from anfold._pytorch.functions import OURS
+from anfold._pytorch.memory import LentStorage
 from anfold._pytorch.twins import PLAIN, Deferred
 
 if TYPE_CHECKING:
@@ -131,7 +130,7 @@ def _format(session: Session, func: Any, tensor: Any, spec: str) -> str:
 @_handles(torch.tensor, torch.as_tensor, torch.empty)
 def _from_data(session: Session, func: Any, *args: Any, **kwargs: Any) -> Any:
     if args and isinstance(args[0], torch.Tensor):
-        return session.call_ours(OURS[func], args, kwargs)
+        return session.call_same(func, args, kwargs)
     raise NotImplementedError
 
 
@@ -140,14 +139,24 @@ def _zeros_like(session: Session, func: Any, input: Any, **options: Any) -> Any:
     """An optimiser makes its state so. Its first step is then like all others, and a failure leaves it as new."""
     if type(input) is torch.nn.Parameter and not torch.is_grad_enabled():
         return func(input, **options)
-    return session.call_ours(OURS[func], (input,), options)
+    return session.call_same(func, (input,), options)
 
 
-@_handles(T.add_)
+@_handles(torch.zeros)
+def _zeros(session: Session, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """And its count of steps so."""
+    if args == ((),) and not torch.is_grad_enabled() and kwargs.get("out") is None:
+        return func(*args, **kwargs)
+    return session.call_same(func, args, kwargs)
+
+
+@_handles(T.add_, T.__iadd__, T.mul_, T.__imul__, T.copy_)
 def _count(session: Session, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     """Optimisers and batch norm count their steps in 0-d tensors, and read them straight away."""
-    if not _is_counter(session, tensor) or not all(type(each) is int or _is_counter(session, each) for each in args):
-        return session.call_ours(OURS[func], (tensor, *args), kwargs)
+    if not _is_counter(session, tensor) or not all(
+        type(each) in (int, float) or _is_counter(session, each) for each in (*args, *kwargs.values())
+    ):
+        return session.call_same(func, (tensor, *args), kwargs)
     before = tensor.item()
     func(tensor, *args, **kwargs)
     session.recording.on_failure(functools.partial(_reset, tensor, before))
@@ -155,12 +164,57 @@ def _count(session: Session, func: Any, tensor: Any, *args: Any, **kwargs: Any) 
 
 
 def _is_counter(session: Session, value: Any) -> bool:
-    return type(value) in PLAIN and not value.shape and not value.requires_grad and session.twins.is_untouched(value)
+    plain = type(value) in PLAIN and not value.shape and value.is_cpu and not value.requires_grad
+    return plain and session.twins.is_untouched(value)
 
 
 def _reset(counter: torch.Tensor, count: float) -> None:
-    with private.without_hooks():
+    with private.without_hooks(), torch.inference_mode(counter.is_inference()):
         counter.fill_(count)
+
+
+@_handles(T.type)
+def _type(session: Session, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs.get("dtype") is not None:
+        return session.call_same(func, (tensor, *args), kwargs)
+    with private.without_subclass_hooks():
+        return func(torch.empty(0, dtype=tensor.dtype, device="cpu") if type(tensor) is Deferred else tensor)
+
+
+@_handles(T.to)
+def _to(session: Session, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """A device's name or number means PyTorch's device, and never ours."""
+    if args and type(args[0]) in (str, int):
+        args = (torch.device(args[0]), *args[1:])
+    return session.call_same(func, (tensor, *args), kwargs)
+
+
+@_handles(private.MASK_IS_LEFT_ALIGNED)
+def _rule_out_nested_tensors(session: Session, func: Any, *args: Any) -> bool:
+    """`TransformerEncoder` asks this on the way to its fused path, which it never takes under a mode anyway."""
+    return False
+
+
+# Writes that PyTorch leaves out of a tensor's version, so that they spoil no backward
+
+
+@_handles(T.data.__get__)
+def _data(session: Session, func: Any, tensor: Any) -> Any:
+    alias = session.call_ours(Tensor.detach, (tensor,), {})
+    if type(alias._twin._storage) is LentStorage:
+        session.twins.unversioned[id(alias._twin)] = alias._twin
+    return alias
+
+
+@_handles(torch.nn.functional.batch_norm)
+def _batch_norm(session: Session, func: Any, *args: Any, **kwargs: Any) -> Any:
+    storages = [session.twins.ours(each)._storage for each in args[1:3] if each is not None]
+    versions = [storage.version for storage in storages]
+    result = session.call_same(func, args, kwargs)
+    for storage, version in zip(storages, versions):
+        if type(storage) is LentStorage:
+            storage.unversioned += storage.version - version
+    return result
 
 
 # Optimisers
@@ -202,63 +256,6 @@ def _entry(argument: Any, place: int) -> Any:
     return argument[place] if isinstance(argument, list | tuple) else argument
 
 
-@_handles(private.FUSED_ADAM, private.FUSED_ADAMW)
-def _fused_adam(session: Session, func: Any, *args: Any, **kwargs: Any) -> None:
-    kind = AdamUpdate if func is private.FUSED_ADAM else AdamwUpdate
-    session.call_ours(functools.partial(_adam, kind), args, kwargs)
-
-
-def _adam(
-    kind: type[AdamUpdate],
-    *lists: Sequence[Tensor],
-    lr: Any,
-    beta1: float,
-    beta2: float,
-    weight_decay: float,
-    eps: float,
-    amsgrad: bool,
-    maximize: bool,
-    grad_scale: Tensor | None = None,
-    found_inf: Tensor | None = None,
-) -> None:
-    if grad_scale is not None or found_inf is not None:
-        raise NotImplementedError("grad_scale")
-    parameters, gradients, means, squares, maxima, steps = lists
-    update = Advance(kind(maximize, weight_decay != 0, amsgrad))
-    settings = [convert(number, float64) for number in (weight_decay, lr, beta1, beta2, eps)]
-    for parameter, gradient, step, *slots in zip(parameters, gradients, steps, means, squares, *[maxima] * amsgrad):
-        moved, _, *advanced = apply_all(update, parameter, step, *slots, gradient, *settings)
-        for old, new in zip((parameter, *slots), (moved, *advanced)):
-            old._assign(new, "step")
-
-
-@_handles(private.FUSED_SGD)
-def _fused_sgd(session: Session, func: Any, *args: Any, **kwargs: Any) -> None:
-    session.call_ours(_sgd, args, kwargs)
-
-
-def _sgd(
-    parameters: Sequence[Tensor],
-    gradients: Sequence[Tensor],
-    velocities: Sequence[Tensor],
-    *,
-    weight_decay: float,
-    momentum: float,
-    lr: Any,
-    dampening: float,
-    nesterov: bool,
-    maximize: bool,
-    is_first_step: bool,
-    grad_scale: Tensor | None = None,
-    found_inf: Tensor | None = None,
-) -> None:
-    if grad_scale is not None or found_inf is not None:
-        raise NotImplementedError("grad_scale")
-    for place, (parameter, gradient) in enumerate(zip(parameters, gradients)):
-        push = -gradient if maximize else gradient
-        push = push + parameter * weight_decay if weight_decay else push
-        if momentum:
-            velocity = velocities[place]
-            velocity.copy_(push if is_first_step else velocity * momentum + push * (1 - dampening))
-            push = push + velocity * momentum if nesterov else velocity
-        parameter.sub_(push * lr)
+@_handles(*FUSED)
+def _fused(session: Session, func: Any, *args: Any, **kwargs: Any) -> None:
+    session.call_ours(FUSED[func], args, kwargs)

@@ -30,6 +30,11 @@ class Deferred(torch.Tensor):
     _twin: Tensor
     _hand_back: Callable[[str], None]
 
+    def as_subclass(self, cls: Any) -> Any:
+        """No mode is shown this call."""
+        _make_real(self)
+        return self.as_subclass(cls)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Reached only where the call's own mode is not, as in another thread."""
@@ -39,7 +44,8 @@ class Deferred(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Reached from C++, past the point at which PyTorch would have recorded a gradient."""
-        if torch.is_grad_enabled() and any(each._twin.requires_grad for each in _deferred_in((args, kwargs))):
+        followed = torch.is_grad_enabled() and func is not torch.ops.aten.detach.default
+        if followed and any(each._twin.requires_grad for each in _deferred_in((args, kwargs))):
             message = (
                 f"compiled code called {func} on a pending tensor that requires grad. Call it in autograd.Function"
             )
@@ -70,12 +76,15 @@ class Twins:
         self.storages: dict[int, list[LentStorage]] = {}  # by the address of PyTorch's storage
         self.sources: dict[Edge, torch.Tensor] = {}  # where our tape ends and PyTorch's history begins
         self.with_grad: dict[int, tuple[torch.Tensor, Tensor]] = {}  # real tensors whose `.grad` is now their twin's
+        self.unversioned: dict[int, Tensor] = {}  # what `.data` has given of real tensors
         self._recording, self._hand_back = recording, hand_back
 
     def ours(self, value: Any) -> Any:
         """An argument as our functions take it. Raises `NotImplementedError` for one that only PyTorch can use."""
         kind = type(value)
         if kind is Deferred:
+            if value._hand_back is not self._hand_back:
+                raise NotImplementedError("a tensor of another call")
             return value._twin
         if kind in _AS_THEY_ARE:
             return value
@@ -116,9 +125,8 @@ class Twins:
         if twin._device is not CPU:
             raise NotImplementedError(str(twin._device))
         dtype, shape = twin._type
-        tensor: Deferred = private.memoryless(
-            Deferred, shape, twin._layout and twin._layout.strides, THEIR_DTYPES[dtype]
-        )  # type: ignore[arg-type]
+        strides = twin._layout and twin._layout.strides
+        tensor: Deferred = private.memoryless(Deferred, shape, strides, dtype=THEIR_DTYPES[dtype])
         tensor._twin, tensor._hand_back = twin, self._hand_back
         twin._foreign = reference = weakref.ref(tensor)
         self.deferred.append(reference)
@@ -155,7 +163,7 @@ class Twins:
                 pinned = True
                 self._pin(other)
         storage = LentStorage(Array(LentBuffer(tensor, address, nbytes), 0, meta))
-        storage.source, storage.value.buffer.pins = tensor, int(pinned)
+        storage.source, storage.unversioned, storage.value.buffer.pins = tensor, 0, int(pinned)
         siblings.append(storage)
         return storage
 

@@ -29,12 +29,21 @@ class MixedDevicesError(RuntimeError):
     """An op got tensors of several devices."""
 
 
+_library_folders: tuple[str, ...] = (PACKAGE_FOLDER,)
+
+
+def skip_frames_in(folder: str) -> None:
+    """Count the code in a folder as a library's, and so never as the user's line."""
+    global _library_folders
+    _library_folders += (folder + os.sep,)
+
+
 def user_line() -> Source | None:
-    """The innermost line on the stack that is outside this package."""
+    """The innermost line on the stack that is outside this package, and outside PyTorch once `jit` has met it."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
-        if not file.startswith(PACKAGE_FOLDER) and not file.endswith("contextlib.py"):
+        if not file.startswith(_library_folders) and not file.endswith("contextlib.py"):
             return Source(file, frame.f_lineno)
         frame = frame.f_back
     return None

@@ -1,0 +1,153 @@
+"""Failed calls, other threads and processes, and what a call leaves behind."""
+
+import copy
+import gc
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from routes import gradients, perceptron, trainer, under_jit
+from torch import nn, optim
+
+import anfold
+from anfold._core.tracing.paths import PATIENCE
+
+OPTIMISERS = {
+    "momentum": lambda parameters: optim.SGD(parameters, 0.1, 0.9),
+    "adam": lambda parameters: optim.Adam(parameters, 0.1),
+    "fused": lambda parameters: optim.Adam(parameters, 0.1, fused=True),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMISERS)
+@pytest.mark.parametrize("failure", [ValueError, KeyboardInterrupt, IndexError])
+def test_a_failed_step_is_as_if_it_had_not_been(name, failure):
+    model = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 3))
+    reference = copy.deepcopy(model)
+    train, expect = (trainer(each, OPTIMISERS[name](each.parameters())) for each in (model, reference))
+    x, y, kept = torch.randn(4, 3), torch.tensor([0, 1, 2, 0]), []
+
+    @anfold.jit
+    def step(fail):
+        kept.append(x + 1)
+        train(x, y + 7 * (fail and failure is IndexError))
+        if fail and failure is not IndexError:
+            raise failure
+
+    for _ in range(2):  # before the optimiser has state, and after
+        with pytest.raises(failure):
+            step(True)
+        torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-3, atol=1e-4)
+        assert type(kept[-1]) is torch.Tensor and kept[-1].equal(x + 1)
+        step(False)
+        expect(x, y)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-3, atol=1e-4)
+
+
+def test_a_result_of_a_bad_index_has_no_value():
+    kept = []
+    with pytest.raises(IndexError):
+        anfold.jit(lambda x: kept.append(x[torch.arange(5)]))(torch.ones(3))
+    for use in (torch.sum, anfold.jit(torch.sum)):
+        with pytest.raises(RuntimeError, match="has no value"):
+            use(kept[0])
+
+
+@under_jit
+def test_an_error_that_is_caught_inside_loses_nothing(jit):
+    @jit
+    def function(x):
+        y = x.add_(1) * 2
+        with pytest.raises(RuntimeError):
+            y @ torch.ones(5)
+        return y + x
+
+    yield function(torch.ones(3))
+
+
+@under_jit
+def test_another_thread_uses_a_pending_tensor(jit):
+    model, inner = perceptron(), jit(lambda y: y.sin())
+
+    @jit
+    def train(x):
+        with ThreadPoolExecutor(1) as pool:
+            y = pool.submit(torch.cos, model(x)).result()
+            pool.submit(inner, model(y)).result().sum().backward()
+
+    train(torch.ones(3))
+    yield gradients(model)
+
+
+def test_pytorch_is_changed_only_for_the_calling_thread_and_only_during_the_call():
+    before = torch.compiler.is_compiling, torch.compile, nn.Parameter.__new__, torch.jit.ScriptFunction.__call__
+    barrier = threading.Barrier(3, timeout=60)
+
+    def meet(x):
+        barrier.wait()
+        compiling = torch.compiler.is_compiling()
+        barrier.wait()
+        return compiling, (x + 1).item()
+
+    with ThreadPoolExecutor(3) as pool:
+        calls = [pool.submit(each, torch.ones(())) for each in (anfold.jit(meet), anfold.jit(meet), meet)]
+    assert [call.result() for call in calls] == [(True, 2), (True, 2), (False, 2)]
+    assert before == (
+        torch.compiler.is_compiling,
+        torch.compile,
+        nn.Parameter.__new__,
+        torch.jit.ScriptFunction.__call__,
+    )
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@under_jit
+def test_a_loader_inside(jit, workers):
+    @jit
+    def total(x):
+        data = torch.utils.data.TensorDataset(x.add_(1), x * 2)
+        return sum(
+            (a * b).sum() for a, b in torch.utils.data.DataLoader(data, 2, num_workers=workers, timeout=60 * workers)
+        )
+
+    yield total(torch.arange(4.0))
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_steps_leave_no_garbage_and_hold_no_tensor(whole):
+    model = perceptron()
+    train = trainer(model if whole else anfold.jit(model), optim.Adam(model.parameters()))
+    train = anfold.jit(train) if whole else train
+
+    def step():
+        x = torch.randn(4, 3)
+        return weakref.ref(x), weakref.ref(train(x, torch.zeros(4).long()))
+
+    for _ in range(3):
+        step()
+    gc.collect()
+    gc.disable()
+    try:
+        count = len(gc.get_objects())
+        assert not any(reference() is not None for _ in range(50) for reference in step())
+        assert len(gc.get_objects()) < count + 50
+    finally:
+        gc.enable()
+
+
+@under_jit
+def test_a_function_that_never_repeats_itself(jit):
+    x = torch.ones(2, requires_grad=True)
+
+    @jit
+    def function(number):
+        y = x
+        for digit in f"{number:b}":
+            y = y.sin() if digit == "1" else y + 1
+        y.sum().backward()
+
+    for number in range(PATIENCE + 4):
+        function(number)
+    yield x.grad
