@@ -246,6 +246,9 @@ class Level:
     def defer(self, op: Op, operands: Sequence[object], sizes: Shape) -> None:
         """Every op takes the long way, through `apply`."""
 
+    def overwrite(self, op: Op, operands: Sequence[object], sizes: Shape) -> bool:
+        return False
+
     def extend_tape(self) -> None:
         if self.outer is not None:
             self.outer.extend_tape()
