@@ -3,6 +3,7 @@
 import atexit
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
@@ -23,3 +24,9 @@ import anfold
 def jit(request):
     """Runs a test twice: with functions left as they are, and with `anfold.jit`."""
     return anfold.jit if request.param == "compiled" else lambda function: function
+
+
+@pytest.fixture(autouse=True)
+def leaves_no_mode_in_pytorch():
+    yield
+    assert "torch" not in sys.modules or not sys.modules["torch"]._C._len_torch_function_stack()

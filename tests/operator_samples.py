@@ -181,7 +181,7 @@ def copied(value, turned):
 
 
 def run_in_pytorch(op, sample, turned, jit):
-    """The outcome on PyTorch's own tensors, in which `views` has all that they say of themselves, and the reads."""
+    """The outcome on PyTorch's own tensors, in which `views` has all that they say of themselves."""
     args, kwargs = tree_map(lambda each: copied(each, turned), ((sample.input, *sample.args), dict(sample.kwargs)))
     operands = [each for each in tree_flatten((args, kwargs))[0] if isinstance(each, torch.Tensor)]
 
@@ -206,7 +206,7 @@ def run_in_pytorch(op, sample, turned, jit):
     torch.autograd.backward(followed, weights)
     gradients = [torch.zeros(x.shape) if x.grad is None else x.grad for x in operands if x.requires_grad]
     arrays = [as_array(each) for each in (*results, *gradients, *operands)]
-    return Outcome(arrays, [dtype_name(result.dtype) for result in results], views), reads
+    return Outcome(arrays, [dtype_name(result.dtype) for result in results], views, reads)
 
 
 def judge_in_pytorch(op, dtype=torch.float32, count=3):
@@ -217,16 +217,17 @@ def judge_in_pytorch(op, dtype=torch.float32, count=3):
         samples = list(itertools.islice(op.sample_inputs("cpu", dtype, differentiate), SAMPLES_PER_OPERATOR))
         for place, sample in enumerate(samples[:: -max(1, len(samples) // count)][:count]):
             try:
-                want, _ = run_in_pytorch(op, sample, place % 2 == 0, jit=False)
+                want = run_in_pytorch(op, sample, place % 2 == 0, jit=False)
             except Exception:
                 continue
             try:
-                got, reads = run_in_pytorch(op, sample, place % 2 == 0, jit=True)
+                got = run_in_pytorch(op, sample, place % 2 == 0, jit=True)
             except Exception as failure:
                 word, detail = "refuses", f"{type(failure).__name__}: {str(failure).partition(chr(10))[0]}"
             else:
                 detail = difference(got, want, TOLERANCE.get(dtype, 2e-3))
-                word, detail = ("wrong", detail) if detail else ("reads", reads[0].reason) if reads else ("right", "")
+                word = "wrong" if detail else "reads" if got.reads else "right"
+                detail = detail or (got.reads[0].reason if got.reads else "")
             verdicts[word] = Verdict(word, detail and f"{detail}\n    on {sample.summary()[:300]}")
     return next(verdicts[word] for word in ("wrong", "refuses", "reads", "right", "untried") if word in verdicts)
 

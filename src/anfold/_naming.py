@@ -27,11 +27,12 @@ def name_publicly() -> None:
 def _rename(value: Any, module: ModuleType, name: str) -> None:
     if not (inspect.isclass(value) or inspect.isfunction(inspect.unwrap(value))) or inspect.ismethod(value):
         return
-    home = sys.modules.get(value.__module__)
-    if value.__module__.partition(".")[0] != "anfold" or ("._" not in value.__module__ and _holds(home, value)):
+    home, path = sys.modules.get(value.__module__), f"{value.__module__}.{value.__qualname__}"
+    if value.__module__.partition(".")[0] != "anfold" or ("._" not in path and _holds(home, value)):
         return
     value.__module__ = module.__name__
-    if not _holds(module, value):  # an alias, such as `special.psi`, leaves the name that the function was made with
+    # An alias, such as `special.psi`, leaves the name that the function was made with.
+    if value.__qualname__.startswith("_") or not _holds(module, value):
         value.__qualname__ = name
 
 

@@ -107,3 +107,9 @@ def test_a_draw_from_a_given_generator_leaves_the_default_one_alone():
     draw, state = anfold.jit(lambda generator: torch.randn(9, generator=generator)), torch.get_rng_state()
     assert draw(torch.Generator().manual_seed(1)).equal(draw(torch.Generator().manual_seed(1)))
     assert torch.get_rng_state().equal(state)
+
+
+@as_one_program
+def test_an_argument_that_pytorch_hides_from_modes(jit):
+    x, y, weight = torch.rand(3, 4)
+    yield jit(lambda: F.l1_loss(x * 2, y, weight=weight))()

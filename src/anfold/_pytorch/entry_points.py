@@ -59,6 +59,8 @@ RAW: dict[Any, Callable[..., Any]] = {
     torch.layer_norm: lambda *args: F.layer_norm(*args[:5]),
     torch.group_norm: lambda *args: F.group_norm(*args[:5]),
     torch.rms_norm: F.rms_norm,
+    torch.vdot: anfold.dot,
+    **dict.fromkeys((torch.is_same_size, torch.Tensor.is_same_size), lambda input, other: input.shape == other.shape),
     torch.Tensor.resolve_conj: lambda input: input,
     torch.Tensor.resolve_neg: lambda input: input,
 }

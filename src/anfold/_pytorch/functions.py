@@ -17,9 +17,9 @@ from anfold._pytorch.entry_points import RAW
 _PROPERTIES = """shape dtype device layout ndim itemsize nbytes names is_cpu is_cuda is_meta is_mps is_xpu is_xla
     is_mtia is_ipu is_maia is_vulkan is_sparse is_sparse_csr is_nested is_quantized is_mkldnn"""
 _METHODS = """size dim ndimension numel nelement stride element_size is_contiguous is_floating_point is_complex
-    is_signed is_conj is_neg is_inference is_pinned get_device has_names is_same_size is_distributed dim_order
+    is_signed is_conj is_neg is_inference is_pinned get_device has_names is_distributed dim_order
     dense_dim sparse_dim __len__ __hash__ __dlpack_device__"""
-_FUNCTIONS = "numel is_floating_point is_complex is_conj is_neg is_same_size is_signed is_inference get_device"
+_FUNCTIONS = "numel is_floating_point is_complex is_conj is_neg is_signed is_inference get_device"
 
 # Ours would give or change something that belongs to our tensor and not to PyTorch's.
 _NOT_THESE = """numpy data_ptr untyped_storage storage storage_offset register_hook retain_grad detach_ pin_memory new
@@ -49,9 +49,8 @@ def _pairs() -> dict[Any, Callable[..., Any]]:
             function = inspect.getattr_static(theirs, name, None)
             if name not in excluded and inspect.isroutine(function) and inspect.isroutine(getattr(ours, name, None)):
                 found[getattr(theirs, name)] = getattr(ours, name)
-    for name in ("T", "mT", "H", "mH", "real"):
-        if hasattr(anfold.Tensor, name):
-            found[getattr(torch.Tensor, name).__get__] = getattr(anfold.Tensor, name).fget
+    for name, same in {"T": "T", "H": "T", "mT": "mT", "mH": "mT", "real": "real"}.items():
+        found[getattr(torch.Tensor, name).__get__] = getattr(anfold.Tensor, same).fget
     return found
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import itertools
 import os
 import sys
 import threading
@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch._functorch import eager_transforms, vmap
+from torch.utils import checkpoint
 from torch.utils._device import DeviceContext
 
 _C: Any = torch._C
@@ -23,10 +24,12 @@ keeps_graph = _C._autograd._get_current_graph_task_keep_graph  # whether the run
 FOREACH = {getattr(torch, name): name.removeprefix("_foreach_") for name in dir(torch) if name.startswith("_foreach_")}
 FUSED_ADAM, FUSED_ADAMW, FUSED_SGD = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
 WEIGHT_NORM, MASK_IS_LEFT_ALIGNED = torch._weight_norm, torch._nested_tensor_from_mask_left_aligned
+LOSE_ARGUMENTS = {torch.nn.functional.l1_loss: "weight", torch.chain_matmul: "out"}  # when they hand a call to a mode
 memoryless: Any = torch.Tensor._make_wrapper_subclass  # a tensor with a shape, strides and a dtype, and no elements
 
 _saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
 _function_modes, _dispatch_modes = _C._len_torch_function_stack, _C._len_torch_dispatch_stack
+_mode_stack: Any = torch.overrides._get_current_function_mode_stack
 _transforms_active, _forward_ad = _C._are_functorch_transforms_active, torch.autograd.forward_ad
 
 
@@ -56,7 +59,7 @@ def is_intercepted(own_mode: type) -> bool:
         return True
     return bool(_function_modes()) and not all(
         type(each) is own_mode or (type(each) is DeviceContext and each.device.type == "cpu")
-        for each in torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+        for each in _mode_stack()
     )
 
 
@@ -72,16 +75,38 @@ def has_gradient_hooks(leaf: torch.Tensor) -> bool:
         or getattr(leaf, "grad_dtype", None) not in (None, leaf.dtype)
     ):
         return True
-    return leaf._use_count() > 1 and _references_to_accumulator(leaf) > _accumulator_alone()
+    if leaf._use_count() == 1:
+        return False
+    node = torch.autograd.graph.get_gradient_edge(leaf).node
+    return _has_others(node.register_hook(_no_hook)) | _has_others(node.register_prehook(_no_hook))
 
 
-def _references_to_accumulator(leaf: torch.Tensor) -> int:
-    return sys.getrefcount(torch.autograd.graph.get_gradient_edge(leaf).node)
+def _no_hook(*gradients: Any) -> None:
+    pass
 
 
-@functools.cache
-def _accumulator_alone() -> int:
-    return _references_to_accumulator(torch.zeros((), requires_grad=True))
+def _has_others(handle: Any) -> bool:
+    """A node shows its hooks only through the handle of a new one."""
+    with handle:
+        return len(handle.hooks_dict_ref()) > 1
+
+
+def with_lost_argument(func: Any, kwargs: dict[str, Any] | None) -> dict[str, Any]:
+    """For a function of `LOSE_ARGUMENTS`, whose frame still has what it has not passed on to the mode."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not func.__code__:
+        frame = frame.f_back
+    name = LOSE_ARGUMENTS[func]
+    return {name: frame and frame.f_locals.get(name), **(kwargs or {})}
+
+
+def remove_modes(is_unwanted: Callable[[Any], bool]) -> None:
+    """From anywhere in this thread's stack of function modes."""
+    if _function_modes() and any(map(is_unwanted, stack := _mode_stack())):
+        for _ in stack:
+            _C._pop_torch_function_stack()
+        for each in itertools.filterfalse(is_unwanted, stack):
+            _C._push_on_torch_function_stack(each)
 
 
 def is_wrapped_by_data_parallel(module: torch.nn.Module) -> bool:
@@ -147,6 +172,8 @@ class Patches:
             seen(torch.utils.dlpack, "to_dlpack", "to_dlpack"),
             seen(torch.utils, "swap_tensors", "swap_tensors"),
         ]
+        if hasattr(checkpoint, "_make_saved_tensor"):
+            changes.append(seen(checkpoint, "_make_saved_tensor", "checkpoint"))
         if torch.distributed.is_available():  # each collective checks its tensors, and then gives them to C++
             collectives = torch.distributed.distributed_c10d
             changes += [

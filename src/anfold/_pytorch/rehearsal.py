@@ -79,7 +79,7 @@ def rehearse(
 ) -> Sequence[Expected | None]:
     """Zeros are valid indices. What refuses them, such as a division or a factorisation, gets a second try."""
     state = torch.get_rng_state()
-    options = {key: each for key, each in kwargs.items() if key != "generator"}
+    options = {key: each for key, each in kwargs.items() if key not in ("generator", "out")}
     try:
         with private.without_hooks():
             for fill in (torch.Tensor.zero_, _make_regular):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from anfold._core.differentiation.mode import value_of
 from anfold._core.differentiation.tape import Edge, Leaf
 from anfold._core.ir.layout import Layout
+from anfold._core.ops.lowered.transfer import Transfer
+from anfold._core.runtime.device import CPU
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.storage import Storage, has_windows, steps_between, with_known_places
 from anfold._core.tracing.recording import Recording
@@ -63,7 +65,7 @@ def hand_back(twins: Twins, recording: Recording, floor: int, backward: Backward
 
 
 def _with_bases(handles: dict[int, Tensor], real: dict[int, torch.Tensor]) -> list[Tensor]:
-    """Adds the bases that views get their history from. A view whose base is gone becomes a tensor of its own."""
+    """Adds the bases that views get their history from. A view of all of a base that is gone takes its place."""
     sharing = collections.Counter([twin._storage for twin in handles.values()])
     for twin in list(handles.values()):
         edge, layout = twin._grad_edge(), twin._logical_layout()
@@ -71,7 +73,7 @@ def _with_bases(handles: dict[int, Tensor], real: dict[int, torch.Tensor]) -> li
             continue
         twin._view, twin._layout = with_known_places(twin._view, layout)
         alone = sharing[twin._storage] == 1 and type(twin._storage) is not LentStorage
-        if alone and not twin._repeated_axes() and not has_windows(twin._view):
+        if alone and layout.is_dense() and layout.size == twin._storage.value.type.size and not has_windows(twin._view):
             twin._share(Tensor._wrap(twin._read()))
             twin._layout = Layout.dense(layout.shape, layout.order())
         elif edge is not None and twin._base is not None and id(twin._base) not in real:
@@ -79,16 +81,20 @@ def _with_bases(handles: dict[int, Tensor], real: dict[int, torch.Tensor]) -> li
     return list(handles.values())
 
 
-def _run_into_new_memory(handles: Iterable[Tensor], recording: Recording) -> dict[Storage, torch.Tensor]:
+def _run_into_new_memory(handles: Sequence[Tensor], recording: Recording) -> dict[Storage, torch.Tensor]:
     """Run what is pending, with a new PyTorch tensor as the place of each storage's value. Gives those tensors."""
     roots, values = {}, {}
+    has_tape = any(twin._grad_edge() for twin in handles)
     try:
         for twin in handles:
             storage = twin._storage
             if type(storage) is LentStorage:
                 roots[storage] = storage.source.detach()
             elif storage not in roots:
-                value = values[storage] = storage.read()
+                value = storage.read()
+                if has_tape:  # which keeps its own copy, since PyTorch may not have needed this tensor for backward
+                    (value,), _ = recording.apply(Transfer(CPU, CPU), [value], (), None)
+                values[storage] = value
                 layout = twin._layout if twin._view is None else steps_between(None, twin._view)[0].source
                 layout = Layout.dense(value.meta.layout.shape, layout and layout.order())
                 roots[storage] = torch.empty_strided(*layout[:2], dtype=THEIR_DTYPES[value.type.dtype], device="cpu")

@@ -55,6 +55,8 @@ class Session(TorchFunctionMode):
                 return func(*args, **kwargs or {})
             with private.without_subclass_hooks():
                 return func(*args, **kwargs or {})
+        if func in private.LOSE_ARGUMENTS:
+            kwargs = private.with_lost_argument(func, kwargs)
         if mode.trace is not self.recording:
             return func(*args, **kwargs or {})
         with self._lock:
@@ -91,6 +93,9 @@ class Session(TorchFunctionMode):
 
     def call_same(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call our function at the path of `func`."""
+        if kwargs and kwargs.get("out") is not None:
+            result = self.call_same(func, args, {**kwargs, "out": None})
+            return self.call_ours(_store, (kwargs["out"], result), {})
         result = self.call_ours(OURS[func], args, kwargs, func)
         return result_type(func)(result) if type(result) is tuple and result_type(func) else result
 
@@ -105,9 +110,7 @@ class Session(TorchFunctionMode):
         operands = [ours(each) for each in args]
         if kwargs:
             self._generator = kwargs.get("generator")
-            options = {key: ours(each) for key, each in kwargs.items() if key != "generator"}
-            if options.pop("out", None) is not None:
-                raise NotImplementedError("out=")
+            options = {key: ours(each) for key, each in kwargs.items() if key not in ("generator", "out")}
             if options.get("device") not in _CPU or options.get("pin_memory"):
                 raise NotImplementedError("a device or pinned memory")
         grad = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -192,6 +195,14 @@ class Session(TorchFunctionMode):
 
 
 _NO_TWINS: Any = Twins(None, None)  # type: ignore[arg-type]
+
+
+def _store(out: Any, result: Any) -> Tensor:
+    if type(out) is not Tensor or type(result) is not Tensor or out._type != result._type:
+        raise NotImplementedError("out= of another shape or dtype")
+    if result.requires_grad or (mode.grad and out.requires_grad):
+        raise NotImplementedError("out= with a gradient")
+    return out.copy_(result)
 
 
 def _has_tensors(values: Iterable[Any]) -> bool:
@@ -290,11 +301,20 @@ def call(recording: Recording, function: Callable[..., Any], args: Sequence[Any]
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
 
     def watched() -> Any:
-        with _patches.applied(), _round_data_parallel() if distributed else contextlib.nullcontext(), session:
-            return function(*args, **kwargs)
+        with _patches.applied(), _round_data_parallel() if distributed else contextlib.nullcontext():
+            try:
+                session.__enter__()  # type: ignore[no-untyped-call]
+                return function(*args, **kwargs)
+            finally:
+                private.remove_modes(has_ended)
+
+    def has_ended(each: Any) -> bool:
+        """After a Ctrl-C inside PyTorch's own handling of modes, this one may be anywhere, and an earlier one too."""
+        return each is session or (type(each) is Session and each.twins is _NO_TWINS)
 
     try:
         _thread.session = session
         return session.run(watched)
     finally:
         _thread.session = outer
+        private.remove_modes(has_ended)

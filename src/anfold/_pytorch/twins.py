@@ -28,7 +28,7 @@ class Deferred(torch.Tensor):
     """A result inside a jitted call. It has no memory, and turns into an ordinary tensor before PyTorch gets it."""
 
     _twin: Tensor
-    _hand_back: Callable[[str], None]
+    _hand_back: Any = None  # and still None for what compiled code gives back of a tensor that it has kept
 
     def as_subclass(self, cls: Any) -> Any:
         """No mode is shown this call."""
@@ -61,6 +61,8 @@ def _deferred_in(value: Any) -> list[Deferred]:
 
 def _make_real(arguments: Any) -> None:
     for tensor in _deferred_in(arguments):
+        if type(tensor) is Deferred and tensor._hand_back is None:
+            raise error(RuntimeError, "jit", "compiled code has kept a pending tensor. Call it in autograd.Function")
         if type(tensor) is Deferred:
             tensor._hand_back("code that jit does not see uses a tensor")
         if type(tensor) is Deferred:

@@ -329,13 +329,15 @@ class Recording:
     def moving(self, site: Any, starts: Shape) -> Sequence[bool]:
         """A start is built in if it can have few values, or is 0, or follows one that is, as in a loop over an axis.
 
-        Earlier calls have no say: an index and a slice fuse differently, so the bits would depend on those calls.
+        So is that of a slice to the end, whose length says where it starts. Earlier calls have no say: an index and a slice
+        fuse differently, so the bits would depend on those calls.
         """
         op, shape, lengths, strides = site
         moving = []
         for axis, start, length, stride in zip(op.axes, known(starts), lengths, strides):
             span, reached = (length - 1) * stride + 1, self._reached.setdefault((shape, axis), {0})
-            fixed = start in reached or shape[axis] - span < FEW_STARTS
+            is_tail = length > 1 and start + span + stride > shape[axis]
+            fixed = start in reached or is_tail or shape[axis] - span < FEW_STARTS
             if fixed:
                 reached.update((start, start + 1, start + span))
             moving.append(not fixed)
