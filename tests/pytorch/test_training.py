@@ -83,6 +83,7 @@ OPTIONS = {
     "Rprop": {}, "SGD": {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1},
 }  # fmt: skip
 WITHOUT_READS = [(name, flavour) for name in OPTIONS for flavour in ("plain", "foreach")]
+WITHOUT_READS.remove(("ASGD", "plain"))  # its first step reads a rate that it has just copied
 WITHOUT_READS += [(name, "fused") for name in ("Adam", "AdamW", "SGD")]
 
 
@@ -101,7 +102,9 @@ def test_optimisers(jit, name, flavour):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [("Adafactor", {}), ("Adafactor", {"foreach": True}), ("Adagrad", {"fused": True})], ids=str
+    ("name", "options"),
+    [("ASGD", {}), ("Adafactor", {}), ("Adafactor", {"foreach": True}), ("Adagrad", {"fused": True})],
+    ids=str,
 )
 @under_jit
 def test_optimisers_that_read(jit, name, options):

@@ -58,8 +58,7 @@ def is_intercepted(own_mode: type) -> bool:
     if _saved_tensor_hooks(True) or _dispatch_modes() or _transforms_active() or _forward_ad._current_level >= 0:
         return True
     return bool(_function_modes()) and not all(
-        type(each) is own_mode or (type(each) is DeviceContext and each.device.type == "cpu")
-        for each in _mode_stack()
+        type(each) is own_mode or (type(each) is DeviceContext and each.device.type == "cpu") for each in _mode_stack()
     )
 
 

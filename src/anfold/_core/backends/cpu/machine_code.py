@@ -196,7 +196,10 @@ def generate(kernel: Kernel, processor: Processor = host) -> Module:
 def load_kernels(kernels: Iterable[Kernel]) -> dict[Kernel, Library]:
     found = {kernel: _kernels.get(kernel) for kernel in dict.fromkeys(kernels)}
     loaded = {kernel: library for kernel, library in found.items() if library}
-    if missing := [kernel for kernel in found if kernel not in loaded]:
-        for kernel, library in zip(missing, load_modules(missing, generate, [ENTRY])):
-            loaded[kernel] = _kernels.put(kernel, library)
+    if len(loaded) < len(found):
+        with compilation_lock:  # another thread may have loaded some meanwhile
+            loaded |= {kernel: library for kernel in found if (library := _kernels.get(kernel))}
+            missing = [kernel for kernel in found if kernel not in loaded]
+            for kernel, library in zip(missing, load_modules(missing, generate, [ENTRY])):
+                loaded[kernel] = _kernels.put(kernel, library)
     return loaded
