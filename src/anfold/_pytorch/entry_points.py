@@ -10,8 +10,8 @@ import torch
 
 import anfold
 from anfold._core.ir.dtypes import float64
-from anfold._core.ops.composites.updates import AdamUpdate, AdamwUpdate, Advance
-from anfold._core.tensor.handle import Tensor, apply_all
+from anfold._core.ops.composites.updates import AdamUpdate, AdamwUpdate, AdvanceAt
+from anfold._core.tensor.handle import Tensor, apply_in_place
 from anfold._core.tensor.promotion import convert
 from anfold._pytorch import private
 from anfold.nn import functional as F
@@ -82,12 +82,11 @@ def _adam(
     if grad_scale is not None or found_inf is not None:
         raise NotImplementedError("grad_scale")
     parameters, gradients, means, squares, maxima, steps = lists
-    update = Advance(kind(maximize, weight_decay != 0, amsgrad))
+    update = AdvanceAt(kind(maximize, weight_decay != 0, amsgrad))
     settings = [convert(number, float64) for number in (weight_decay, lr, beta1, beta2, eps)]
-    for parameter, gradient, step, *slots in zip(parameters, gradients, steps, means, squares, *[maxima] * amsgrad):
-        moved, _, *advanced = apply_all(update, parameter, step, *slots, gradient, *settings)
-        for old, new in zip((parameter, *slots), (moved, *advanced)):
-            old._assign(new, "step")
+    counts = {step: convert(step, float64) for step in set(steps)}
+    for gradient, step, *state in zip(gradients, steps, parameters, means, squares, *[maxima] * amsgrad):
+        apply_in_place(update, "step", len(state), *state, gradient, *settings, counts[step])
 
 
 def _sgd(

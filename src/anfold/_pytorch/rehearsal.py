@@ -18,7 +18,7 @@ from anfold._core.ir.dtypes import DType
 from anfold._core.ir.layout import Ints, Layout
 from anfold._core.ir.types import TensorType
 from anfold._core.tensor.devices import MemoryFormat
-from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.handle import Tensor, has_edge
 from anfold._pytorch import private
 from anfold._pytorch.memory import OUR_DTYPES, THEIR_DTYPES
 from anfold._pytorch.twins import Deferred
@@ -49,7 +49,7 @@ known: dict[Hashable, Sequence[Expected | None]] = {}
 def kinds_of(operands: Iterable[Any]) -> tuple[Hashable, ...]:
     return tuple(
         [
-            _tensor_kind(each._type, each._layout, each._edge is None)
+            _tensor_kind(each._type, each._layout, has_edge(each))
             if (cls := type(each)) is Tensor
             else (each if -LARGEST_AXIS <= each <= LARGEST_AXIS else range)
             if cls is int
@@ -67,11 +67,11 @@ _OPTIONS = frozenset({bool, str, DType, MemoryFormat})
 
 
 @functools.lru_cache(maxsize=8192)
-def _tensor_kind(type: TensorType, layout: Layout | None, constant: bool) -> str:
+def _tensor_kind(type: TensorType, layout: Layout | None, followed: bool) -> str:
     """A string, which remembers its hash."""
     extents = [min(extent, 2) for extent in type.shape]  # type: ignore[type-var]
     strides = layout and (layout.order(), layout.is_dense(), [min(stride, 2) for stride in layout.strides])
-    return f"{type.dtype.name} {extents} {strides} {constant}"
+    return f"{type.dtype.name} {extents} {strides} {followed}"
 
 
 def rehearse(
@@ -146,9 +146,11 @@ def conformed(result: Any, expected: Expected | None, operands: Sequence[Any]) -
     if expected is None or type(result) is not Tensor or result._foreign is not None:
         return result
     dtype, requires_grad, order = expected
-    if result._type.dtype is not dtype or (result._edge is None) is requires_grad:
+    if result._type.dtype is not dtype or has_edge(result) is not requires_grad:
         raise NotImplementedError("its result has another dtype, or another need of a gradient")
-    if (order is None and result._layout is None) or _shares(result, operands):
+    if order is None and result._layout is None:
+        return result
+    if (result._piece is None or result._view is not None) and _shares(result, operands):
         return result
     if result._view is not None:
         result = Tensor._wrap(result._read(), result._edge)
@@ -163,8 +165,11 @@ def _dense(shape: Ints, order: Ints | None) -> Layout | None:
 
 
 def _shares(result: Tensor, operands: Sequence[Any]) -> bool:
+    base = None if result._piece is None else result._base  # a slot's is known without making its storage
     for each in operands:
-        if type(each) is Tensor and each._storage is result._storage:
+        if type(each) is Tensor and (
+            each._storage is result._storage if base is None else each is base or each._base is base
+        ):
             return True
         if type(each) in (tuple, list) and _shares(result, each):
             return True

@@ -26,6 +26,7 @@ def hand_back(twins: Twins, recording: Recording, floor: int, backward: Backward
 
     The tape has nothing of the call below `floor`.
     """
+    twins.shown_gradients.clear()
     deferred = [tensor for reference in twins.deferred if type(tensor := reference()) is Deferred]
     owners = [*twins.with_grad.values(), *[(tensor, tensor._twin) for tensor in deferred]]
     handles = [tensor._twin for tensor in deferred] + [twin._grad for _, twin in owners if twin._grad is not None]

@@ -6,7 +6,7 @@ Each handler gets the session, PyTorch's function and its arguments. It raises t
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -72,7 +72,10 @@ def _grad(session: Session, func: Any, tensor: Any) -> Any:
     twins = session.twins
     if type(tensor) is not Deferred and id(tensor) not in twins.with_grad:
         return func(tensor)
-    return twins.theirs(twins.ours(tensor)._grad)
+    gradient = twins.theirs(twins.ours(tensor)._grad)
+    if type(tensor) is not Deferred:
+        twins.shown_gradients[id(tensor)] = gradient
+    return gradient
 
 
 @_handles(T.grad.__set__, T.grad.__delete__)
@@ -80,6 +83,7 @@ def _set_grad(session: Session, func: Any, tensor: Any, gradient: Any = None) ->
     twins = session.twins
     if Deferred in (type(tensor), type(gradient)) or id(tensor) in twins.with_grad:
         twins.grad_owner(tensor).grad = twins.ours(gradient)
+        twins.shown_gradients.pop(id(tensor), None)
     else:
         tensor.grad = gradient
 
@@ -153,24 +157,24 @@ def _zeros(session: Session, func: Any, *args: Any, **kwargs: Any) -> Any:
 @_handles(T.add_, T.__iadd__, T.mul_, T.__imul__, T.copy_)
 def _count(session: Session, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     """Optimisers and batch norm count their steps in 0-d tensors, and read them straight away."""
-    if not _is_counter(session, tensor) or not all(
-        type(each) in (int, float) or _is_counter(session, each) for each in (*args, *kwargs.values())
-    ):
+    if not _are_counters(session, [tensor, *[x for x in (*args, *kwargs.values()) if type(x) not in (int, float)]]):
         return session.call_same(func, (tensor, *args), kwargs)
-    before = tensor.item()
-    func(tensor, *args, **kwargs)
-    session.recording.on_failure(functools.partial(_reset, tensor, before))
-    return tensor
+    session.recording.on_failure(functools.partial(_reset, [tensor], [tensor.item()]))
+    return func(tensor, *args, **kwargs)
 
 
-def _is_counter(session: Session, value: Any) -> bool:
-    plain = type(value) in PLAIN and not value.shape and value.is_cpu and not value.requires_grad
-    return plain and session.twins.is_untouched(value)
+def _are_counters(session: Session, values: Sequence[Any]) -> bool:
+    for each in values:
+        if type(each) not in PLAIN or each.ndim or not each.is_cpu or each.requires_grad:
+            return False
+    return bool(values) and all(map(session.twins.is_untouched, values))
 
 
-def _reset(counter: torch.Tensor, count: float) -> None:
-    with private.without_hooks(), torch.inference_mode(counter.is_inference()):
-        counter.fill_(count)
+def _reset(counters: Sequence[torch.Tensor], counts: Sequence[float]) -> None:
+    with private.without_hooks():
+        for counter, count in zip(counters, counts):
+            with torch.inference_mode(counter.is_inference()):
+                counter.fill_(count)
 
 
 @_handles(T.type)
@@ -234,6 +238,9 @@ _EACH: dict[str, Callable[..., Any]] = {
 def _foreach(session: Session, func: Any, *args: Any, **kwargs: Any) -> Any:
     """One call for each tensor, which each go to PyTorch or to us as any other call would."""
     name = private.FOREACH[func]
+    if name == "add_" and not kwargs and type(args[1]) is int and _are_counters(session, args[0]):
+        session.recording.on_failure(functools.partial(_reset, list(args[0]), list(map(T.item, args[0]))))
+        return func(*args)
     if name.startswith("addc") and len(args) == 4:
         *args, scalars = args  # type: ignore[assignment]
         kwargs = {"value": scalars.tolist() if isinstance(scalars, torch.Tensor) else scalars}
@@ -258,4 +265,6 @@ def _entry(argument: Any, place: int) -> Any:
 
 @_handles(*FUSED)
 def _fused(session: Session, func: Any, *args: Any, **kwargs: Any) -> None:
+    if func is not private.FUSED_SGD and _are_counters(session, args[-1]):  # Adam's steps, which are mostly equal
+        args = (*args[:-1], torch.stack(args[-1]).tolist())
     session.call_ours(FUSED[func], args, kwargs)

@@ -78,6 +78,7 @@ class Twins:
         self.storages: dict[int, list[LentStorage]] = {}  # by the address of PyTorch's storage
         self.sources: dict[Edge, torch.Tensor] = {}  # where our tape ends and PyTorch's history begins
         self.with_grad: dict[int, tuple[torch.Tensor, Tensor]] = {}  # real tensors whose `.grad` is now their twin's
+        self.shown_gradients: dict[int, Any] = {}  # of those; kept, since an optimiser asks for each several times
         self.unversioned: dict[int, Tensor] = {}  # what `.data` has given of real tensors
         self._recording, self._hand_back = recording, hand_back
 

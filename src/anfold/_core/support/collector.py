@@ -4,8 +4,12 @@ import contextlib
 import gc
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
+T = TypeVar("T")
+
+LAX_THRESHOLD = 100_000  # new objects that are still alive; a step of a large model has fewer
 _pausers: set[int] = set()  # the threads that have switched it off
 
 
@@ -22,6 +26,22 @@ def collector_paused() -> Iterator[None]:
     finally:
         gc.enable()
         _pausers.discard(threading.get_ident())
+
+
+def call_with_lax_collector(function: Callable[..., T], /, *args: Any) -> T:
+    """What a jitted call records dies when it returns. To collect before that would only bring on full collections.
+
+    The user's code may make cycles for as long as it likes, so the collector stays on.
+    """
+    usual = gc.get_threshold()[0]
+    if not 0 < usual < LAX_THRESHOLD:
+        return function(*args)
+    try:
+        gc.set_threshold(LAX_THRESHOLD)
+        return function(*args)
+    finally:
+        if gc.get_threshold()[0] == LAX_THRESHOLD:
+            gc.set_threshold(usual)
 
 
 def _resume_in_child() -> None:

@@ -309,7 +309,7 @@ def apply_in_place(op: Op, name: str, written: int, *operands: Tensor, sizes: Sh
     """Assign the results of `op` to its first `written` operands, in their own memory if nothing else can read it."""
     targets, trace = operands[:written], mode.trace
     with writing:
-        if not (mode.grad and any(map(_requires_grad, operands))) and _are_whole(targets):
+        if not (mode.grad and any(map(has_edge, operands))) and _are_whole(targets):
             if trace is not None:
                 if not trace.overwrite(op, operands, sizes):
                     results, _ = trace.apply(op, [operand._read() for operand in operands], sizes, None)
@@ -346,7 +346,8 @@ def _overwrite_view(op: Op, name: str, operands: Sequence[Tensor], sizes: Shape)
     return True
 
 
-def _requires_grad(tensor: Tensor) -> bool:
+def has_edge(tensor: Tensor) -> bool:
+    """Whether a tensor requires grad. One that is only a slot stays so."""
     return (tensor._grad_edge() if tensor._piece is None else tensor._slot[1]) is not None
 
 

@@ -13,6 +13,7 @@ from types import MethodType
 from typing import Any, TypeVar, cast, overload
 
 from anfold._core.differentiation.mode import mode, untraced
+from anfold._core.support.collector import call_with_lax_collector
 from anfold._core.support.counters import counters
 from anfold._core.support.errors import error
 from anfold._core.support.settings import settings
@@ -54,7 +55,7 @@ class Jitted:
         if mode.detect_anomaly or (trace is not None and trace.stretches is not None):
             return self.__wrapped__(*args, **kwargs)
         if trace is None:
-            return self._record(self.__wrapped__, args, kwargs)
+            return call_with_lax_collector(self._record, self.__wrapped__, args, kwargs)
 
         def batched(*args: Any, **kwargs: Any) -> Any:
             with cast("Level", trace).over(mode.trace):

@@ -25,7 +25,7 @@ from anfold._core.backends.cpu.builder import I8, I32, I64, POINTER, VOID, Funct
 from anfold._core.backends.cpu.target import Processor
 
 LINE = 16  # words; what threads write often lies this far apart, since processors fetch cache lines in pairs
-SPINS = 20_000  # about half a millisecond, longer than Python takes between two ops
+SPINS = 150_000  # a few milliseconds, which is longer than the Python of most steps takes
 # An idle worker offers its core often, so that on a busy machine it is seldom stopped while it holds a task. The caller
 # does so only when a worker has clearly been stopped, since it may not get its core back for milliseconds.
 WORKER_SPINS_PER_YIELD = 256
