@@ -118,7 +118,7 @@ def test_a_loader_inside(jit, workers):
 @pytest.mark.parametrize("whole", [True, False])
 def test_steps_leave_no_garbage_and_hold_no_tensor(whole):
     model = perceptron()
-    train = trainer(model if whole else anfold.jit(model), optim.Adam(model.parameters(), fused=True))
+    train = trainer(model if whole else anfold.jit(model), optim.SGD(model.parameters(), 0.1, 0.9))
     train = anfold.jit(train) if whole else train
 
     def step():

@@ -60,7 +60,7 @@ def trained_bits(wrap):
 def test_the_same_bits_with_any_number_of_threads(jit):
     found = []
     for threads in (1, 2, 5):
-        eager._programs.clear()
+        eager.clear()
         backward_cache.clear()
         with tuned(threads, small=False):
             found.append(trained_bits(jit))

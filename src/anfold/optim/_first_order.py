@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from anfold._core.differentiation.mode import grad_mode, untraced
+from anfold._core.differentiation.mode import grad_mode, untraced, without_grad
 from anfold._core.ir.dtypes import float32, float64, widened
 from anfold._core.ops.composites.updates import (
     AdagradUpdate,
@@ -26,7 +26,7 @@ from anfold._core.ops.primitives.arithmetic import Where
 from anfold._core.support.errors import error
 from anfold._core.tensor.building import repeated
 from anfold._core.tensor.handle import Tensor, apply, apply_all, apply_in_place
-from anfold._core.tensor.promotion import Operand, convert
+from anfold._core.tensor.promotion import Operand, constant, convert
 from anfold.optim.optimizer import Optimizer, ParamsT
 
 Group = dict[str, Any]
@@ -64,8 +64,7 @@ class _FirstOrder(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient, after calling `closure` if there is one."""
-        with grad_mode(True):
-            loss = None if closure is None else closure()
+        loss = None if closure is None else grad_mode(True)(closure)()
         self._step_unless(None)
         return loss
 
@@ -75,26 +74,28 @@ class _FirstOrder(Optimizer):
 
     def _step_unless(self, skipped: Tensor | None) -> None:
         """Update, but leave everything as it is if `skipped` holds, which is not read."""
-        with grad_mode(False):
-            for group in self.param_groups:
-                update, numbers = self._plan(group, bool(group["maximize"]), bool(group["weight_decay"] != 0))
-                settings, names = [_as_setting(number) for number in (group["weight_decay"], *numbers)], update.slots
-                for parameter in group["params"]:
-                    if (grad := parameter._grad) is None:
-                        continue
-                    state = (parameter, *self._slots(parameter, names, group)) if names else (parameter,)
-                    if skipped is None:
-                        apply_in_place(update, "step", len(state), *state, grad, *settings)
-                        continue
-                    for old, new in zip(state, apply_all(update, *state, grad, *settings)):
-                        old._assign(apply(Where(), skipped._placed(old._device), old, new), "step")
+        for group in self.param_groups:
+            without_grad(self._update, group, skipped)
 
-    def _slots(self, parameter: Tensor, names: Sequence[str], group: Group) -> list[Tensor]:
+    def _update(self, group: Group, skipped: Tensor | None) -> None:
+        update, numbers = self._plan(group, bool(group["maximize"]), bool(group["weight_decay"] != 0))
+        settings, names = tuple(map(_as_setting, (group["weight_decay"], *numbers))), update.slots
+        for parameter in group["params"]:
+            if (grad := parameter._grad) is None:
+                continue
+            try:
+                state = (parameter, *map(self.state[parameter].__getitem__, names)) if names else (parameter,)
+            except KeyError:
+                state = (parameter, *self._new_slots(parameter, names, group))
+            if skipped is None:
+                apply_in_place(update, "step", len(state), *state, grad, *settings)
+                continue
+            for old, new in zip(state, apply_all(update, *state, grad, *settings)):
+                old._assign(apply(Where(), skipped._placed(old._device), old, new), "step")
+
+    def _new_slots(self, parameter: Tensor, names: Sequence[str], group: Group) -> list[Tensor]:
         state = self.state[parameter]
-        try:
-            return [state[name] for name in names]
-        except KeyError:
-            values = {name: self._first_value(name, group, state) for name in names if name not in state}
+        values = {name: self._first_value(name, group, state) for name in names if name not in state}
         # Made at once even under `jit`: the first step is then like all others, and one that fails leaves them as new.
         with untraced():
             for name, value in values.items():
@@ -104,7 +105,7 @@ class _FirstOrder(Optimizer):
 
 
 def _as_setting(number: Operand) -> Tensor:
-    return convert(number.reshape(()) if isinstance(number, Tensor) else number, float64)
+    return convert(number.reshape(()), float64) if isinstance(number, Tensor) else constant(number, float64)
 
 
 class SGD(_FirstOrder):

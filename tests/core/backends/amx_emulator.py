@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import threading
 from unittest import mock
@@ -120,7 +121,7 @@ def emulated():
         mock.patch.object(Function, "call", redirected),
         mock.patch.object(machine_code.kernel_cache, "key_for", own_key),
         mock.patch.object(machine_code, "_kernels", _kernels),
-        mock.patch.object(eager, "_programs", LruCache(1024)),
+        mock.patch.object(eager, "_program", functools.cache(eager._program.__wrapped__)),
         mock.patch.object(backward_cache, "_level2", LruCache(1024)),
         mock.patch.object(loops, "_steps", LruCache(16)),
     ):

@@ -97,7 +97,7 @@ def test_bits_do_not_depend_on_earlier_sizes(jit):
     data = anfold.randn(16, 2, 8)
     for order in (lengths, lengths[::-1]):
         rebinding.clear()
-        anfold._core.compiler.eager._programs.clear()
+        anfold._core.compiler.eager.clear()
         anfold._core.differentiation.backward_cache.clear()
         step = jit(lambda x: anfold.autograd.grad(layer(x).square().mean(), layer.linear1.weight)[0])
         found.append({length: step(data[:length]).tolist() for length in order})

@@ -1,20 +1,23 @@
 """Eager execution: each op is a small program, compiled on first use from kernels that take any size."""
 
 import functools
+import operator
 from collections.abc import Sequence
 
 from anfold._core.compiler.copies import Runner, plain_copies
 from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.ir.extents import Shape, known
 from anfold._core.ir.graph import build_graph
+from anfold._core.ir.layout import Ints
 from anfold._core.ir.op import Op
 from anfold._core.ops.lowered.transfer import result_device
 from anfold._core.ops.primitives.movement import Movement
 from anfold._core.runtime.arrays import Array, ArrayMeta, empty, meta_of
-from anfold._core.support.lru import LruCache
 from anfold._core.support.settings import settings
 
-_programs: LruCache[Runner] = LruCache(8192)  # several times the distinct ops and shapes of a large model
+MOST_PROGRAMS = 8192  # several times the distinct ops and shapes of a large model
+
+meta_of_array = operator.attrgetter("meta")
 
 
 def _compile_op(op: Op, metas: Sequence[ArrayMeta], sizes: Shape, overwrite: Sequence[int]) -> Runner:
@@ -23,15 +26,20 @@ def _compile_op(op: Op, metas: Sequence[ArrayMeta], sizes: Shape, overwrite: Seq
     return compile_graph(graph, metas, {place: result for result, place in enumerate(overwrite)})
 
 
-def run(op: Op, inputs: Sequence[Array], sizes: Shape = (), overwrite: Sequence[int] = ()) -> list[Array]:
+@functools.lru_cache(maxsize=MOST_PROGRAMS)
+def _program(op: Op, sizes: Shape, overwrite: Ints, precision: str, *metas: ArrayMeta) -> Runner:
+    compile = functools.partial(_compile_op, op, metas, sizes, overwrite)
+    return (None if overwrite else plain_copies(op, metas, compile)) or compile()
+
+
+def run(op: Op, inputs: Sequence[Array], sizes: Shape = (), overwrite: Ints = ()) -> list[Array]:
     """Run one op. Result n is written into the input at `overwrite[n]`, which nothing else may be able to read."""
-    key = (op, sizes, overwrite, settings.product_precision, *[array.meta for array in inputs])
-    program = _programs.get(key)
-    if program is None:
-        metas = [array.meta for array in inputs]
-        compile = functools.partial(_compile_op, op, metas, sizes, overwrite)
-        program = _programs.put(key, (None if overwrite else plain_copies(op, metas, compile)) or compile())
-    return program(inputs)
+    return _program(op, sizes, overwrite, settings.product_precision, *map(meta_of_array, inputs))(inputs)
+
+
+def clear() -> None:
+    _program.cache_clear()
+    _copying.cache_clear()
 
 
 def strided_view(op: Movement, source: Array, sizes: Shape) -> Array | None:
@@ -49,12 +57,13 @@ def _strided(op: Movement, meta: ArrayMeta, sizes: Shape) -> tuple[int, ArrayMet
 
 def copy_into(target: Array, source: Array) -> Array:
     """Write `source` into the elements of `target`, which has the same type and does not overlap it."""
-    key = (copy_into, target.meta, source.meta)
-    program = _programs.get(key)
-    if program is None:
-        graph = build_graph(lambda emit, old, new: [new], (target.type, source.type))
-        program = _programs.put(key, compile_graph(graph, [target.meta, source.meta], {0: 0}))
-    return program([target, source])[0]
+    return _copying(target.meta, source.meta)([target, source])[0]
+
+
+@functools.lru_cache(maxsize=MOST_PROGRAMS)
+def _copying(target: ArrayMeta, source: ArrayMeta) -> Runner:
+    graph = build_graph(lambda emit, old, new: [new], (target.type, source.type))
+    return compile_graph(graph, [target, source], {0: 0})
 
 
 def copy_as(source: Array, meta: ArrayMeta) -> Array:

@@ -10,9 +10,10 @@ from __future__ import annotations
 import enum
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
+from anfold._core.compiler.eager import meta_of_array
 from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.emitter import Side, Term, UnknownValueError, Use, Zero
@@ -76,17 +77,19 @@ class BackwardGraph:
         self.douts = tuple(place - forward for place in places if place >= forward)
         self.results = rule.results
         self.graph = Graph(tuple(graph.inputs[place] for place in places), graph.nodes, graph.outputs)
-        self.programs: LruCache[Program] = LruCache(PROGRAMS_PER_GRAPH)
+        self.programs: dict[Hashable, Program] = {}
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
-        metas = tuple([array.meta for array in arrays])
-        key = (metas, settings.product_precision)
-        program = self.programs.get(key) or self.programs.put(key, compile_graph(self.graph, metas))
+        key = (settings.product_precision, *map(meta_of_array, arrays))
+        if (program := self.programs.get(key)) is None:
+            program = compile_graph(self.graph, key[1:])
+            self.programs = {**dict([*self.programs.items()][1 - PROGRAMS_PER_GRAPH :]), key: program}
         return program(arrays)
 
 
 _level1: LruCache[Rule | Needs] = LruCache(1024)
 _level2: LruCache[BackwardGraph | Needs] = LruCache(4096)
+recent_templates: dict[Hashable, Any] = {}  # the tape's short cut to level 2, by keys that are quicker to hash
 
 
 def backward_graph_for(key: Key, branches: bool = False) -> BackwardGraph | None:
@@ -141,6 +144,7 @@ def clear() -> None:
     """Forget every cached backward graph. Tapes that exist keep theirs."""
     _level1.clear()
     _level2.clear()
+    recent_templates.clear()
 
 
 def _without_sizes(signature: Signature) -> Signature:

@@ -10,8 +10,12 @@ from typing import cast
 from anfold._core.differentiation.mode import mode
 from anfold._core.differentiation.stretches import Arrived, can_start, run_stretch
 from anfold._core.differentiation.tape import Edge, Entry, TapeNode, Tracked, eager
+from anfold._core.ir.dtypes import HALVES
 from anfold._core.ops.composite import Unrounded, added, rounded
+from anfold._core.ops.primitives.arithmetic import Add
 from anfold._core.support.errors import error
+
+ADD = Add()
 
 
 def backpropagate(
@@ -53,11 +57,18 @@ class _Walk:
         if douts is None:
             douts = self._arrived[node] = [None] * len(node.types)
             heapq.heappush(self._queue, (-node.order, node))
-        douts[index] = added(douts[index], gradient)
+        total = douts[index]
+        if total is None:
+            douts[index] = gradient
+        elif type(total) is Tracked and total.type == gradient.type and total.type.dtype not in HALVES:
+            douts[index] = eager.emit(ADD, (total, gradient))[0]  # as `added` would, by a shorter way
+        else:
+            douts[index] = added(total, gradient)
 
     def run_down_to(self, start: int) -> None:
         """Run the nodes that are newer than `start`."""
         queue, arrived, detect = self._queue, self._arrived, mode.detect_anomaly
+        selective = self._targets is not None or self._floor >= 0
         while queue and (node := queue[0][1]).order > start:
             if type(node) is Entry and node.call and mode.trace is None and not detect:
                 node.call.record(functools.partial(self.run_down_to, node.call.start))  # so its backward is compiled
@@ -68,7 +79,7 @@ class _Walk:
                 continue
             if Unrounded in map(type, douts):
                 douts[:] = [total and rounded(total) for total in douts]
-            if not self._keep(node, douts):
+            if (node.hooks or node.retained or selective or not node.edges) and not self._keep(node, douts):
                 del arrived[node]
             elif mode.trace is not None and not detect and can_start(node) and mode.trace.stretches is not None:
                 self._run_stretch(cast("Entry", node), max(start, self._floor))

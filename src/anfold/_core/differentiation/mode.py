@@ -52,6 +52,12 @@ class Trace(Protocol):
     def defer(self, op: Op, operands: Sequence[Tensor], sizes: Shape) -> list[Tensor] | None:
         """A quicker `apply`, from tensors to new tensors. None if the op has to take the long way."""
 
+    def replay(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """What a `replayable` function gives."""
+
+    def constant(self, shared: Array) -> Tensor:
+        """A Python number, which `shared` holds, as an operand."""
+
     def overwrite(self, op: Op, operands: Sequence[Tensor], sizes: Shape) -> bool:
         """A quicker `apply` and `write` of each result to the operand in its place. False if it has done nothing."""
 
@@ -122,6 +128,16 @@ def autocast_mode(state: Autocast | None) -> contextlib.AbstractContextManager[N
 
 def grad_mode(enabled: bool) -> contextlib._GeneratorContextManager[None]:  # a decorator too
     return _switched("grad", enabled)
+
+
+def without_grad(function: Callable[..., object], /, *args: object) -> None:
+    """A call under `grad_mode(False)`, at a tenth of the cost."""
+    before = mode.grad
+    try:
+        mode.grad = False
+        function(*args)
+    finally:
+        mode.grad = before
 
 
 def traced_by(trace: Trace | None) -> contextlib.AbstractContextManager[None]:

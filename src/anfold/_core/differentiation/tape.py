@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 from numpy.typing import NDArray
 
-from anfold._core.compiler.eager import copy_as, run, strided_view
-from anfold._core.differentiation.backward_cache import BackwardGraph, Key, backward_graph_for
+from anfold._core.compiler.eager import copy_as, meta_of_array, run, strided_view
+from anfold._core.differentiation.backward_cache import BackwardGraph, Key, backward_graph_for, recent_templates
 from anfold._core.differentiation.mode import Pending, mode, value_of
 from anfold._core.ir.emitter import Emitter, Side, Term, Use, Zero
 from anfold._core.ir.extents import Shape
@@ -22,6 +22,7 @@ from anfold._core.ops.primitives.arithmetic import present
 from anfold._core.ops.primitives.movement import Movement
 from anfold._core.runtime.arrays import Array, meta_of, on_host
 from anfold._core.runtime.device import Device, common_device
+from anfold._core.support.counters import counters
 from anfold._core.support.errors import MixedDevicesError, Source, error, user_line
 from anfold._core.support.settings import settings
 
@@ -30,6 +31,7 @@ Hook: TypeAlias = "Callable[[Tracked], Tracked]"
 Owner: TypeAlias = Callable[[], Any]  # a weak reference to a tensor
 
 SPARE_BYTES = 256  # that a value may keep alive beyond twice its own, since a copy would cost more than they do
+MOST_RECENT = 2048
 
 tick = itertools.count().__next__  # the tape's clock
 
@@ -149,7 +151,17 @@ class Entry(TapeNode):
     def backward(self, douts: Sequence[Tracked | None], wants: tuple[bool, ...]) -> Sequence[Tracked | None]:
         if self.saved is None:
             raise freed_error(self.name())
-        saved = dict(zip(self.template.places, self.saved))
+        key, cached, places, _ = self.template
+        if cached and all(douts) and wants == key[4] and not mode.grad and mode.trace is None:  # the usual case
+            arrays = [*self.saved]
+            for place in cached.douts:
+                arrays.append(douts[place].value)  # type: ignore[union-attr]
+            if Pending not in map(type, arrays):
+                gradients: list[Any] = [None] * len(wants)
+                for place, array in zip(cached.results, cached.run(arrays)):
+                    gradients[place] = Tracked(array)
+                return gradients
+        saved = dict(zip(places, self.saved))
         cached = self.backward_graph(wants, tuple([dout is not None for dout in douts]))
         if cached is None:
             return self._run_rule([Tracked(value, self.edge_at(place)) for place, value in saved.items()], douts, wants)
@@ -161,7 +173,7 @@ class Entry(TapeNode):
             results = inline(cached.graph, eager, recalled + incoming)
         else:
             results = [Tracked(array) for array in cached.run(arrays)]
-        gradients: list[Any] = [None] * len(wants)
+        gradients = [None] * len(wants)
         for place, result in zip(cached.results, results):
             gradients[place] = result
         return gradients
@@ -224,11 +236,22 @@ def apply_now(
     results = run(op, values, sizes) if seen is None else [seen]
     if edges is None:
         return results, None
-    template = template_for(op, sizes, tuple([v.type for v in values]), tuple([v.type for v in results]), edges)
+    key = (op, sizes, *map(meta_of_array, values), *map(bool, edges))
+    usual = settings.backward_cache and not mode.detect_anomaly
+    if usual and (template := recent_templates.get(key)):
+        counters.bprop_level2_hits += 1
+    else:
+        template = template_for(op, sizes, tuple([v.type for v in values]), tuple([v.type for v in results]), edges)
+        if usual and template and template.cached and op.interned:
+            if len(recent_templates) >= MOST_RECENT:
+                recent_templates.clear()
+            recent_templates[key] = template
     if template is None:
         return results, None
-    forward = (*values, *results)
-    return results, Entry(template, [frozen(forward[place]) for place in template.places], edges, None)
+    forward, saved = (*values, *results), []
+    for place in template.places:
+        saved.append(compacted(forward[place]) if forward[place].buffer.pins else forward[place])
+    return results, Entry(template, saved, edges, None)
 
 
 class Tracked(Term):
@@ -252,14 +275,19 @@ class EagerEmitter(Emitter):
 
     def emit(self, op: Op, inputs: Sequence[Term], sizes: Shape = ()) -> Sequence[Tracked]:
         tracked = cast("Sequence[Tracked]", inputs)
-        values = [term.value for term in tracked]
+        values, edges = [], []
+        for term in tracked:
+            values.append(term.value)
+            edges.append(term.edge)
         if mode.trace is None and Pending in map(type, values):
             values = [value_of(value, op.name) for value in values]
         try:
-            results, entry = apply(op, values, sizes, [term.edge for term in tracked])
+            results, entry = apply(op, values, sizes, edges)
         except MixedDevicesError:  # what a rule makes from nothing, such as zeros, starts on the CPU
             device = common_device([value.meta.device for value in values])
             return self.emit(op, [term.placed(device) for term in tracked], sizes)
+        if entry is None:
+            return [*map(Tracked, results)]
         return [Tracked(result, edge_of(entry, index)) for index, result in enumerate(results)]
 
     def read(self, term: Term) -> NDArray[Any]:

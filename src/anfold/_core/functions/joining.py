@@ -9,6 +9,7 @@ from typing import Any
 
 from anfold._core.functions.exchange import tolist
 from anfold._core.functions.shapes import atleast_1d, atleast_2d, atleast_3d, expand, viewed_as
+from anfold._core.ir.extents import Shape, known
 from anfold._core.ir.layout import Ints
 from anfold._core.ops.primitives.movement import Concat, Slice, Split, Stack, Unbind
 from anfold._core.tensor.arguments import (
@@ -160,13 +161,12 @@ def _count(parts: int) -> int:
 
 
 def _parts(x: Tensor, axis: int, lengths: Ints) -> tuple[Tensor, ...]:
-    return tuple(views(Split(axis), x, lengths, _picks(axis, lengths))) if lengths else ()
+    return tuple(views(Split(axis), x, lengths, _split_picks)) if lengths else ()
 
 
-@functools.lru_cache(maxsize=512)
-def _picks(axis: int, lengths: Ints) -> tuple[tuple[Slice, Ints], ...]:
-    pick, starts = Slice((axis,), ()), itertools.accumulate(lengths, initial=0)
-    return tuple([(pick, (start, length, 1)) for start, length in zip(starts, lengths)])
+def _split_picks(op: Split, lengths: Shape) -> list[tuple[Slice, Ints]]:
+    pick, starts = Slice((op.axis,), ()), itertools.accumulate(known(lengths), initial=0)
+    return [(pick, (start, length, 1)) for start, length in zip(starts, known(lengths))]
 
 
 @public
@@ -183,14 +183,15 @@ def split(tensor: Tensor, split_size_or_sections: Dims, dim: int = 0) -> tuple[T
     """Views of consecutive parts along `dim`: of one length, where the last may be shorter, or of a list of lengths."""
     if isinstance(split_size_or_sections, tuple | list):
         return split_with_sizes(tensor, split_size_or_sections, dim)
-    return _parts_of_size(tensor, *_split_axis(tensor, dim), integer(split_size_or_sections, "split_size"))
+    axis, extent = _split_axis(tensor, dim)
+    return _parts(tensor, axis, _lengths(extent, integer(split_size_or_sections, "split_size")))
 
 
-def _parts_of_size(tensor: Tensor, axis: int, extent: int, size: int) -> tuple[Tensor, ...]:
+def _lengths(extent: int, size: int) -> Ints:
     if size < 0 or (extent and not size):
         raise refuse(f"cannot split an axis of size {extent} into parts of {size}")
     before_last = _count(-(-extent // size)) - 1 if extent else 0
-    return _parts(tensor, axis, (size,) * before_last + (extent - size * before_last,))
+    return (size,) * before_last + (extent - size * before_last,)
 
 
 def split_method(input: Tensor, split_size: Dims, dim: int = 0) -> tuple[Tensor, ...]:
@@ -201,8 +202,14 @@ def split_method(input: Tensor, split_size: Dims, dim: int = 0) -> tuple[Tensor,
 @public
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """Views of at most `chunks` parts along `dim`, each of `ceil(size / chunks)` slices but perhaps the last."""
-    (axis, extent), count = _split_axis(input, dim), _count(integer(chunks, "chunks"))
-    return _parts_of_size(input, axis, extent, -(-extent // count)) if extent else _parts(input, axis, (0,) * count)
+    op, lengths = _chunks(input._type.shape, integer(chunks, "chunks"), _split_axis(input, dim)[0])
+    return tuple(views(op, input, lengths, _split_picks))
+
+
+@functools.lru_cache(maxsize=512)
+def _chunks(shape: Ints, chunks: int, axis: int) -> tuple[Split, Ints]:
+    extent, count = shape[axis], _count(chunks)
+    return Split(axis), _lengths(extent, -(-extent // count)) if extent else (0,) * count
 
 
 @public
@@ -240,9 +247,8 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     if not input._shape:
         raise refuse("cannot be applied to a 0-d tensor", IndexError)
     axis, extent = _split_axis(input, dim)
-    if not extent:
-        return ()
-    pick = Slice((axis,), (axis,))
-    return tuple(
-        views(Unbind(axis, _count(extent)), input, (), tuple([(pick, (place, 1, 1)) for place in range(extent)]))
-    )
+    return tuple(views(Unbind(axis, _count(extent)), input, (), _unbind_picks)) if extent else ()
+
+
+def _unbind_picks(op: Unbind, sizes: Shape) -> list[tuple[Slice, Ints]]:
+    return [(Slice((op.axis,), (op.axis,)), (place, 1, 1)) for place in range(op.count)]

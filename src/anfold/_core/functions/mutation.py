@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from anfold._core.differentiation.mode import mode
-from anfold._core.ir.dtypes import bool_
-from anfold._core.ops.primitives.arithmetic import Where
+from anfold._core.ir.dtypes import bool_, int64
+from anfold._core.ops.primitives.arithmetic import Add, Where
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.ops.primitives.movement import Slice
 from anfold._core.tensor.arguments import axis_of, check_storable, joint_shape, refuse
@@ -84,7 +84,7 @@ def accumulating(function: Callable[..., Tensor], op: Elementwise) -> Callable[.
 
     def write(input: Tensor, other: Any, **options: Any) -> Tensor:
         dtype = input._type.dtype
-        if dtype in FULL_FLOATS and not options:
+        if not options and (dtype in FULL_FLOATS or (dtype is int64 and type(other) is int and type(op) is Add)):
             operand = constant(other, dtype) if type(other) in PLAIN_NUMBERS else other
             if isinstance(operand, Tensor) and operand._type in (input._type, (dtype, ())):
                 apply_in_place(op, name, 1, input, operand)

@@ -55,9 +55,10 @@ class Pool:
         return self.lent_bytes
 
     def take_back(self) -> None:
-        while self.dropped:
+        dropped = self.dropped
+        while dropped:
             try:
-                buffer = self.dropped.pop()
+                buffer = dropped.pop()
                 self.free.setdefault(buffer.capacity, []).append((buffer.block, buffer.address))
                 self.lent_bytes -= buffer.nbytes
             except (IndexError, AttributeError):  # another thread took the last, or the buffer never got a block
@@ -138,7 +139,7 @@ class PooledBuffer(Buffer):
     def __init__(self, nbytes: int) -> None:
         if pool.dropped:
             pool.take_back()
-        grain = 1 << max(nbytes.bit_length() - 4, 6)  # eight sizes to each doubling, so that blocks get reused
+        grain = 64 if nbytes < 1024 else 1 << nbytes.bit_length() - 4  # eight sizes to a doubling, so blocks get reused
         self.capacity = capacity = (nbytes + grain - 1) & -grain
         try:
             self.block, self.address = pool.free[capacity].pop()

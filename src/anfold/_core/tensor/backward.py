@@ -176,6 +176,10 @@ def zeros(type: TensorType, device: Device = CPU) -> Tensor:
 
 def _accumulate(tensor: Tensor, gradient: Tensor, create_graph: bool) -> None:
     """`tensor.data` may have been set since the forward pass, or since `.grad` was."""
+    plain = not create_graph and gradient._piece is not None and gradient._slot[1] is None
+    if plain and tensor._grad is None and gradient._type == tensor._type and gradient._meta.device is tensor._device:
+        tensor._grad = gradient
+        return
     total, gradient = tensor._grad, convert(gradient, tensor._type.dtype)._placed(tensor._device)
     for stale in (gradient, total):
         if stale is not None and stale._type != tensor._type:

@@ -47,6 +47,7 @@ from anfold._core.ops.primitives.movement import Movement
 from anfold._core.ops.primitives.random import Draw
 from anfold._core.runtime.arrays import Array, ArrayMeta, meta_of
 from anfold._core.support.errors import error
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.storage import Storage
 
 _NOTHING_PENDING = SimpleNamespace(identity=object(), open=False)
@@ -245,6 +246,12 @@ class Level:
 
     def defer(self, op: Op, operands: Sequence[object], sizes: Shape) -> None:
         """Every op takes the long way, through `apply`."""
+
+    def replay(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs)
+
+    def constant(self, shared: Array) -> Tensor:
+        return Tensor._wrap(Array(shared.buffer, 0, shared.meta))
 
     def overwrite(self, op: Op, operands: Sequence[object], sizes: Shape) -> bool:
         return False

@@ -67,6 +67,22 @@ def public(function: F, name: str = "") -> F:
     return cast("F", call)
 
 
+def replayable(function: F) -> F:
+    """Lets `jit` skip a call whose like it has seen at the same place of a path.
+
+    The function must call no user code, and must depend only on its arguments, the grad and autocast modes and the
+    default dtype. Of a tensor it may look at the type, device and strides, and in grad mode at `requires_grad`.
+    A call that writes, draws, slices or gives a view is never skipped.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        trace = mode.trace
+        return function(*args, **kwargs) if trace is None else trace.replay(function, args, kwargs)
+
+    return cast("F", call)
+
+
 def _is_tensor_attribute(name: str) -> bool:
     return hasattr(Tensor, name) or name in Tensor.__annotations__
 

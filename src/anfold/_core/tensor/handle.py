@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self, cast
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 
 from anfold._core.compiler.eager import copy_into, run
 from anfold._core.differentiation import tape
 from anfold._core.differentiation.mode import Pending, grad_mode, mode, run_pending, untraced
-from anfold._core.differentiation.tape import Edge, Leaf, Tracked, compacted, edge_of, owned
+from anfold._core.differentiation.tape import Edge, Leaf, Tracked, apply_now, compacted, edge_of, owned
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.layout import Ints, Layout
@@ -291,9 +291,15 @@ def apply(op: Op, *operands: Tensor, sizes: Shape = ()) -> Tensor:
     trace = mode.trace
     if trace is not None and (deferred := trace.defer(op, operands, sizes)):
         return deferred[0]
-    edges = [operand._edge if operand._base is None else operand._grad_edge() for operand in operands]
-    results, entry = tape.apply(op, [operand._read() for operand in operands], sizes, edges)
-    return Tensor._wrap(results[0], edge_of(entry, 0))
+    if trace is not None:
+        return apply_all(op, *operands, sizes=sizes)[0]
+    edges, values = [], []
+    for x in operands:
+        edges.append(x._edge if x._base is None else x._grad_edge())
+        value = x._storage.value
+        values.append(value if x._view is None and type(value) is Array else x._read())
+    results, entry = apply_now(op, values, sizes, edges if any(edges) and mode.grad and op.differentiable else None)
+    return Tensor._wrap(results[0], entry and edge_of(entry, 0))
 
 
 def apply_all(op: Op, *operands: Tensor, sizes: Shape = ()) -> list[Tensor]:
@@ -377,10 +383,15 @@ def view(op: Movement, x: Tensor, sizes: Ints = ()) -> Tensor:
     return _views(op, x, sizes, [step], [layout])[0]
 
 
-def views(op: Op, x: Tensor, sizes: Shape, picks: tuple[tuple[Slice, Ints], ...]) -> list[Tensor]:
-    """The results of `op` on `x`, each of which is the view that the matching slice and sizes of `picks` would give."""
-    steps = [Step(x._view, pick, at, x._layout) for pick, at in picks]
-    return _views(op, x, sizes, steps, _sliced(x._logical_layout(), picks))
+Picks: TypeAlias = Callable[[Any, Shape], Sequence[tuple[Slice, Ints]]]
+
+
+def views(op: Op, x: Tensor, sizes: Shape, picks: Picks) -> list[Tensor]:
+    """The results of `op` on `x`. Each is the view that the matching slice and sizes of `picks(op, sizes)` give."""
+    steps, layouts = _sliced(op, sizes, picks, x._type.shape, x._layout)
+    if x._view is not None:
+        steps = [Step(x._view, *step[1:]) for step in steps]
+    return _views(op, x, sizes, steps, layouts)
 
 
 @functools.lru_cache(maxsize=8192)
@@ -389,8 +400,11 @@ def _seen_through(op: Movement, layout: Layout, sizes: Ints) -> Layout | None:
 
 
 @functools.lru_cache(maxsize=512)
-def _sliced(layout: Layout, picks: tuple[tuple[Slice, Ints], ...]) -> Sequence[Layout]:
-    return [pick.view(layout, at) for pick, at in picks]
+def _sliced(
+    op: Op, sizes: Shape, picks: Picks, shape: Ints, layout: Layout | None
+) -> tuple[Sequence[Step], Sequence[Layout]]:
+    steps = [Step(None, pick, at, layout) for pick, at in picks(op, sizes)]
+    return steps, [pick.view(layout or _row_major(shape), at) for pick, at in picks(op, sizes)]
 
 
 def _views(op: Op, x: Tensor, sizes: Shape, steps: Sequence[Step], layouts: Sequence[Layout]) -> list[Tensor]:

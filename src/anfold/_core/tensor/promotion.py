@@ -19,7 +19,7 @@ from anfold._core.ops.primitives.arithmetic import Cast
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.ops.primitives.logic import Comparison
 from anfold._core.ops.primitives.sources import Constant
-from anfold._core.runtime.arrays import Array, copy_from_numpy
+from anfold._core.runtime.arrays import copy_from_numpy
 from anfold._core.support.errors import error
 from anfold._core.support.lru import LruCache
 from anfold._core.tensor.arguments import refuse
@@ -91,10 +91,8 @@ def constant(number: Number, dtype: DType) -> Tensor:
     if tensor is None:
         value = np.frombuffer(_encoded(number, dtype), dtype.numpy).reshape(())
         tensor = _scalars.put(key, Tensor._wrap(copy_from_numpy(value)))
-    if mode.trace is None:
-        return tensor
-    shared = tensor._storage.value  # an array of its own, or the path would depend on which numbers happen to be equal
-    return Tensor._wrap(Array(shared.buffer, 0, shared.meta))
+    trace = mode.trace
+    return tensor if trace is None else trace.constant(tensor._storage.value)
 
 
 def literal(number: Number, dtype: DType) -> Tensor:
@@ -183,8 +181,9 @@ def _fused(op: Formula, operands: Sequence[Operand]) -> Tensor:
 
 def arranged_like(result: Tensor, operands: Sequence[Operand]) -> Tensor:
     """Give a new tensor the order of strides of its first operand of that shape, as PyTorch does."""
+    shape = result._type.shape
     for operand in operands:
-        if isinstance(operand, Tensor) and operand._type.shape == result._type.shape:
+        if isinstance(operand, Tensor) and operand._type.shape == shape:
             if operand._layout is not None and (layout := _without_gaps(operand._layout)):
                 result._layout = layout
             break

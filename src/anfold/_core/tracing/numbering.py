@@ -18,7 +18,7 @@ from anfold._core.ir.layout import Layout
 from anfold._core.runtime.arrays import Array, ArrayMeta
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.storage import Step, Storage
-from anfold._core.tracing.paths import PathNode
+from anfold._core.tracing.paths import PathNode, Slot
 
 
 class Numbering:
@@ -38,6 +38,15 @@ class Numbering:
         self.tensors: list[weakref.ref[Tensor]] = []  # that began as slots
         self.views: list[weakref.ref[Tensor]] = []  # those of them that are views, and still only slots
         self._taped, self._call, self._lock = root, call, lock
+
+    def tensor(self, slot: Slot, meta: ArrayMeta) -> Tensor:
+        tensor = object.__new__(Tensor)
+        tensor._type = meta.type
+        tensor._meta = meta
+        tensor._slot = slot
+        tensor._piece = self
+        self.tensors.append(weakref.ref(tensor))
+        return tensor
 
     def value(self, number: int, meta: ArrayMeta) -> Array:
         if number < 0:

@@ -58,9 +58,10 @@ class Piece(Numbering):
         inputs, donated, self.open = self.inputs, {}, False
         self.close()
         for storage, place in self.written.items():
-            if (inputs[place].meta.dense or inputs[place].buffer.lent) and place not in donated:
-                holders = _references(inputs[place]) + _references(inputs[place].buffer)
-                if holders > 2 * _UNHELD or inputs[place].buffer.pins:
+            old = inputs[place]
+            if (old.meta.dense or old.buffer.lent) and place not in donated:
+                if _references(old) + _references(old.buffer) > 2 * _UNHELD + 1 or old.buffer.pins:
+                    del old
                     self._take_from_others(place)
                 donated[place] = storage.value.offset
                 self._donated.append(storage)

@@ -26,7 +26,9 @@ from anfold._core.support.errors import Source, error, user_line
 from anfold._core.support.interrupts import InterruptsHeld
 from anfold._core.support.settings import MAX_TRACED_OPS, settings
 from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.promotion import defaults
 from anfold._core.tensor.storage import Storage
+from anfold._core.tracing.calls import AS_THEY_ARE, UnusualOperandError, exactly, remember
 from anfold._core.tracing.checking import CheckedStretches, check_graph, replayed
 from anfold._core.tracing.paths import PathNode, Paths, Slot, graph_of
 from anfold._core.tracing.pieces import Ending, Piece
@@ -60,10 +62,6 @@ class Backward(NamedTuple):
     spent: Mapping[int, PathNode]
 
 
-class _UnusualOperandError(Exception):
-    """An operand is in shared memory, or is pending in another piece."""
-
-
 class Recording:
     """Only its own thread records. Another may make it run what is pending, which is what the lock is for."""
 
@@ -79,6 +77,7 @@ class Recording:
         self.piece = self._new_piece()
         self._explained = not paths.programs
         self._reached: dict[Hashable, set[int]] = {}  # for each axis that was sliced, the starts that are built in
+        self._constants = self._effects = 0  # counts that tell whether a call can be replayed
         self._failure: BaseException | None = None  # of a piece that a fork or another thread ran
 
     def call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -104,7 +103,7 @@ class Recording:
 
     # Recording
 
-    # Nearly every op of a jitted call comes through the next three, so they spare themselves `with` and comprehensions.
+    # Nearly every op of a jitted call comes through the next few, so they spare themselves `with` and comprehensions.
 
     def defer(self, op: Op, operands: Sequence[Tensor], sizes: Shape) -> list[Tensor] | None:
         lock = self._lock
@@ -129,10 +128,53 @@ class Recording:
                 piece.tensors.append(_reference(tensor))
                 results.append(tensor)
             return results
-        except _UnusualOperandError:
+        except UnusualOperandError:
             return None
         finally:
             lock.release()
+
+    def replay(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        lock = self._lock
+        lock.acquire()
+        try:
+            piece = self.piece
+            parts = [function, mode.grad, mode.autocast, defaults.dtype, len(args), *kwargs]
+            for x in (*args, *kwargs.values()) if kwargs else args:
+                if type(x) in AS_THEY_ARE:
+                    parts.append(x)
+                elif isinstance(x, Tensor):
+                    parts += x._slot if x._piece is piece else self._slot_of(x, piece, mode.grad), x._layout
+                else:
+                    parts.append(exactly(x))
+            key, start, inputs = tuple(parts), piece.node, piece.inputs
+            if (known := start.calls.get(key)) is not None:
+                piece.node, constants, outcomes, is_tuple = known
+                for shared in constants:
+                    inputs.append(value := Array(shared.buffer, 0, shared.meta))
+                    piece.numbers[value] = -len(inputs)
+                results = []
+                for slot, meta, layout in outcomes:
+                    results.append(tensor := piece.tensor(slot, meta))
+                    if layout is not None:
+                        tensor._layout = layout
+                return tuple(results) if is_tuple else tensor
+        except UnusualOperandError:
+            key = ()
+        finally:
+            lock.release()
+        count, before = len(piece.inputs), (len(piece.inputs) - self._constants, len(piece.outer_edges), self._effects)
+        returned = function(*args, **kwargs)
+        with lock:
+            after = len(piece.inputs) - self._constants, len(piece.outer_edges), self._effects
+            if key and piece is self.piece and before == after:
+                remember(piece, start, key, piece.inputs[count:], returned)
+        return returned
+
+    def constant(self, shared: Array) -> Tensor:
+        """Each use gets an array of its own, or the path would depend on which numbers happen to be equal."""
+        with self._lock:
+            self._constants += 1
+            return self.piece.tensor((self._admit(Array(shared.buffer, 0, shared.meta)), None), shared.meta)
 
     def overwrite(self, op: Op, operands: Sequence[Tensor], sizes: Shape) -> bool:
         lock = self._lock
@@ -158,6 +200,7 @@ class Recording:
             node = piece.node.children.get(tuple(key)) or self._learn(tuple(key), list(map(_meta_of, operands)))
             if not node.fits_operands:
                 return False
+            self._effects += 1
             piece.node, values, written = node, piece.values, piece.written
             for x, ((number, _), meta), (old, _) in zip(operands, node.results, key[2:]):
                 storage, values[number] = x._storage, (new := _new(Pending))
@@ -170,7 +213,7 @@ class Recording:
                 storage.value = new
                 storage.version += 1
             return True
-        except _UnusualOperandError:
+        except UnusualOperandError:
             return False
         finally:
             lock.release()
@@ -178,12 +221,12 @@ class Recording:
     def _slot_of(self, x: Tensor, piece: Piece, followed: bool) -> Slot:
         value, numbers = x._storage.value, piece.numbers
         if type(value) is Pending and value.buffer is not piece:
-            raise _UnusualOperandError
+            raise UnusualOperandError
         edge = None if not followed else x._edge if x._base is None else x._grad_edge()
         if x._view is not None:
             value = x._read()
             if self.piece is not piece:
-                raise _UnusualOperandError
+                raise UnusualOperandError
         number = numbers.get(value) or (value.offset if value.buffer is piece else self._admit(value))
         return number, edge and (numbers.get(edge) or piece.number_of(edge))
 
@@ -204,7 +247,7 @@ class Recording:
                 return results, None
             piece.extend_tape()
             return results, piece.entries[node]
-        except _UnusualOperandError:
+        except UnusualOperandError:
             pass
         finally:
             self._lock.release()
@@ -223,7 +266,7 @@ class Recording:
                     for x in operands
                 ]
                 plain = piece.has_plain_tape() and not mode.detect_anomaly
-            except _UnusualOperandError:
+            except UnusualOperandError:
                 plain = False
             if plain:
                 start, key = piece.node, (piece.backwards, options, *slots)
@@ -244,12 +287,7 @@ class Recording:
         piece.spend((piece.node.count, key), backward.spent)
         piece.node = backward.end
         for edge, result in backward.gradients:
-            tensor = None
-            if result is not None:
-                tensor = _new(Tensor)
-                tensor._type, tensor._meta, tensor._slot, tensor._piece = result[1].type, result[1], result[0], piece
-                piece.tensors.append(_reference(tensor))
-            found.append((None if edge is None else piece.edges[edge], tensor))
+            found.append((None if edge is None else piece.edges[edge], result and piece.tensor(*result)))
         return found
 
     def _outcome(self, found: Found) -> Backward | None:
@@ -268,7 +306,7 @@ class Recording:
     def _admit(self, value: Array) -> int:
         """Make a real array the piece's next input, and give its number."""
         if type(value) is not Array or value.buffer.pins:
-            raise _UnusualOperandError
+            raise UnusualOperandError
         piece = self.piece
         piece.node = piece.node.children.get(value.meta) or self._add(PathNode(piece.node, value.meta))
         piece.inputs.append(value)
@@ -278,7 +316,7 @@ class Recording:
     def _learn(self, key: Any, operands: Sequence[ArrayMeta]) -> PathNode:
         if self.piece.node.count >= MAX_TRACED_OPS:
             self.run(f"{MAX_TRACED_OPS:,} results are pending")
-            raise _UnusualOperandError
+            raise UnusualOperandError
         (op, sizes, *slots), inputs = key, tuple([meta.type for meta in operands])
         device = result_device(op, [(meta.type, meta.device) for meta in operands])
         types = inferred(op, operands, sizes)  # type: ignore[arg-type]
@@ -316,6 +354,7 @@ class Recording:
         with self._lock:
             piece: Any = self.piece
             old = storage.value
+            self._effects += 1
             if value.buffer is not piece or value.meta.device is not old.meta.device:
                 (value,), _ = self.apply(Transfer(old.meta.device, value.meta.device), [frozen(value)], (), None)
                 piece = self.piece
@@ -329,11 +368,12 @@ class Recording:
     def moving(self, site: Any, starts: Shape) -> Sequence[bool]:
         """A start is built in if it can have few values, or is 0, or follows one that is, as in a loop over an axis.
 
-        So is that of a slice to the end, whose length says where it starts. Earlier calls have no say: an index and a slice
-        fuse differently, so the bits would depend on those calls.
+        So is that of a slice to the end, whose length says where it starts. Earlier calls have no say: an index
+        and a slice fuse differently, so the bits would depend on those calls.
         """
         op, shape, lengths, strides = site
         moving = []
+        self._effects += 1
         for axis, start, length, stride in zip(op.axes, known(starts), lengths, strides):
             span, reached = (length - 1) * stride + 1, self._reached.setdefault((shape, axis), {0})
             is_tail = length > 1 and start + span + stride > shape[axis]

@@ -25,21 +25,26 @@ __all__ = [
 # The constants that give SELU a fixed point at mean zero and variance one (Klambauer et al., 2017).
 SELU_ALPHA = 1.6732632423543772
 SELU_SCALE = 1.0507009873554805
+RELU = Relu()
 
 
 def _activate(
     name: str, op: Op | type[Formula], input: Tensor, *numbers: float, inplace: bool = False, floats: bool = True
 ) -> Tensor:
-    (check_floats if floats else check_tensors)(name, input)
-    if not input._dtype.is_signed and min(numbers, default=0) < 0:
-        raise error(RuntimeError, name, f"the numbers {list(numbers)} do not fit a tensor of {input._dtype.name}")
-    result = apply(op if isinstance(op, Op) else op(input._dtype), input, *[number(value, input) for value in numbers])
-    return input._assign(result, name) if inplace else arranged_like(result, [input])
+    if not (isinstance(input, Tensor) and input._type.dtype.is_floating_point):
+        (check_floats if floats else check_tensors)(name, input)
+        if not input._dtype.is_signed and min(numbers, default=0) < 0:
+            raise error(RuntimeError, name, f"the numbers {list(numbers)} do not fit a tensor of {input._dtype.name}")
+    operands = [number(value, input) for value in numbers] if numbers else ()
+    result = apply(op if isinstance(op, Op) else op(input._dtype), input, *operands)
+    if inplace:
+        return input._assign(result, name)
+    return result if input._layout is None else arranged_like(result, [input])
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """`max(x, 0)` of each element. With `inplace`, the result overwrites `input`."""
-    return _activate("relu", Relu(), input, inplace=inplace, floats=False)
+    return _activate("relu", RELU, input, inplace=inplace, floats=False)
 
 
 def relu_(input: Tensor) -> Tensor:

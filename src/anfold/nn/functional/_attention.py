@@ -9,6 +9,7 @@ from anfold._core.ir.layout import Ints
 from anfold._core.ops.composites.attention import Attention
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
+from anfold._core.tensor.dispatch import replayable
 from anfold._core.tensor.handle import Tensor, apply_all
 from anfold.nn.functional._checks import check_floats, check_probability, check_tensors, number
 from anfold.nn.functional._dropout import dropout
@@ -41,6 +42,7 @@ def _check_mask(mask: Tensor, dtype: dtypes.DType, scores: Ints) -> None:
         raise error(RuntimeError, OP, f"an attn_mask of {list(mask.shape)} does not fit scores of {list(scores)}")
 
 
+@replayable
 @autocasting
 def scaled_dot_product_attention(
     query: Tensor,

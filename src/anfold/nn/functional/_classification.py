@@ -9,6 +9,7 @@ from anfold._core.ops.composites.softmax import CrossEntropy
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.building import reshaped
+from anfold._core.tensor.dispatch import replayable
 from anfold._core.tensor.handle import Tensor, apply, apply_all
 from anfold._core.tensor.promotion import common_dtype, convert
 from anfold.nn.functional._checks import check_floats, check_tensors, whole
@@ -68,6 +69,7 @@ def _target_weights(op: str, weight: Tensor | None, scores: Tensor, target: Tens
     return apply(losses.PickTargets(op, ignored), weight.to(dtypes.widened(scores.dtype)).expand(scores.shape), target)
 
 
+@replayable
 @autocasting
 def nll_loss(
     input: Tensor,
@@ -92,6 +94,7 @@ def nll_loss(
     return _reduce_counted(each if weights is None else each * weights, weights, target, ignore_index, reduction, input)
 
 
+@replayable
 @autocasting
 def cross_entropy(
     input: Tensor,

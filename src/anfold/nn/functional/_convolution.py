@@ -6,6 +6,7 @@ from anfold._core.ops.composites.convolution import Convolution, ConvolutionInpu
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.building import reshaped
+from anfold._core.tensor.dispatch import replayable
 from anfold._core.tensor.handle import Tensor, apply
 from anfold.nn.functional._checks import Sizes, batched, batched_like, check_choice, check_floats, per_axis, whole
 
@@ -49,6 +50,7 @@ def _check_weight(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, group
         raise error(RuntimeError, op, f"expected a bias of [{outputs}], got {list(bias._shape)}")
 
 
+@replayable
 def _convolve(
     rank: int,
     input: Tensor,
@@ -69,6 +71,7 @@ def _convolve(
     return batched_like(apply(Convolution(sliding, groups), *operands), input)
 
 
+@replayable
 def _convolve_transposed(
     rank: int,
     input: Tensor,

@@ -10,6 +10,7 @@ from anfold._core.ops.primitives.indexing import CheckIndex, Gather
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.building import reshaped
+from anfold._core.tensor.dispatch import replayable
 from anfold._core.tensor.handle import Tensor, apply
 from anfold._core.tensor.promotion import promote_types, result_dtype
 from anfold.nn.functional._checks import check_floats, check_tensors, composed, whole
@@ -17,6 +18,7 @@ from anfold.nn.functional._checks import check_floats, check_tensors, composed, 
 __all__ = ["bilinear", "cosine_similarity", "embedding", "linear", "normalize", "one_hot", "pairwise_distance"]
 
 
+@replayable
 @autocasting
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`: [..., in] becomes [..., out], with a weight of [out, in] and a bias of [out]."""
@@ -46,6 +48,7 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
     return result if bias is None else result + bias
 
 
+@replayable
 def embedding(
     input: Tensor,
     weight: Tensor,

@@ -2,7 +2,7 @@
 
 import math
 
-from anfold._core.differentiation.mode import grad_mode
+from anfold._core.differentiation.mode import without_grad
 from anfold._core.functions.pointwise import widen
 from anfold._core.ir import dtypes
 from anfold._core.ir.layout import Ints
@@ -12,12 +12,15 @@ from anfold._core.ops.composites.running_statistics import MoveStatistics
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.building import reshaped
+from anfold._core.tensor.dispatch import replayable
 from anfold._core.tensor.handle import Tensor, apply, apply_all, apply_in_place
 from anfold._core.tensor.promotion import arranged_like, constant
 from anfold.nn.functional._checks import Sizes, check_floats, check_tensors, number, whole
 from anfold.nn.functional._resampling import pad
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "local_response_norm", "rms_norm"]
+
+MOVE_STATISTICS = MoveStatistics()
 
 
 def _check_operands(op: str, input: Tensor, shape: Ints, **operands: Tensor | None) -> None:
@@ -69,9 +72,8 @@ def move_statistics(
 ) -> None:
     """Move the running statistics, if there are any, towards a mean and a biased variance of `count` values."""
     if running_mean is not None and running_var is not None:
-        with grad_mode(False):
-            moments = (mean, variance, number(count, mean), number(momentum, mean))
-            apply_in_place(MoveStatistics(), op, 2, running_mean, running_var, *moments)
+        moments = (mean, variance, number(count, mean), number(momentum, mean))
+        without_grad(apply_in_place, MOVE_STATISTICS, op, 2, running_mean, running_var, *moments)
 
 
 def _standardize(
@@ -99,23 +101,40 @@ def batch_norm(
     place by the fraction `momentum` towards its mean and unbiased variance. Otherwise those two are used. All four
     per-channel operands are [channels].
     """
+    result, *moments = _batch_normalized(input, running_mean, running_var, weight, bias, training, eps)
+    if moments:
+        count = input._type.size // input._type.shape[1]
+        move_statistics("batch_norm", running_mean, running_var, moments[0], moments[1], count, momentum)
+    return result
+
+
+@replayable
+def _batch_normalized(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    """The result, and the batch's mean and variance if it has used those."""
     op = "batch_norm"
     check_tensors(op, input)
     if input._shape == (0,):  # how PyTorch spells an empty batch of unknown width
-        return input.clone()
+        return (input.clone(),)
     shape = check_channels(op, input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
     check_running(op, running_mean, running_var, training, eps)
     affine = affine_operands(input, weight, bias, eps, shape)
     if not training:
-        return _standardize(input, affine, running_mean, running_var, shape)
+        return (_standardize(input, affine, running_mean, running_var, shape),)
     count = input._shape[0] * math.prod(input._shape[2:])
     if count == 1:
         raise error(ValueError, op, f"expected more than 1 value per channel when training, got {list(input.shape)}")
     if count == 0:
-        return _scale_nothing(input, affine)
+        return (_scale_nothing(input, affine),)
     result, mean, variance = apply_all(BatchNorm((0, *range(2, len(shape) + 1))), input, *affine)
-    move_statistics(op, running_mean, running_var, mean, variance, count, momentum)
-    return arranged_like(result, [input])
+    return arranged_like(result, [input]), mean, variance
 
 
 def _scale_nothing(input: Tensor, affine: list[Tensor]) -> Tensor:
@@ -158,6 +177,7 @@ def instance_norm(
     return result
 
 
+@replayable
 @autocasting
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
@@ -191,6 +211,7 @@ def _check_trailing(op: str, input: Tensor, normalized_shape: Sizes, **operands:
     return shape
 
 
+@replayable
 @autocasting
 def layer_norm(
     input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
@@ -204,6 +225,7 @@ def layer_norm(
     return apply_all(op, input, *affine_operands(input, weight, bias, eps, shape))[0]
 
 
+@replayable
 @autocasting
 def rms_norm(input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
     """`x / sqrt(mean(x ** 2) + eps) * weight`, with the mean over the last axes, of sizes `normalized_shape`.

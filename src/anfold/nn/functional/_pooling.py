@@ -12,6 +12,7 @@ from anfold._core.ops.composites.resampling import AveragePool
 from anfold._core.ops.primitives.reductions import Mean
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
+from anfold._core.tensor.dispatch import replayable
 from anfold._core.tensor.handle import Tensor, apply, apply_all
 from anfold.nn.functional._checks import Sizes, batched, batched_like, check_floats, per_axis, whole
 from anfold.nn.functional._convolution import check_fit
@@ -50,6 +51,7 @@ def _along(axis: int, space: Sequence[int], like: Tensor) -> Tensor:
     return api.arange(space[axis], device=like.device).reshape(space[axis], *[1] * (len(space) - 1 - axis))
 
 
+@replayable
 def _max_pool(
     rank: int,
     input: Tensor,
@@ -76,6 +78,7 @@ def _max_pool(
     return values, index
 
 
+@replayable
 def average_pool(
     rank: int,
     input: Tensor,
@@ -127,6 +130,7 @@ def _divides(sizes: Ints, space: Ints) -> bool:
     return all(size and extent % size == 0 for extent, size in zip(space, sizes))
 
 
+@replayable
 def adaptive_average_pool(rank: int, input: Tensor, output_size: OutputSize) -> Tensor:
     space, sizes = _adaptive_size(f"adaptive_avg_pool{rank}d", input, output_size, rank)
     if sizes == (1,) * rank:

@@ -12,6 +12,7 @@ from anfold._core.ops.primitives.movement import Windows
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.building import reshaped
+from anfold._core.tensor.dispatch import replayable
 from anfold._core.tensor.handle import Tensor, apply
 from anfold._core.tensor.promotion import constant, element
 from anfold.nn.functional._checks import (
@@ -33,6 +34,7 @@ __all__ = ["fold", "interpolate", "pad", "pixel_shuffle", "pixel_unshuffle", "un
 BLENDS = {"linear": (1, 2), "bilinear": (2, 2), "trilinear": (3, 2), "bicubic": (2, 4)}
 
 
+@replayable
 @composed
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     """Extend the last axes of `input`. `pad` has an amount before and one after each axis, starting from the last.

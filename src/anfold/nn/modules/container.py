@@ -103,9 +103,10 @@ class _List(_OfModules):
         return iter(self._entries())
 
     def __getitem__(self, index: int | slice) -> Any:
+        keys = [*self._keys]
         if isinstance(index, slice):
-            return self._like(list(self._keys)[index])
-        return getattr(self, self._key(index))
+            return self._like(keys[index])
+        return getattr(self, keys[index] if type(index) is int and 0 <= index < len(keys) else self._key(index))
 
     def __setitem__(self, index: int, value: Any) -> None:
         self._put(self._key(index), value)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from anfold._core.backends.cpu.arguments import FAILED_CHECK, FAILED_VALUE
+from anfold._core.backends.cpu.arguments import ARENA, FAILED_CHECK, FAILED_VALUE
 from anfold._core.backends.cpu.host_calls import HostCall, shortcut
 from anfold._core.backends.cpu.machine_code import generate, load_kernels
 from anfold._core.backends.cpu.pool import scratch
@@ -93,14 +93,19 @@ class CpuProgram:
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         code = self._timed[0] if observers else self._code
         arena_bytes, buffer_bytes, outputs, steps = code
-        buffers = [allocate(nbytes) for nbytes in buffer_bytes]
+        buffers = [*map(allocate, buffer_bytes)]
         if steps:
-            arena = allocate(arena_bytes) if arena_bytes else None
-            if type(arena) is GuardedBuffer:
-                arena.gaps = unused_ranges(self.plan)
-            addresses = [0, 0, arena.address if arena else 0]
-            addresses += [each.buffer.address + each.offset for each in inputs]
-            addresses += [buffer.address for buffer in buffers]
+            addresses = [0, 0, 0]
+            arena = None
+            if arena_bytes:
+                arena = allocate(arena_bytes)
+                addresses[ARENA] = arena.address
+                if type(arena) is GuardedBuffer:
+                    arena.gaps = unused_ranges(self.plan)
+            for each in inputs:
+                addresses.append(each.buffer.address + each.offset)
+            for buffer in buffers:
+                addresses.append(buffer.address)
             bases = array.array("q", addresses)
             for step in steps if code is self._code else self._observed_steps():
                 if isinstance(step, Table):
@@ -119,13 +124,14 @@ class CpuProgram:
                     interrupts.deliver()
                 else:
                     step(addresses, (arena, buffers, inputs))
-        results = []
+        results, count = [], len(inputs)
         for slot, offset, meta in outputs:
-            if slot >= len(inputs):
-                results.append(Array(buffers[slot - len(inputs)], offset, meta))  # type: ignore[arg-type]
+            if meta is None:
+                results.append(inputs[slot])
+            elif slot >= count:
+                results.append(Array(buffers[slot - count], offset, meta))
             else:
-                given = inputs[slot]
-                results.append(Array(given.buffer, given.offset + offset, meta) if meta else given)
+                results.append(Array(inputs[slot].buffer, inputs[slot].offset + offset, meta))
         return results
 
     def confirm(self) -> None:

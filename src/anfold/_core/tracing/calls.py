@@ -1,0 +1,50 @@
+"""Calls of `replayable` functions. One that a path has seen at the same place skips its checks and all its ops."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from anfold._core.ir.layout import Layout
+from anfold._core.runtime.arrays import Array, ArrayMeta
+from anfold._core.tensor.handle import Tensor
+from anfold._core.tracing.numbering import Numbering
+from anfold._core.tracing.paths import PathNode, Slot
+
+MOST_CALLS = 8  # that are kept at one place, since a number among the arguments may be new each time
+AS_THEY_ARE = frozenset({int, str, type(None)})  # no value of one of these equals one of another, or a tuple
+_SEQUENCES = (tuple, list)
+
+
+class UnusualOperandError(Exception):
+    """An operand is in shared memory, is pending in another piece, or cannot be compared."""
+
+
+class Call(NamedTuple):
+    end: PathNode
+    constants: Sequence[Array]  # the inputs that it adds
+    results: Sequence[tuple[Slot, ArrayMeta, Layout | None]]
+    is_tuple: bool
+
+
+def exactly(value: Any) -> Hashable:
+    """A key for an argument that is no tensor. 1, 1.0 and True all differ, and so do 0.0 and -0.0."""
+    kind = type(value)
+    if isinstance(value, _SEQUENCES):
+        return (kind, *value) if AS_THEY_ARE.issuperset(map(type, value)) else (kind, *map(exactly, value))
+    if kind is float or kind is bool:
+        return kind, value or repr(value)
+    if kind in AS_THEY_ARE:
+        return value  # type: ignore[no-any-return]
+    raise UnusualOperandError
+
+
+def remember(piece: Numbering, start: PathNode, key: Hashable, constants: Sequence[Array], returned: Any) -> None:
+    """Note what a call from `start` has come to, if it gave nothing but distinct new tensors."""
+    tensors = returned if type(returned) is tuple else (returned,)
+    for x in tensors:
+        if type(x) is not Tensor or x._piece is not piece or x._view is not None or x._slot[0] < start.count:
+            return
+    if len({x._slot for x in tensors}) == len(tensors):
+        call = Call(piece.node, constants, [(x._slot, x._meta, x._layout) for x in tensors], tensors is returned)
+        start.calls = {**start.calls, key: call} if len(start.calls) < MOST_CALLS else {key: call}
