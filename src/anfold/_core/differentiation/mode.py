@@ -55,6 +55,9 @@ class Trace(Protocol):
     def replay(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """What a `replayable` function gives."""
 
+    def replay_elementwise(self, function: Callable[..., Tensor], x: Any, y: Any, args: Sequence[Any]) -> Tensor:
+        """A quicker `replay` for one new tensor from `args`, which are `x` and `y`, or only `x` if the two are one."""
+
     def constant(self, shared: Array) -> Tensor:
         """A Python number, which `shared` holds, as an operand."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -32,6 +33,9 @@ __all__ = ["index_put"]
 
 FIRST_AXIS = Slice((0,), (0,))
 SHORT_LIST = 32  # PyTorch reads a list shorter than this as a tuple of indices, if it holds more than numbers
+PLAIN_PARTS = frozenset({int, type(None), type(...)})
+
+_Plan = tuple[Slice | None, Ints, Ints, dict[int, Tensor]]  # a slice with its sizes, the shape then, and the tensors
 
 
 def _entry(part: Any) -> Any:
@@ -92,7 +96,34 @@ def _bounds(part: slice, extent: int) -> Ints:
 
 def _basic_view(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
     """What the ints, slices and None pick (`x` itself if that is all), and the key's tensors by their axis there."""
-    old, axis = x._shape, 0
+    plain = _plain_key(key)
+    op, sizes, final, tensors = _plan(x._shape, key, x) if plain is None else _plain_plan(x._type.shape, plain)
+    if op is not None:
+        x = view(op, x, sizes)
+    if tensors and x._device is not CPU:
+        tensors = {axis: index._placed(x._device) for axis, index in tensors.items()}
+    return x if final == x._type.shape else viewed_as(x, check_limits(final)), tensors
+
+
+def _plain_key(key: Any) -> tuple[Any, ...] | None:
+    """A key of only ints, None, ... and slices of ints, in a form that can be hashed."""
+    parts = []
+    for part in key if type(key) is tuple else (key,):
+        fields = (part.start, part.stop, part.step) if type(part) is slice else (part,)
+        if not PLAIN_PARTS.issuperset(map(type, fields)):
+            return None
+        parts.append(fields)
+    return tuple(parts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plain_plan(shape: Ints, key: tuple[Any, ...]) -> _Plan:
+    return _plan(shape, tuple([slice(*fields) if len(fields) > 1 else fields[0] for fields in key]), None)
+
+
+def _plan(old: Ints, key: Any, x: Any) -> _Plan:
+    """`x` is needed only for a bool in the key."""
+    axis = 0
     axes: list[int] = []
     dropped: list[int] = []
     sizes: list[int] = []
@@ -121,12 +152,7 @@ def _basic_view(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
             tensors[len(shape)] = entry
             shape += old[axis : axis + used]
         axis += _axes_used(entry)
-    if axes:
-        x = view(Slice(tuple(axes), tuple(dropped)), x, tuple(sizes))
-    final = (*shape, *old[axis:])
-    if tensors and x._device is not CPU:
-        tensors = {axis: index._placed(x._device) for axis, index in tensors.items()}
-    return x if final == x._shape else viewed_as(x, check_limits(final)), tensors
+    return Slice(tuple(axes), tuple(dropped)) if axes else None, tuple(sizes), (*shape, *old[axis:]), tensors
 
 
 class Addressing(NamedTuple):

@@ -250,6 +250,9 @@ class Level:
     def replay(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)
 
+    def replay_elementwise(self, function: Callable[..., Tensor], x: Any, y: Any, args: Sequence[Any]) -> Tensor:
+        return function(*args)
+
     def constant(self, shared: Array) -> Tensor:
         return Tensor._wrap(Array(shared.buffer, 0, shared.meta))
 

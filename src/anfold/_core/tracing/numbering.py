@@ -48,6 +48,12 @@ class Numbering:
         self.tensors.append(weakref.ref(tensor))
         return tensor
 
+    def add_constants(self, constants: Sequence[Array]) -> None:
+        """As the next inputs, whose nodes the caller has passed already."""
+        for shared in constants:
+            self.inputs.append(value := Array(shared.buffer, 0, shared.meta))
+            self.numbers[value] = -len(self.inputs)
+
     def value(self, number: int, meta: ArrayMeta) -> Array:
         if number < 0:
             return self.inputs[~number]

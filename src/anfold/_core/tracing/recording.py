@@ -146,12 +146,10 @@ class Recording:
                     parts += x._slot if x._piece is piece else self._slot_of(x, piece, mode.grad), x._layout
                 else:
                     parts.append(exactly(x))
-            key, start, inputs = tuple(parts), piece.node, piece.inputs
-            if (known := start.calls.get(key)) is not None:
+            if (known := piece.node.calls.get(key := tuple(parts))) is not None:
                 piece.node, constants, outcomes, is_tuple = known
-                for shared in constants:
-                    inputs.append(value := Array(shared.buffer, 0, shared.meta))
-                    piece.numbers[value] = -len(inputs)
+                if constants:
+                    piece.add_constants(constants)
                 results = []
                 for slot, meta, layout in outcomes:
                     results.append(tensor := piece.tensor(slot, meta))
@@ -162,11 +160,45 @@ class Recording:
             key = ()
         finally:
             lock.release()
-        count, before = len(piece.inputs), (len(piece.inputs) - self._constants, len(piece.outer_edges), self._effects)
+        return self._call_and_remember(piece, key, function, args, kwargs)
+
+    def replay_elementwise(self, function: Callable[..., Tensor], x: Any, y: Any, args: Sequence[Any]) -> Tensor:
+        lock = self._lock
+        lock.acquire()
+        try:
+            piece = self.piece
+            key: Any = None
+            if type(x) is Tensor is type(y) and x._piece is piece is y._piece:
+                key = (function, x._slot, y._slot, x._layout, y._layout, mode.grad, mode.autocast)
+                if (known := piece.node.calls.get(key)) is not None:
+                    piece.node, constants, ((slot, meta, layout),), _ = known
+                    if constants:
+                        piece.add_constants(constants)
+                    tensor = _new(Tensor)
+                    tensor._type = meta.type
+                    tensor._meta = meta
+                    tensor._slot = slot
+                    tensor._piece = piece
+                    if layout is not None:
+                        tensor._layout = layout
+                    piece.tensors.append(_reference(tensor))
+                    return tensor
+        finally:
+            lock.release()
+        if key and x._type.dtype.is_floating_point:  # or the default dtype would count too
+            return self._call_and_remember(piece, key, function, args, {})  # type: ignore[no-any-return]
+        return function(*args)
+
+    def _call_and_remember(
+        self, piece: Piece, key: Hashable, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        def unreplayable() -> tuple[int, ...]:
+            return len(piece.inputs) - self._constants, len(piece.outer_edges), self._effects
+
+        start, count, before = piece.node, len(piece.inputs), unreplayable()
         returned = function(*args, **kwargs)
-        with lock:
-            after = len(piece.inputs) - self._constants, len(piece.outer_edges), self._effects
-            if key and piece is self.piece and before == after:
+        with self._lock:
+            if key and piece is self.piece and before == unreplayable():
                 remember(piece, start, key, piece.inputs[count:], returned)
         return returned
 
