@@ -57,6 +57,15 @@ class Origin(NamedTuple):
     lines: tuple[Source, ...]
 
 
+class Fetch(NamedTuple):
+    """Memory that a launch asks for while it computes: `nbytes` from `operand` on, for every `rows` of its own."""
+
+    operand: Operand
+    nbytes: int
+    rows: int
+    next_task: bool  # it is the part that follows this task's
+
+
 @dataclass(eq=False, slots=True)
 class Launch:
     """A kernel, or an op for the host or a library, over the points of `shape`.
@@ -75,6 +84,7 @@ class Launch:
     details: Ints = ()  # what else the kernel is told: a nest's constants, how a product's axes are grouped
     checks: tuple[tuple[Check, Source | None], ...] = ()
     branches: tuple[Plan, ...] = ()  # what it runs: the two sides of a conditional, or the step of a loop
+    fetches: tuple[Fetch, ...] = ()
     rows: int = field(init=False)
     is_flat: bool = field(init=False)  # one elementwise loop, which a band cuts along its columns instead of its rows
     units: int = field(init=False)

@@ -3,8 +3,8 @@
 A kernel is `void kernel(words, bases, scratch, row, row_end, column, column_end, thread_offset, unit)`. It does the
 given rows and columns of its launch, which starts at `unit` of the band. `bases` has the addresses of this call's
 buffers, and `scratch` is the thread's own, since its stack may be small.
-The words are four for each operand, then the number of the launch's first check and its details, and last a record
-for each axis: its extent, and each operand's stride.
+The words are four for each operand, then the number of the launch's first check and its details, a record
+for each axis (its extent, and each operand's stride), and last the count of its fetches and five words for each.
 """
 
 from collections.abc import Sequence
@@ -37,6 +37,9 @@ def encode(launch: Launch, first_check: int) -> list[int]:
     words += (first_check, *launch.details)
     for record in zip(launch.shape, *[(*operand.layout.strides, 0) for operand in launch.operands]):
         words += record
+    words.append(len(launch.fetches))
+    for fetch in launch.fetches:
+        words += (*place_of(fetch.operand), fetch.nbytes, fetch.rows, fetch.next_task)
     return words
 
 
@@ -69,6 +72,9 @@ class Arguments:
 
     def _record(self, axis: Like, word: int) -> Register:
         return self.words[axis * (self.operands + 1) + (self._axes + word)]
+
+    def after_axes(self, count: Like) -> Register:
+        return self.words.at(I64, self.function.word(count) * (self.operands + 1) + self._axes)
 
     def extent(self, axis: Like) -> Register:
         return self._record(axis, 0)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from anfold._core.backends.cpu.passes.bands import form_bands
+from anfold._core.backends.cpu.passes.fetch_ahead import fetch_ahead
 from anfold._core.backends.cpu.passes.loops import hoist_invariants, keep_loops, plan_loops
 from anfold._core.backends.cpu.passes.share_scatters import share_scatters
 from anfold._core.backends.cpu.passes.use_matrix_unit import use_matrix_unit
@@ -46,6 +47,7 @@ PASSES = (
     optional(share_scatters),
     switched("bands", lambda plan, _, on: form_bands(plan, on)),
     shared.PLAN_MEMORY,
+    switched("fetch_ahead", lambda plan, request, on: fetch_ahead(plan) if on and request.repeated else plan),
 )
 
 

@@ -225,10 +225,10 @@ class Register:
         """The word at this pointer, as an address."""
         return self.at(I64, index).load(POINTER)
 
-    def prefetch(self) -> None:
-        """Ask for the cache line at this pointer, which need not be valid."""
+    def prefetch(self, level: int = 1) -> None:
+        """Ask for the line at this pointer, which need not be valid, to be in the cache of that level."""
         function = self.function
-        function.call("llvm.prefetch.p0", VOID, self, *[function.constant(I32, flag) for flag in (0, 3, 1)])
+        function.call("llvm.prefetch.p0", VOID, self, *[function.constant(I32, flag) for flag in (0, 4 - level, 1)])
 
     def load_atomic(self) -> Register:
         return self.function.emit(I64, f"load atomic i64, {self} acquire, align 8")

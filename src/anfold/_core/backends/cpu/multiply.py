@@ -9,13 +9,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from anfold._core.backends.cpu.arguments import Arguments
-from anfold._core.backends.cpu.builder import I1, I64, POINTER, VOID, Function, Module, Register, Type, Variable
+from anfold._core.backends.cpu.builder import I1, I8, I64, POINTER, VOID, Function, Module, Register, Type, Variable
 from anfold._core.backends.cpu.elements import memory_type
+from anfold._core.backends.cpu.fetching import Fetcher
 from anfold._core.backends.cpu.target import CACHE_LINE, TILE_ROWS, TILE_VECTORS, Processor
 from anfold._core.loops.kernels import FAR_STRIDE, Multiply
 
 LEFT, RIGHT, OUT = range(3)
 TILE_HEIGHTS = (6, 4, 2)  # an odd last row is computed twice
+NARROW_ROWS = 8  # of a tile in a product one vector wide, where six sums would leave the adders waiting
 BLOCK_ROWS = 192  # whose offsets are worked out, and which are packed, at a time
 BLOCK_DEPTH = 256  # sums are cut at this depth whatever the threads, and a tile's rows then fit in the first cache
 RIGHT_BLOCK_BYTES = 192 << 10  # of the right operand, to stay in the second cache while the tiles pass
@@ -42,9 +44,11 @@ class Tile(NamedTuple):
     rows: Register
     columns: Register
     accumulate: Register
+    ahead: Register  # memory that is needed later, of which each step of depth asks for the next `pace` bytes
+    pace: Register
 
 
-TILE_TYPES = [POINTER, POINTER, POINTER, I64, POINTER, POINTER, I64, I64, I64, I64, POINTER, I64, I64, I64, I1]
+TILE_TYPES = [POINTER, POINTER, POINTER, I64, POINTER, POINTER, *[I64] * 4, POINTER, I64, I64, I64, I1, POINTER, I64]
 
 
 def generate_multiply(module: Module, kernel: Multiply, processor: Processor) -> None:
@@ -53,6 +57,7 @@ def generate_multiply(module: Module, kernel: Multiply, processor: Processor) ->
     for height in TILE_HEIGHTS:
         for vectors in range(1, TILE_VECTORS + 1):
             _tile_function(module.function(f"tile{height}x{vectors}", VOID, TILE_TYPES), height, vectors, vector)
+    _tile_function(module.function(f"tile{NARROW_ROWS}x1", VOID, TILE_TYPES), NARROW_ROWS, 1, vector)
     _Driver(Arguments(module, 3, 4), vector).generate()
 
 
@@ -60,7 +65,7 @@ def _tile_function(function: Function, height: int, vectors: int, vector: Type) 
     tile, element, width = Tile(*function.parameters), vector.times(1), vectors * vector.lanes
     rows = [function.word(row) if row < height - 1 else tile.rows.at_most(height) - 1 for row in range(height)]
     lefts = [tile.left.at(element, tile.row_offsets[row]) for row in rows]
-    panel = Variable(tile.right)
+    panel, ahead = Variable(tile.right), Variable(tile.ahead)
     with function.loop(0, tile.columns, width, at_least_once=True) as column:
         sums = [[Variable(function.constant(vector, 0)) for _ in range(vectors)] for _ in rows]
         with function.loop(0, tile.segments, at_least_once=True) as segment:
@@ -76,6 +81,8 @@ def _tile_function(function: Function, height: int, vectors: int, vector: Type) 
                     factor = left.at(element, offset).load(element).spread(vector.lanes)
                     for total, right in zip(row_sums, loaded):
                         total.set(factor.multiply_add(right, total.get()))
+                ahead.get().prefetch(level=2)
+                ahead.set(ahead.get().at(I8, tile.pace))
                 across.set(offset + tile.left_step)
                 down.set(down.get().at(element, tile.right_step))
         panel.set(panel.get().at(element, tile.panel_pitch))
@@ -120,6 +127,15 @@ class _Driver:
         far = FAR_STRIDE * 8 // self.element.bits
         self.packs = whole_tiles & down.eq(1) & (along >= far) & wide
         self.rows_apart = along.eq(1) & (down >= far)
+        columns = arguments.column_end - arguments.column
+        self.tile_rows = (columns <= vector.lanes).select(NARROW_ROWS, TILE_ROWS)
+        tiles = (arguments.row_end - arguments.row + self.tile_rows - 1) // self.tile_rows
+        depth = arguments.count(self.first_depth_axis, self.run_axis + 1)
+        self.fetcher = Fetcher(arguments, self.run_axis + 2, tiles * self.panels(columns) * depth)
+
+    def panels(self, columns: Register) -> Register:
+        width = TILE_VECTORS * self.vector.lanes
+        return (columns + (width - 1)) // width
 
     def generate(self) -> None:
         arguments, function, element = self.arguments, self.function, self.element
@@ -130,7 +146,7 @@ class _Driver:
         with function.loop(arguments.row // rows, (arguments.row_end - 1) // rows + 1, at_least_once=True) as batch:
             left_offset, right_offset = arguments.offsets(batch, function.word(0), self.first_row_axis, [LEFT, RIGHT])
             first, end = (arguments.row - batch * rows).at_least(0), (arguments.row_end - batch * rows).at_most(rows)
-            step = _even_step(end - first, BLOCK_ROWS, TILE_ROWS)
+            step = _even_step(end - first, BLOCK_ROWS, self.tile_rows)
             with function.loop(first, end, step, at_least_once=True) as row:
                 count = (end - row).at_most(step)
                 arguments.list_offsets(self.row_offsets, count, row, (self.first_row_axis, self.first_depth_axis), LEFT)
@@ -155,7 +171,7 @@ class _Driver:
                 yield Tile(
                     *(left.at(element, start * left_step), self.row_offsets, self.left_segments, left_step),
                     *(right.at(element, start * right_step), self.right_segments, right_step, self.panel_pitch),
-                    *(count, (run - start).at_most(piece), left, run, run, run, (first | start).ne(0)),
+                    *(count, (run - start).at_most(piece), left, run, run, run, (first | start).ne(0), left, run),
                 )
 
     def multiply_block(self, block: Tile) -> None:
@@ -168,14 +184,17 @@ class _Driver:
             count = (columns - first).at_most(step)
             narrow = count % panel
             narrow = (narrow <= self.vector.lanes).select(narrow, 0)
-            with function.loop(0, block.rows, TILE_ROWS, at_least_once=True) as row:
-                self.prefetch_rows(block, row + TILE_ROWS)
+            with function.loop(0, block.rows, self.tile_rows, at_least_once=True) as row:
+                self.prefetch_rows(block, row + self.tile_rows)
                 for vectors, start, width in (
                     (TILE_VECTORS, first, count - narrow),
                     (1, first + count - narrow, narrow),
                 ):
                     with function.when(width.ne(0)):
+                        ahead, pace = self.fetcher.take(self.panels(width) * block.segments * block.run)
                         tile = block._replace(
+                            ahead=ahead,
+                            pace=pace,
                             row_offsets=block.row_offsets.at(I64, row),
                             right=block.right.at(element, start // panel * block.panel_pitch),
                             out=block.out.at(element, row * block.out_pitch + start),
@@ -193,8 +212,8 @@ class _Driver:
                 start.at(element, step).prefetch()
 
     def call_tile(self, tile: Tile, vectors: int) -> None:
-        needed = ((tile.rows + 1) & -2).at_most(TILE_ROWS)
-        for height in TILE_HEIGHTS:
+        needed = ((tile.rows + 1) & -2).at_most(self.tile_rows)
+        for height in (*TILE_HEIGHTS, *[NARROW_ROWS] * (vectors == 1)):
             with self.function.when(needed.eq(height)):
                 self.function.call(f"tile{height}x{vectors}", VOID, *tile)
 
@@ -229,7 +248,7 @@ class _Driver:
         )
 
 
-def _even_step(total: Register, most: Register | int, multiple: int) -> Register:
+def _even_step(total: Register, most: Register | int, multiple: Register | int) -> Register:
     """The multiple of `multiple`, up to `most`, that cuts `total` into the fewest and most equal pieces."""
     pieces = (total + most - 1) // most
     return ((total + pieces - 1) // pieces + (multiple - 1)) // multiple * multiple
