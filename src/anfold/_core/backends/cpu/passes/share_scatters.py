@@ -15,6 +15,7 @@ OWNER_COST = 2  # cycles to work out who owns a step
 TAKE_COST = 3  # and for that share to find it
 SKIP_COST = 0.4  # and for any other to pass over it
 LEAST_GAIN = 1.3  # the estimates are rough, so sharing must beat a cut across the columns by this factor
+WIDE_STRIPE = 128  # columns; threads with narrower parts of the same rows pull lines from each other, at twice the cost
 GROUP_BYTES = 128  # rows are dealt out in groups that fill a multiple of this, so that no cache line has two writers
 LEAST_GROUPS = 2  # for each share
 MOST_SHARES = 256  # an owner is one byte
@@ -66,7 +67,8 @@ def _pays(launch: Launch, axis: int, shares: int, threads: int) -> bool:
     steps, looked_at = runs * launch.shape[axis], runs * max(launch.shape[axis], FILTER_STEPS)
     cost = launch.cost + steps * (OWNER_COST + TAKE_COST) + looked_at * shares * SKIP_COST
     by_columns = min(threads, launch.rows * -(-launch.shape[-1] // COLUMN_STEP))
-    return LEAST_GAIN * cost / threads <= launch.cost / by_columns
+    narrow = launch.rows < by_columns and launch.rows * launch.shape[-1] < WIDE_STRIPE * by_columns
+    return LEAST_GAIN * cost / threads <= launch.cost / by_columns * (2 if narrow else 1)
 
 
 def _statements_for(nest: Nest, last: int) -> list[int]:
