@@ -16,6 +16,8 @@ import compare
 import measure
 import workloads
 
+from anfold._core.runtime import background
+
 __all__ = ["compare", "in_fresh_process", "measure", "seconds_each", "side_by_side", "workloads"]
 
 
@@ -32,9 +34,11 @@ def seconds_each(functions, budget=0.1, turns=7):
         rounds.append([])
         for function, count in zip(functions, counts):
             function()
+            background.wait()
             start = time.perf_counter()
             for _ in range(count):
                 function()
+            background.wait()
             rounds[-1].append((time.perf_counter() - start) / count)
     return [statistics.quantiles(times)[0] for times in zip(*rounds)]
 

@@ -13,6 +13,7 @@ from anfold._core.differentiation.mode import Pending, mode, run_pending, untrac
 from anfold._core.ir import dtypes
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.layout import Layout
+from anfold._core.runtime import background
 from anfold._core.runtime.arrays import Array, as_numpy, copy_from_numpy, meta_of, on_host, share_numpy
 from anfold._core.runtime.device import CPU, Device
 from anfold._core.support.errors import error
@@ -92,6 +93,7 @@ def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
 
 def data_ptr(input: Tensor) -> int:
     """The address of the first element. A write may move it, unless the memory is shared with another library."""
+    background.forbid()
     return _settled(input, "data_ptr").address
 
 

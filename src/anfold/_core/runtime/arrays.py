@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from anfold._core.ir.dtypes import BY_NUMPY, DType
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.types import TensorType
+from anfold._core.runtime import background
 from anfold._core.runtime.device import CPU, Device
 from anfold._core.runtime.memory import Buffer, allocate
 
@@ -57,6 +58,8 @@ class Array:
 
     @property
     def address(self) -> int:
+        if background.unfinished:
+            background.wait()
         return self.buffer.address + self.offset
 
 
@@ -82,9 +85,9 @@ def moved(array: Array, device: Device) -> Array:
 
 def copy_from_numpy(source: NDArray[Any]) -> Array:
     meta = meta_of(BY_NUMPY[source.dtype], Layout.dense(source.shape))
-    array = Array(allocate(meta.nbytes), 0, meta)
-    as_numpy(array)[...] = source
-    return array
+    buffer = allocate(meta.nbytes)  # new, so no unfinished work can concern it
+    np.ndarray(source.shape, source.dtype, buffer.block, buffer.address - buffer.block.ctypes.data)[...] = source
+    return Array(buffer, 0, meta)
 
 
 def share_numpy(source: NDArray[Any], device: Device = CPU) -> Array:
@@ -141,6 +144,8 @@ class Holder:
 
     def is_sole_owner(self) -> bool:
         """Whether nothing but this holder can read its array's memory, not even a caller's local variable."""
+        if background.unfinished:
+            background.wait()
         return self._references() == _ALONE and not self.value.buffer.pins
 
     def claim(self) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from anfold._core.ir.graph import Graph
 from anfold._core.ir.layout import Layout
 from anfold._core.loops.launches import Launch, Plan
-from anfold._core.runtime import memory
+from anfold._core.runtime import background, memory
 from anfold._core.runtime.arrays import Array, ArrayMeta
 from anfold._core.runtime.device import Device
 from anfold._core.runtime.memory import Buffer, ForeignBuffer
@@ -78,6 +78,9 @@ class Program(Protocol):
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         """The graph's outputs, from arrays of the metas that it was compiled for. The work may only be queued."""
 
+    def start(self, inputs: Sequence[Array]) -> list[Array]:
+        """A call that may also leave work to `runtime.background`. No other library may share the inputs."""
+
     def confirm(self) -> None:
         """Raise now if a check of the last call failed. It does nothing where the call itself would have raised."""
 
@@ -126,7 +129,7 @@ class Backend(Protocol):
 
 
 class HostMemory:
-    """The part of a backend that keeps its arrays in the host's memory and finishes each call before it returns."""
+    """The part of a backend that keeps its arrays in the host's memory."""
 
     def take(self, index: int | None) -> None:
         pass
@@ -144,9 +147,12 @@ class HostMemory:
         return ForeignBuffer(owner, address, nbytes)
 
     def live_bytes(self) -> int:
+        background.wait()
         return memory.pool.live_bytes
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
+        if background.unfinished:
+            background.wait()
         ctypes.memmove(target, source, nbytes)
 
     def copy_in(self, target: int, source: int, nbytes: int, shared: bool) -> None:
@@ -156,7 +162,7 @@ class HostMemory:
         self.copy(target, source, nbytes)
 
     def synchronize(self) -> None:
-        pass
+        background.wait()
 
     def dlpack_stream(self) -> int | None:
         return None

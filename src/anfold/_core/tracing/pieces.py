@@ -14,6 +14,7 @@ from anfold._core.differentiation.tape import SPARE_BYTES, JittedCall, Tracked, 
 from anfold._core.ir.graph import Graph, Node, inline
 from anfold._core.ops.primitives.control import Host
 from anfold._core.passes.graph.expand import expand
+from anfold._core.runtime import background
 from anfold._core.runtime.arrays import Array, Holder
 from anfold._core.runtime.backend import Program
 from anfold._core.support.errors import error
@@ -57,6 +58,8 @@ class Piece(Numbering):
         """Decide what the program must give, and make sure that nothing else can read the arrays that it overwrites."""
         inputs, donated, self.open = self.inputs, {}, False
         self.close()
+        if background.unfinished:  # which holds its arrays
+            background.wait()
         for storage, place in self.written.items():
             old = inputs[place]
             if (old.meta.dense or old.buffer.lent) and place not in donated:
@@ -90,9 +93,9 @@ class Piece(Numbering):
         finally:
             inputs[place] = holder.value
 
-    def run(self, program: Program, ending: Ending) -> None:
+    def run(self, program: Program, ending: Ending, is_last: bool) -> None:
         """Turn the pending values that are alive into real ones. If the program fails, nothing has changed."""
-        arrays = program(self.inputs)
+        arrays = program.start(self.inputs) if is_last else program(self.inputs)
         if self.written:
             program.confirm()
         results: dict[int, Any] = self.values

@@ -88,7 +88,7 @@ class Recording:
             with self._lock:
                 if self._failure is not None:
                     raise self._failure
-                self._run_piece()
+                self._run_piece(True)
             return result
         except BaseException as failure:
             self._fail(isinstance(failure, Exception))
@@ -439,7 +439,7 @@ class Recording:
             finally:
                 self.piece = self._new_piece()
 
-    def _run_piece(self) -> None:
+    def _run_piece(self, is_last: bool = False) -> None:
         piece = self.piece
         if not (piece.node.count and piece.open):
             piece.close()
@@ -449,7 +449,7 @@ class Recording:
             ending = piece.ending()
             program = self._program_for(piece, ending)
             with InterruptsHeld():
-                piece.run(program, ending)
+                piece.run(program, ending, is_last)
                 self.programs.append(program)
         except BaseException:
             piece.drop()

@@ -67,7 +67,7 @@ class CpuBackend(HostMemory):
             plan: Plan = given.run_passes(given)
             if given is request:
                 plans.append(plan)
-            return write_code(plan, given.donated)
+            return write_code(plan, given.donated, given.repeated)
 
         code, remake = (code_for(request), plans[0].remake) if request.repeated else rebound(request, code_for)
         if remake is None or (plans and settings.verify):

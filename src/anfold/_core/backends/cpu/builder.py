@@ -231,7 +231,7 @@ class Register:
         function.call("llvm.prefetch.p0", VOID, self, *[function.constant(I32, flag) for flag in (0, 4 - level, 1)])
 
     def load_atomic(self) -> Register:
-        return self.function.emit(I64, f"load atomic i64, {self} acquire, align 8")
+        return self.function.emit(I64, f"load atomic i64, {self} seq_cst, align 8")
 
     def update_atomic(self, operation: str, value: Like) -> Register:
         """Apply `operation` to the word at this pointer, and give what it held."""

@@ -10,6 +10,7 @@ from anfold._core.backends.cpu.builder import Module
 from anfold._core.backends.cpu.machine_code import compilation_lock, keep_forever, load_modules, new_module
 from anfold._core.backends.cpu.scheduler import LINE, PoolWord, generate_scheduler
 from anfold._core.backends.cpu.target import host
+from anfold._core.runtime import background
 from anfold._core.runtime.memory import aligned_block
 from anfold._core.support.settings import MAX_THREADS
 
@@ -40,9 +41,10 @@ def _scheduler(_: str) -> Module:
 
 class Pool:
     def __init__(self) -> None:
-        (self._library,) = load_modules(["scheduler"], _scheduler, ["run", "work"])
-        self.run_address, work = self._library.addresses
-        self.run, self._work = map(ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3), (self.run_address, work))
+        (self._library,) = load_modules(["scheduler"], _scheduler, ["run", "work", "hand_over", "finish"])
+        self.run_address = self._library.addresses[0]
+        native = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
+        self.run, self._work, self._hand_over, self._finish = map(native, self._library.addresses)
         self._memory = (ctypes.c_int64 * (PoolWord.COUNTERS + (MAX_THREADS + 1) * LINE))()
         self.address = -(-ctypes.addressof(self._memory) // (8 * LINE)) * 8 * LINE
         self._start_afresh()
@@ -57,6 +59,14 @@ class Pool:
         library.pthread_cond_init(ctypes.c_void_p(self.address + 8 * PoolWord.CONDITION), None)
         self._lock = threading.Lock()
         self.threads = 1  # counting the caller
+
+    def run_in_background(self, table: int, bases: int, kept: object) -> None:
+        """`kept` stays alive until the work is done."""
+
+        def finish(kept: object = kept) -> None:
+            self._finish(self.address, scratch.address, 0)
+
+        background.start(functools.partial(self._hand_over, self.address, table, bases), finish)
 
     def grow(self, threads: int) -> None:
         with self._lock:

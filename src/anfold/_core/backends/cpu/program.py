@@ -7,7 +7,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from anfold._core.backends.cpu.arguments import ARENA, FAILED_CHECK, FAILED_VALUE
 from anfold._core.backends.cpu.host_calls import HostCall, shortcut
@@ -18,12 +18,16 @@ from anfold._core.ir.op import Op
 from anfold._core.loops.launches import PAUSE_COST, Allocation, Band, Launch, Plan
 from anfold._core.passes.fusion.cluster import Refusal
 from anfold._core.passes.lowering.plan_memory import unused_ranges
+from anfold._core.runtime import background
 from anfold._core.runtime.arrays import Array, ArrayMeta, meta_of
+from anfold._core.runtime.background import unfinished
 from anfold._core.runtime.memory import GuardedBuffer, allocate
 from anfold._core.support import interrupts
 from anfold._core.support.errors import error
 from anfold._core.support.observers import observers
 from anfold._core.support.recipes import UnrecordableError, is_recording, one_step
+
+LEAST_TAIL_COST = 200_000  # cycles, which are many times what it costs to hand them over
 
 _meta_of = one_step(meta_of)
 
@@ -41,9 +45,10 @@ class Code(NamedTuple):
     buffer_bytes: tuple[int, ...]
     outputs: tuple[_Output, ...]
     steps: tuple[Table | HostCall | None, ...]
+    tail: Table | None  # the last of the steps, if it cannot fail and is worth leaving to the workers
 
 
-def write_code(plan: Plan, donated: Mapping[int, int]) -> Code:
+def write_code(plan: Plan, donated: Mapping[int, int], with_tail: bool = False) -> Code:
     kernels = [launch.kernel for launch in plan.launches if not isinstance(launch.kernel, Op)]
     if is_recording() and len(kernels) < len(plan.launches):
         raise UnrecordableError("an op for the host binds itself to its operands' sizes")
@@ -53,8 +58,22 @@ def write_code(plan: Plan, donated: Mapping[int, int]) -> Code:
         assert allocation.slot is not None
         meta = None if number in in_place else _meta_of(allocation.dtype, layout)
         outputs.append(_Output(allocation.slot, layout.offset * allocation.dtype.itemsize, meta))
-    steps = tuple(_steps(plan, {plan.inputs[place] for place in donated}))
-    return Code(plan.arena_bytes, tuple([allocation.nbytes for allocation in plan.outputs]), tuple(outputs), steps)
+    start = _start_of_tail(plan.bands) if with_tail else None
+    steps = tuple(_steps(plan.bands, {plan.inputs[place] for place in donated}, start))
+    sizes, tail = tuple([allocation.nbytes for allocation in plan.outputs]), None if start is None else steps[-1]
+    return Code(plan.arena_bytes, sizes, tuple(outputs), steps, cast("Table | None", tail))
+
+
+def _start_of_tail(bands: Sequence[Band]) -> Band | None:
+    """The first of the last bands that neither can fail nor need Python, if they are enough to share."""
+    tail = list(itertools.takewhile(lambda band: not any(map(_needs_caller, band.launches)), reversed(bands)))
+    cost = sum(launch.cost for band in tail if band.threads > 1 for launch in band.launches)
+    return tail[-1] if cost >= LEAST_TAIL_COST else None
+
+
+def _needs_caller(launch: Launch) -> bool:
+    inner = (each for plan in launch.branches for each in plan.launches)
+    return launch.may_fail or isinstance(launch.kernel, Op) or any(map(_needs_caller, inner))
 
 
 class Planned(NamedTuple):
@@ -90,9 +109,14 @@ class CpuProgram:
         steps = [HostCall(b.launches[0]) if _is_on_host(b) else write_table([b], True) for b in plan.bands]
         return write_code(plan, self._donated)._replace(steps=tuple(steps)), plan
 
-    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+    def start(self, inputs: Sequence[Array]) -> list[Array]:
+        return self(inputs, True)
+
+    def __call__(self, inputs: Sequence[Array], leave: bool = False) -> list[Array]:
+        if unfinished:
+            background.wait()
         code = self._timed[0] if observers else self._code
-        arena_bytes, buffer_bytes, outputs, steps = code
+        arena_bytes, buffer_bytes, outputs, steps, tail = code
         buffers = [*map(allocate, buffer_bytes)]
         if steps:
             addresses = [0, 0, 0]
@@ -112,6 +136,11 @@ class CpuProgram:
                     pool = step.pool
                     if pool.threads < step.threads:
                         pool.grow(step.threads)
+                    if step is tail and leave:
+                        pool.run_in_background(
+                            step.address, bases.buffer_info()[0], (step, bases, arena, buffers, inputs)
+                        )
+                        break
                     pool.run(step.address, bases.buffer_info()[0], scratch.address)
                     while bases[FAILED_CHECK]:
                         failed, bases[FAILED_CHECK] = step.checks[bases[FAILED_CHECK] - 1], 0
@@ -135,7 +164,7 @@ class CpuProgram:
         return results
 
     def confirm(self) -> None:
-        """Nothing is queued: a call has raised its failure by the time it returns."""
+        """A call has raised its failure by the time it returns."""
 
     def source_of(self, launch: Launch) -> str:
         return "" if isinstance(launch.kernel, Op) else str(generate(launch.kernel))
@@ -152,19 +181,22 @@ class CpuProgram:
                 observer.ran(plan, start, shares)
 
 
-def _steps(plan: Plan, state: set[Allocation]) -> Iterator[Table | HostCall | None]:
+def _steps(all_bands: Sequence[Band], state: set[Allocation], cut: Band | None) -> Iterator[Table | HostCall | None]:
     """The plan as a sequence of native calls and of ops that need Python.
 
     A None between two of them is a pause in which Ctrl-C is delivered. There are pauses only until the first write to
-    `state`, the donated inputs, so that an interrupted call has changed nothing.
+    `state`, the donated inputs, so that an interrupted call has changed nothing. A new table starts at `cut`.
     """
     cost, untouched = 0, True
-    for on_host, group in itertools.groupby(plan.bands, _is_on_host):
+    for on_host, group in itertools.groupby(all_bands, _is_on_host):
         bands: list[Band] = []
         for band in group:
             if untouched and cost > PAUSE_COST:
                 yield from [write_table(bands), None] if bands else [None]
                 bands, cost = [], 0
+            elif band is cut and bands:
+                yield write_table(bands)
+                bands = []
             cost += sum(launch.cost for launch in band.launches)
             if untouched and state:
                 untouched = state.isdisjoint([o.allocation for x in band.launches for o in x.operands if o.writes])

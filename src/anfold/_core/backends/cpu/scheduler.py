@@ -4,6 +4,9 @@ A table is a header and its bands, a band is a header and its stages, and a stag
 
 The calling thread opens a job and starts on it at once. Each thread claims tasks from its own share through an atomic
 counter, and then from the others' shares, so nobody waits for a thread that has not started.
+
+A caller may also hand a table over, and leave. Worker 1 then runs it as thread 0, and a caller who comes back for the
+result helps as thread 1.
 """
 
 import contextlib
@@ -21,7 +24,7 @@ from anfold._core.backends.cpu.arguments import (
     SLOT,
     Arguments,
 )
-from anfold._core.backends.cpu.builder import I8, I32, I64, POINTER, VOID, Function, Module, Register, Variable
+from anfold._core.backends.cpu.builder import I1, I8, I32, I64, POINTER, VOID, Function, Module, Register, Variable
 from anfold._core.backends.cpu.target import Processor
 
 LINE = 16  # words; what threads write often lies this far apart, since processors fetch cache lines in pairs
@@ -47,7 +50,7 @@ class StageWord(enum.IntEnum):
 
 
 class PoolWord(enum.IntEnum):
-    STATE, BAND, BASES = range(3)
+    STATE, BAND, BASES, HANDOVER, HANDED_TABLE, HANDED_BASES, HELPING = range(7)
     BUSY, SLEEPERS = range(LINE, LINE + 2)
     MUTEX, CONDITION, COUNTERS = range(2 * LINE, 5 * LINE, LINE)  # the first two are POSIX objects, for sleeping
 
@@ -55,6 +58,7 @@ class PoolWord(enum.IntEnum):
 # STATE has the job's number, a bit that says whether workers may still join, and how many are in it.
 JOB, OPEN = 1 << 32, 1 << 31
 MEMBERS = OPEN - 1
+DONE, OFFERED, TAKEN = range(3)  # the values of HANDOVER
 
 
 def generate_scheduler(module: Module, processor: Processor) -> None:
@@ -62,6 +66,9 @@ def generate_scheduler(module: Module, processor: Processor) -> None:
     _claim(module.function("claim", VOID, [POINTER, POINTER, I64]))
     _share(module.function("share", VOID, [POINTER] * 4), processor)
     _run(module.function("run", VOID, [POINTER] * 3))
+    _join(module.function("join", I1, [POINTER, POINTER, I64, POINTER]))
+    _hand_over(module.function("hand_over", VOID, [POINTER] * 3))
+    _finish(module.function("finish", VOID, [POINTER] * 3), processor)
     _work(module.function("work", VOID, [POINTER, POINTER, I64]), processor)
 
 
@@ -128,6 +135,14 @@ def _locked(pool: Register) -> Iterator[Register]:
     pool.function.call("pthread_mutex_unlock", I32, mutex)
 
 
+def _wake(pool: Register) -> None:
+    """A worker that is just falling asleep may miss this, so no work may depend on it."""
+    sleepers = pool.at(I64, PoolWord.SLEEPERS)
+    with pool.function.when(sleepers.load_atomic().ne(0)), _locked(pool):
+        sleepers.update_atomic("xchg", 0)
+        pool.function.call("pthread_cond_broadcast", I32, pool.at(I64, PoolWord.CONDITION))
+
+
 def _share(function: Function, processor: Processor) -> None:
     pool, band, bases, scratch = function.parameters
     state, threads = pool.at(I64, PoolWord.STATE), band[BandWord.THREADS]
@@ -136,10 +151,7 @@ def _share(function: Function, processor: Processor) -> None:
     with function.loop(0, threads) as owner:
         pool[owner * LINE + PoolWord.COUNTERS] = owner * band[BandWord.TASKS] // threads
     state.update_atomic("add", JOB + OPEN)
-    sleepers = pool.at(I64, PoolWord.SLEEPERS)
-    with function.when(sleepers.load_atomic().ne(0)), _locked(pool):
-        sleepers.update_atomic("xchg", 0)
-        function.call("pthread_cond_broadcast", I32, pool.at(I64, PoolWord.CONDITION))
+    _wake(pool)
     function.call("claim", VOID, pool, scratch, 0)
     state.update_atomic("sub", OPEN)
     spins = Variable(function.word(0))
@@ -170,18 +182,61 @@ def _run(function: Function) -> None:
         cursor.set(band.at(I64, band[BandWord.WORDS]))
 
 
+def _join(function: Function) -> None:
+    """Take part in the open job, if it is newer than the one at `last_job`, and say whether there was one."""
+    pool, scratch, thread, last_job = function.parameters
+    state = pool.at(I64, PoolWord.STATE)
+    seen = state.load_atomic()
+    fresh = (seen & OPEN).ne(0) & (seen & -JOB).ne(last_job[0])
+    with function.when(fresh), function.when(state.replace_atomic(seen, seen + 1)):
+        function.call("claim", VOID, pool, scratch, thread)
+        state.update_atomic("sub", 1)
+        last_job[0] = seen & -JOB
+    function.give(fresh)
+
+
+def _hand_over(function: Function) -> None:
+    pool, table, bases = function.parameters
+    pool.at(I64, PoolWord.HANDED_TABLE).store(table)
+    pool.at(I64, PoolWord.HANDED_BASES).store(bases)
+    pool.at(I64, PoolWord.HANDOVER).update_atomic("xchg", OFFERED)
+    _wake(pool)
+
+
+@contextlib.contextmanager
+def _having_run_offer(pool: Register, scratch: Register) -> Iterator[None]:
+    function, handover = pool.function, pool.at(I64, PoolWord.HANDOVER)
+    with function.when(handover.load_atomic().eq(OFFERED)), function.when(handover.replace_atomic(OFFERED, TAKEN)):
+        function.call("run", VOID, *map(pool.pointer, (PoolWord.HANDED_TABLE, PoolWord.HANDED_BASES)), scratch)
+        handover.update_atomic("xchg", DONE)
+        yield
+
+
+def _finish(function: Function, processor: Processor) -> None:
+    pool, scratch, _ = function.parameters
+    with _having_run_offer(pool, scratch):
+        function.give()
+    helping, last_job, spins = pool.at(I64, PoolWord.HELPING), Variable(function.word(0)), Variable(function.word(0))
+    helping.update_atomic("xchg", 1)
+    with function.repeat() as again:
+        again.set(pool.at(I64, PoolWord.HANDOVER).load_atomic().ne(DONE))
+        with function.when(again.get()), function.when(~function.call("join", I1, pool, scratch, 1, last_job.slot)):
+            _pause(function, spins, WORKER_SPINS_PER_YIELD, processor)
+    helping.update_atomic("xchg", 0)
+
+
 def _work(function: Function, processor: Processor) -> None:
     """A worker's life: join each new job, and after spinning in vain, sleep until the next one opens."""
     pool, scratch, thread = function.parameters
-    state, last_job, spins = pool.at(I64, PoolWord.STATE), Variable(function.word(0)), Variable(function.word(0))
+    last_job, spins = Variable(function.word(0)), Variable(function.word(0))
     with function.repeat():
-        seen = state.load_atomic()
-        for fresh in function.either((seen & OPEN).ne(0) & (seen & -JOB).ne(last_job.get())):
-            if fresh:
-                with function.when(state.replace_atomic(seen, seen + 1)):
-                    function.call("claim", VOID, pool, scratch, thread)
-                    state.update_atomic("sub", 1)
-                    last_job.set(seen & -JOB)
+        with function.when(thread.eq(1)), _having_run_offer(pool, scratch):
+            with function.repeat() as again:  # there must never be two threads 1
+                again.set(pool.at(I64, PoolWord.HELPING).load_atomic().ne(0))
+                _pause(function, spins, WORKER_SPINS_PER_YIELD, processor)
+            spins.set(function.word(0))
+        for joined in function.either(function.call("join", I1, pool, scratch, thread, last_job.slot)):
+            if joined:
                 spins.set(function.word(0))
             else:
                 _pause(function, spins, WORKER_SPINS_PER_YIELD, processor)

@@ -98,6 +98,9 @@ class CudaProgram:
         kept = {output: inputs[place] for place, output in self._donated.items()}
         return [kept.get(n) or moved(array, self._request.result_devices[n]) for n, array in enumerate(results)]
 
+    def start(self, inputs: Sequence[Array]) -> list[Array]:
+        return self(inputs)
+
     def confirm(self) -> None:
         """Raise now if the last call failed. For a caller who is about to write its results into existing tensors."""
         if self._may_fail:

@@ -36,6 +36,9 @@ class ReferenceProgram:
             for output, (result, device) in enumerate(zip(results, self._devices))
         ]
 
+    def start(self, inputs: Sequence[Array]) -> list[Array]:
+        return self(inputs)
+
     def confirm(self) -> None:
         pass
 

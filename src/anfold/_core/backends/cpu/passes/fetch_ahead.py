@@ -38,10 +38,10 @@ def _first_touched(band: Band) -> list[list[tuple[Operand, int]]]:
         found.append([])
         for operand in launch.operands:
             allocation = operand.allocation
-            if allocation is not None and not allocation.slab and allocation not in seen:
-                if nbytes := _unit_bytes(band, launch, operand):
-                    seen.add(allocation)
-                    found[-1].append((operand, nbytes))
+            is_new = allocation is not None and not allocation.slab and allocation not in seen
+            if is_new and (nbytes := _unit_bytes(band, launch, operand)):
+                seen.add(allocation)
+                found[-1].append((operand, nbytes))
     return found
 
 
