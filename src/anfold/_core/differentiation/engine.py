@@ -69,6 +69,8 @@ class _Walk:
         """Run the nodes that are newer than `start`."""
         queue, arrived, detect = self._queue, self._arrived, mode.detect_anomaly
         selective = self._targets is not None or self._floor >= 0
+        # A stretch saves no inner value, so a gradient of its results would go through a second copy of it.
+        joins = mode.trace is not None and mode.trace.stretches is not None and not (detect or mode.grad)
         while queue and (node := queue[0][1]).order > start:
             if type(node) is Entry and node.call and mode.trace is None and not detect:
                 node.call.record(functools.partial(self.run_down_to, node.call.start))  # so its backward is compiled
@@ -81,7 +83,7 @@ class _Walk:
                 douts[:] = [total and rounded(total) for total in douts]
             if (node.hooks or node.retained or selective or not node.edges) and not self._keep(node, douts):
                 del arrived[node]
-            elif mode.trace is not None and not detect and can_start(node) and mode.trace.stretches is not None:
+            elif joins and can_start(node):
                 self._run_stretch(cast("Entry", node), max(start, self._floor))
             else:
                 self._run(node, arrived.pop(node), detect)

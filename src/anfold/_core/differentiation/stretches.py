@@ -10,13 +10,13 @@ import heapq
 from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, TypeAlias
 
-from anfold._core.differentiation.mode import Trace, mode
+from anfold._core.differentiation.mode import Trace
 from anfold._core.differentiation.tape import Edge, Entry, TapeNode, Tracked, eager
 from anfold._core.ir.emitter import Emitter, Term
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import Graph, inline
 from anfold._core.ir.types import Types
-from anfold._core.ops.composite import Composite, Total, active_values, added, parts, rounded
+from anfold._core.ops.composite import Composite, Total, added, parts, rounded
 from anfold._core.ops.lowered.transfer import Transfer
 from anfold._core.passes.graph.simplify import SimplifyingEmitter
 
@@ -30,7 +30,7 @@ class Stretch(Composite):
     graph: Graph
     exits: tuple[tuple[int, int], ...]  # where each result goes: a node's number in the walk, and which of its results
     reached: tuple[int, ...]  # the places of the entries that a gradient really passes through
-    interned = False
+    interned = differentiable = False
 
     def infer(self, inputs: Types, sizes: Shape) -> Types:
         return tuple([value.type for value in self.graph.outputs])
@@ -105,25 +105,10 @@ def run_stretch(
 
 
 def _applied(trace: Trace, stretch: Stretch, entries: Sequence[Entry], given: list[Tracked]) -> Sequence[Tracked]:
-    if not mode.grad and len({dout.value.meta.device for dout in given}) == 1:
-        values = [value for entry in entries for value in entry.saved or ()] + [dout.value for dout in given]
+    values = [value for entry in entries for value in entry.saved or ()] + [dout.value for dout in given]
+    if len({dout.value.meta.device for dout in given}) == 1:
         return [Tracked(result) for result in trace.apply(stretch, values, (), None)[0]]
-    operands = [
-        Tracked(value, entry.edge_at(place))
-        for entry in entries
-        for place, value in zip(entry.template.places, entry.saved or ())
-    ] + given
-    active = _active(stretch, tuple([term.edge is not None for term in operands]))
-    return [result if keep else Tracked(result.value) for result, keep in zip(eager.emit(stretch, operands), active)]
-
-
-def _active(stretch: Stretch, wants: tuple[bool, ...]) -> list[bool]:
-    """For each result, whether it depends on an operand that needs a gradient."""
-    known = vars(stretch).setdefault("_active", {})
-    if wants not in known:
-        active = active_values(stretch.graph, wants)
-        known[wants] = [value in active for value in stretch.graph.outputs]
-    return known[wants]  # type: ignore[no-any-return]
+    return eager.emit(stretch, [*map(Tracked, values)])  # which moves what has started on the CPU
 
 
 def _joined(

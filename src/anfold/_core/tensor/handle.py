@@ -79,6 +79,7 @@ class Tensor(Methods):
         owner = next((base for base in cls.__mro__ if "__torch_function__" in vars(base)), Tensor)
         if not issubclass(Tensor, owner) or hasattr(cls, "__torch_dispatch__"):
             raise error(NotImplementedError, cls.__name__, "cannot define __torch_function__ or __torch_dispatch__")
+        _share_attribute_names(cls)
 
     @classmethod
     def _wrap(cls, value: Array, edge: Edge | None = None) -> Self:
@@ -283,6 +284,14 @@ class Tensor(Methods):
         return True
 
 
+def _share_attribute_names(cls: type[Tensor]) -> None:
+    """CPython keeps attributes in compact form only under the names that a class's first instances have used."""
+    first = object.__new__(cls)
+    for name in Tensor.__annotations__:
+        object.__setattr__(first, name, None)
+
+
+_share_attribute_names(Tensor)
 _row_major = functools.lru_cache(maxsize=4096)(Layout.dense)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from anfold._core.ir.layout import Layout
 from anfold._core.runtime.arrays import Array, ArrayMeta
@@ -20,11 +20,9 @@ class UnusualOperandError(Exception):
     """An operand is in shared memory, is pending in another piece, or cannot be compared."""
 
 
-class Call(NamedTuple):
-    end: PathNode
-    constants: Sequence[Array]  # the inputs that it adds
-    results: Sequence[tuple[Slot, ArrayMeta, Layout | None]]
-    is_tuple: bool
+# Its key, the node where it ends, the constants that it adds as inputs, its results, and whether those are a tuple.
+# A node's few calls are compared one by one: equal keys mostly hold the very same objects, so that beats hashing.
+Call: TypeAlias = tuple[Any, PathNode, Sequence[Array], Sequence[tuple[Slot, ArrayMeta, Layout | None]], bool]
 
 
 def exactly(value: Any) -> Hashable:
@@ -39,12 +37,13 @@ def exactly(value: Any) -> Hashable:
     raise UnusualOperandError
 
 
-def remember(piece: Numbering, start: PathNode, key: Hashable, constants: Sequence[Array], returned: Any) -> None:
+def remember(piece: Numbering, start: PathNode, key: object, constants: Sequence[Array], returned: Any) -> None:
     """Note what a call from `start` has come to, if it gave nothing but distinct new tensors."""
     tensors = returned if type(returned) is tuple else (returned,)
     for x in tensors:
         if type(x) is not Tensor or x._piece is not piece or x._view is not None or x._slot[0] < start.count:
             return
     if len({x._slot for x in tensors}) == len(tensors):
-        call = Call(piece.node, constants, [(x._slot, x._meta, x._layout) for x in tensors], tensors is returned)
-        start.calls = {**start.calls, key: call} if len(start.calls) < MOST_CALLS else {key: call}
+        results = tuple([(x._slot, x._meta, x._layout) for x in tensors])
+        call: Call = (key, piece.node, tuple(constants), results, tensors is returned)
+        start.calls = (call, *start.calls[: MOST_CALLS - 1])

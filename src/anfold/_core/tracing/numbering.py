@@ -39,11 +39,12 @@ class Numbering:
         self.views: list[weakref.ref[Tensor]] = []  # those of them that are views, and still only slots
         self._taped, self._call, self._lock = root, call, lock
 
-    def tensor(self, slot: Slot, meta: ArrayMeta) -> Tensor:
+    def tensor(self, slot: Slot, meta: ArrayMeta, layout: Layout | None = None) -> Tensor:
         tensor = object.__new__(Tensor)
         tensor._type = meta.type
         tensor._meta = meta
         tensor._slot = slot
+        tensor._layout = layout
         tensor._piece = self
         self.tensors.append(weakref.ref(tensor))
         return tensor

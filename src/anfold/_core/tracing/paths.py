@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import collections
 import copy
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from anfold._core.differentiation.stretches import Stretch
@@ -27,7 +27,6 @@ REASONS_KEPT = 32
 PATIENCE = 24  # calls in a row that take ops in an order never seen before, after which a function runs op by op
 FIRST_REST = 256  # calls that it then runs so, before it tries again; each later rest is twice as long
 
-_NO_CALLS: Mapping[Hashable, Any] = {}
 
 Slot: TypeAlias = tuple[int, int | None]  # the number of a value, and that of the edge along which its gradient goes
 
@@ -66,13 +65,13 @@ class PathNode:
             forward = [*zip(key[2:], operands), *self.results]
             self.saved = [(forward[place][0][0], forward[place][1]) for place in template.places]
         self.children: dict[Hashable, PathNode] = {}
-        self.calls: Mapping[Hashable, Any] = _NO_CALLS  # of replayable functions, that have started here
+        self.calls: tuple[Any, ...] = ()  # of replayable functions, that have started here
         self.backwards: dict[Hashable, Any] | None = None  # those that have started here, by their arguments
         self.programs: dict[Hashable, Program] | None = None  # by what was still alive, where paths have ended here
 
     def copied_to(self, parent: PathNode) -> PathNode:
         node = copy.copy(self)
-        node.parent, node.children, node.calls, node.backwards, node.programs = parent, {}, _NO_CALLS, None, None
+        node.parent, node.children, node.calls, node.backwards, node.programs = parent, {}, (), None, None
         return node
 
     def path(self) -> list[PathNode]:

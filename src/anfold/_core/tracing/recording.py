@@ -138,26 +138,25 @@ class Recording:
         lock.acquire()
         try:
             piece = self.piece
-            parts = [function, mode.grad, mode.autocast, defaults.dtype, len(args), *kwargs]
+            key = [function, mode.grad, mode.autocast, defaults.dtype, len(args), *kwargs]
             for x in (*args, *kwargs.values()) if kwargs else args:
                 if type(x) in AS_THEY_ARE:
-                    parts.append(x)
+                    key.append(x)
                 elif isinstance(x, Tensor):
-                    parts += x._slot if x._piece is piece else self._slot_of(x, piece, mode.grad), x._layout
+                    key += x._slot if x._piece is piece else self._slot_of(x, piece, mode.grad), x._layout
                 else:
-                    parts.append(exactly(x))
-            if (known := piece.node.calls.get(key := tuple(parts))) is not None:
-                piece.node, constants, outcomes, is_tuple = known
-                if constants:
-                    piece.add_constants(constants)
-                results = []
-                for slot, meta, layout in outcomes:
-                    results.append(tensor := piece.tensor(slot, meta))
-                    if layout is not None:
-                        tensor._layout = layout
-                return tuple(results) if is_tuple else tensor
+                    key.append(exactly(x))
+            for other, end, constants, outcomes, is_tuple in piece.node.calls:
+                if other == key:
+                    piece.node = end
+                    if constants:
+                        piece.add_constants(constants)
+                    results = []
+                    for outcome in outcomes:
+                        results.append(piece.tensor(*outcome))
+                    return tuple(results) if is_tuple else results[0]
         except UnusualOperandError:
-            key = ()
+            key = []
         finally:
             lock.release()
         return self._call_and_remember(piece, key, function, args, kwargs)
@@ -170,19 +169,18 @@ class Recording:
             key: Any = None
             if type(x) is Tensor is type(y) and x._piece is piece is y._piece:
                 key = (function, x._slot, y._slot, x._layout, y._layout, mode.grad, mode.autocast)
-                if (known := piece.node.calls.get(key)) is not None:
-                    piece.node, constants, ((slot, meta, layout),), _ = known
-                    if constants:
-                        piece.add_constants(constants)
-                    tensor = _new(Tensor)
-                    tensor._type = meta.type
-                    tensor._meta = meta
-                    tensor._slot = slot
-                    tensor._piece = piece
-                    if layout is not None:
-                        tensor._layout = layout
-                    piece.tensors.append(_reference(tensor))
-                    return tensor
+                for other, end, constants, outcomes, _ in piece.node.calls:
+                    if other == key:
+                        piece.node = end
+                        if constants:
+                            piece.add_constants(constants)
+                        tensor = _new(Tensor)
+                        ((tensor._slot, meta, tensor._layout),) = outcomes
+                        tensor._type = meta.type
+                        tensor._meta = meta
+                        tensor._piece = piece
+                        piece.tensors.append(_reference(tensor))
+                        return tensor
         finally:
             lock.release()
         if key and x._type.dtype.is_floating_point:  # or the default dtype would count too
@@ -190,7 +188,7 @@ class Recording:
         return function(*args)
 
     def _call_and_remember(
-        self, piece: Piece, key: Hashable, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+        self, piece: Piece, key: object, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         def unreplayable() -> tuple[int, ...]:
             return len(piece.inputs) - self._constants, len(piece.outer_edges), self._effects

@@ -1,5 +1,8 @@
 """The one thread pool. Its workers are daemon threads parked in generated code."""
 
+from __future__ import annotations
+
+import array
 import ctypes
 import functools
 import os
@@ -60,13 +63,13 @@ class Pool:
         self._lock = threading.Lock()
         self.threads = 1  # counting the caller
 
-    def run_in_background(self, table: int, bases: int, kept: object) -> None:
+    def run_in_background(self, table: int, bases: array.array[int], kept: object) -> None:
         """`kept` stays alive until the work is done."""
 
-        def finish(kept: object = kept) -> None:
+        def finish(kept: object = (bases, kept)) -> None:
             self._finish(self.address, scratch.address, 0)
 
-        background.start(functools.partial(self._hand_over, self.address, table, bases), finish)
+        background.start(functools.partial(self._hand_over, self.address, table, bases.buffer_info()[0]), finish)
 
     def grow(self, threads: int) -> None:
         with self._lock:

@@ -137,9 +137,7 @@ class CpuProgram:
                     if pool.threads < step.threads:
                         pool.grow(step.threads)
                     if step is tail and leave:
-                        pool.run_in_background(
-                            step.address, bases.buffer_info()[0], (step, bases, arena, buffers, inputs)
-                        )
+                        pool.run_in_background(step.address, bases, (step, arena, buffers, inputs))
                         break
                     pool.run(step.address, bases.buffer_info()[0], scratch.address)
                     while bases[FAILED_CHECK]:
