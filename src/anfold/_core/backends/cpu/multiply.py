@@ -9,7 +9,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from anfold._core.backends.cpu.arguments import Arguments
-from anfold._core.backends.cpu.builder import I1, I8, I64, POINTER, VOID, Function, Module, Register, Type, Variable
+from anfold._core.backends.cpu.builder import (
+    I1,
+    I8,
+    I64,
+    POINTER,
+    VOID,
+    Function,
+    Like,
+    Module,
+    Register,
+    Type,
+    Variable,
+)
 from anfold._core.backends.cpu.elements import memory_type
 from anfold._core.backends.cpu.fetching import Fetcher
 from anfold._core.backends.cpu.target import CACHE_LINE, TILE_ROWS, TILE_VECTORS, Processor
@@ -44,11 +56,21 @@ class Tile(NamedTuple):
     rows: Register
     columns: Register
     accumulate: Register
-    ahead: Register  # memory that is needed later, of which each step of depth asks for the next `pace` bytes
+    ahead: Register  # memory that is needed later, which is asked for `pace` bytes further at each step of depth
     pace: Register
+    ahead_pitch: Register  # and from this many bytes further for each panel
 
 
-TILE_TYPES = [POINTER, POINTER, POINTER, I64, POINTER, POINTER, *[I64] * 4, POINTER, I64, I64, I64, I1, POINTER, I64]
+TILE_TYPES = [POINTER, POINTER, POINTER, I64, POINTER, POINTER, *[I64] * 4, POINTER, I64, I64, I64, I1]
+TILE_TYPES += POINTER, I64, I64
+
+
+class _Next(NamedTuple):
+    """Where the operands of the following block of depth begin. After the last, the left one's next rows follow."""
+
+    left: Register
+    right: Register
+    is_deeper: Register
 
 
 def generate_multiply(module: Module, kernel: Multiply, processor: Processor) -> None:
@@ -65,9 +87,11 @@ def _tile_function(function: Function, height: int, vectors: int, vector: Type) 
     tile, element, width = Tile(*function.parameters), vector.times(1), vectors * vector.lanes
     rows = [function.word(row) if row < height - 1 else tile.rows.at_most(height) - 1 for row in range(height)]
     lefts = [tile.left.at(element, tile.row_offsets[row]) for row in rows]
-    panel, ahead = Variable(tile.right), Variable(tile.ahead)
+    panel, panel_ahead = Variable(tile.right), Variable(tile.ahead)
     with function.loop(0, tile.columns, width, at_least_once=True) as column:
         sums = [[Variable(function.constant(vector, 0)) for _ in range(vectors)] for _ in rows]
+        ahead = Variable(panel_ahead.get())
+        panel_ahead.set(ahead.get().at(I8, tile.ahead_pitch))
         with function.loop(0, tile.segments, at_least_once=True) as segment:
             across, down = (
                 Variable(tile.left_segments[segment]),
@@ -151,11 +175,12 @@ class _Driver:
                 count = (end - row).at_most(step)
                 arguments.list_offsets(self.row_offsets, count, row, (self.first_row_axis, self.first_depth_axis), LEFT)
                 corner = out.at(element, (batch * rows + row) * out_pitch + arguments.column)
-                with self.depth_blocks(left.at(element, left_offset), right.at(element, right_offset)) as block:
-                    self.multiply_block(block._replace(out=corner, out_pitch=out_pitch, rows=count))
+                operands = left.at(element, left_offset), right.at(element, right_offset)
+                with self.depth_blocks(*operands, count) as (block, following):
+                    self.multiply_block(block._replace(out=corner, out_pitch=out_pitch), following)
 
     @contextlib.contextmanager
-    def depth_blocks(self, left: Register, right: Register) -> Iterator[Tile]:
+    def depth_blocks(self, left: Register, right: Register, rows: Register) -> Iterator[tuple[Tile, _Next]]:
         """Blocks of several whole segments, or of a part of one. The fields about the result are still to be set."""
         arguments, function, element = self.arguments, self.function, self.element
         run, segments = arguments.extent(self.run_axis), arguments.count(self.first_depth_axis, self.run_axis)
@@ -168,13 +193,24 @@ class _Driver:
                 offsets = arguments.offsets(first + segment, self.first_depth_axis, self.run_axis, [LEFT, RIGHT])
                 self.left_segments[segment], self.right_segments[segment] = offsets
             with function.loop(0, run, piece, at_least_once=True) as start:
-                yield Tile(
+                within = start + piece < run
+                is_deeper = within | (first + together < segments)
+                later = arguments.offsets(first + together, self.first_depth_axis, self.run_axis, [LEFT, RIGHT])
+                left_offset, right_offset = (
+                    within.select(table[0] + (start + piece) * step, offset)
+                    for table, step, offset in zip(
+                        (self.left_segments, self.right_segments), (left_step, right_step), later
+                    )
+                )
+                left_offset = self.row_offsets[0] + is_deeper.select(left_offset, rows)
+                tile = Tile(
                     *(left.at(element, start * left_step), self.row_offsets, self.left_segments, left_step),
                     *(right.at(element, start * right_step), self.right_segments, right_step, self.panel_pitch),
-                    *(count, (run - start).at_most(piece), left, run, run, run, (first | start).ne(0), left, run),
+                    *(count, (run - start).at_most(piece), left, run, rows, run, (first | start).ne(0), left, run, run),
                 )
+                yield tile, _Next(left.at(element, left_offset), right.at(element, right_offset), is_deeper)
 
-    def multiply_block(self, block: Tile) -> None:
+    def multiply_block(self, block: Tile, following: _Next) -> None:
         function, element, panel = self.function, self.element, TILE_VECTORS * self.vector.lanes
         block = self.with_packed_left(block)
         columns = self.arguments.column_end - self.arguments.column
@@ -191,17 +227,40 @@ class _Driver:
                     (1, first + count - narrow, narrow),
                 ):
                     with function.when(width.ne(0)):
-                        ahead, pace = self.fetcher.take(self.panels(width) * block.segments * block.run)
                         tile = block._replace(
-                            ahead=ahead,
-                            pace=pace,
                             row_offsets=block.row_offsets.at(I64, row),
                             right=block.right.at(element, start // panel * block.panel_pitch),
                             out=block.out.at(element, row * block.out_pitch + start),
                             rows=block.rows - row,
                             columns=width,
                         )
-                        self.call_tile(tile, vectors)
+                        self.call_tile(self.with_fetch(tile, following, row, start, block.rows), vectors)
+
+    def with_fetch(self, tile: Tile, following: _Next, row: Register, column: Register, rows: Register) -> Tile:
+        """The first rows of tiles fetch the next block's operands, and the others work through the launch's fetches."""
+        function, size, width = self.function, self.element.bits // 8, TILE_VECTORS * self.vector.lanes
+        fields = [Variable(each) for each in tile[-3:]]
+
+        def choose(*values: Like) -> None:
+            for field, value in zip(fields, values):
+                field.set(function.word(value))
+
+        passes = -(-width * size // CACHE_LINE)  # that the right operand takes, at a line for each step
+        number, panels = row // TILE_ROWS, self.panels(tile.columns)
+        line = (number - following.is_deeper.select(passes, 0)) * panels * CACHE_LINE
+        for right in function.either(line < 0):
+            if right:
+                ahead = following.right.at(self.element, column // width * tile.panel_pitch).at(I8, number * CACHE_LINE)
+                choose(ahead, tile.right_step * size, tile.panel_pitch * size)
+                continue
+            for left in function.either(self.packs & column.eq(0) & (line < rows * size + CACHE_LINE)):
+                if left:
+                    choose(following.left.at(I8, line), self.arguments.stride(self.run_axis, LEFT) * size, CACHE_LINE)
+                else:
+                    steps = tile.segments * tile.run
+                    ahead, pace = self.fetcher.take(panels * steps)
+                    choose(ahead, pace, pace * steps)
+        return Tile(*tile[:-3], *[field.get() for field in fields])
 
     def prefetch_rows(self, block: Tile, first: Register) -> None:
         """Ask for the beginnings of a tile's rows if they lie far apart, since the processor foresees only the rest."""
@@ -224,6 +283,10 @@ class _Driver:
         packed = self.arguments.scratch
         rows, segments = function.reserve(I64, BLOCK_ROWS), function.reserve(I64, BLOCK_DEPTH)
         with function.when(self.packs):
+            last = (block.rows - 1) // TILE_ROWS * TILE_ROWS
+            whole, partial = (
+                function.first_lanes(n, PACKED_ROWS) for n in (function.word(TILE_ROWS), block.rows - last)
+            )
             with function.loop(0, block.rows, at_least_once=True) as row:
                 rows[row] = row // TILE_ROWS * pitch + row % TILE_ROWS
             with function.loop(0, block.segments, at_least_once=True) as segment:
@@ -234,12 +297,12 @@ class _Driver:
                         source.at(element, step * block.left_step),
                         Variable(packed.at(element, segments[segment] + step * PACKED_ROWS)),
                     )
-                    with function.loop(0, block.rows, TILE_ROWS, at_least_once=True) as row:
-                        mask = function.first_lanes((block.rows - row).at_most(TILE_ROWS), PACKED_ROWS)
+                    with function.loop(0, last, TILE_ROWS) as row:
                         place = line.at(element, block.row_offsets[row])
                         place.at(element, block.left_step * PREFETCH_STEPS).prefetch()
-                        target.get().store(place.load(part, mask))
+                        target.get().store(place.load(part, whole))
                         target.set(target.get().at(element, pitch))
+                    target.get().store(line.at(element, block.row_offsets[last]).load(part, partial))
         return block._replace(
             left=self.packs.select(packed, block.left),
             row_offsets=self.packs.select(rows, block.row_offsets),
