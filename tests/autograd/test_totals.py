@@ -64,3 +64,17 @@ def test_the_products_of_a_loop_still_become_one():
     gradient = anfold.jit(anfold.grad(lambda w: sum(row @ w for row in x).sum()))
     assert gradient(w).unique().tolist() == [6]
     assert sum("matmul" in kernel.name for kernel in anfold.explain(gradient).kernels) == 1
+
+
+def test_a_third_order_gradient_goes_through_each_product_once():
+    w = anfold.ones(16, 16, requires_grad=True)
+
+    @anfold.jit
+    def step(x):
+        (slope,) = anfold.autograd.grad((x @ w).tanh().sum(), x, create_graph=True)
+        (curvature,) = anfold.autograd.grad(slope.square().sum(), x, create_graph=True)
+        return anfold.autograd.grad((slope * curvature).sum(), w)
+
+    step(anfold.zeros(512, 16, requires_grad=True))
+    # Four products, the weight's gradient in each, and the other operand's in all but the first.
+    assert sum(kernel.ops.count("matmul") for kernel in anfold.explain(step).kernels) == 4 + 4 + 3

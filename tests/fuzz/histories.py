@@ -30,6 +30,10 @@ VALUES = [
     "{x} + fw.rand(4, 3, generator=generator, dtype=fw.float64)", "fw.full((4, 3), k, dtype=fw.float64)",
     "{x} + {y}[{y} > 0.123].sum() / 9", "{x} * {y}.tanh().mean().item()", "fw.tensor(array)", "slope({x} * weight[0])",
     "fw.cond({x}.sum() > 0.123, fw.sin, fw.cos, [{y}])", "kept[-1].detach() if kept else {x}",
+    "F.linear({x}, weight, {y}[0]).tanh()", "F.layer_norm({x}, [3], eps=1 + k * k)",
+    "F.pad({x}[:3], (0, 0, 1, 0), value=k)", "F.pad({x}[:3], (0, 0, j % 2, 1 - j % 2))",
+    "F.batch_norm({x}, None, None, {y}[0].tanh(), training=True, eps=1)", "{x}.tanh() * {y}.tanh()",
+    "F.scaled_dot_product_attention({x}.tanh(), {y}.tanh(), {x}, is_causal=flags[0])",
 ]  # fmt: skip
 WRITES = [
     "{t}.copy_({x})", "{t}.mul_(k)", "{t}.sub_({x}.tanh())", "{t}.lerp_({x}, k)", "{t}[j] = {x}[0]", "{t}[:, j] = k",
@@ -135,7 +139,8 @@ class World:
         self.optimizer = anfold.optim.SGD([self.table, self.weight], 0.1, momentum=0.5)
         self.pinned, self.generator = anfold.from_numpy(self.array), anfold.Generator()
         self.kept, self.log, self.jitted = [], [], jitted
-        scope = vars(self) | {"fw": anfold, "backward": _backward, "hook": _hook, "slope": _slope}
+        scope = vars(self) | {"fw": anfold, "F": anfold.nn.functional}
+        scope |= {"backward": _backward, "hook": _hook, "slope": _slope}
         exec(source, scope)
         self.function = scope["function"]
 

@@ -1,5 +1,6 @@
 """Threads, forks, interrupts and the end of the process."""
 
+import functools
 import signal
 import sys
 import textwrap
@@ -186,6 +187,7 @@ def test_ctrl_c_stops_a_long_step_until_it_writes(early, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(pool, "run", run_then_interrupt)
+        patch.setattr(pool, "_hand_over", functools.partial(run_then_interrupt, run=pool._hand_over))
         step()
     assert len(native_calls) == 1
     assert (first.mean().item(), last.item()) == ((1, 200) if early == 4 else (2, 600))

@@ -46,6 +46,11 @@ def _embedding(weight: Tensor, indices: Tensor, padding_idx: int = -1) -> Tensor
     return F.embedding(indices, weight, None if padding_idx < 0 else padding_idx)
 
 
+def _with_indices(pool: Callable[..., Any], count: int) -> Callable[..., Any]:
+    """`count` arguments come before `return_indices`."""
+    return lambda *args, **kwargs: pool(*args[:count], **kwargs | {"return_indices": True})
+
+
 RAW: dict[Any, Callable[..., Any]] = {
     torch.lstm_cell: _cell(anfold.lstm),
     torch.gru_cell: _cell(anfold.gru),
@@ -59,6 +64,12 @@ RAW: dict[Any, Callable[..., Any]] = {
     torch.layer_norm: lambda *args: F.layer_norm(*args[:5]),
     torch.group_norm: lambda *args: F.group_norm(*args[:5]),
     torch.rms_norm: F.rms_norm,
+    **{
+        getattr(torch.nn.functional, f"{name}{rank}d_with_indices"): _with_indices(getattr(F, f"{name}{rank}d"), count)
+        for name, count in (("max_pool", 6), ("adaptive_max_pool", 2))
+        for rank in (1, 2, 3)
+    },
+    torch.real: lambda input: input,
     torch.vdot: anfold.dot,
     **dict.fromkeys((torch.is_same_size, torch.Tensor.is_same_size), lambda input, other: input.shape == other.shape),
     torch.Tensor.resolve_conj: lambda input: input,

@@ -72,7 +72,7 @@ def with_history(
             edge
             for node in span
             for edge in node.edges
-            if edge in sources or (edge and edge[0].order < lowest and not isinstance(edge[0], Leaf))
+            if edge and (edge in sources or (edge[0].order < lowest and not isinstance(edge[0], Leaf)))
         )
         for span, lowest in zip(spans, floors)
     ]

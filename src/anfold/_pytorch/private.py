@@ -45,7 +45,7 @@ def version(tensor: torch.Tensor) -> int:
 
 def with_present_history(tensor: torch.Tensor) -> torch.Tensor:
     """An alias whose gradient goes where that of `tensor` does now, and which does not hold on to `tensor`."""
-    return tensor if tensor.is_leaf else torch.ops.aten._unsafe_view(tensor, tensor.shape)  # type: ignore[no-any-return]
+    return tensor if tensor.is_leaf else torch.ops.aten._unsafe_view(tensor, tensor.shape)
 
 
 def other_holders(storage: torch.UntypedStorage) -> int:
@@ -74,7 +74,7 @@ def has_gradient_hooks(leaf: torch.Tensor) -> bool:
         or getattr(leaf, "grad_dtype", None) not in (None, leaf.dtype)
     ):
         return True
-    if leaf._use_count() == 1:
+    if leaf._use_count() == 1:  # type: ignore[attr-defined]
         return False
     node = torch.autograd.graph.get_gradient_edge(leaf).node
     return _has_others(node.register_hook(_no_hook)) | _has_others(node.register_prehook(_no_hook))

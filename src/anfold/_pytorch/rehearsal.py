@@ -46,7 +46,7 @@ class RefusedError(Exception):
 known: dict[Hashable, Sequence[Expected | None]] = {}
 
 
-def kinds_of(operands: Iterable[Any]) -> tuple[Hashable, ...]:
+def kinds_of(operands: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(
         [
             _tensor_kind(each._type, each._layout, has_edge(each))
@@ -69,7 +69,7 @@ _OPTIONS = frozenset({bool, str, DType, MemoryFormat})
 @functools.lru_cache(maxsize=8192)
 def _tensor_kind(type: TensorType, layout: Layout | None, followed: bool) -> str:
     """A string, which remembers its hash."""
-    extents = [min(extent, 2) for extent in type.shape]  # type: ignore[type-var]
+    extents = [min(extent, 2) for extent in type.shape]
     strides = layout and (layout.order(), layout.is_dense(), [min(stride, 2) for stride in layout.strides])
     return f"{type.dtype.name} {extents} {strides} {followed}"
 
@@ -87,7 +87,9 @@ def rehearse(
                     result = func(*_made_up(args, fill), **{key: _made_up(each, fill) for key, each in options.items()})
                 except Exception:
                     continue
-                return learn(kind, result)
+                is_empty = isinstance(result, torch.Tensor) and not result.numel()  # as from `nonzero`
+                if not is_empty or fill is _make_regular:
+                    return learn(kind, result)
             raise RefusedError(kind)
     finally:
         with private.without_hooks():

@@ -60,9 +60,9 @@ def hand_back(twins: Twins, recording: Recording, floor: int, backward: Backward
     for twin, base in views:
         seen = _seen_as(twin, roots)
         settle(twin, real[id(base)].as_strided(seen.shape, seen.stride(), seen.storage_offset()))
-    for tensor, twin in owners:
-        if twin._grad is not None or id(tensor) in twins.with_grad:
-            tensor.grad = None if twin._grad is None else real[id(twin._grad)]
+    for owner, twin in owners:
+        if twin._grad is not None or id(owner) in twins.with_grad:
+            owner.grad = None if twin._grad is None else real[id(twin._grad)]
 
 
 def _with_bases(handles: dict[int, Tensor], real: dict[int, torch.Tensor]) -> list[Tensor]:
@@ -84,7 +84,7 @@ def _with_bases(handles: dict[int, Tensor], real: dict[int, torch.Tensor]) -> li
 
 def _run_into_new_memory(handles: Sequence[Tensor], recording: Recording) -> dict[Storage, torch.Tensor]:
     """Run what is pending, with a new PyTorch tensor as the place of each storage's value. Gives those tensors."""
-    roots, values = {}, {}
+    roots, values = dict[Storage, torch.Tensor](), {}
     has_tape = any(twin._grad_edge() for twin in handles)
     try:
         for twin in handles:

@@ -241,7 +241,7 @@ def _backward(again: Callable[[], Recording], span: Span, gradients: Sequence[to
             found = backpropagate(roots, None, True, torch.is_grad_enabled(), span.floor)
             return [twins.theirs(tensor_of(found[edge])) if edge in found else None for edge in span.inputs]
 
-        return session.recording.call(session.run, walk)
+        return list(session.recording.call(session.run, walk))
 
 
 def _unseen(reason: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

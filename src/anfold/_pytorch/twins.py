@@ -42,7 +42,7 @@ class Deferred(torch.Tensor):
         return func(*args, **kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached from C++, past the point at which PyTorch would have recorded a gradient."""
         followed = torch.is_grad_enabled() and func is not torch.ops.aten.detach.default
         if followed and any(each._twin.requires_grad for each in _deferred_in((args, kwargs))):

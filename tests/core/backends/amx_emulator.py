@@ -13,7 +13,8 @@ from anfold._core.backends.cpu import amx, machine_code
 from anfold._core.backends.cpu.builder import POINTER, VOID, Function, Register
 from anfold._core.backends.cpu.passes import loops
 from anfold._core.compiler import eager
-from anfold._core.differentiation import backward_cache
+from anfold._core.differentiation import backward_cache, tape
+from anfold._core.passes import rebinding
 from anfold._core.support.lru import LruCache
 
 faults = []  # what would have ended the process
@@ -123,6 +124,8 @@ def emulated():
         mock.patch.object(machine_code, "_kernels", _kernels),
         mock.patch.object(eager, "_program", functools.cache(eager._program.__wrapped__)),
         mock.patch.object(backward_cache, "_level2", LruCache(1024)),
+        mock.patch.object(tape, "recent_templates", {}),
+        mock.patch.multiple(rebinding, _kinds=LruCache(1024), _recorded=LruCache(1024)),
         mock.patch.object(loops, "_steps", LruCache(16)),
     ):
         yield

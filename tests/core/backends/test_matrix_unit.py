@@ -1,4 +1,4 @@
-"""Products on AMX: in emulation everywhere, and on the unit itself where there is one."""
+"""Products of bfloat16: on an emulated AMX everywhere, and on the unit or the vector instructions where they exist."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ from ml_dtypes import bfloat16
 import anfold
 from anfold._core.backends.cpu import amx, machine_code
 from anfold._core.backends.cpu.passes import use_matrix_unit
-from anfold._core.backends.cpu.target import Processor
+from anfold._core.backends.cpu.target import Processor, host
 from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.ir import dtypes
@@ -30,7 +30,7 @@ SAPPHIRE_RAPIDS = Processor(
 )
 
 
-@pytest.fixture(params=["emulated", *["real"] * amx.is_available()])
+@pytest.fixture(params=["emulated", *["real"] * (amx.is_available() or host.has_fast_bfloat16)])
 def unit(request, monkeypatch):
     monkeypatch.setattr(settings, "gpu", settings.gpu)
     monkeypatch.setattr(settings, "product_precision", "highest")
@@ -39,6 +39,12 @@ def unit(request, monkeypatch):
     else:
         with emulated():
             yield
+
+
+@pytest.fixture
+def tiles(unit):
+    if not amx.is_available():
+        pytest.skip("only the matrix unit is fast enough for three products")
 
 
 def numbers(shape, order="C"):
@@ -108,7 +114,7 @@ def test_bits_do_not_depend_on_the_threads(unit):
     assert plan.bands[-1].tasks > 1 and np.array_equal(alone, shared)
 
 
-def test_each_precision_keeps_its_bits(unit, monkeypatch):
+def test_each_precision_keeps_its_bits(tiles, monkeypatch):
     monkeypatch.setitem(use_matrix_unit.LEAST_SIDE, 3, 8)
     a, b = (anfold.randn(shape, generator=anfold.Generator().manual_seed(1)) for shape in ((40, 50), (50, 30)))
     exact, bits = a.double() @ b.double(), {}
@@ -122,7 +128,7 @@ def test_each_precision_keeps_its_bits(unit, monkeypatch):
         assert 8 < medium < 10 and 16 < high < 20 < highest
 
 
-def test_three_products_keep_infinities(unit, monkeypatch):
+def test_three_products_keep_infinities(tiles, monkeypatch):
     monkeypatch.setitem(use_matrix_unit.LEAST_SIDE, 3, 8)
     anfold.set_float32_matmul_precision("high")
     left, right = np.zeros((8, 8), np.float32), np.full((8, 8), 0.5, np.float32)
@@ -207,3 +213,12 @@ def test_the_real_instructions_compile(kind):
         assert ("ps2bf16" in text) == (dtype is dtypes.float32)
         counts = [text.count(name) for name in ("ldtilecfg", "tdpbf16ps", "tilestored", "tilerelease")]
         assert counts == ([1, 4, 4, 1] if kind is TileMultiply else [0] * 4)
+
+
+def test_the_vector_instructions_compile(monkeypatch):
+    monkeypatch.setattr(amx, "is_available", lambda: False)
+    zen = Processor(SAPPHIRE_RAPIDS.triple, "znver4", "+avx,+avx2,+avx512f,+avx512bw,+avx512bf16")
+    module = llvm.parse_assembly(str(machine_code.generate(TileMultiply(dtypes.bfloat16, True), zen)))
+    with machine_code._target_machine(zen) as machine:
+        text = machine.emit_assembly(module)
+    assert text.count("vdpbf16ps") == 16 and "tile" not in text

@@ -75,8 +75,8 @@ def test_a_shared_scatter_checks_its_indices():
         run(5, function, normal(*base), index, normal(*updates))
 
 
-def test_threads_that_the_columns_can_keep_busy_filter_nothing():
+def test_threads_that_wide_rows_can_keep_busy_filter_nothing():
     function, base, updates = SCATTERS["gathered rows"]
-    operands = normal(*base), anfold.tensor(INDEX), normal(*updates)
+    operands = normal(base[0], 256), anfold.tensor(INDEX), normal(updates[0], 256)
     alone, pair = (run(threads, function, *operands)[1] for threads in (1, 2))
     assert pair.tasks == 2 and pair.source == alone.source

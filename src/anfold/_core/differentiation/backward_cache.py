@@ -82,7 +82,7 @@ class BackwardGraph:
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         key = (settings.product_precision, *map(meta_of_array, arrays))
         if (program := self.programs.get(key)) is None:
-            program = compile_graph(self.graph, key[1:])
+            program = compile_graph(self.graph, [array.meta for array in arrays])
             self.programs = {**dict([*self.programs.items()][1 - PROGRAMS_PER_GRAPH :]), key: program}
         return program(arrays)
 

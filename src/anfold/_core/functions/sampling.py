@@ -13,12 +13,14 @@ from anfold._core.functions.creation import Options, created, like
 from anfold._core.functions.generators import Generator, draw
 from anfold._core.ir.dtypes import DType, Kind, extremes, float16, float32, float64, int64, widened
 from anfold._core.ir.layout import Ints
+from anfold._core.ops.composites.races import CheckedWeights, Speeds
 from anfold._core.ops.primitives.indexing import Bisect
+from anfold._core.ops.primitives.logic import Require
 from anfold._core.ops.primitives.random import PRECISION, Draw, Normal, RandomBits, Uniform
 from anfold._core.ops.primitives.reductions import Argsort
 from anfold._core.runtime.device import Device
 from anfold._core.tensor.arguments import Dims, check_floating, check_rank, integer, joint_shape, refuse, shape_of
-from anfold._core.tensor.building import require, stretched
+from anfold._core.tensor.building import BadElementError, require, stretched
 from anfold._core.tensor.devices import MemoryFormat, arranged, resolve_device
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor, apply
@@ -31,6 +33,9 @@ __all__ = [
 
 LOW_63_BITS = 2**63 - 1
 LARGEST_HALF = 65504
+CHECKED_WEIGHTS = CheckedWeights(
+    Require(BadElementError, "multinomial", "weights must be finite and not negative, with a positive sum in each row")
+)
 
 Source: TypeAlias = Callable[[Draw, Ints], Tensor]
 
@@ -249,17 +254,13 @@ def multinomial(
     count, categories = integer(num_samples, "num_samples"), input._shape[-1]
     if count <= 0 or not categories or (count > categories and not replacement):
         raise refuse(f"cannot draw {count} samples from {categories} categories with replacement={replacement}")
-    weights = convert(Tensor._alias(input), float64)
-    valid = (weights >= 0) & (weights < math.inf) & (weights.sum(-1, keepdim=True) > 0)
-    message = "weights must be finite and not negative, with a positive sum in each row"
-    weights = require(weights, valid, "multinomial", message)
+    weights = apply(CHECKED_WEIGHTS, input)
     source = _source(generator, input._device)
     if replacement and count > 1:
         edges = weights.cumsum(-1)
         points = (1 - source(Uniform(float64), (*input._shape[:-1], count))) * edges[..., -1:]
         return apply(Bisect(False), edges, points)
-    # Each category waits an exponential time at the rate of its weight, and the first to arrive are drawn.
-    speeds = weights / _exponential(input._shape, source)
+    speeds = apply(Speeds(), weights, source(Uniform(float64), input._shape))
     if count == 1:
         return speeds.argmax(-1, keepdim=True)
     return apply(Argsort(True), speeds, sizes=(0, count))

@@ -101,8 +101,8 @@ def vector_norm(
         raise refuse(f"the norm of order {ord} is not defined for an axis of size 0, in {list(x._shape)}")
     if ord == 2:
         return apply(EuclideanNorm(axes, bool(keepdim)), x)
-    if ord in (0, 1):
-        return sum(x.abs() if ord else x != 0, axes, keepdim, dtype=x._dtype)
+    if ord in (0, 1):  # a count has a gradient of zero, and not none
+        return sum(x.abs() if ord else x.sign().abs().masked_fill(x.isnan(), 1), axes, keepdim, dtype=x._dtype)
     if math.isinf(ord):
         return (amax if ord > 0 else amin)(x.abs(), axes, keepdim)
     return apply(PowerNorm(axes, bool(keepdim)), x, constant(ord, widened(x._dtype)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Protocol, TypeAlias, cast
+from typing import Any, Protocol, TypeAlias, cast
 
 from anfold._core.differentiation.engine import backpropagate
 from anfold._core.differentiation.mode import Found, grad_mode, mode
@@ -113,7 +113,8 @@ def _gradients(
 ) -> Found:
     """Those of `inputs`, and then those that are retained. Without `inputs`, that includes every leaf's."""
     tensors, retain = _tensors(op, "tensors", outputs), create_graph if retain_graph is None else retain_graph
-    seeds = [None] * len(tensors) if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    listed: Iterable[Any] = given if isinstance(given, list | tuple) else [given]
+    seeds: list[Tensor | None] = [None] * len(tensors) if given is None else list(listed)
     if len(seeds) != len(tensors):
         raise error(RuntimeError, op, f"got {len(tensors)} tensors and {len(seeds)} gradients")
     for seed in seeds:

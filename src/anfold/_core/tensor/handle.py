@@ -308,7 +308,7 @@ def apply(op: Op, *operands: Tensor, sizes: Shape = ()) -> Tensor:
         value = x._storage.value
         values.append(value if x._view is None and type(value) is Array else x._read())
     results, entry = apply_now(op, values, sizes, edges if any(edges) and mode.grad and op.differentiable else None)
-    return Tensor._wrap(results[0], entry and edge_of(entry, 0))
+    return Tensor._wrap(results[0], None if entry is None else edge_of(entry, 0))
 
 
 def apply_all(op: Op, *operands: Tensor, sizes: Shape = ()) -> list[Tensor]:

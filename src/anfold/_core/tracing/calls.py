@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from anfold._core.ir.layout import Layout
@@ -25,7 +25,7 @@ class UnusualOperandError(Exception):
 Call: TypeAlias = tuple[Any, PathNode, Sequence[Array], Sequence[tuple[Slot, ArrayMeta, Layout | None]], bool]
 
 
-def exactly(value: Any) -> Hashable:
+def exactly(value: Any) -> object:
     """A key for an argument that is no tensor. 1, 1.0 and True all differ, and so do 0.0 and -0.0."""
     kind = type(value)
     if isinstance(value, _SEQUENCES):
@@ -33,7 +33,7 @@ def exactly(value: Any) -> Hashable:
     if kind is float or kind is bool:
         return kind, value or repr(value)
     if kind in AS_THEY_ARE:
-        return value  # type: ignore[no-any-return]
+        return value
     raise UnusualOperandError
 
 

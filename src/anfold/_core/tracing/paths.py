@@ -53,7 +53,7 @@ class PathNode:
     ) -> None:
         self.parent, self.key, self.template, self.source = parent, key, template, source
         first: int = parent.count if parent else 0
-        self.count = first + len(metas)  # of the results so far
+        self.count: int = first + len(metas)  # of the results so far
         self.results: list[tuple[Slot, ArrayMeta]] = [
             ((number, number if template and meta.type.dtype.is_floating_point else None), meta)
             for number, meta in enumerate(metas, first)

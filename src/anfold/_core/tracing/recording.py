@@ -138,7 +138,7 @@ class Recording:
         lock.acquire()
         try:
             piece = self.piece
-            key = [function, mode.grad, mode.autocast, defaults.dtype, len(args), *kwargs]
+            key: list[object] = [function, mode.grad, mode.autocast, defaults.dtype, len(args), *kwargs]
             for x in (*args, *kwargs.values()) if kwargs else args:
                 if type(x) in AS_THEY_ARE:
                     key.append(x)
@@ -248,7 +248,7 @@ class Recording:
         finally:
             lock.release()
 
-    def _slot_of(self, x: Tensor, piece: Piece, followed: bool) -> Slot:
+    def _slot_of(self, x: Tensor, piece: Any, followed: bool) -> Slot:
         value, numbers = x._storage.value, piece.numbers
         if type(value) is Pending and value.buffer is not piece:
             raise UnusualOperandError
@@ -265,7 +265,8 @@ class Recording:
     ) -> tuple[Sequence[Array], Entry | None]:
         self._lock.acquire()
         try:
-            piece, key = self.piece, [op, sizes]
+            piece: Any = self.piece
+            key: list[Any] = [op, sizes]
             numbers = piece.numbers
             for value, edge in zip(values, edges or _NO_EDGES):
                 number = value.offset if value.buffer is piece else numbers.get(value) or self._admit(value)
@@ -322,7 +323,7 @@ class Recording:
 
     def _outcome(self, found: Found) -> Backward | None:
         """None if a rule may have read a value, or if a gradient is not a result of this piece."""
-        piece = self.piece
+        piece: Any = self.piece
         if any(entry.template.cached is None for entry in piece.entries.values()):
             return None
         if any(x is not None and x._storage.value.buffer is not piece for _, x in found):

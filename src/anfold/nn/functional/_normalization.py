@@ -103,7 +103,7 @@ def batch_norm(
     """
     result, *moments = _batch_normalized(input, running_mean, running_var, weight, bias, training, eps)
     if moments:
-        count = input._type.size // input._type.shape[1]
+        count = math.prod(input._shape) // input._shape[1]
         move_statistics("batch_norm", running_mean, running_var, moments[0], moments[1], count, momentum)
     return result
 

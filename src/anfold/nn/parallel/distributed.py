@@ -139,7 +139,7 @@ class DistributedDataParallel(Module):
     def _usage_of_all(self, own: Usage) -> Usage:
         """The parameters that any rank used."""
         gather = AllGather(self.process_group._communicator, f"{NAME}(used parameters)")
-        return tuple(values_of(apply(gather, api.tensor(own)), "find_unused_parameters").any(0).tolist())
+        return tuple(map(any, zip(*values_of(apply(gather, api.tensor(own)), "find_unused_parameters").tolist())))
 
     def _share_buffers(self) -> None:
         """Those of batch norms that are synchronised over the same ranks are equal already."""

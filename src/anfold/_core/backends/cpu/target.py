@@ -24,6 +24,11 @@ class Processor(NamedTuple):
         return self.triple.startswith("x86")
 
     @property
+    def has_fast_bfloat16(self) -> bool:
+        """AMD's AVX512-BF16 multiplies at twice the rate of float32. Intel's is no faster than float32."""
+        return self.has("avx512bf16") and self.cpu.startswith("znver")
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
 

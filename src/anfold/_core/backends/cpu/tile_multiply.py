@@ -2,13 +2,17 @@
 
 Four registers hold 32 by 32 sums, two a square of the left operand and two a square of the right (`tile_pack.py`).
 Each sum takes its steps of depth in order, so its bits depend neither on the blocks nor on the threads.
+
+A processor that has only vector instructions for pairs of bfloat16 reads the same squares, a few rows at a time.
 """
 
+import contextlib
 import itertools
 
-from anfold._core.backends.cpu.amx import REGISTER_BYTES, ROWS, Tiles
+from anfold._core.backends.cpu import amx
+from anfold._core.backends.cpu.amx import REGISTER_BYTES, ROW_BYTES, ROWS, Tiles
 from anfold._core.backends.cpu.arguments import Arguments
-from anfold._core.backends.cpu.builder import F32, I8, Module, Register
+from anfold._core.backends.cpu.builder import F32, I8, I32, Module, Register, Type, Variable
 from anfold._core.backends.cpu.target import Processor
 from anfold._core.backends.cpu.tile_pack import BLOCK_DEPTH, SQUARE_BYTES, Offsets, Packer, square_at
 from anfold._core.loops.kernels import SQUARE, TileMultiply
@@ -17,7 +21,8 @@ LEFT, RIGHT, OUT = range(3)
 SUMS = dict(zip(itertools.product(range(2), repeat=2), range(4)))  # the register for each half of the rows and columns
 LEFTS, RIGHTS = (4, 5), (6, 7)
 RIGHT_BLOCK_BYTES = 768 << 10  # of the right operand, to stay in the second cache while the rows pass
-SUMS_ROW = F32.times(SQUARE)
+SUMS_ROW, HALF_ROW = F32.times(SQUARE), F32.times(ROWS)
+VECTOR_ROWS = 8  # their sixteen vectors of sums hide the instruction's latency
 
 
 def generate_tile_multiply(module: Module, kernel: TileMultiply, processor: Processor) -> None:
@@ -28,6 +33,7 @@ class _Generator:
     def __init__(self, arguments: Arguments, kernel: TileMultiply, processor: Processor) -> None:
         self.arguments, self.function = arguments, arguments.function
         self.tiles, self.packer = Tiles(self.function), Packer(arguments, kernel, processor)
+        self.has_tiles = processor.has("amx-bf16") or amx.is_available()
         first_row_axis = arguments.detail(0)
         first_depth_axis = first_row_axis + arguments.detail(1)
         self.row_axes = first_row_axis, first_depth_axis
@@ -39,7 +45,7 @@ class _Generator:
     def generate(self) -> None:
         arguments, function, rows = self.arguments, self.function, self.arguments.count(*self.row_axes)
         batches = function.loop(arguments.row // rows, (arguments.row_end - 1) // rows + 1, at_least_once=True)
-        with self.tiles.configured(), batches as batch:
+        with self.tiles.configured() if self.has_tiles else contextlib.nullcontext(), batches as batch:
             offsets = arguments.offsets(batch, function.word(0), self.row_axes[0], [LEFT, RIGHT])
             self.multiply(
                 arguments.address(LEFT).at(self.packer.element, offsets[LEFT]),
@@ -65,7 +71,7 @@ class _Generator:
                 arguments.list_offsets(*lines, row, self.row_axes, LEFT)
                 packer.pack(left, lines, steps, self.packed_left)
                 with function.loop(first_column, end_column, SQUARE, at_least_once=True) as column:
-                    self.add_square(
+                    (self.add_square if self.has_tiles else self.add_square_by_vectors)(
                         out.at(F32, row * self.out_pitch + column),
                         (lines.length, (end_column - column).at_most(SQUARE)),
                         square_at(right, self.depth, column, first_step),
@@ -101,3 +107,42 @@ class _Generator:
             line, new = corner.at(F32, row * self.out_pitch), self.edge.at(F32, row * SQUARE).load(SUMS_ROW)
             for whole in function.either(columns.eq(SQUARE)):
                 line.store(new) if whole else line.store_first(columns, new)
+
+    def add_square_by_vectors(
+        self, corner: Register, size: tuple[Register, Register], right: Register, steps: Register, resumes: Register
+    ) -> None:
+        function, (rows, columns) = self.function, size
+        masks = [function.first_lanes(columns - half * ROWS, ROWS) for half in range(2)]
+        with function.loop(0, rows, VECTOR_ROWS, at_least_once=True) as first:
+            lines = [corner.at(F32, (first + row).at_most(rows - 1) * self.out_pitch) for row in range(VECTOR_ROWS)]
+            sums = [[Variable(function.constant(HALF_ROW, 0)) for _ in masks] for _ in lines]
+            with function.when(resumes):
+                for line, totals in zip(lines, sums):
+                    for half, total in enumerate(totals):
+                        total.set(line.at(F32, half * ROWS).load(HALF_ROW, masks[half]))
+            end = (steps + SQUARE - 1) // SQUARE * SQUARE_BYTES
+            with (
+                function.loop(0, end, SQUARE_BYTES, at_least_once=True) as start,
+                function.loop(0, ROWS, at_least_once=True) as pair,
+            ):
+                across, down = (
+                    self.packed_left.at(I8, start + first * ROW_BYTES).at(I32, pair),
+                    start + pair * ROW_BYTES,
+                )
+                loaded = [right.at(I8, down + half * REGISTER_BYTES).load(I32.times(ROWS)) for half in range(2)]
+                for row, totals in enumerate(sums):
+                    factor = across.at(I8, row * ROW_BYTES).load(I32).spread(ROWS)
+                    for total, other in zip(totals, loaded):
+                        total.set(_add_dots(total.get(), factor, other))
+            for row, (line, (low, high)) in enumerate(zip(lines, sums)):
+                with function.when(first + row < rows):
+                    new = low.get().shuffle(high.get(), range(SQUARE))
+                    for whole in function.either(columns.eq(SQUARE)):
+                        line.store(new) if whole else line.store_first(columns, new)
+
+
+def _add_dots(sums: Register, *pairs: Register) -> Register:
+    """Each lane gains the dot product of two pairs of bfloat16."""
+    function, halves = sums.function, Type("bfloat", SQUARE)
+    operands = [function.emit(halves, f"bitcast {each} to {halves}") for each in pairs]
+    return function.call("llvm.x86.avx512bf16.dpbf16ps.512", HALF_ROW, sums, *operands)

@@ -15,7 +15,7 @@ from anfold._core.passes.lowering.slabs import bytes_cut, slab_of
 from anfold._core.support.recipes import gcd
 
 FINE_UNITS = 8  # for each thread; a band with fewer units cannot be cut to suit the cache
-MOST_LAUNCHES = 64  # in a band, since everything that they share stays alive until it ends
+MOST_LAUNCHES = 96  # in a band, since everything that they share stays alive until it ends
 MINOR_SHARE = 16  # a launch this many times cheaper than its neighbour does not end a band
 MOST_PUT_OFF = 32  # small launches that may wait for a band to end
 MAJOR_WEIGHT = 4  # a large one counts as this many, since its operands stay alive meanwhile

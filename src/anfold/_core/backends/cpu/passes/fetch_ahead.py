@@ -33,7 +33,7 @@ def fetch_ahead(plan: Plan) -> Plan:
 
 def _first_touched(band: Band) -> list[list[tuple[Operand, int]]]:
     """For each launch, the shared operands that none before it has used, each with its bytes for a unit."""
-    seen, found = set(), []
+    seen, found = set(), list[list[tuple[Operand, int]]]()
     for launch in band.launches:
         found.append([])
         for operand in launch.operands:

@@ -1,9 +1,10 @@
-"""Chooses the products that run on the matrix unit."""
+"""Chooses the products that run on the matrix unit, or on the vector instructions that stand in for one."""
 
 import math
 from collections.abc import Sequence
 
 from anfold._core.backends.cpu import amx
+from anfold._core.backends.cpu.target import host
 from anfold._core.ir.dtypes import bfloat16, float16, float32
 from anfold._core.ir.emitter import Term
 from anfold._core.ir.extents import Shape, known
@@ -35,9 +36,12 @@ def use_matrix_unit(graph: Graph) -> Graph:
     products does not apply to convolutions.
     """
     terms = TERMS[settings.product_precision]
-    wanted = terms or any(value.dtype is bfloat16 for node in graph.nodes for value in node.inputs)
-    if not wanted or not amx.is_available():
+    if not terms and not any(value.dtype is bfloat16 for node in graph.nodes for value in node.inputs):
         return graph
+    if not amx.is_available():
+        if not host.has_fast_bfloat16:
+            return graph
+        terms = int(terms == 1)  # at twice the rate of float32, three terms would lose
     emit = _RoundingEmitter(terms)
     return rewrite(graph, lambda _, node, inputs: emit.simplified(node.op, inputs, node.sizes, node), emit)
 
