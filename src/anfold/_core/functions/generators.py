@@ -137,7 +137,7 @@ def draw(op: Draw, shape: Ints, generator: Generator | None, device: Device) -> 
         raise refuse(f"generator must be an anfold.Generator, got {type(generator).__name__}", TypeError)
     with writing:
         numbers, state = apply_all(op, generator._current(), sizes=shape)
-        generator._state._assign(state, op.name)
+        generator._state._storage.write(state._read())
     return numbers._placed(device)
 
 

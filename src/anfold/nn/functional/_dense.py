@@ -17,6 +17,8 @@ from anfold.nn.functional._checks import check_floats, check_tensors, composed, 
 
 __all__ = ["bilinear", "cosine_similarity", "embedding", "linear", "normalize", "one_hot", "pairwise_distance"]
 
+LINEAR = Linear()
+
 
 @replayable
 @autocasting
@@ -29,9 +31,9 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return linear(input, weight[None], bias)[..., 0]
     if bias is not None and bias._type.shape != shape[:1] and (bias.ndim != 1 or bias.numel() == 1):
         check_floats("linear", input, bias)
-        result = apply(Linear(), input, weight)
+        result = apply(LINEAR, input, weight)
         return result + bias.expand(result.shape)
-    return apply(Linear(), *operands)
+    return apply(LINEAR, *operands)
 
 
 @autocasting

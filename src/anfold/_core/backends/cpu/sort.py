@@ -128,7 +128,7 @@ class _Sorter:
         with function.when((span.length <= FEW) | spread.eq(0)):
             function.call("insert", VOID, span.here, span.home, 0, span.length)
             function.give()
-        shift = (_bit_length(spread) - _bit_length(span.length).at_most(DIGIT_BITS)).at_least(0)
+        shift = (_bit_length(spread) - (_bit_length(span.length) + 1).at_most(DIGIT_BITS)).at_least(0)
         buckets = spread.shift_down(shift) + 1
         self.deal(span, least, shift, buckets)
 
