@@ -113,3 +113,14 @@ def test_a_draw_from_a_given_generator_leaves_the_default_one_alone():
 def test_an_argument_that_pytorch_hides_from_modes(jit):
     x, y, weight = torch.rand(3, 4)
     yield jit(lambda: F.l1_loss(x * 2, y, weight=weight))()
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: F.pad(x, (1, 2)), lambda x: F.threshold(x, 0.1, 2.0), lambda x: F.rms_norm(x, [3])]
+)
+def test_what_torch_compile_inlines_is_no_read(function):
+    x, graphs = torch.randn(2, 3), []
+    torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    jitted = anfold.jit(graphs[0].forward)
+    torch.testing.assert_close(jitted(x)[0], function(x))
+    assert not anfold.explain(jitted).reads

@@ -69,6 +69,8 @@ RAW: dict[Any, Callable[..., Any]] = {
         for name, count in (("max_pool", 6), ("adaptive_max_pool", 2))
         for rank in (1, 2, 3)
     },
+    private.PAD: F.pad,
+    torch.threshold: F.threshold,
     torch.real: lambda input: input,
     torch.vdot: anfold.dot,
     **dict.fromkeys((torch.is_same_size, torch.Tensor.is_same_size), lambda input, other: input.shape == other.shape),

@@ -24,6 +24,7 @@ keeps_graph = _C._autograd._get_current_graph_task_keep_graph  # whether the run
 FOREACH = {getattr(torch, name): name.removeprefix("_foreach_") for name in dir(torch) if name.startswith("_foreach_")}
 FUSED_ADAM, FUSED_ADAMW, FUSED_SGD = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
 WEIGHT_NORM, MASK_IS_LEFT_ALIGNED = torch._weight_norm, torch._nested_tensor_from_mask_left_aligned
+PAD = _C._nn.pad  # what `torch.compile` captures of `nn.functional.pad`
 LOSE_ARGUMENTS = {torch.nn.functional.l1_loss: "weight", torch.chain_matmul: "out"}  # when they hand a call to a mode
 memoryless: Any = torch.Tensor._make_wrapper_subclass  # a tensor with a shape, strides and a dtype, and no elements
 
