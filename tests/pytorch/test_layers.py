@@ -58,8 +58,19 @@ def test_a_transformer(jit):
     padding = torch.tensor([[False, False, True], [False] * 3])
     masks = dict(tgt_mask=causal, src_key_padding_mask=padding, memory_key_padding_mask=padding)
     yield from through(jit, model, source, target, **masks)
+    yield jit(lambda: model.eval()(source, target, **masks))()
     with torch.no_grad():
-        yield jit(lambda: model.eval()(source, target, **masks))()
+        yield jit(lambda: model(source, target, tgt_mask=causal))()
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("padding", [[False, False, True], [False, True, False]], ids=["nested", "not left-aligned"])
+@under_jit
+def test_an_encoder_in_inference_agrees_at_its_padded_places(jit, padding):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2).eval()
+    x, mask = torch.randn(2, 3, 4), torch.tensor([padding, [False] * 3])
+    with torch.no_grad():
+        yield jit(lambda: encoder(x * 2, src_key_padding_mask=mask).mean(1))()
 
 
 @pytest.mark.parametrize("name", ["weight_norm", "spectral_norm"])

@@ -114,6 +114,19 @@ def is_wrapped_by_data_parallel(module: torch.nn.Module) -> bool:
     return wrapper is not None and wrapper.module is module
 
 
+def _may_nest(encoder: Any, src: Any, mask: Any = None, src_key_padding_mask: Any = None, *_: Any, **__: Any) -> bool:
+    """Whether, but for our mode, a `TransformerEncoder` might skip the padded places and give zeros there."""
+    if src_key_padding_mask is None or mask is not None or not getattr(encoder, "use_nested_tensor", False):
+        return False
+    layer = encoder.layers[0]
+    wants_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (src, *layer.parameters()))
+    return _function_modes() == 1 and not layer.training and not wants_gradient
+
+
+def _outside_mode(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.overrides._pop_mode_temporarily()(function)  # type: ignore[no-untyped-call,no-any-return]
+
+
 class Patches:
     """Changes to PyTorch that hold while any thread is inside a jitted call, and change no result in other threads.
 
@@ -156,8 +169,16 @@ class Patches:
             """Comparing the mask would be a read. The layers apply it either way."""
             return is_causal is True if is_recording() else bool(detect(mask, is_causal, size))
 
+        encode = torch.nn.TransformerEncoder.forward
+
+        def encoded(encoder: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_recording() and _may_nest(encoder, *args, **kwargs):
+                return unseen("TransformerEncoder's nested path", _outside_mode(encode), (encoder, *args), kwargs)
+            return encode(encoder, *args, **kwargs)
+
         changes = [
             (torch, "compile", compile),
+            (torch.nn.TransformerEncoder, "forward", encoded),
             (torch.nn.Parameter, "__new__", staticmethod(parameter)),
             (_layers, "_detect_is_causal_mask", is_causal_mask),
             (torch.compiler, "is_compiling", is_compiling),

@@ -195,7 +195,7 @@ def _to(session: Session, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> 
 
 @_handles(private.MASK_IS_LEFT_ALIGNED)
 def _rule_out_nested_tensors(session: Session, func: Any, *args: Any) -> bool:
-    """`TransformerEncoder` asks this on the way to its fused path, which it never takes under a mode anyway."""
+    """`TransformerEncoder` asks this before it finds the other reasons against its nested path."""
     return False
 
 
