@@ -20,6 +20,8 @@ from pathlib import Path
 
 from yardstick import workloads
 
+from anfold._core.runtime import background
+
 BATCH = workloads.SIZES["cpu"]["resnet"]["batch"]
 WARM_UP_STEPS = 3
 STEPS_PER_TURN = 4  # the rows of one job take turns, so that a drifting machine treats them alike
@@ -96,6 +98,7 @@ def turn(dist, advance, steps, takes_part):
     start = time.perf_counter()
     for _ in range(steps if takes_part else 0):
         advance()
+    background.wait()
     dist.barrier()
     return (time.perf_counter() - start) / steps
 

@@ -31,7 +31,7 @@ def gpt_calls(layers, batches):
         data, before, times = [fw.tensor(array) for array in arrays], fw.stats()["kernels_compiled"], []
         for _ in range(2):
             start = time.perf_counter()
-            step(*data)
+            float(step(*data))
             times.append(time.perf_counter() - start)
         rows.append((times[0] - times[1], fw.stats()["kernels_compiled"] - before))
     return rows
