@@ -124,7 +124,7 @@ def _may_nest(encoder: Any, src: Any, mask: Any = None, src_key_padding_mask: An
 
 
 def _outside_mode(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.overrides._pop_mode_temporarily()(function)  # type: ignore[no-untyped-call,no-any-return]
+    return torch.overrides._pop_mode_temporarily()(function)
 
 
 class Patches:
