@@ -9,7 +9,7 @@ import math
 
 from anfold._core.backends.cpu.passes.tasks import CACHE_BYTES, PARALLEL_COST, cut_into_tasks
 from anfold._core.ir.op import Op
-from anfold._core.loops.kernels import Multiply
+from anfold._core.loops.kernels import Multiply, Pack
 from anfold._core.loops.launches import Allocation, Band, Launch, Operand, Plan
 from anfold._core.passes.lowering.slabs import bytes_cut, slab_of
 from anfold._core.support.recipes import gcd
@@ -17,6 +17,7 @@ from anfold._core.support.recipes import gcd
 FINE_UNITS = 8  # for each thread; a band with fewer units cannot be cut to suit the cache
 MOST_LAUNCHES = 96  # in a band, since everything that they share stays alive until it ends
 MINOR_SHARE = 16  # a launch this many times cheaper than its neighbour does not end a band
+LARGE_PRODUCT = 1_000_000  # cycles
 MOST_PUT_OFF = 32  # small launches that may wait for a band to end
 MAJOR_WEIGHT = 4  # a large one counts as this many, since its operands stay alive meanwhile
 
@@ -94,7 +95,7 @@ def _grow(band: Band, waiting: collections.deque[Launch], threads: int) -> list[
         waiting.popleft()
         blocked = members.guards(launch) or put_off.guards(launch) or put_off.conflicts(launch)
         conflicts = [] if blocked else members.conflicts(launch)
-        related = not blocked and (conflicts or _fits(launch, band) or _shares(launch, members))
+        related = not blocked and (conflicts or _shares(launch, members) or (_fits(launch, band) and _is_light(band)))
         if related and (units := _units_with(band, launch, conflicts, threads)):
             band.launches.append(launch)
             band.units = units
@@ -105,13 +106,33 @@ def _grow(band: Band, waiting: collections.deque[Launch], threads: int) -> list[
             later.append(launch)
             put_off.add(launch)
             patience -= 1 if launch.cost < PARALLEL_COST else MAJOR_WEIGHT
+    ahead = _without_early_packs(ahead, members, later)
     waiting.extendleft(reversed(later))
     return ahead
+
+
+def _without_early_packs(ahead: list[Launch], members: _Hazards, later: list[Launch]) -> list[Launch]:
+    """A pack that the band does not need moves to its product in `later`, so that its copy lives briefly."""
+    kept: list[Launch] = []
+    for launch in reversed(ahead):
+        if isinstance(launch.kernel, Pack) and not members.conflicts(launch):
+            own = _Hazards()
+            own.add(launch)
+            later.insert(next((at for at, other in enumerate(later) if own.conflicts(other)), len(later)), launch)
+        else:
+            members.add(launch)
+            kept.append(launch)
+    return kept[::-1]
 
 
 def _is_minor(launch: Launch, band: Band) -> bool:
     """Whether `launch` loses little by running alone before this band, instead of starting one of its own."""
     return launch.units == 1 or launch.cost < min(PARALLEL_COST, band.launches[-1].cost // MINOR_SHARE)
+
+
+def _is_light(band: Band) -> bool:
+    """A wait at the end of a band is nothing beside a large product, whose tasks an unrelated launch may shrink."""
+    return all(launch.cost < LARGE_PRODUCT for launch in band.launches if isinstance(launch.kernel, Multiply))
 
 
 def _fits(launch: Launch, band: Band) -> bool:
