@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
@@ -20,7 +21,7 @@ from anfold._core.ir.types import Types
 from anfold._core.ops.lowered.transfer import Transfer
 from anfold._core.ops.primitives.arithmetic import present
 from anfold._core.ops.primitives.movement import Movement
-from anfold._core.runtime.arrays import Array, meta_of, on_host
+from anfold._core.runtime.arrays import Array, ArrayMeta, meta_of, on_host
 from anfold._core.runtime.device import Device, common_device
 from anfold._core.support.counters import counters
 from anfold._core.support.errors import MixedDevicesError, Source, error, user_line
@@ -198,8 +199,12 @@ def freed_error(op: str) -> RuntimeError:
 
 def compacted(value: Array) -> Array:
     """A copy without gaps, in a buffer of its own."""
-    layout = value.meta.layout
-    return copy_as(value, meta_of(value.type.dtype, Layout.dense(layout.shape, layout.order()), value.meta.device))
+    return copy_as(value, _without_gaps(value.meta))
+
+
+@functools.lru_cache(maxsize=4096)
+def _without_gaps(meta: ArrayMeta) -> ArrayMeta:
+    return meta_of(meta.type.dtype, Layout.dense(meta.layout.shape, meta.layout.order()), meta.device)
 
 
 def frozen(value: Array) -> Array:

@@ -269,6 +269,8 @@ class Tensor(Methods):
         pinned = storage.read().buffer.pins
         if has_windows(self._view) or (mode.trace is not None and not pinned):
             return False
+        if mode.trace is None and source._storage is storage and _are_one(self._read(), source._read()):
+            return True  # as at the end of `x[i] += 1`
         run_pending(SHARED_WRITE)
         with untraced():
             new = source._read()
@@ -282,6 +284,10 @@ class Tensor(Methods):
         copy_into(target, new)
         storage.version += 1
         return True
+
+
+def _are_one(first: Array, second: Array) -> bool:
+    return first.buffer is second.buffer and first.offset == second.offset and first.meta is second.meta
 
 
 def _share_attribute_names(cls: type[Tensor]) -> None:
