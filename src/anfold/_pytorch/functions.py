@@ -23,8 +23,8 @@ _FUNCTIONS = "numel is_floating_point is_complex is_conj is_neg is_signed is_inf
 
 # Ours would give or change something that belongs to our tensor and not to PyTorch's.
 _NOT_THESE = """numpy data_ptr untyped_storage storage storage_offset register_hook retain_grad detach_ pin_memory new
-    cuda share_memory_ apply_ squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ from_dlpack to_dlpack from_numpy
-    cond vmap"""
+    cuda share_memory_ apply_ squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ from_dlpack to_dlpack from_numpy"""
+_TAKE_FUNCTIONS = (torch.cond, torch.vmap)  # which would be called on our tensors
 _OPERATORS = """add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"""
 _PROTOCOLS = "eq ne lt le gt ge neg pos abs invert getitem setitem contains reversed bool int float index"
 
@@ -51,7 +51,7 @@ def _pairs() -> dict[Any, Callable[..., Any]]:
                 found[getattr(theirs, name)] = getattr(ours, name)
     for name, same in {"T": "T", "H": "T", "mT": "mT", "mH": "mT", "real": "real"}.items():
         found[getattr(torch.Tensor, name).__get__] = getattr(anfold.Tensor, same).fget
-    return found
+    return {function: ours for function, ours in found.items() if function not in _TAKE_FUNCTIONS}
 
 
 OURS = RAW | _pairs()

@@ -216,7 +216,8 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
     a, b = convert(A, float64), convert(b, float64)
     pseudoinverse, values, kept, info = apply_all(Pseudoinverse(False), a, *_tolerances(a, 0, rcond))
     x = checked(pseudoinverse, info, "lstsq", NO_SINGULAR_VALUES) @ b
-    solution, residuals = convert(x.squeeze(-1) if vectors else x, A._dtype), A.new_zeros(0)
+    solution = convert(x.squeeze(-1) if vectors else x, A._dtype)
+    residuals = solution.flatten()[:0].clone()  # which requires grad if the solution does, as in PyTorch
     if driver not in (None, "gelsy") and A._shape[-2] > A._shape[-1]:
         residuals = convert((a @ x - b).square().sum(-2), A._dtype)
     rank = A.new_zeros(0, dtype=int64) if driver == "gels" else stretched(kept.sum(-1), batch)
