@@ -2,8 +2,6 @@
 
 # fmt: off
 # isort: off
-import functools as _functools
-import importlib as _importlib
 from math import e, inf, nan, pi
 
 from anfold import (
@@ -53,6 +51,7 @@ from anfold._core.tracing.api import (
 from anfold._core.tracing.foreign import loaders as _loaders
 from anfold._core.tracing.explaining import explain
 from anfold._missing import explain_missing_names as _explain_missing_names
+from anfold._pytorch import load as _load_pytorch
 from anfold._naming import name_publicly as _name_publicly
 from anfold.amp import GradScaler, autocast
 from anfold.amp._autocast import get_autocast_dtype, is_autocast_enabled
@@ -114,4 +113,4 @@ __all__ = [
 
 _name_publicly()
 _explain_missing_names()
-_loaders["torch"] = _functools.cache(lambda: _importlib.import_module("anfold._pytorch.session").call)
+_loaders["torch"] = _load_pytorch

@@ -35,6 +35,54 @@ def test_a_custom_function(step, forward):
         yield gradients(model)
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(x, weight, scale=2):
+        return x * weight * scale
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        x, weight, scale = inputs
+        ctx.save_for_backward(x * scale, weight * scale)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient * weight, (gradient * x).sum(0), None
+
+
+reverse, multiply = Reversed.apply, Product.apply
+
+
+@by_every_route
+def test_custom_functions_that_were_bound_before_the_call(step, forward):
+    model, weight = perceptron(), torch.randn(3, requires_grad=True)
+    loss = forward(lambda x: multiply(reverse(model(x)).tanh(), weight).square().sum())
+    train = step(lambda x: loss(x).backward())
+    for _ in range(2):
+        train(torch.randn(2, 3))
+        yield gradients(model), weight.grad
+    with torch.inference_mode():
+        yield loss(torch.randn(2, 3))
+
+
+def test_a_custom_function_is_one_read():
+    function = anfold.jit(lambda x: multiply(reverse(x * 2) + 1, x[0]).sum())
+    function(torch.randn(2, 3, requires_grad=True))
+    reasons = [read.reason for read in anfold.explain(function).reads]
+    assert reasons == ["Reversed.apply runs in PyTorch", "Product.apply runs in PyTorch"]
+
+
 def hook_on_a_parameter(model, log):
     return model[0].bias.register_hook(lambda gradient: log(gradient) * 2)
 

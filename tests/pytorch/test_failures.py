@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -151,3 +153,21 @@ def test_a_function_that_never_repeats_itself(jit):
     for number in range(PATIENCE + 4):
         function(number)
     yield x.grad
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "del torch._C._len_torch_dispatch_stack",
+        "torch.autograd.Function.apply = classmethod(lambda cls, x: x.detach())",
+    ],
+)
+def test_a_release_with_other_internals_keeps_its_work(change):
+    script = f"""
+import torch, anfold
+{change}
+assert anfold.jit(lambda x: x * 2)(anfold.ones(2)).tolist() == [2, 2]
+assert anfold.jit(lambda x: x * 2)(torch.ones(2)).tolist() == [2, 2]
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0 and done.stderr.count("cannot compile the tensors of PyTorch") == 1, done.stderr

@@ -194,6 +194,7 @@ def test_tensor_subclasses(jit):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this release has no TorchScript")
 @under_jit
 def test_torchscript_and_torch_compile_inside(jit):
     model = perceptron()

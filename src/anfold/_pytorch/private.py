@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -26,12 +28,15 @@ FUSED_ADAM, FUSED_ADAMW, FUSED_SGD = torch._fused_adam_, torch._fused_adamw_, to
 WEIGHT_NORM, MASK_IS_LEFT_ALIGNED = torch._weight_norm, torch._nested_tensor_from_mask_left_aligned
 PAD = _C._nn.pad  # what `torch.compile` captures of `nn.functional.pad`
 LOSE_ARGUMENTS = {torch.nn.functional.l1_loss: "weight", torch.chain_matmul: "out"}  # when they hand a call to a mode
+has_forward_gradients = _C._is_fwd_grad_enabled  # false in inference mode, and while a custom function is applied
 memoryless: Any = torch.Tensor._make_wrapper_subclass  # a tensor with a shape, strides and a dtype, and no elements
 
 _saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
 _function_modes, _dispatch_modes = _C._len_torch_function_stack, _C._len_torch_dispatch_stack
 _mode_stack: Any = torch.overrides._get_current_function_mode_stack
 _transforms_active, _forward_ad = _C._are_functorch_transforms_active, torch.autograd.forward_ad
+_FUNCTION_BASES = (torch.autograd.Function, torch.autograd.function._SingleLevelFunction)
+_NO_SETUP = torch.autograd.Function.setup_context
 
 
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
@@ -127,6 +132,25 @@ def _outside_mode(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.overrides._pop_mode_temporarily()(function)
 
 
+def _asks_for_setup_first() -> bool:
+    """Whether `apply` looks up `setup_context` before its tensors. If not, pending ones would lose their gradient."""
+    x = torch.zeros(1)
+
+    class Watching(torch.autograd.function.FunctionMeta):
+        def __getattribute__(cls, name: str) -> Any:
+            x.requires_grad_(x.requires_grad or name == "setup_context")
+            return super().__getattribute__(name)
+
+    make: Any = Watching
+    probe = make("Probe", (torch.autograd.Function,), {"forward": staticmethod(lambda ctx, x: x.clone())})
+    return bool(probe.apply(x.requires_grad_(False)).requires_grad)
+
+
+with ThreadPoolExecutor(1) as _fresh:  # a thread in which none of the user's modes is active
+    if not _fresh.submit(_asks_for_setup_first).result():
+        raise ImportError("calls of custom autograd functions cannot be seen")
+
+
 class Patches:
     """Changes to PyTorch that hold while any thread is inside a jitted call, and change no result in other threads.
 
@@ -137,15 +161,23 @@ class Patches:
         self._users, self._lock = 0, threading.Lock()
         self._stance: Any = None
         os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.Lock()))
-        was_compiling, apply = torch.compiler.is_compiling, vars(_C._FunctionBase)["apply"]
+        was_compiling = torch.compiler.is_compiling
 
         def is_compiling() -> bool:
             """True for libraries, which then avoid reads. PyTorch itself would change its results."""
             caller = sys._getframe(1).f_globals.get("__name__", "")
             return was_compiling() or (is_recording() and caller.partition(".")[0] != "torch")
 
-        def applied(cls: type, *args: Any, **kwargs: Any) -> Any:
-            return unseen(f"{cls.__name__}.apply", apply.__get__(None, cls), args, kwargs)
+        def attribute(cls: type, name: str) -> Any:
+            """`apply` may be C++, and was often bound long ago. But it looks these up before it reads its tensors."""
+            found = type.__getattribute__(cls, name)
+            if name not in ("setup_context", "forward") or cls in _FUNCTION_BASES or not is_recording():
+                return found
+            reason = f"{cls.__name__}.apply"
+            unseen(reason, tuple, (), {})
+            if found is _NO_SETUP:
+                return found
+            return functools.wraps(found)(lambda *args, **kwargs: unseen(reason, found, args, kwargs))
 
         def seen(owner: Any, name: str, reason: str) -> tuple[Any, str, Any]:
             original = getattr(owner, name)
@@ -182,7 +214,7 @@ class Patches:
             (torch.nn.Parameter, "__new__", staticmethod(parameter)),
             (_layers, "_detect_is_causal_mask", is_causal_mask),
             (torch.compiler, "is_compiling", is_compiling),
-            (torch.autograd.function._SingleLevelFunction, "apply", classmethod(applied)),
+            (torch.autograd.function.FunctionMeta, "__getattribute__", attribute),
             seen(_C.ScriptFunction, "__call__", "a TorchScript function"),
             seen(_C.ScriptMethod, "__call__", "a TorchScript method"),
             seen(vmap, "_vmap_increment_nesting", "torch.func.vmap"),

@@ -45,7 +45,7 @@ class Session(TorchFunctionMode):
     def __init__(self, recording: Recording, floor: int = -1) -> None:
         self.recording = recording
         self.twins = Twins(recording, self.hand_back_unseen)
-        self._floor = floor
+        self._floor, self._last_reason = floor, ""
         self._generator: torch.Generator | None = None  # that the function being called was given
         self._lock = threading.RLock()  # another thread may need a deferred tensor
 
@@ -145,7 +145,9 @@ class Session(TorchFunctionMode):
     def in_pytorch(self, reason: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A read, after which PyTorch makes a call itself. A jitted function that it reaches is a call of its own."""
         with self._lock:
-            self.recording.note_read(reason)
+            if self.twins.of_real or self.twins.deferred or reason != self._last_reason:  # or it cuts nothing anew
+                self.recording.note_read(reason)
+            self._last_reason = reason
             self.hand_back()
         with untraced():
             return func(*args, **kwargs)

@@ -95,6 +95,14 @@ def _detach(session: Session, func: Any, tensor: Any) -> Any:
     return tensor
 
 
+@_handles(T.view_as)
+def _view_as(session: Session, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """When a custom function returns its argument, C++ makes this call and gives the result a history."""
+    if private.has_forward_gradients() or torch.is_inference_mode_enabled():
+        return session.call_same(func, args, kwargs)
+    return func(*args, **kwargs)
+
+
 @_handles(T.backward, torch.autograd.backward, torch.autograd.grad)
 def _differentiate(session: Session, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Our tape runs backward only if all of the history is on it, and nothing of PyTorch's waits for a gradient."""
