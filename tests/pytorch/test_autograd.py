@@ -67,7 +67,7 @@ reverse, multiply = Reversed.apply, Product.apply
 @by_every_route
 def test_custom_functions_that_were_bound_before_the_call(step, forward):
     model, weight = perceptron(), torch.randn(3, requires_grad=True)
-    loss = forward(lambda x: multiply(reverse(model(x)).tanh(), weight).square().sum())
+    loss = forward(lambda x: multiply(reverse(model(x)).tanh(), weight, 3).square().sum())
     train = step(lambda x: loss(x).backward())
     for _ in range(2):
         train(torch.randn(2, 3))
