@@ -4,10 +4,12 @@
 # isort: off
 from math import e, inf, nan, pi
 
-from anfold import (
-    accelerator, amp, autograd, backends, compiler, cuda, distributed, distributions, func, linalg, nn, optim,
-    profiler, random, return_types, special, testing, utils,
-)
+from anfold._core.support.collector import collector_paused as _collector_paused
+with _collector_paused():  # these load nearly all of the package, which makes no garbage
+    from anfold import (
+        accelerator, amp, autograd, backends, compiler, cuda, distributed, distributions, func, linalg, nn, optim,
+        profiler, random, return_types, special, testing, utils,
+    )
 from anfold._core.functions.api import (
     BFloat16Tensor, BoolTensor, ByteTensor, CharTensor, DoubleTensor, FloatTensor, Generator, HalfTensor, IntTensor,
     LongTensor, ShortTensor, Size, Tensor, abs, absolute, acos, acosh, add, addbmm, addcdiv, addcmul, addmm, addmv,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, dataclass_transform
@@ -32,7 +33,10 @@ class _Declaration(type):
 
     def __init__(cls: Any, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> None:
         super().__init__(name, bases, namespace)
-        dataclasses.dataclass(frozen=True, eq=False)(cls)
+        # Most ops add no attribute, and generating their methods again would take a third of the package's import.
+        declared = [kind for kind in inspect.get_annotations(cls).values() if "ClassVar" not in str(kind)]
+        if declared or len(bases) != 1 or "__post_init__" in namespace:
+            dataclasses.dataclass(frozen=True, eq=False)(cls)
         cls.name = namespace.get("name") or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
         cls._instance = staticmethod(functools.lru_cache(INSTANCES_KEPT * cls.interned)(super().__call__))
         first = REGISTRY.setdefault(cls.name, cls)

@@ -38,8 +38,8 @@ def public(function: F, name: str = "") -> F:
     The outermost name wins, so public functions can be built from each other and from `refuse`.
     """
     name = name or function.__name__
-    spec = inspect.getfullargspec(function)
-    variadic, takes_dtype = spec.varargs, "dtype" in spec.kwonlyargs or spec.varkw == "options"
+    names, variadic, keywords = inspect.getargs(function.__code__)  # a whole signature would slow the import
+    takes_dtype = "dtype" in names[function.__code__.co_argcount :] or keywords == "options"
     special = frozenset({"out", variadic, *SYNONYMS})
 
     @functools.wraps(function)
