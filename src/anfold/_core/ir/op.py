@@ -33,10 +33,10 @@ class _Declaration(type):
 
     def __init__(cls: Any, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> None:
         super().__init__(name, bases, namespace)
-        # Generated methods are slow to import, so only `__init__` is one, and only where an op cannot inherit it.
+        # Most ops add no attribute, and generating their methods again would take a third of the package's import.
         declared = [kind for kind in inspect.get_annotations(cls).values() if "ClassVar" not in str(kind)]
         if declared or len(bases) != 1 or "__post_init__" in namespace:
-            dataclasses.dataclass(eq=False, repr=False)(cls)
+            dataclasses.dataclass(frozen=True, eq=False)(cls)
         cls.name = namespace.get("name") or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
         cls._instance = staticmethod(functools.lru_cache(INSTANCES_KEPT * cls.interned)(super().__call__))
         first = REGISTRY.setdefault(cls.name, cls)
@@ -60,15 +60,6 @@ class Op(metaclass=_Declaration):
     mergeable: ClassVar[bool] = True  # running it once serves for all uses with the same operands
     differentiable: ClassVar[bool] = True  # off where results never carry a gradient history
     linear: ClassVar[bool] = False  # gives zeros when all its operands are zeros
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name in vars(self):
-            raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
-        super().__setattr__(name, value)
-
-    def __repr__(self) -> str:
-        shown = [f"{field.name}={getattr(self, field.name)!r}" for field in dataclasses.fields(self) if field.repr]
-        return f"{type(self).__qualname__}({', '.join(shown)})"
 
     def infer(self, inputs: Types, sizes: Shape) -> Types:
         """The type rule: the types of the results, or an error for the user. Extents may be symbols."""
