@@ -128,10 +128,6 @@ def _may_nest(encoder: Any, src: Any, mask: Any = None, src_key_padding_mask: An
     return _function_modes() == 1 and not layer.training and not wants_gradient
 
 
-def _outside_mode(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.overrides._pop_mode_temporarily()(function)
-
-
 def _asks_for_setup_first() -> bool:
     """Whether `apply` looks up `setup_context` before its tensors. If not, pending ones would lose their gradient."""
     x = torch.zeros(1)
@@ -202,10 +198,11 @@ class Patches:
             return is_causal is True if is_recording() else bool(detect(mask, is_causal, size))
 
         encode = torch.nn.TransformerEncoder.forward
+        encode_outside_mode = torch.overrides._pop_mode_temporarily()(encode)
 
         def encoded(encoder: Any, *args: Any, **kwargs: Any) -> Any:
             if is_recording() and _may_nest(encoder, *args, **kwargs):
-                return unseen("TransformerEncoder's nested path", _outside_mode(encode), (encoder, *args), kwargs)
+                return unseen("TransformerEncoder's nested path", encode_outside_mode, (encoder, *args), kwargs)
             return encode(encoder, *args, **kwargs)
 
         changes = [
