@@ -181,12 +181,12 @@ def test_ctrl_c_stops_a_long_step_until_it_writes(early, monkeypatch):
     step()
     pool, native_calls = the_pool(), []
 
-    def run_then_interrupt(*arguments, run=pool.run):
+    def run_then_interrupt(*arguments, run=pool.resume):
         native_calls.append(run(*arguments))
         signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(pool, "run", run_then_interrupt)
+        patch.setattr(pool, "resume", run_then_interrupt)
         patch.setattr(pool, "_hand_over", functools.partial(run_then_interrupt, run=pool._hand_over))
         step()
     assert len(native_calls) == 1

@@ -18,6 +18,7 @@ from anfold._pytorch import private
 
 OUR_DTYPES: dict[torch.dtype, dtypes.DType] = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
 THEIR_DTYPES = {ours: theirs for theirs, ours in OUR_DTYPES.items()}
+LEAST_REUSED_BYTES = 64 << 10
 MAPS = Path("/proc/self/maps")
 
 
@@ -46,6 +47,36 @@ class LentStorage(Storage):
 
     def will_follow(self) -> None:
         raise NotImplementedError("a write that a gradient must follow")
+
+
+class Spares:
+    """The memory of the gradients that a call has dropped, for its results.
+
+    The C library would give it back to the system, and each page of the next gradients would then cost a fault.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[torch.dtype, Ints, Ints], list[torch.Tensor]] = {}
+
+    def drop_gradient(self, owner: torch.Tensor) -> None:
+        old: list[Any] = [owner.grad]
+        owner.grad = None
+        if _is_reusable(old[0]) and private.is_unheld(old):
+            self._kept.setdefault((old[0].dtype, old[0].shape, old[0].stride()), []).extend(old)
+
+    def empty(self, dtype: torch.dtype, shape: Ints, strides: Ints) -> torch.Tensor:
+        kept = self._kept.get((dtype, shape, strides))
+        return kept.pop() if kept else torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+def _is_reusable(tensor: Any) -> bool:
+    """Whether a tensor is large, and otherwise as `torch.empty_strided` would make it."""
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.nbytes < LEAST_REUSED_BYTES:
+        return False
+    if not tensor.is_cpu or tensor.requires_grad or tensor.is_inference() or tensor.is_neg():
+        return False
+    storage = tensor.untyped_storage()
+    return storage.nbytes() == tensor.nbytes and storage.resizable() and not storage.is_shared()
 
 
 class Geometry(NamedTuple):

@@ -59,6 +59,16 @@ def other_holders(storage: torch.UntypedStorage) -> int:
     return int(_C._storage_Use_Count(storage._cdata)) - 2
 
 
+def _holders(tensors: list[torch.Tensor]) -> tuple[int, ...]:
+    storage = tensors[0].untyped_storage()
+    return sys.getrefcount(tensors[0]), tensors[0]._use_count(), sys.getrefcount(storage), other_holders(storage)  # type: ignore[attr-defined]
+
+
+def is_unheld(tensors: list[torch.Tensor]) -> bool:
+    """Whether nothing but this list has its one tensor, or that tensor's storage."""
+    return _holders(tensors) == _UNHELD
+
+
 def is_intercepted(own_mode: type) -> bool:
     """Whether something else wants to see each op: hooks on saved tensors, a transform, or a mode."""
     if _saved_tensor_hooks(True) or _dispatch_modes() or _transforms_active() or _forward_ad._current_level >= 0:
@@ -145,6 +155,7 @@ def _asks_for_setup_first() -> bool:
 with ThreadPoolExecutor(1) as _fresh:  # a thread in which none of the user's modes is active
     if not _fresh.submit(_asks_for_setup_first).result():
         raise ImportError("calls of custom autograd functions cannot be seen")
+    _UNHELD = _fresh.submit(lambda: _holders([torch.empty(1, device="cpu")])).result()
 
 
 class Patches:

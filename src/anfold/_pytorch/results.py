@@ -17,7 +17,7 @@ from anfold._core.tensor.storage import Storage, has_windows, steps_between, wit
 from anfold._core.tracing.recording import Recording
 from anfold._pytorch import private
 from anfold._pytorch.history import Backward, with_history
-from anfold._pytorch.memory import THEIR_DTYPES, LentStorage, lent
+from anfold._pytorch.memory import THEIR_DTYPES, LentStorage, Spares, lent
 from anfold._pytorch.twins import Deferred, Twins
 
 
@@ -32,7 +32,7 @@ def hand_back(twins: Twins, recording: Recording, floor: int, backward: Backward
     handles = [tensor._twin for tensor in deferred] + [twin._grad for _, twin in owners if twin._grad is not None]
     real = {id(twin): tensor for tensor, twin in twins.of_real.values()}
     handles = _with_bases({id(twin): twin for twin in handles if id(twin) not in real}, real)
-    roots = _run_into_new_memory(handles, recording)
+    roots = _run_into_new_memory(handles, recording, twins.spares)
     written = [s.source for each in twins.storages.values() for s in each if s.version > s.unversioned]
     torch.autograd.graph.increment_version(written)
 
@@ -82,7 +82,9 @@ def _with_bases(handles: dict[int, Tensor], real: dict[int, torch.Tensor]) -> li
     return list(handles.values())
 
 
-def _run_into_new_memory(handles: Sequence[Tensor], recording: Recording) -> dict[Storage, torch.Tensor]:
+def _run_into_new_memory(
+    handles: Sequence[Tensor], recording: Recording, spares: Spares
+) -> dict[Storage, torch.Tensor]:
     """Run what is pending, with a new PyTorch tensor as the place of each storage's value. Gives those tensors."""
     roots, values = dict[Storage, torch.Tensor](), {}
     has_tape = any(twin._grad_edge() for twin in handles)
@@ -98,7 +100,7 @@ def _run_into_new_memory(handles: Sequence[Tensor], recording: Recording) -> dic
                 values[storage] = value
                 layout = twin._layout if twin._view is None else steps_between(None, twin._view)[0].source
                 layout = Layout.dense(value.meta.layout.shape, layout and layout.order())
-                roots[storage] = torch.empty_strided(*layout[:2], dtype=THEIR_DTYPES[value.type.dtype], device="cpu")
+                roots[storage] = spares.empty(THEIR_DTYPES[value.type.dtype], *layout[:2])
                 storage.value = lent(roots[storage])
                 storage.write(value)
         recording.run(None)

@@ -60,7 +60,11 @@ class Session(TorchFunctionMode):
         if mode.trace is not self.recording:
             return func(*args, **kwargs or {})
         with self._lock:
-            return self.call(func, args, kwargs or {})
+            node = self.recording.piece.node
+            result = self.call(func, args, kwargs or {})
+            if self.recording.piece.node is not node:
+                self.recording.run_ahead()
+            return result
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """What `func` would do. Where our function cannot, or raises, PyTorch's is called and has the last word."""

@@ -84,6 +84,8 @@ def _set_grad(session: Session, func: Any, tensor: Any, gradient: Any = None) ->
     if Deferred in (type(tensor), type(gradient)) or id(tensor) in twins.with_grad:
         twins.grad_owner(tensor).grad = twins.ours(gradient)
         twins.shown_gradients.pop(id(tensor), None)
+    elif gradient is None:
+        twins.spares.drop_gradient(tensor)
     else:
         tensor.grad = gradient
 

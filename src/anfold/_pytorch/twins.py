@@ -17,7 +17,7 @@ from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing.recording import Recording
 from anfold._pytorch import private
-from anfold._pytorch.memory import OUR_DTYPES, THEIR_DTYPES, LentBuffer, LentStorage, geometry, is_shared
+from anfold._pytorch.memory import OUR_DTYPES, THEIR_DTYPES, LentBuffer, LentStorage, Spares, geometry, is_shared
 
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _AS_THEY_ARE = frozenset({int, float, bool, str, type(None), type(...)})
@@ -80,6 +80,7 @@ class Twins:
         self.with_grad: dict[int, tuple[torch.Tensor, Tensor]] = {}  # real tensors whose `.grad` is now their twin's
         self.shown_gradients: dict[int, Any] = {}  # of those; kept, since an optimiser asks for each several times
         self.unversioned: dict[int, Tensor] = {}  # what `.data` has given of real tensors
+        self.spares = Spares()
         self._recording, self._hand_back = recording, hand_back
 
     def ours(self, value: Any) -> Any:

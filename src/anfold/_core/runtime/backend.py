@@ -62,6 +62,16 @@ def switched(name: str, run: Callable[[Any, Compilation, bool], Any]) -> Pass:
     return Pass(name, lambda ir, request: run(ir, request, True), lambda ir, request: run(ir, request, False))
 
 
+class HeadStart(Protocol):
+    """A call that begins before all of its inputs are known. Until `finish` it has no effect, and can be dropped."""
+
+    def advance(self, inputs: Sequence[Array]) -> None:
+        """Leave to `runtime.background` what can be done with the program's first inputs. The list only grows."""
+
+    def finish(self, inputs: Sequence[Array], leave: bool) -> list[Array]:
+        """The rest of the call, or with `leave` of `Program.start`."""
+
+
 class Program(Protocol):
     """A compiled graph. Several threads may call it at once."""
 
@@ -80,6 +90,9 @@ class Program(Protocol):
 
     def start(self, inputs: Sequence[Array]) -> list[Array]:
         """A call that may also leave work to `runtime.background`. No other library may share the inputs."""
+
+    def head_start(self) -> HeadStart | None:
+        """None if nothing is to be gained by one."""
 
     def confirm(self) -> None:
         """Raise now if a check of the last call failed. It does nothing where the call itself would have raised."""

@@ -1,7 +1,7 @@
-"""The end of a jitted call's program, which the workers run while Python goes on.
+"""Work of a jitted call that the workers do while Python goes on: the end of its program, or a head start on it.
 
-Only work that cannot fail is left to them, and only on memory that no other library shares. So it is enough to `wait`
-before anything takes an array's address or asks who else holds it.
+Neither raises, nor uses memory that another library shares. So it is enough to `wait` before anything takes an array's
+address or asks who else holds it.
 """
 
 import atexit
@@ -9,16 +9,20 @@ import os
 import threading
 from collections.abc import Callable
 
-unfinished: list[Callable[[], None]] = []  # at most one; it returns when its work is done, and keeps its memory alive
+unfinished: list[Callable[[], None]] = []  # at most one; it returns when the workers are done, and keeps its memory alive
 _lock = threading.RLock()
 _allowed = True
 
 
 def start(begin: Callable[[], None], finish: Callable[[], None]) -> None:
-    """`finish` must do no harm if it is called twice, or without `begin`: Ctrl-C may come between any two lines."""
+    """`finish` must do no harm if it is called twice, or without `begin`: Ctrl-C may come between any two lines.
+
+    With the `finish` of the work that is under way, `begin` adds to that work.
+    """
     with _lock:
-        wait()
-        unfinished.append(finish)
+        if finish not in unfinished:
+            wait()
+            unfinished.append(finish)
         begin()
         if not _allowed:
             wait()

@@ -38,8 +38,8 @@ class PathNode:
     """
 
     __slots__ = (
-        "backwards", "calls", "children", "count", "fits_operands", "key", "last_edge", "parent", "programs", "results",
-        "saved", "source", "template",
+        "backwards", "calls", "children", "count", "expected", "fits_operands", "key", "last_edge", "parent",
+        "programs", "results", "saved", "source", "template",
     )  # fmt: skip
 
     def __init__(
@@ -68,6 +68,7 @@ class PathNode:
         self.calls: tuple[Any, ...] = ()  # of replayable functions, that have started here
         self.backwards: dict[Hashable, Any] | None = None  # those that have started here, by their arguments
         self.programs: dict[Hashable, Program] | None = None  # by what was still alive, where paths have ended here
+        self.expected: Program | None = None  # that ran after the last call which could have had a head start here
 
     def copied_to(self, parent: PathNode) -> PathNode:
         node = copy.copy(self)

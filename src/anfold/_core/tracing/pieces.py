@@ -16,7 +16,7 @@ from anfold._core.ops.primitives.control import Host
 from anfold._core.passes.graph.expand import expand
 from anfold._core.runtime import background
 from anfold._core.runtime.arrays import Array, Holder
-from anfold._core.runtime.backend import Program
+from anfold._core.runtime.backend import HeadStart, Program
 from anfold._core.support.errors import error
 from anfold._core.tensor.storage import Storage
 from anfold._core.tracing.numbering import Numbering
@@ -53,6 +53,25 @@ class Piece(Numbering):
         self.written: dict[Storage, int] = {}  # each with the place among the inputs of the array that it had
         self.undo: list[Callable[[], object]] = []
         self._donated: list[Storage] = []
+        self._passed: list[PathNode] = []  # where `run_ahead` was called
+        self._expected: Program | None = None
+        self._head: HeadStart | None = None  # on that program
+
+    def run_ahead(self) -> None:
+        """Let the workers begin the program that this path has last led to, as far as its inputs are known."""
+        self._passed.append(node := self.node)
+        if node.expected is not self._expected:
+            self._expect(None)
+            self._expected, self._head = node.expected, node.expected and node.expected.head_start()
+        if self._head is not None:
+            self._head.advance(self.inputs)
+
+    def _expect(self, program: Program | None) -> None:
+        """Give up a head start on any other program."""
+        if program is not self._expected:
+            if self._head is not None:
+                background.wait()
+            self._head = self._expected = None
 
     def ending(self) -> Ending:
         """Decide what the program must give, and make sure that nothing else can read the arrays that it overwrites."""
@@ -95,7 +114,14 @@ class Piece(Numbering):
 
     def run(self, program: Program, ending: Ending, is_last: bool) -> None:
         """Turn the pending values that are alive into real ones. If the program fails, nothing has changed."""
-        arrays = program.start(self.inputs) if is_last else program(self.inputs)
+        for node in self._passed:
+            node.expected = program
+        self._expect(program)
+        head, self._head = self._head, None
+        if head is not None:
+            arrays = head.finish(self.inputs, is_last)
+        else:
+            arrays = program.start(self.inputs) if is_last else program(self.inputs)
         if self.written:
             program.confirm()
         results: dict[int, Any] = self.values
@@ -119,6 +145,7 @@ class Piece(Numbering):
 
     def drop(self) -> None:
         """Give up the program. A value that something still holds is computed if it is ever used."""
+        self._expect(None)
         self.drop_writes()
         self.close()
         self.recording, self.values, self.open = None, {}, False

@@ -416,6 +416,11 @@ class Recording:
 
     # Running
 
+    def run_ahead(self) -> None:
+        """For a call that must finish its work, and whose Python therefore cannot go on beside the last call's."""
+        with self._lock:
+            self.piece.run_ahead()
+
     def note_read(self, reason: str) -> None:
         if self._fullgraph and reason != COND and threading.get_ident() == self._thread:
             raise error(RuntimeError, "compile", f"fullgraph=True allows no read, but there is one here: {reason}")

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from anfold._core.backends.cpu.builder import I8, I64, POINTER, VOID, Function, Like, Module, Register, Variable
 from anfold._core.loops.launches import Launch, Operand
 
-# `bases` starts with these, and goes on with the inputs and the outputs.
-FAILED_CHECK, FAILED_VALUE, ARENA, FIRST_BUFFER = range(4)
+# `bases` starts with these, and goes on with the inputs and the outputs. The first two count words of a table.
+NEXT_BAND, END_OF_BANDS, FAILED_CHECK, FAILED_VALUE, ARENA, FIRST_BUFFER = range(6)
 SLOT, OFFSET, SLAB, PITCH, OPERAND_WORDS = range(5)
 ENTRY = "kernel"
 SCRATCH_BYTES = 2 << 20  # pages that no kernel touches cost nothing

@@ -8,12 +8,11 @@ import functools
 import os
 import threading
 
-from anfold._core.backends.cpu.arguments import SCRATCH_BYTES
+from anfold._core.backends.cpu.arguments import END_OF_BANDS, SCRATCH_BYTES
 from anfold._core.backends.cpu.builder import Module
 from anfold._core.backends.cpu.machine_code import compilation_lock, keep_forever, load_modules, new_module
 from anfold._core.backends.cpu.scheduler import LINE, PoolWord, generate_scheduler
 from anfold._core.backends.cpu.target import host
-from anfold._core.runtime import background
 from anfold._core.runtime.memory import aligned_block
 from anfold._core.support.settings import MAX_THREADS
 
@@ -44,10 +43,10 @@ def _scheduler(_: str) -> Module:
 
 class Pool:
     def __init__(self) -> None:
-        (self._library,) = load_modules(["scheduler"], _scheduler, ["run", "work", "hand_over", "finish"])
+        (self._library,) = load_modules(["scheduler"], _scheduler, ["run", "resume", "work", "hand_over", "finish"])
         self.run_address = self._library.addresses[0]
         native = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
-        self.run, self._work, self._hand_over, self._finish = map(native, self._library.addresses)
+        self.resume, self._work, self._hand_over, self._finish = map(native, self._library.addresses[1:])
         self._memory = (ctypes.c_int64 * (PoolWord.COUNTERS + (MAX_THREADS + 1) * LINE))()
         self.address = -(-ctypes.addressof(self._memory) // (8 * LINE)) * 8 * LINE
         self._start_afresh()
@@ -63,13 +62,18 @@ class Pool:
         self._lock = threading.Lock()
         self.threads = 1  # counting the caller
 
-    def run_in_background(self, table: int, bases: array.array[int], kept: object) -> None:
-        """`kept` stays alive until the work is done."""
+    def hand_over(self, table: int, bases: array.array[int], end: int) -> None:
+        """Leave a table to the workers, up to the word `end`. Only for a `begin` of `background.start`."""
+        self._hand_over(table, bases.buffer_info()[0], end)
 
-        def finish(kept: object = (bases, kept)) -> None:
-            self._finish(self.address, scratch.address, 0)
+    def finish(self) -> None:
+        """Help with what was handed over until it is done."""
+        self._finish(self.address, scratch.address, 0)
 
-        background.start(functools.partial(self._hand_over, self.address, table, bases.buffer_info()[0]), finish)
+    def stop(self, bases: array.array[int]) -> None:
+        """Only the band that has begun is finished."""
+        bases[END_OF_BANDS] = 0
+        self.finish()
 
     def grow(self, threads: int) -> None:
         with self._lock:

@@ -9,11 +9,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, cast
 
-from anfold._core.backends.cpu.arguments import ARENA, FAILED_CHECK, FAILED_VALUE
+from anfold._core.backends.cpu.arguments import ARENA, END_OF_BANDS, FAILED_CHECK, FAILED_VALUE, NEXT_BAND
+from anfold._core.backends.cpu.head_start import CpuHeadStart, Head, Memory, head_of
 from anfold._core.backends.cpu.host_calls import HostCall, shortcut
 from anfold._core.backends.cpu.machine_code import generate, load_kernels
 from anfold._core.backends.cpu.pool import scratch
-from anfold._core.backends.cpu.tables import Detour, Table, write_table
+from anfold._core.backends.cpu.scheduler import TableWord
+from anfold._core.backends.cpu.tables import Table, write_table
 from anfold._core.ir.op import Op
 from anfold._core.loops.launches import PAUSE_COST, Allocation, Band, Launch, Plan
 from anfold._core.passes.fusion.cluster import Refusal
@@ -27,8 +29,9 @@ from anfold._core.support.errors import error
 from anfold._core.support.observers import observers
 from anfold._core.support.recipes import UnrecordableError, is_recording, one_step
 
-LEAST_TAIL_COST = 200_000  # cycles, which are many times what it costs to hand them over
+LEAST_BACKGROUND_COST = 200_000  # cycles, which are many times what it costs to hand them over
 
+_FIRST_BAND = int(TableWord.HEADER)
 _meta_of = one_step(meta_of)
 
 
@@ -46,9 +49,10 @@ class Code(NamedTuple):
     outputs: tuple[_Output, ...]
     steps: tuple[Table | HostCall | None, ...]
     tail: Table | None  # the last of the steps, if it cannot fail and is worth leaving to the workers
+    head: Head | None
 
 
-def write_code(plan: Plan, donated: Mapping[int, int], with_tail: bool = False) -> Code:
+def write_code(plan: Plan, donated: Mapping[int, int], repeated: bool = False) -> Code:
     kernels = [launch.kernel for launch in plan.launches if not isinstance(launch.kernel, Op)]
     if is_recording() and len(kernels) < len(plan.launches):
         raise UnrecordableError("an op for the host binds itself to its operands' sizes")
@@ -58,17 +62,19 @@ def write_code(plan: Plan, donated: Mapping[int, int], with_tail: bool = False) 
         assert allocation.slot is not None
         meta = None if number in in_place else _meta_of(allocation.dtype, layout)
         outputs.append(_Output(allocation.slot, layout.offset * allocation.dtype.itemsize, meta))
-    start = _start_of_tail(plan.bands) if with_tail else None
+    start = _start_of_tail(plan.bands) if repeated else None
     steps = tuple(_steps(plan.bands, {plan.inputs[place] for place in donated}, start))
     sizes, tail = tuple([allocation.nbytes for allocation in plan.outputs]), None if start is None else steps[-1]
-    return Code(plan.arena_bytes, sizes, tuple(outputs), steps, cast("Table | None", tail))
+    first = steps[0] if repeated and steps else None
+    head = head_of(plan, first, LEAST_BACKGROUND_COST) if isinstance(first, Table) else None
+    return Code(plan.arena_bytes, sizes, tuple(outputs), steps, cast("Table | None", tail), head)
 
 
 def _start_of_tail(bands: Sequence[Band]) -> Band | None:
     """The first of the last bands that neither can fail nor need Python, if they are enough to share."""
     tail = list(itertools.takewhile(lambda band: not any(map(_needs_caller, band.launches)), reversed(bands)))
     cost = sum(launch.cost for band in tail if band.threads > 1 for launch in band.launches)
-    return tail[-1] if cost >= LEAST_TAIL_COST else None
+    return tail[-1] if cost >= LEAST_BACKGROUND_COST else None
 
 
 def _needs_caller(launch: Launch) -> bool:
@@ -112,20 +118,29 @@ class CpuProgram:
     def start(self, inputs: Sequence[Array]) -> list[Array]:
         return self(inputs, True)
 
-    def __call__(self, inputs: Sequence[Array], leave: bool = False) -> list[Array]:
+    def head_start(self) -> CpuHeadStart | None:
+        head = self._code.head
+        return None if head is None or observers else CpuHeadStart(head, self._allocate, self)
+
+    def _allocate(self, code: Code | None = None) -> Memory:
+        arena_bytes, buffer_bytes = (code or self._code)[:2]
+        buffers = [*map(allocate, buffer_bytes)]
+        arena = allocate(arena_bytes) if arena_bytes else None
+        if type(arena) is GuardedBuffer:
+            arena.gaps = unused_ranges(self.plan)
+        return arena, buffers
+
+    def __call__(self, inputs: Sequence[Array], leave: bool = False, begun: CpuHeadStart | None = None) -> list[Array]:
         if unfinished:
             background.wait()
         code = self._timed[0] if observers else self._code
-        arena_bytes, buffer_bytes, outputs, steps, tail = code
-        buffers = [*map(allocate, buffer_bytes)]
+        _, _, outputs, steps, tail, _ = code
+        if begun and begun.memory and code is self._code:
+            (arena, buffers), addresses = begun.memory, begun.bases[:ARENA].tolist()
+        else:
+            (arena, buffers), addresses = self._allocate(code), [_FIRST_BAND, 0, 0, 0]
         if steps:
-            addresses = [0, 0, 0]
-            arena = None
-            if arena_bytes:
-                arena = allocate(arena_bytes)
-                addresses[ARENA] = arena.address
-                if type(arena) is GuardedBuffer:
-                    arena.gaps = unused_ranges(self.plan)
+            addresses.append(0 if arena is None else arena.address)
             for each in inputs:
                 addresses.append(each.buffer.address + each.offset)
             for buffer in buffers:
@@ -137,16 +152,18 @@ class CpuProgram:
                     if pool.threads < step.threads:
                         pool.grow(step.threads)
                     if step is tail and leave:
-                        pool.run_in_background(step.address, bases, (step, arena, buffers, inputs))
+                        _leave(step, bases, (arena, buffers, inputs))
                         break
-                    pool.run(step.address, bases.buffer_info()[0], scratch.address)
+                    bases[END_OF_BANDS] = len(step.words)
+                    pool.resume(step.address, bases.buffer_info()[0], scratch.address)
                     while bases[FAILED_CHECK]:
                         failed, bases[FAILED_CHECK] = step.checks[bases[FAILED_CHECK] - 1], 0
-                        if not isinstance(failed, Detour):
+                        if not isinstance(failed, HostCall):
                             check, source = failed
                             raise error(check.kind, check.op, check.message.format(bases[FAILED_VALUE]), source)
-                        failed.call(addresses, (arena, buffers, inputs))
-                        pool.run(step.address + failed.offset, bases.buffer_info()[0], scratch.address)
+                        failed(addresses, (arena, buffers, inputs))
+                        pool.resume(step.address, bases.buffer_info()[0], scratch.address)
+                    bases[NEXT_BAND] = _FIRST_BAND
                 elif step is None:
                     interrupts.deliver()
                 else:
@@ -177,6 +194,15 @@ class CpuProgram:
             shares = {launch: elapsed * own / (sum(times) or 1) for launch, own in zip(band.launches, times)}
             for observer in observers:
                 observer.ran(plan, start, shares)
+
+
+def _leave(tail: Table, bases: array.array[int], kept: object) -> None:
+    """`kept` stays alive until the work is done."""
+
+    def finish(kept: object = (bases, kept)) -> None:
+        tail.pool.finish()
+
+    background.start(functools.partial(tail.pool.hand_over, tail.address, bases, len(tail.words)), finish)
 
 
 def _steps(all_bands: Sequence[Band], state: set[Allocation], cut: Band | None) -> Iterator[Table | HostCall | None]:

@@ -6,7 +6,8 @@ The calling thread opens a job and starts on it at once. Each thread claims task
 counter, and then from the others' shares, so nobody waits for a thread that has not started.
 
 A caller may also hand a table over, and leave. Worker 1 then runs it as thread 0, and a caller who comes back for the
-result helps as thread 1.
+result helps as thread 1. How far a table has run, and how far it may, is kept among the call's bases, so that it can be
+stopped after any band and resumed.
 """
 
 import contextlib
@@ -16,8 +17,10 @@ from collections.abc import Iterator
 
 from anfold._core.backends.cpu.arguments import (
     ARENA,
+    END_OF_BANDS,
     FAILED_CHECK,
     FAILED_VALUE,
+    NEXT_BAND,
     OFFSET,
     OPERAND_WORDS,
     SLAB,
@@ -36,7 +39,7 @@ CALLER_SPINS_PER_YIELD = 32_768
 
 
 class TableWord(enum.IntEnum):
-    BANDS, POOL, RUN, HEADER = range(4)
+    WORDS, POOL, RUN, HEADER = range(4)
 
 
 class BandWord(enum.IntEnum):
@@ -65,9 +68,10 @@ def generate_scheduler(module: Module, processor: Processor) -> None:
     _task(module.function("task", VOID, [POINTER, POINTER, POINTER, I64, I64]))
     _claim(module.function("claim", VOID, [POINTER, POINTER, I64]))
     _share(module.function("share", VOID, [POINTER] * 4), processor)
+    _resume(module.function("resume", VOID, [POINTER] * 3))
     _run(module.function("run", VOID, [POINTER] * 3))
     _join(module.function("join", I1, [POINTER, POINTER, I64, POINTER]))
-    _hand_over(module.function("hand_over", VOID, [POINTER] * 3))
+    _hand_over(module.function("hand_over", VOID, [POINTER, POINTER, I64]))
     _finish(module.function("finish", VOID, [POINTER] * 3), processor)
     _work(module.function("work", VOID, [POINTER, POINTER, I64]), processor)
 
@@ -162,11 +166,19 @@ def _share(function: Function, processor: Processor) -> None:
 
 
 def _run(function: Function) -> None:
+    table, bases, _ = function.parameters
+    bases[NEXT_BAND], bases[END_OF_BANDS] = TableWord.HEADER, table[TableWord.WORDS]
+    function.call("resume", VOID, *function.parameters)
+
+
+def _resume(function: Function) -> None:
     """A caller that finds the pool busy with another caller's job does all the tasks itself."""
     table, bases, scratch = function.parameters
-    pool, cursor = table.pointer(TableWord.POOL), Variable(table.at(I64, TableWord.HEADER))
-    with function.loop(0, table[TableWord.BANDS]):
-        band, busy = cursor.get(), pool.at(I64, PoolWord.BUSY)
+    pool = table.pointer(TableWord.POOL)
+    with function.repeat():
+        with function.when((bases[NEXT_BAND] >= bases.at(I64, END_OF_BANDS).load_atomic()) | bases[FAILED_CHECK].ne(0)):
+            function.give()
+        band, busy = table.at(I64, bases[NEXT_BAND]), pool.at(I64, PoolWord.BUSY)
         shared = Variable(band[BandWord.THREADS] > 1)
         with function.when(shared.get()):
             shared.set(busy.replace_atomic(0, 1))
@@ -177,9 +189,7 @@ def _run(function: Function) -> None:
             else:
                 with function.loop(0, band[BandWord.TASKS]) as number:
                     function.call("task", VOID, band, bases, scratch, number, 0)
-        with function.when(bases[FAILED_CHECK].ne(0)):
-            function.give()
-        cursor.set(band.at(I64, band[BandWord.WORDS]))
+        bases[NEXT_BAND] = bases[NEXT_BAND] + band[BandWord.WORDS]
 
 
 def _join(function: Function) -> None:
@@ -196,18 +206,22 @@ def _join(function: Function) -> None:
 
 
 def _hand_over(function: Function) -> None:
-    pool, table, bases = function.parameters
-    pool.at(I64, PoolWord.HANDED_TABLE).store(table)
-    pool.at(I64, PoolWord.HANDED_BASES).store(bases)
-    pool.at(I64, PoolWord.HANDOVER).update_atomic("xchg", OFFERED)
-    _wake(pool)
+    """Or let the table that is still being run go further."""
+    table, bases, end = function.parameters
+    pool = table.pointer(TableWord.POOL)
+    bases.at(I64, END_OF_BANDS).update_atomic("xchg", end)
+    with function.when(pool.at(I64, PoolWord.HANDOVER).load_atomic().eq(DONE)):
+        pool.at(I64, PoolWord.HANDED_TABLE).store(table)
+        pool.at(I64, PoolWord.HANDED_BASES).store(bases)
+        pool.at(I64, PoolWord.HANDOVER).update_atomic("xchg", OFFERED)
+        _wake(pool)
 
 
 @contextlib.contextmanager
 def _having_run_offer(pool: Register, scratch: Register) -> Iterator[None]:
     function, handover = pool.function, pool.at(I64, PoolWord.HANDOVER)
     with function.when(handover.load_atomic().eq(OFFERED)), function.when(handover.replace_atomic(OFFERED, TAKEN)):
-        function.call("run", VOID, *map(pool.pointer, (PoolWord.HANDED_TABLE, PoolWord.HANDED_BASES)), scratch)
+        function.call("resume", VOID, *map(pool.pointer, (PoolWord.HANDED_TABLE, PoolWord.HANDED_BASES)), scratch)
         handover.update_atomic("xchg", DONE)
         yield
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import array
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from anfold._core.backends.cpu.arguments import encode
 from anfold._core.backends.cpu.host_calls import HostCall, shortcut
@@ -21,22 +20,17 @@ from anfold._core.support.errors import Source
 from anfold._core.support.recipes import most, one_step
 
 ALL_COLUMNS = 1 << 60
-WORD_BYTES = 8
-
-
-class Detour(NamedTuple):
-    """What to do when a shortcut fails: make `call`, and go on with the table at `offset` bytes from this one."""
-
-    call: HostCall
-    offset: int
 
 
 @dataclass(eq=False, slots=True)
 class Table:
-    """Bands that run in one native call. A failed check is reported as its place in `checks`, counted from one."""
+    """Bands that run in one native call. A failed check is reported as its place in `checks`, counted from one.
+
+    For a shortcut that fails, that place has the call to make before the table is resumed.
+    """
 
     words: array.array[int]
-    checks: tuple[tuple[Check, Source | None] | Detour, ...]
+    checks: tuple[tuple[Check, Source | None] | HostCall, ...]
     threads: int
     pool: Pool
     kept: tuple[object, ...]  # the libraries and tables that have their addresses among the words
@@ -44,6 +38,12 @@ class Table:
 
     def __post_init__(self) -> None:
         self.address = _address_of(self.words)
+
+    def band_ends(self) -> Iterator[int]:
+        end: int = TableWord.HEADER
+        while end < len(self.words):
+            end += self.words[end + BandWord.WORDS]
+            yield end
 
     def take_times(self) -> list[int]:
         """The nanoseconds that all threads have spent in each launch of the first band since this was last asked."""
@@ -73,29 +73,25 @@ def _address_of(words: array.array[int]) -> int:
 class _Writer:
     def __init__(self, timed: bool) -> None:
         self.timed, self.pool, self.threads = timed, the_pool(), 1
-        self.checks: list[tuple[Check, Source | None] | Detour] = []
+        self.checks: list[tuple[Check, Source | None] | HostCall] = []
         self._branch_tables: list[Table] = []
 
     def table(self, bands: Sequence[Band]) -> Table:
         native = [Band([launch]) if (launch := shortcut(band.launches[0])) else band for band in bands]
         kernels = [launch.kernel for band in native for launch in band.launches if not isinstance(launch.kernel, Op)]
         self._libraries = load_kernels(kernels)
-        words = self._header(len(bands))
-        for done, (band, original) in enumerate(zip(native, bands), 1):
-            rest = [] if band is original else self._header(len(bands) - done)
-            words += self._band(band, rest)
-            if rest:
-                self.checks.append(Detour(HostCall(original.launches[0]), (len(words) - len(rest)) * WORD_BYTES))
+        words = [TableWord.HEADER, self.pool.address, self.pool.run_address]
+        for band, original in zip(native, bands):
+            words += self._band(band)
+            if band is not original:
+                self.checks.append(HostCall(original.launches[0]))
+        words[TableWord.WORDS] = len(words)
         threads = most((self.threads, *[band.threads for band in bands]))
         kept = (*self._libraries.values(), *self._branch_tables)
         return Table(_packed(tuple(words)), tuple(self.checks), threads, self.pool, kept)
 
-    def _header(self, bands: int) -> list[int]:
-        return [bands, self.pool.address, self.pool.run_address]
-
-    def _band(self, band: Band, rest: list[int]) -> list[int]:
-        """A band that ends in the header `rest` makes a table of the bands after it."""
-        stages = [word for launch in band.launches for word in self._stage(launch, band.units)] + rest
+    def _band(self, band: Band) -> list[int]:
+        stages = [word for launch in band.launches for word in self._stage(launch, band.units)]
         columns = (band.column_tasks, band.column_grain or ALL_COLUMNS)
         header = (len(band.launches), band.tasks, band.threads, band.units, band.grain, *columns, band.private_bytes)
         return [BandWord.HEADER + len(stages), *header, self.timed, *stages]

@@ -101,6 +101,9 @@ class CudaProgram:
     def start(self, inputs: Sequence[Array]) -> list[Array]:
         return self(inputs)
 
+    def head_start(self) -> None:
+        return None
+
     def confirm(self) -> None:
         """Raise now if the last call failed. For a caller who is about to write its results into existing tensors."""
         if self._may_fail:
