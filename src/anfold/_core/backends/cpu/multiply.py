@@ -34,6 +34,7 @@ BLOCK_ROWS = 192  # whose offsets are worked out, and which are packed, at a tim
 BLOCK_DEPTH = 256  # sums are cut at this depth whatever the threads, and a tile's rows then fit in the first cache
 RIGHT_BLOCK_BYTES = 192 << 10  # of the right operand, to stay in the second cache while the tiles pass
 PACKED_ROWS = 8  # a tile's rows, when packed, take this many places for each step of depth
+UNROLLED_STEPS = 4
 PREFETCH_STEPS = 8  # how far ahead packing asks for memory, since each step lies in another page
 PREFETCH_LINES = 4  # of each row of the next tile
 
@@ -65,6 +66,14 @@ TILE_TYPES = [POINTER, POINTER, POINTER, I64, POINTER, POINTER, *[I64] * 4, POIN
 TILE_TYPES += POINTER, I64, I64
 
 
+class _Cursor(NamedTuple):
+    """Where a tile has come to in its segment."""
+
+    across: Variable  # the offset within the left operand's rows
+    down: Variable  # the address in the right one
+    ahead: Variable
+
+
 class _Next(NamedTuple):
     """Where the operands of the following block of depth begin. After the last, the left one's next rows follow."""
 
@@ -93,26 +102,41 @@ def _tile_function(function: Function, height: int, vectors: int, vector: Type) 
         ahead = Variable(panel_ahead.get())
         panel_ahead.set(ahead.get().at(I8, tile.ahead_pitch))
         with function.loop(0, tile.segments, at_least_once=True) as segment:
-            across, down = (
-                Variable(tile.left_segments[segment]),
-                Variable(panel.get().at(element, tile.right_segments[segment])),
-            )
-            with function.loop(0, tile.run, at_least_once=True):
-                # Hiding the offset from LLVM keeps it one index for all rows, instead of a pointer to advance for each.
-                offset = function.opaque(across.get())
-                loaded = [down.get().at(element, part * vector.lanes).load(vector) for part in range(vectors)]
-                for left, row_sums in zip(lefts, sums):
-                    factor = left.at(element, offset).load(element).spread(vector.lanes)
-                    for total, right in zip(row_sums, loaded):
-                        total.set(factor.multiply_add(right, total.get()))
-                ahead.get().prefetch(level=2)
-                ahead.set(ahead.get().at(I8, tile.pace))
-                across.set(offset + tile.left_step)
-                down.set(down.get().at(element, tile.right_step))
+            down = panel.get().at(element, tile.right_segments[segment])
+            cursor = _Cursor(Variable(tile.left_segments[segment]), Variable(down), ahead)
+            done = Variable(function.word(0))
+            # With the usual strides as constants, AVX2 spends so much less on counting that a step gains 3 to 6%.
+            for left_step in (1, PACKED_ROWS) if (height, vectors) == (TILE_ROWS, TILE_VECTORS) else ():
+                with function.when(tile.left_step.eq(left_step) & tile.right_step.eq(width)):
+                    done.set(tile.run & -UNROLLED_STEPS)
+                    with function.loop(0, done.get(), UNROLLED_STEPS):
+                        known = tile._replace(left_step=function.word(left_step), right_step=function.word(width))
+                        _add_steps(known, UNROLLED_STEPS, cursor, lefts, sums)
+            with function.loop(done.get(), tile.run):
+                _add_steps(tile, 1, cursor, lefts, sums)
         panel.set(panel.get().at(element, tile.panel_pitch))
         remaining = tile.columns - column
         for whole in function.either(remaining >= width):
             _store_tile(tile, column, sums, None if whole else remaining - (width - vector.lanes))
+
+
+def _add_steps(tile: Tile, count: int, cursor: _Cursor, lefts: list[Register], sums: list[list[Variable]]) -> None:
+    """Add `count` steps of depth to the sums, and move the cursor past them."""
+    vector = sums[0][0].type
+    element = vector.times(1)
+    # Hiding the offset from LLVM keeps it one index for all rows, instead of a pointer to advance for each.
+    offset = tile.run.function.opaque(cursor.across.get())
+    for step in range(count):
+        line = cursor.down.get().at(element, tile.right_step * step)
+        loaded = [line.at(element, part * vector.lanes).load(vector) for part in range(len(sums[0]))]
+        for left, row_sums in zip(lefts, sums):
+            factor = left.at(element, offset).at(element, tile.left_step * step).load(element).spread(vector.lanes)
+            for total, right in zip(row_sums, loaded):
+                total.set(factor.multiply_add(right, total.get()))
+        cursor.ahead.get().prefetch(level=2)
+        cursor.ahead.set(cursor.ahead.get().at(I8, tile.pace))
+    cursor.across.set(offset + tile.left_step * count)
+    cursor.down.set(cursor.down.get().at(element, tile.right_step * count))
 
 
 def _store_tile(tile: Tile, column: Register, sums: list[list[Variable]], last: Register | None) -> None:
