@@ -1,6 +1,5 @@
 """Threads, forks, interrupts and the end of the process."""
 
-import functools
 import signal
 import sys
 import textwrap
@@ -16,7 +15,9 @@ from anfold._core.backends.cpu import program
 from anfold._core.backends.cpu.pool import the_pool
 from anfold._core.compiler import eager
 from anfold._core.differentiation import backward_cache
+from anfold._core.ir.layout import Layout
 from anfold._core.passes.lowering import donate
+from anfold._core.runtime.arrays import meta_of
 from anfold.nn import functional
 
 PRELUDE = """
@@ -74,6 +75,13 @@ def frequent_switches():
     sys.setswitchinterval(1e-5)
     yield
     sys.setswitchinterval(before)
+
+
+def test_threads_agree_on_the_meta_of_a_new_layout(frequent_switches):
+    layouts = [Layout.dense((n, 977)) for n in range(20_000)]
+    with ThreadPoolExecutor(4) as threads:
+        found = list(threads.map(lambda _: [meta_of(anfold.int8, layout) for layout in layouts], range(4)))
+    assert all(len(set(metas)) == 1 for metas in zip(*found))
 
 
 def test_python_threads_compile_and_run_side_by_side(jit, frequent_switches):
@@ -187,7 +195,6 @@ def test_ctrl_c_stops_a_long_step_until_it_writes(early, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(pool, "resume", run_then_interrupt)
-        patch.setattr(pool, "_hand_over", functools.partial(run_then_interrupt, run=pool._hand_over))
         step()
     assert len(native_calls) == 1
     assert (first.mean().item(), last.item()) == ((1, 200) if early == 4 else (2, 600))

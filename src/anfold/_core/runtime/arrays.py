@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sys
+import threading
 import weakref
 from typing import Any
 
@@ -36,13 +38,18 @@ class ArrayMeta:
 
 
 _metas: weakref.WeakValueDictionary[tuple[DType, Layout, Device], ArrayMeta] = weakref.WeakValueDictionary()
+_metas_lock = threading.RLock()  # since a weak dictionary's `setdefault` is not atomic
+os.register_at_fork(before=_metas_lock.acquire, after_in_parent=_metas_lock.release, after_in_child=_metas_lock.release)
 
 
 def meta_of(dtype: DType, layout: Layout, device: Device = CPU) -> ArrayMeta:
     """The meta of `layout`, whose offset is dropped, as are the strides that never move."""
     strides = tuple([stride if extent > 1 else 0 for extent, stride in zip(layout.shape, layout.strides)])
     key = (dtype, Layout(layout.shape, strides), device)
-    return _metas.get(key) or _metas.setdefault(key, ArrayMeta(*key))
+    if found := _metas.get(key):
+        return found
+    with _metas_lock:
+        return _metas.setdefault(key, ArrayMeta(*key))
 
 
 class Array:
