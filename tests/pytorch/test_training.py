@@ -13,6 +13,7 @@ from routes import (
     one_program,
     perceptron,
     trainer,
+    unchanged,
     under,
     under_jit,
 )
@@ -253,3 +254,58 @@ def test_harmless_calls_do_not_cut_a_step(jit):
         return list(repr(facts).encode())
 
     yield train(torch.ones(2, 3)), gradients(layer)
+
+
+def wide_trainer():
+    model = nn.Linear(256, 256, bias=False)
+    step = anfold.jit(trainer(model, torch.optim.SGD(model.parameters(), 0.1), F.mse_loss))
+    return model.weight, lambda: step(torch.randn(4, 256), torch.randn(4, 256))
+
+
+def test_a_dropped_gradient_gives_its_memory_to_the_next(monkeypatch):
+    weight, step = wide_trainer()
+    step()
+    address, sizes, empty = weight.grad.data_ptr(), [], torch.empty_strided
+    monkeypatch.setattr(torch, "empty_strided", lambda size, *a, **k: sizes.append(size) or empty(size, *a, **k))
+    step()
+    assert weight.grad.data_ptr() == address and sizes == [()]
+
+
+def kept_for_backward(gradient):
+    factor = torch.ones_like(gradient, requires_grad=True)
+    return (factor * gradient).sum(), factor
+
+
+def kept_as_a_grad(gradient):
+    owner = torch.zeros_like(gradient, requires_grad=True)
+    owner.grad = gradient
+    return owner
+
+
+GRADIENT_HOLDERS = {  # how each is made, and how it shows the gradient
+    "itself": (unchanged, unchanged),
+    "a view": (torch.t, torch.t),
+    "a detached one": (torch.detach, unchanged),
+    "its storage": (torch.Tensor.untyped_storage, lambda storage: torch.empty(0).set_(storage).view(256, 256)),
+    "numpy": (torch.Tensor.numpy, torch.from_numpy),
+    "a capsule": (torch.to_dlpack, torch.from_dlpack),
+    "a graph": (kept_for_backward, lambda pair: torch.autograd.grad(*pair)[0]),
+    "another owner": (kept_as_a_grad, lambda owner: owner.grad),
+}
+
+
+@pytest.mark.parametrize("holder", GRADIENT_HOLDERS)
+def test_a_gradient_that_something_holds_is_not_overwritten(holder):
+    (weight, step), (hold, look) = wide_trainer(), GRADIENT_HOLDERS[holder]
+    step()
+    wanted, held = weight.grad.clone(), hold(weight.grad)
+    step()
+    assert torch.equal(look(held), wanted) and not torch.equal(weight.grad, wanted)
+
+
+def test_a_gradient_that_other_processes_may_hold_is_not_reused():
+    weight, step = wide_trainer()
+    step()
+    weight.grad.share_memory_()
+    step()
+    assert not weight.grad.is_shared()

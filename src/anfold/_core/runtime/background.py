@@ -1,7 +1,7 @@
 """Work of a jitted call that the workers do while Python goes on: the end of its program, or a head start on it.
 
-Neither raises, nor uses memory that another library shares. So it is enough to `wait` before anything takes an array's
-address or asks who else holds it.
+Neither raises. The first uses no memory that another library shares, and the second reads only what its call would have
+read later. So it is enough to `wait` before anything takes an array's address or asks who else holds it.
 """
 
 import atexit
@@ -9,7 +9,7 @@ import os
 import threading
 from collections.abc import Callable
 
-unfinished: list[Callable[[], None]] = []  # at most one; it returns when the workers are done, and keeps its memory alive
+unfinished: list[Callable[[], None]] = []  # at most one; it returns once the workers rest, and keeps their memory alive
 _lock = threading.RLock()
 _allowed = True
 

@@ -62,7 +62,8 @@ class Piece(Numbering):
         self._passed.append(node := self.node)
         if node.expected is not self._expected:
             self._expect(None)
-            self._expected, self._head = node.expected, node.expected and node.expected.head_start()
+            if (program := node.expected) is not None:
+                self._expected, self._head = program, program.head_start()
         if self._head is not None:
             self._head.advance(self.inputs)
 

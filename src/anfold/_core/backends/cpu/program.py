@@ -7,7 +7,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from anfold._core.backends.cpu.arguments import ARENA, END_OF_BANDS, FAILED_CHECK, FAILED_VALUE, NEXT_BAND
 from anfold._core.backends.cpu.head_start import CpuHeadStart, Head, Memory, head_of
@@ -48,7 +48,7 @@ class Code(NamedTuple):
     buffer_bytes: tuple[int, ...]
     outputs: tuple[_Output, ...]
     steps: tuple[Table | HostCall | None, ...]
-    tail: Table | None  # the last of the steps, if it cannot fail and is worth leaving to the workers
+    tail: int | None  # the word of the last step's table from which it cannot fail, and is worth leaving to the workers
     head: Head | None
 
 
@@ -62,19 +62,19 @@ def write_code(plan: Plan, donated: Mapping[int, int], repeated: bool = False) -
         assert allocation.slot is not None
         meta = None if number in in_place else _meta_of(allocation.dtype, layout)
         outputs.append(_Output(allocation.slot, layout.offset * allocation.dtype.itemsize, meta))
-    start = _start_of_tail(plan.bands) if repeated else None
-    steps = tuple(_steps(plan.bands, {plan.inputs[place] for place in donated}, start))
-    sizes, tail = tuple([allocation.nbytes for allocation in plan.outputs]), None if start is None else steps[-1]
-    first = steps[0] if repeated and steps else None
+    steps = tuple(_steps(plan.bands, {plan.inputs[place] for place in donated}))
+    first, last = (steps[0], steps[-1]) if repeated and steps else (None, None)
     head = head_of(plan, first, LEAST_BACKGROUND_COST) if isinstance(first, Table) else None
-    return Code(plan.arena_bytes, sizes, tuple(outputs), steps, cast("Table | None", tail), head)
+    tail = _start_of_tail(plan.bands, last) if isinstance(last, Table) else None
+    sizes = tuple([allocation.nbytes for allocation in plan.outputs])
+    return Code(plan.arena_bytes, sizes, tuple(outputs), steps, tail, head)
 
 
-def _start_of_tail(bands: Sequence[Band]) -> Band | None:
-    """The first of the last bands that neither can fail nor need Python, if they are enough to share."""
+def _start_of_tail(bands: Sequence[Band], table: Table) -> int | None:
+    """The table has the last bands. Where those begin that neither can fail nor need Python, if they are worth it."""
     tail = list(itertools.takewhile(lambda band: not any(map(_needs_caller, band.launches)), reversed(bands)))
     cost = sum(launch.cost for band in tail if band.threads > 1 for launch in band.launches)
-    return tail[-1] if cost >= LEAST_BACKGROUND_COST else None
+    return [_FIRST_BAND, *table.band_ends()][-1 - len(tail) :][0] if cost >= LEAST_BACKGROUND_COST else None
 
 
 def _needs_caller(launch: Launch) -> bool:
@@ -151,10 +151,7 @@ class CpuProgram:
                     pool = step.pool
                     if pool.threads < step.threads:
                         pool.grow(step.threads)
-                    if step is tail and leave:
-                        _leave(step, bases, (arena, buffers, inputs))
-                        break
-                    bases[END_OF_BANDS] = len(step.words)
+                    end = bases[END_OF_BANDS] = tail if leave and tail and step is steps[-1] else len(step.words)
                     pool.resume(step.address, bases.buffer_info()[0], scratch.address)
                     while bases[FAILED_CHECK]:
                         failed, bases[FAILED_CHECK] = step.checks[bases[FAILED_CHECK] - 1], 0
@@ -163,6 +160,9 @@ class CpuProgram:
                             raise error(check.kind, check.op, check.message.format(bases[FAILED_VALUE]), source)
                         failed(addresses, (arena, buffers, inputs))
                         pool.resume(step.address, bases.buffer_info()[0], scratch.address)
+                    if end < len(step.words):
+                        _leave(step, bases, (arena, buffers, inputs))
+                        break
                     bases[NEXT_BAND] = _FIRST_BAND
                 elif step is None:
                     interrupts.deliver()
@@ -196,20 +196,20 @@ class CpuProgram:
                 observer.ran(plan, start, shares)
 
 
-def _leave(tail: Table, bases: array.array[int], kept: object) -> None:
-    """`kept` stays alive until the work is done."""
+def _leave(table: Table, bases: array.array[int], kept: object) -> None:
+    """The rest of the table. `kept` stays alive until the work is done."""
 
     def finish(kept: object = (bases, kept)) -> None:
-        tail.pool.finish()
+        table.pool.finish()
 
-    background.start(functools.partial(tail.pool.hand_over, tail.address, bases, len(tail.words)), finish)
+    background.start(functools.partial(table.pool.hand_over, table.address, bases, len(table.words)), finish)
 
 
-def _steps(all_bands: Sequence[Band], state: set[Allocation], cut: Band | None) -> Iterator[Table | HostCall | None]:
+def _steps(all_bands: Sequence[Band], state: set[Allocation]) -> Iterator[Table | HostCall | None]:
     """The plan as a sequence of native calls and of ops that need Python.
 
     A None between two of them is a pause in which Ctrl-C is delivered. There are pauses only until the first write to
-    `state`, the donated inputs, so that an interrupted call has changed nothing. A new table starts at `cut`.
+    `state`, the donated inputs, so that an interrupted call has changed nothing.
     """
     cost, untouched = 0, True
     for on_host, group in itertools.groupby(all_bands, _is_on_host):
@@ -218,9 +218,6 @@ def _steps(all_bands: Sequence[Band], state: set[Allocation], cut: Band | None) 
             if untouched and cost > PAUSE_COST:
                 yield from [write_table(bands), None] if bands else [None]
                 bands, cost = [], 0
-            elif band is cut and bands:
-                yield write_table(bands)
-                bands = []
             cost += sum(launch.cost for launch in band.launches)
             if untouched and state:
                 untouched = state.isdisjoint([o.allocation for x in band.launches for o in x.operands if o.writes])
