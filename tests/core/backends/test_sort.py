@@ -2,11 +2,15 @@
 
 import numpy as np
 import pytest
+from core.ops.test_values import graph_of
+from fuzz.tuning import guard_bytes, tuned
 
 import anfold
 from anfold._core.compiler.eager import run
+from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.ir.dtypes import ALL, widened
 from anfold._core.ops.primitives.reductions import Argsort
+from anfold._core.runtime import memory
 from anfold._core.runtime.arrays import as_numpy, share_numpy
 
 LENGTH = 6007
@@ -35,6 +39,30 @@ def test_ranks(dtype, descending):
         first, count = ranks or (0, LENGTH)
         got = as_numpy(run(op, [share_numpy(rows)], ranks)[0])
         np.testing.assert_array_equal(got, order[:, first : first + count], err_msg=str(ranks))
+
+
+@pytest.mark.parametrize(("descending", "threads"), [(False, 2), (True, 5)])
+@pytest.mark.parametrize("dtype", sorted(ALL, key=str), ids=str)
+def test_one_row_among_threads(dtype, descending, threads):
+    op = Argsort(descending)
+    with np.errstate(all="ignore"):
+        rows = rows_of(dtype)
+        (order,) = op.evaluate([rows.astype(widened(dtype).numpy)], ())
+    with tuned(threads), guard_bytes():
+        for length in (3, 300, LENGTH):
+            arrays = [share_numpy(row[:length]) for row in rows]
+            program = compile_graph(graph_of(op, [rows[0, :length]], ()), [arrays[0].meta])
+            assert [band.threads for band in program.plan.bands][-1] > 1
+            for array, wanted in zip(arrays, order):
+                np.testing.assert_array_equal(as_numpy(program([array])[0]), wanted[wanted < length])
+    assert not memory.overruns
+
+
+def test_a_long_row_within_another_tensor(jit):
+    x = anfold.randn(2, 70_000)
+    for row in range(2):
+        found = jit(lambda x, row=row: x[row, 5:].argsort() + 1)(x)
+        np.testing.assert_array_equal(found.numpy(), np.argsort(x[row, 5:].tolist(), kind="stable") + 1)
 
 
 @pytest.mark.parametrize(("dtype", "least"), [(np.int8, -128), (np.int64, -(2**63)), (np.int64, 2**63 - 256)])

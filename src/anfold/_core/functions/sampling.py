@@ -13,7 +13,7 @@ from anfold._core.functions.creation import Options, created, like
 from anfold._core.functions.generators import Generator, draw
 from anfold._core.ir.dtypes import DType, Kind, extremes, float16, float32, float64, int64, widened
 from anfold._core.ir.layout import Ints
-from anfold._core.ops.composites.races import CheckedWeights, Speeds
+from anfold._core.ops.composites.races import CheckedWeights, Speeds, Winner
 from anfold._core.ops.primitives.indexing import Bisect
 from anfold._core.ops.primitives.logic import Require
 from anfold._core.ops.primitives.random import PRECISION, Draw, Normal, RandomBits, Uniform
@@ -260,10 +260,10 @@ def multinomial(
         edges = weights.cumsum(-1)
         points = (1 - source(Uniform(float64), (*input._shape[:-1], count))) * edges[..., -1:]
         return apply(Bisect(False), edges, points)
-    speeds = apply(Speeds(), weights, source(Uniform(float64), input._shape))
+    uniform = source(Uniform(float64), input._shape)
     if count == 1:
-        return speeds.argmax(-1, keepdim=True)
-    return apply(Argsort(True), speeds, sizes=(0, count))
+        return apply(Winner(), weights, uniform)
+    return apply(Argsort(True), apply(Speeds(), weights, uniform), sizes=(0, count))
 
 
 def _exponential(shape: Ints, source: Source) -> Tensor:

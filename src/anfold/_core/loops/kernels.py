@@ -99,6 +99,24 @@ class Sort:
     record_words: int  # of 64 bits: one if key and place each fit into half of it, and else two
 
 
+SHARED_BUCKETS = 2048  # at most, and so the counts that each share of a `SharedSort` has
+
+
+class SortStage(enum.IntEnum):
+    COUNT, DEAL, ORDER = range(3)
+
+
+@dataclass(frozen=True, slots=True)
+class SharedSort:
+    """A stage in the sorting of one whole row, whose own rows are shares of that work.
+
+    The first stage has the keys, and writes counts. Each later one writes another operand: records, and then the order.
+    """
+
+    sort: Sort
+    stage: SortStage
+
+
 @dataclass(frozen=True, slots=True)
 class Branch:
     """Runs one of two programs, by its first operand, on the operands after it."""
@@ -114,7 +132,7 @@ class Exchange:
     """Gathers a small first operand from all ranks into the second."""
 
 
-Kernel: TypeAlias = Nest | Multiply | Pack | Sort | Branch | Repeat | Exchange
+Kernel: TypeAlias = Nest | Multiply | Pack | Sort | SharedSort | Branch | Repeat | Exchange
 
 
 def variation(nest: Nest) -> list[int]:

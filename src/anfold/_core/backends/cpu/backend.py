@@ -7,6 +7,7 @@ from anfold._core.backends.cpu.passes.bands import form_bands
 from anfold._core.backends.cpu.passes.fetch_ahead import fetch_ahead
 from anfold._core.backends.cpu.passes.loops import hoist_invariants, keep_loops, plan_loops
 from anfold._core.backends.cpu.passes.share_scatters import share_scatters
+from anfold._core.backends.cpu.passes.share_sorts import share_sorts
 from anfold._core.backends.cpu.passes.use_matrix_unit import use_matrix_unit
 from anfold._core.backends.cpu.program import Code, CpuProgram, Planned, write_code
 from anfold._core.backends.cpu.target import host
@@ -45,6 +46,7 @@ PASSES = (
     switched("hoist_invariants", lambda plan, request, on: hoist_invariants(plan, request.invariant if on else ())),
     switched("update_in_place", lambda plan, request, on: donate(plan, shared.donated_homes(plan, request), on)),
     optional(share_scatters),
+    optional(share_sorts),
     switched("bands", lambda plan, _, on: form_bands(plan, on)),
     shared.PLAN_MEMORY,
     switched("fetch_ahead", lambda plan, request, on: fetch_ahead(plan) if on and request.repeated else plan),

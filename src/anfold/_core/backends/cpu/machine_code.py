@@ -21,11 +21,23 @@ from anfold._core.backends.cpu.multiply import generate_multiply
 from anfold._core.backends.cpu.nests import generate_nest
 from anfold._core.backends.cpu.pack import generate_pack
 from anfold._core.backends.cpu.scheduler import generate_branch, generate_repeat
+from anfold._core.backends.cpu.shared_sort import generate_shared_sort
 from anfold._core.backends.cpu.sort import generate_sort
 from anfold._core.backends.cpu.target import Processor, host
 from anfold._core.backends.cpu.tile_multiply import generate_tile_multiply
 from anfold._core.backends.cpu.tile_pack import generate_tile_pack
-from anfold._core.loops.kernels import Exchange, Kernel, Multiply, Nest, Pack, Repeat, Sort, TileMultiply, TilePack
+from anfold._core.loops.kernels import (
+    Exchange,
+    Kernel,
+    Multiply,
+    Nest,
+    Pack,
+    Repeat,
+    SharedSort,
+    Sort,
+    TileMultiply,
+    TilePack,
+)
 from anfold._core.runtime import kernel_cache
 from anfold._core.support.counters import counters
 from anfold._core.support.lru import LruCache
@@ -184,6 +196,8 @@ def generate(kernel: Kernel, processor: Processor = host) -> Module:
         generate_pack(module, kernel, processor)
     elif isinstance(kernel, Sort):
         generate_sort(module, kernel)
+    elif isinstance(kernel, SharedSort):
+        generate_shared_sort(module, kernel)
     elif isinstance(kernel, Exchange):
         generate_exchange(module)
     elif isinstance(kernel, Repeat):

@@ -19,7 +19,7 @@ BLOCK = 16  # elements that are compared at once with the worst key that can sti
 LEAST_CANDIDATES, CANDIDATES_PER_RANK = 64, 4  # records that gather before those beyond the wanted ranks are dropped
 
 
-class _Span(NamedTuple):
+class Span(NamedTuple):
     """The parameters of `order`. `length` records lie at `here`, and end at `home`, which is `here` or `spare`."""
 
     here: Register
@@ -32,20 +32,23 @@ class _Span(NamedTuple):
 
 
 def generate_sort(module: Module, kernel: Sort) -> None:
-    sorter = _Sorter(kernel)
-    sorter.insert(module.function("insert", VOID, [POINTER, POINTER, I64, I64]))
-    sorter.order(module.function("order", VOID, [*[POINTER] * 4, *[I64] * 3]))
+    sorter = Sorter(kernel)
+    sorter.add_functions(module)
     sorter.rows(Arguments(module, 3, 2))
 
 
-def _bit_length(word: Register) -> Register:
+def bit_length(word: Register) -> Register:
     return 64 - word.function.call("llvm.ctlz.i64", I64, word, word.function.constant(I1, 0))
 
 
-class _Sorter:
+class Sorter:
     def __init__(self, kernel: Sort) -> None:
         self.kernel = kernel
         self.element, self.record = Type(f"i{8 * kernel.dtype.itemsize}"), I64.times(kernel.record_words)
+
+    def add_functions(self, module: Module) -> None:
+        self.insert(module.function("insert", VOID, [POINTER, POINTER, I64, I64]))
+        self.order(module.function("order", VOID, [*[POINTER] * 4, *[I64] * 3]))
 
     def keys(self, bits: Register) -> Register:
         """Zeros of both signs get one key, and every NaN the one above infinity's."""
@@ -77,7 +80,7 @@ class _Sorter:
         function, length, first, count = arguments.function, arguments.extent(1), *map(arguments.detail, range(2))
         end = first + count
         records = self.at(arguments.address(SCRATCH), arguments.row * length * 2)  # the task's rows share the first's
-        span = _Span(records, self.at(records, length), records, arguments.scratch, length, first, end)
+        span = Span(records, self.at(records, length), records, arguments.scratch, length, first, end)
         with function.loop(arguments.row, arguments.row_end) as row:
             found = self.candidates(arguments.address(KEYS).at(self.element, row * length), span)
             function.call("order", VOID, *span._replace(length=found))
@@ -85,7 +88,7 @@ class _Sorter:
             with function.loop(0, count) as rank:
                 result[rank] = self.place_of(self.load(records, first + rank))
 
-    def candidates(self, row: Register, span: _Span) -> Register:
+    def candidates(self, row: Register, span: Span) -> Register:
         """Write the records of those elements that can have a wanted rank, and count them."""
         function, end = row.function, span.end_wanted
         found, worst = Variable(function.word(0)), Variable(function.word(2**63 - 1))
@@ -123,12 +126,12 @@ class _Sorter:
 
     def order(self, function: Function) -> None:
         """Calls itself at most 13 deep, since each call takes five bits or more off the range of the keys."""
-        span = _Span(*function.parameters)
+        span = Span(*function.parameters)
         least, spread = self.key_range(span)
         with function.when((span.length <= FEW) | spread.eq(0)):
             function.call("insert", VOID, span.here, span.home, 0, span.length)
             function.give()
-        shift = (_bit_length(spread) - (_bit_length(span.length) + 1).at_most(DIGIT_BITS)).at_least(0)
+        shift = (bit_length(spread) - (bit_length(span.length) + 1).at_most(DIGIT_BITS)).at_least(0)
         buckets = spread.shift_down(shift) + 1
         self.deal(span, least, shift, buckets)
 
@@ -150,7 +153,7 @@ class _Sorter:
             start.set(end)
         insert(done.get(), span.length)
 
-    def key_range(self, span: _Span) -> tuple[Register, Register]:
+    def key_range(self, span: Span) -> tuple[Register, Register]:
         """The least key, and by how much the greatest exceeds it, without a sign."""
         function = span.here.function
         least, greatest = Variable(function.word(2**63 - 1)), Variable(function.word(-(2**63)))
@@ -160,7 +163,7 @@ class _Sorter:
             greatest.set(greatest.get().intrinsic("smax", key))
         return least.get(), greatest.get() - least.get()
 
-    def deal(self, span: _Span, least: Register, shift: Register, buckets: Register) -> None:
+    def deal(self, span: Span, least: Register, shift: Register, buckets: Register) -> None:
         """Move the records to their buckets on the spare side, in order. Leaves the end of each bucket in `counts`."""
         function, counts = span.here.function, span.counts
 

@@ -8,6 +8,7 @@ from anfold._core.ir.emitter import Emitter, Term
 from anfold._core.ir.extents import Shape
 from anfold._core.ops.composite import Composite
 from anfold._core.ops.primitives.logic import Require
+from anfold._core.ops.primitives.reductions import ArgExtreme
 
 
 class CheckedWeights(Composite):
@@ -31,3 +32,13 @@ class Speeds(Composite):
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
         weights, uniform = inputs
         return [weights / -uniform.call("maximum", 2.0**-54).log()]
+
+
+class Winner(Composite):
+    """The place of the greatest of each row's `Speeds`. As one op, it spares a policy's every action a program."""
+
+    differentiable = False
+
+    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
+        speeds = emit.apply(Speeds(), inputs)
+        return emit.apply(ArgExtreme(speeds[0].rank - 1, True, True), speeds)[1:]
