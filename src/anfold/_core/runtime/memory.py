@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 import types
@@ -37,6 +38,12 @@ def _with_room_to_grow(capacity: int) -> Block:
         with contextlib.suppress(MemoryError):
             return aligned_block(2 * capacity)
     return aligned_block(capacity)
+
+
+def trim_heap() -> None:
+    """The GNU C library keeps the pages of freed memory that lies among live memory, until it is asked for them."""
+    if trim := getattr(ctypes.pythonapi, "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 class Pool:
@@ -101,6 +108,8 @@ class Pool:
         free, self.free = self.free, {}
         released = sum(capacity * len(blocks) for capacity, blocks in list(free.items()))
         self.held_bytes -= released
+        free.clear()
+        trim_heap()
         return released
 
 

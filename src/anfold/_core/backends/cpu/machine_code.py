@@ -39,6 +39,7 @@ from anfold._core.loops.kernels import (
     TilePack,
 )
 from anfold._core.runtime import kernel_cache
+from anfold._core.runtime.memory import trim_heap
 from anfold._core.support.counters import counters
 from anfold._core.support.lru import LruCache
 from anfold._core.support.settings import settings
@@ -99,6 +100,8 @@ def load_modules(subjects: Sequence[T], write: Callable[[T], Module], exports: l
                 kernel_cache.store(key, code)
                 counters.kernels_compiled += 1
                 codes[key] = code
+        if workers > 1:  # each of which has left a heap of its own
+            trim_heap()
         return [Library(codes[key], exports) for key in keys]
 
 
@@ -109,8 +112,9 @@ def keep_forever(owner: object) -> None:
 
 @functools.cache
 def _idle_machines(processor: Processor) -> list[Any]:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    is_native = processor.triple == host.triple  # setting the other targets up maps much more of the library
+    (llvm.initialize_native_target if is_native else llvm.initialize_all_targets)()
+    (llvm.initialize_native_asmprinter if is_native else llvm.initialize_all_asmprinters)()
     llvm.initialize_native_asmparser()
     return []
 
