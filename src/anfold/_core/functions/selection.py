@@ -32,9 +32,12 @@ def true_places_of_count(mask: Tensor, count: int) -> Tensor:
 
 
 def coordinates(places: Tensor, shape: Ints) -> list[Tensor]:
-    if len(shape) == 1:
-        return [places]
-    return [places // stride % max(extent, 1) for extent, stride in zip(shape, dense_strides(shape))]
+    """With one division for each axis but the last, since no processor divides integers in vectors."""
+    found = []
+    for stride in dense_strides(shape)[:-1]:
+        found.append(places.div(max(stride, 1), rounding_mode="trunc"))
+        places = places.sub(found[-1], alpha=stride)
+    return [*found, places] if shape else []
 
 
 @overload
@@ -99,10 +102,10 @@ def _distinct(input: Tensor, dim: int | None, adjacent_only: bool, return_invers
     order = columns[-1].argsort() if columns else iota(count, x)
     for column in reversed(columns[:-1]):
         order = order[column[order].argsort()]
-    ordered = apply(Gather(0, False), rows, order)
+    ordered = apply(Gather(0, False), rows, order) if columns else rows
     starts = (ordered != ordered.roll(1, 0)).any(1) | (iota(count, x) == 0)
     firsts = true_places(starts, "unique")
-    results = [apply(Gather(axis, False), x, order[firsts])]
+    results = [apply(Gather(axis, False), x, order[firsts] if columns else firsts)]
     if return_inverse:
         inverse = apply(Scatter(0, False, ""), order, starts.cumsum(0) - 1, order)
         results.append(reshaped(inverse, input._shape) if dim is None else inverse)

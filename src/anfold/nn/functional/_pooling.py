@@ -8,7 +8,7 @@ from anfold._core.functions import api
 from anfold._core.ir import dtypes
 from anfold._core.ir.layout import Ints
 from anfold._core.ops.composites.convolution import MaxPool, Sliding
-from anfold._core.ops.composites.resampling import AveragePool
+from anfold._core.ops.composites.resampling import AdaptiveAverage, AveragePool
 from anfold._core.ops.primitives.reductions import Mean
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
@@ -112,18 +112,19 @@ def _adaptive_size(op: str, input: Tensor, output_size: OutputSize, rank: int) -
     return space, per_axis(op, "output_size", output_size, rank, 0)  # type: ignore[arg-type]
 
 
-def _adaptive_windows(input: Tensor, space: Ints, sizes: Ints) -> tuple[Tensor, Tensor]:
-    """Flat places in `space` as [sizes..., window], and which count. Short windows repeat their last element."""
-    lengths = [-(-extent // max(size, 1)) + (extent % max(size, 1) > 0) for extent, size in zip(space, sizes)]
-    grid, rank = [*sizes, *lengths], len(space)
+def _longest_windows(space: Ints, sizes: Ints) -> list[int]:
+    return [-(-extent // max(size, 1)) + (extent % max(size, 1) > 0) for extent, size in zip(space, sizes)]
+
+
+def _adaptive_windows(input: Tensor, space: Ints, sizes: Ints) -> Tensor:
+    """Flat places in `space` as [sizes..., window]. Short windows repeat their last element."""
+    grid, rank = [*sizes, *_longest_windows(space, sizes)], len(space)
     places = api.zeros(grid, dtype=dtypes.int64, device=input.device)
-    counted = api.ones((), dtype=dtypes.bool_, device=input.device)
     for axis, (extent, size) in enumerate(zip(space, sizes)):
         cell = _along(axis, grid, input)
         place = cell * extent // max(size, 1) + _along(rank + axis, grid, input)
-        last = ((cell + 1) * extent - 1) // max(size, 1)
-        places, counted = places * extent + place.minimum(last), counted & (place <= last)
-    return places.flatten(rank), counted.flatten(rank)
+        places = places * extent + place.minimum(((cell + 1) * extent - 1) // max(size, 1))
+    return places.flatten(rank)
 
 
 def _divides(sizes: Ints, space: Ints) -> bool:
@@ -139,9 +140,8 @@ def adaptive_average_pool(rank: int, input: Tensor, output_size: OutputSize) -> 
         return average_pool(
             rank, input, [extent // size for extent, size in zip(space, sizes)], None, 0, False, True, None
         )
-    places, counted = _adaptive_windows(input, space, sizes)
-    windows = input.flatten(-rank)[..., places].to(dtypes.widened(input.dtype))
-    return (api.where(counted, windows, 0).sum(-1) / counted.sum(-1)).to(input.dtype)
+    pairs = zip(sizes, _longest_windows(space, sizes))
+    return apply(AdaptiveAverage(), input, sizes=tuple([number for pair in pairs for number in pair]))
 
 
 def _adaptive_max_pool(rank: int, input: Tensor, output_size: OutputSize, return_indices: bool) -> Any:
@@ -149,7 +149,7 @@ def _adaptive_max_pool(rank: int, input: Tensor, output_size: OutputSize, return
     if _divides(sizes, space):
         window = [extent // size for extent, size in zip(space, sizes)]
         return _max_pool(rank, input, window, None, 0, 1, False, return_indices)
-    places, _ = _adaptive_windows(input, space, sizes)
+    places = _adaptive_windows(input, space, sizes)
     values, taps = input.flatten(-rank)[..., places].max(-1)
     if not return_indices:
         return values

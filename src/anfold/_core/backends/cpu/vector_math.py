@@ -92,8 +92,12 @@ def _moderate_expm1(x: Register) -> Register:
 
 
 def expm1(x: Register) -> Register:
-    limit = SATURATED[format_of(x)]
-    return (x > limit).select(exp(x), _moderate_expm1(x.at_least(-limit).at_most(limit)).intrinsic("copysign", x))
+    # Where the one no longer counts, an eighth of the result is worked out, whose power of two is always finite.
+    format = format_of(x)
+    large = x > SATURATED[format]
+    exponent, tail = _reduce(x.at_least(-SATURATED[format]).at_most(EXP_RANGE[format][1]))
+    scale = _power_of_two(large.select(exponent - 3, exponent), format)
+    return (tail.multiply_add(scale, scale - 1) * large.select(x.like(8), 1)).intrinsic("copysign", x)
 
 
 def sinh(x: Register) -> Register:

@@ -82,6 +82,27 @@ class AveragePool(Composite):
         return [(total / count.cast(x.dtype)).cast(inputs[0].dtype)]
 
 
+class AdaptiveAverage(Composite):
+    """Averages equal ranges, rounded outwards, of each of the last axes.
+
+    The sizes are a pair for each of those axes: its new extent, and the most elements that a range has.
+    """
+
+    linear = True
+
+    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
+        x, count = inputs[0].widen(), emit.constant(1, int64)
+        for axis, (size, length) in enumerate(zip(sizes[::2], sizes[1::2]), x.rank - len(sizes) // 2):
+            extent, ones = x.shape[axis], [1] * (x.rank - 1 - axis)
+            start = emit.iota(size, 1) * extent
+            first, last = start.call("quotient", size), (start + (extent - 1)).call("quotient", size)
+            place = first + emit.iota(length)
+            picked = emit(Gather(axis, False), x, _inside(place, extent))
+            x = (place <= last).reshape((size, length, *ones)).select(picked, 0).sum([axis + 1])
+            count = count * (last - first + 1).reshape((size, *ones))
+        return [(x / count.cast(x.dtype)).cast(inputs[0].dtype)]
+
+
 class Interpolate(Composite):
     """`(x, step, offset, step, offset...)` with a pair for each spatial axis, whose new extents are the sizes.
 
