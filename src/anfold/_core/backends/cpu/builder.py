@@ -201,8 +201,11 @@ class Register:
             f"llvm.masked.load.{type.suffix}.p0", type, self, mask, self.function.constant(type, 0)
         )
 
-    def store(self, value: Register) -> None:
-        self.function.line(f"store {value}, {self}, align 1")
+    def store(self, value: Register, mask: Register | None = None) -> None:
+        if mask is None:
+            self.function.line(f"store {value}, {self}, align 1")
+        else:
+            self.function.call(f"llvm.masked.store.{value.type.suffix}.p0", VOID, value, self, mask)
 
     def store_first(self, count: Register, value: Register) -> None:
         """Store fewer lanes than `value` has, by halves: a masked store takes some processors dozens of cycles."""

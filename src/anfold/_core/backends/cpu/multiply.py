@@ -96,6 +96,8 @@ def _tile_function(function: Function, height: int, vectors: int, vector: Type) 
     tile, element, width = Tile(*function.parameters), vector.times(1), vectors * vector.lanes
     rows = [function.word(row) if row < height - 1 else tile.rows.at_most(height) - 1 for row in range(height)]
     lefts = [tile.left.at(element, tile.row_offsets[row]) for row in rows]
+    # A loop with the usual strides as constants gains a step 3 to 6% with AVX2, and nothing with AVX-512.
+    unrolls = (height, vectors) == (TILE_ROWS, TILE_VECTORS) and not _is_avx512(vector)
     panel, panel_ahead = Variable(tile.right), Variable(tile.ahead)
     with function.loop(0, tile.columns, width, at_least_once=True) as column:
         sums = [[Variable(function.constant(vector, 0)) for _ in range(vectors)] for _ in rows]
@@ -105,8 +107,7 @@ def _tile_function(function: Function, height: int, vectors: int, vector: Type) 
             down = panel.get().at(element, tile.right_segments[segment])
             cursor = _Cursor(Variable(tile.left_segments[segment]), Variable(down), ahead)
             done = Variable(function.word(0))
-            # With the usual strides as constants, AVX2 spends so much less on counting that a step gains 3 to 6%.
-            for left_step in (1, PACKED_ROWS) if (height, vectors) == (TILE_ROWS, TILE_VECTORS) else ():
+            for left_step in (1, PACKED_ROWS) if unrolls else ():
                 with function.when(tile.left_step.eq(left_step) & tile.right_step.eq(width)):
                     done.set(tile.run & -UNROLLED_STEPS)
                     with function.loop(0, done.get(), UNROLLED_STEPS):
@@ -156,7 +157,14 @@ def _store_tile(tile: Tile, column: Register, sums: list[list[Variable]], last: 
         for place, total, count in cells():
             total.set(total.get() + place.load(vector, count and function.first_lanes(count, vector.lanes)))
     for place, total, count in cells():
-        place.store_first(count, total.get()) if count else place.store(total.get())
+        if count and not _is_avx512(vector):  # whose masks cost nothing, and compile faster
+            place.store_first(count, total.get())
+        else:
+            place.store(total.get(), count and function.first_lanes(count, vector.lanes))
+
+
+def _is_avx512(vector: Type) -> bool:
+    return vector.lanes * vector.bits == 512
 
 
 class _Driver:
