@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from anfold._core.runtime.memory import pool
+from anfold._core.runtime.memory import pool, trim_heap
 from anfold._core.tracing.jit import jit
 
 
@@ -14,4 +14,5 @@ def compile_graph_module(
 ) -> Callable[..., Any]:
     """The graph that PyTorch has captured is a function like any other. `mode` is a hint that changes nothing."""
     pool.release()  # what an earlier graph has left may not fit this one, and PyTorch needs room to build its guards
+    trim_heap()
     return jit(module.forward)

@@ -23,6 +23,7 @@ def test_a_large_block_grows_to_twice_its_size():
 
 
 def test_a_block_keeps_its_capacity_when_a_step_claims_it(monkeypatch):
+    monkeypatch.setattr(memory, "SMALL_BLOCK", 1024)
     monkeypatch.setattr(memory, "LARGE_BLOCK", 1024)
     memory.pool.release()
     source = anfold.ones(1000).exp()
@@ -32,3 +33,13 @@ def test_a_block_keeps_its_capacity_when_a_step_claims_it(monkeypatch):
     anfold.jit(lambda: state.add_(1))()
     assert kept.buffer is not state._storage.value.buffer
     assert (state._storage.value.buffer.capacity, kept.buffer.capacity) == (6144, 4096)
+
+
+def test_a_request_takes_the_smallest_free_block_that_holds_it():
+    memory.pool.release()
+    buffers = [memory.PooledBuffer(memory.SMALL_BLOCK * eighths // 8) for eighths in (9, 12, 15)]
+    addresses, held = [buffer.address for buffer in buffers], memory.pool.held_bytes
+    del buffers
+    taken = [memory.PooledBuffer(memory.SMALL_BLOCK * 10 // 8) for _ in range(3)]
+    assert [buffer.address for buffer in taken[:2]] == addresses[1:] and taken[2].address not in addresses
+    assert memory.pool.held_bytes == held + taken[2].capacity

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 ALIGNMENT = 128  # processors fetch cache lines in pairs, so threads that split a row must split it between pairs
 POOL_ALLOWANCE = 32 << 20  # free bytes that may always stay pooled
+SMALL_BLOCK = 256 << 10  # bytes; for less, looking for a block of another size costs more than a fresh one
 LARGE_BLOCK = 16 << 20  # bytes; the page faults of a fresh block of this size take milliseconds
 GUARD_BYTE = 0x7B  # repeated, it is a huge number in every dtype, so a stray read shows in the result
 
@@ -72,18 +73,19 @@ class Pool:
                 continue
 
     def similar_block(self, capacity: int) -> tuple[int, Block] | None:
-        """For a large request, a free block that was last used for half to twice as much, and its new capacity.
+        """Unless the request is small, a free block that was last used for half to twice as much, and its new capacity.
 
-        A step on a batch of another size then reuses the last step's arena, whose pages are mostly mapped already.
+        A step on a batch of another size then reuses the last step's blocks, whose pages are mostly mapped already.
         """
-        for other in sorted(self.free, reverse=True) if capacity >= LARGE_BLOCK else ():
-            if capacity // 2 <= other <= 2 * capacity:
-                with contextlib.suppress(KeyError, IndexError):
-                    block = self.free[other].pop()
-                    if len(block[0]) >= capacity + ALIGNMENT:
-                        self.held_bytes += max(capacity - other, 0)
-                        return max(capacity, other), block
-                    self.free.setdefault(other, []).append(block)
+        sizes = list(self.free) if capacity >= SMALL_BLOCK else ()
+        near = [other for other in sizes if capacity // 2 <= other <= 2 * capacity]
+        for other in sorted(near, key=lambda other: (other < capacity, abs(other - capacity))):
+            with contextlib.suppress(KeyError, IndexError):
+                block = self.free[other].pop()
+                if len(block[0]) >= capacity + ALIGNMENT:
+                    self.held_bytes += max(capacity - other, 0)
+                    return max(capacity, other), block
+                self.free.setdefault(other, []).append(block)
         return None
 
     def new_block(self, capacity: int) -> tuple[int, Block]:
@@ -103,13 +105,11 @@ class Pool:
         return capacity, block
 
     def release(self) -> int:
-        """Give the free blocks back to the system, and say how many bytes they were."""
+        """Give the free blocks back to the C library, and say how many bytes they were."""
         self.take_back()
         free, self.free = self.free, {}
         released = sum(capacity * len(blocks) for capacity, blocks in list(free.items()))
         self.held_bytes -= released
-        free.clear()
-        trim_heap()
         return released
 
 
