@@ -10,6 +10,7 @@ from robustness.test_threads import run
 
 import anfold as af
 from anfold import nn
+from anfold._core.support.interrupts import InterruptsHeld
 
 
 class Training:
@@ -80,6 +81,12 @@ def test_a_call_happens_whole_or_not_at_all(default_handler, warm, stride):
             break
     training()
     assert outcomes == {0, 1} and training.counts() == {after + 1}
+
+
+def test_a_hold_whose_end_was_skipped_swallows_nothing(default_handler):
+    (lambda: InterruptsHeld().__enter__())()
+    with pytest.raises(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
 
 
 def test_a_call_that_would_never_end_is_stopped():

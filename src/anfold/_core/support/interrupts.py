@@ -2,8 +2,9 @@
 
 import importlib
 import os
+import sys
 import threading
-from collections.abc import Callable
+import traceback
 from signal import SIGINT
 from types import FrameType
 from typing import Any
@@ -14,27 +15,28 @@ _signal = importlib.import_module("_signal")  # `signal` wraps these in conversi
 class InterruptsHeld:
     """Inside, the first Ctrl-C waits for the end of the block or for `deliver`. Any later one gets through at once.
 
-    So does one that arrives in a frame that `is_safe`. Only the main thread is ever interrupted.
+    Only the main thread is ever interrupted. Another signal's exception can skip the end of the block and leave this
+    installed, so it holds nothing back once the function with the block has ended.
     """
 
-    def __init__(self, is_safe: Callable[[FrameType | None], bool] = lambda frame: False) -> None:
-        self._is_safe = is_safe
-        self._seen = self._waiting = False
-
     def __enter__(self) -> None:
+        self._seen = self._waiting = False
+        self._owner: FrameType | None = sys._getframe(1)
         self._handler: Any = _signal.getsignal(SIGINT)
         self._installed = callable(self._handler) and _in_main_thread()
         if self._installed:
             _signal.signal(SIGINT, self)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        self._waiting, self._seen = not self._seen and not self._is_safe(frame), True
+        is_inside = any(each is self._owner for each, _ in traceback.walk_stack(sys._getframe()))
+        self._waiting, self._seen = is_inside and not self._seen, True
         if not self._waiting:
             self._handler(number, frame)
 
     def __exit__(self, *exception: object) -> None:
         if self._installed and _signal.getsignal(SIGINT) is self:
             _signal.signal(SIGINT, self._handler)
+        self._owner = None
         if self._waiting:
             self(SIGINT, None)
 
