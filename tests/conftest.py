@@ -17,13 +17,24 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["ANFOLD_CACHE_DIR"] = tempfile.mkdtemp(prefix="anfold-tests-")
     atexit.register(shutil.rmtree, os.environ["ANFOLD_CACHE_DIR"], ignore_errors=True)
 
+from fuzz.tuning import tuned
+
 import anfold
+from anfold._core.runtime import background
 
 
 @pytest.fixture(params=["eager", "compiled"])
 def jit(request):
     """Runs a test twice: with functions left as they are, and with `anfold.jit`."""
     return anfold.jit if request.param == "compiled" else lambda function: function
+
+
+@pytest.fixture
+def background_workers(monkeypatch):
+    """Three threads that a call may leave work to, even if an earlier test has taken a raw address."""
+    monkeypatch.setattr(background, "_allowed", True)
+    with tuned(3, small=False):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,6 @@ import time
 
 import pytest
 import torch
-from fuzz.tuning import tuned
 from robustness.processes import run_python
 from routes import under_jit
 from torch import nn
@@ -21,12 +20,7 @@ from anfold._core.runtime import background
 
 WORDS, WIDTH, BATCH = 50, 192, 256
 
-
-@pytest.fixture(autouse=True)
-def threads(monkeypatch):
-    monkeypatch.setattr(background, "_allowed", True)
-    with tuned(3, small=False):
-        yield
+pytestmark = pytest.mark.usefixtures("background_workers")
 
 
 def await_head():

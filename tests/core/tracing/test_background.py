@@ -9,7 +9,6 @@ import threading
 
 import numpy as np
 import pytest
-from fuzz.tuning import tuned
 from robustness.processes import run_python
 
 import anfold as af
@@ -17,12 +16,7 @@ from anfold._core.runtime import background
 
 SIDE = 400
 
-
-@pytest.fixture(autouse=True)
-def threads(monkeypatch):
-    monkeypatch.setattr(background, "_allowed", True)
-    with tuned(3, small=False):
-        yield
+pytestmark = pytest.mark.usefixtures("background_workers")
 
 
 def counter():

@@ -74,7 +74,10 @@ def _start_of_tail(bands: Sequence[Band], table: Table) -> int | None:
     """The table has the last bands. Where those begin that neither can fail nor need Python, if they are worth it."""
     tail = list(itertools.takewhile(lambda band: not any(map(_needs_caller, band.launches)), reversed(bands)))
     cost = sum(launch.cost for band in tail if band.threads > 1 for launch in band.launches)
-    return [_FIRST_BAND, *table.band_ends()][-1 - len(tail) :][0] if cost >= LEAST_BACKGROUND_COST else None
+    if cost < LEAST_BACKGROUND_COST:
+        return None
+    before = len(ends := list(table.band_ends())) - len(tail)  # negative if a pause has cut the tail
+    return ends[before - 1] if before > 0 else _FIRST_BAND
 
 
 def _needs_caller(launch: Launch) -> bool:

@@ -22,10 +22,11 @@ def share_sorts(plan: Plan) -> Plan:
 
 
 def _stages(launch: Launch, threads: int) -> list[Launch] | None:
-    sort, length = launch.kernel, launch.shape[-1] if launch.shape else 0
-    if not isinstance(sort, Sort) or threads == 1 or launch.rows > 1 or length < LEAST_LENGTH:
+    sort = launch.kernel
+    if not isinstance(sort, Sort) or threads == 1:
         return None
-    if launch.details != (0, length):
+    rows, length = launch.shape
+    if rows > 1 or length < LEAST_LENGTH or launch.details != (0, length):
         return None
     shares = min(SHARES_PER_THREAD * threads, MOST_SHARES)
     counts = Allocation(int64, shares * SHARED_BUCKETS)
