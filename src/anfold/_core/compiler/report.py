@@ -115,7 +115,8 @@ def kernel_name(launches: Sequence[Launch]) -> str:
     return "_".join(launch.origin.name for launch in launches if not _prepares(launch))
 
 
-def _describe(program: Program, launches: Sequence[Launch], band: Band) -> KernelReport:
+def bytes_moved(launches: Sequence[Launch]) -> int:
+    """What the launches of one kernel read and write. Memory that it reads twice counts once."""
     moved = {
         (operand.allocation, operand.writes): operand.allocation.dtype.itemsize
         * min(operand.allocation.size, reach(operand.layout) if operand.pitch is None else operand.layout.size)
@@ -123,11 +124,15 @@ def _describe(program: Program, launches: Sequence[Launch], band: Band) -> Kerne
         for operand in launch.operands
         if operand.allocation is not None and not operand.allocation.slab
     }
+    return sum(moved.values())
+
+
+def _describe(program: Program, launches: Sequence[Launch], band: Band) -> KernelReport:
     return KernelReport(
         kernel_name(launches),
         tuple(op for launch in launches if not _prepares(launch) for op in launch.origin.ops),
         tuple({str(line): None for launch in launches for line in launch.origin.lines}),
-        sum(moved.values()),
+        bytes_moved(launches),
         sum(map(_flops, launches)),
         band.tasks if band.threads > 1 else 1,
         launches,

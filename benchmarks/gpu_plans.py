@@ -1,0 +1,130 @@
+"""What a training step would ask of a GPU. It needs none: each step is planned at the GPU's sizes, and never run.
+
+    python gpu_plans.py [WORKLOAD ...] [--kernels]
+
+It prints the launches, the bytes that generated kernels read and write, and the flops of the libraries by dtype. The
+libraries are taken to accept every request. `--kernels` adds a line for each kind of launch, the heaviest first.
+"""
+
+import argparse
+import collections
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+import anfold
+from anfold._core.backends.cuda import blas, dnn, driver
+from anfold._core.backends.cuda.backend import PASSES
+from anfold._core.backends.cuda.passes import call_libraries
+from anfold._core.backends.registry import register
+from anfold._core.compiler.report import bytes_moved
+from anfold._core.ops.lowered.routines import Routine
+from anfold._core.runtime.arrays import Array, meta_of
+from anfold._core.runtime.backend import HostMemory
+from anfold._core.runtime.device import CUDA
+from anfold._core.runtime.memory import allocate
+
+sys.path.insert(0, str(Path(__file__).parent / "yardstick"))
+import measure
+import workloads
+
+ARCHITECTURE = 90  # an H100
+
+
+class PlannedProgram:
+    """Gives results of the right types and strides, whose memory is never touched."""
+
+    def __init__(self, request, ran):
+        self.request, self.ran, self.refusals = request, ran, request.refusals
+        self.plan = request.run_passes(request)
+
+    def __call__(self, inputs):
+        self.ran.append(self.plan)
+        kept = {output: inputs[place] for place, output in self.request.donated.items()}
+        return [
+            kept.get(number) or Array(allocate(allocation.nbytes), 0, meta_of(allocation.dtype, layout, device))
+            for number, ((allocation, layout), device) in enumerate(zip(self.plan.results, self.request.result_devices))
+        ]
+
+    start = __call__
+
+    def __getattr__(self, name):
+        """There is no work to wait for or to start early."""
+        return lambda *arguments, **options: None
+
+
+class Planner(HostMemory):
+    """Stands in for the GPU's backend. `ran` has the plan of every call so far."""
+
+    device, passes, dlpack_type = CUDA, PASSES, None
+
+    def __init__(self):
+        self.ran = []
+
+    def compile(self, request):
+        return PlannedProgram(request, self.ran)
+
+    def index(self):
+        return 0
+
+    def copy(self, target, source, nbytes):
+        pass
+
+
+def install_planner():
+    def accept(*request):
+        return blas.LibraryCall(None, 0)
+
+    call_libraries.plan_product = dnn.plan = accept
+    call_libraries.gpu = lambda: SimpleNamespace(architecture=ARCHITECTURE)
+    driver.device_count = lambda: 1  # or autocast would stay off
+    register(planner := Planner())
+    return planner
+
+
+def own_step(name):
+    model, loss, arrays = workloads.WORKLOADS[name](anfold, np.random.default_rng(0), **workloads.SIZES["cuda"][name])
+    optimizer = anfold.optim.AdamW(model.cuda().parameters())
+    step = measure.training_step(anfold, None, loss, optimizer, name in workloads.AUTOCAST)
+    return anfold.jit(step), [anfold.tensor(array).cuda() for array in arrays]
+
+
+def plans_of(planner, step, data):
+    """Those of the second call, since the first also makes the optimiser's state."""
+    step(*data)
+    planner.ran.clear()
+    step(*data)
+    return planner.ran
+
+
+def show(name, plans, kernels):
+    moved, flops, kinds = 0, collections.Counter(), collections.defaultdict(lambda: [0, 0])
+    for band in [band for plan in plans for band in plan.bands]:
+        first = band.launches[0]
+        by_library = isinstance(first.kernel, Routine) and first.kernel.call
+        nbytes = 0 if by_library else sum(bytes_moved([launch]) for launch in band.launches)
+        moved += nbytes
+        if isinstance(first.kernel, Routine) and first.kernel.flops:
+            flops[first.operands[0].allocation.dtype.name] += first.kernel.flops
+        kind = kinds[first.origin.name, first.shape if len(band.launches) == 1 else "batched"]
+        kind[:] = kind[0] + nbytes, kind[1] + 1
+    products = ", ".join(f"{count / 1e9:,.0f} GFLOP in {dtype}" for dtype, count in flops.most_common())
+    launches, arena = sum(count for _, count in kinds.values()), max(plan.arena_bytes for plan in plans)
+    print(f"{name:13}{launches:5} launches {moved / 1e9:6.2f} GB moved {arena / 1e9:6.2f} GB of arena   {products}")
+    for (label, shape), (nbytes, count) in sorted(kinds.items(), key=lambda item: -item[1][0]) if kernels else ():
+        print(f"    {count:4} x {nbytes / count / 1e6:8.1f} MB  {label} {shape or ''}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", default=list(workloads.WORKLOADS))
+    parser.add_argument("--kernels", action="store_true")
+    options, planner = parser.parse_args(), install_planner()
+    for name in options.names:
+        show(name, plans_of(planner, *own_step(name)), options.kernels)
+
+
+if __name__ == "__main__":
+    main()
