@@ -1,5 +1,7 @@
 """One table of samples drives every test of every op."""
 
+import ctypes
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,10 +10,11 @@ from anfold._core.ir import dtypes
 from anfold._core.ir.dtypes import ALL, FLOATS, NUMBERS, bool_, float32, float64, int64
 from anfold._core.ir.emitter import named
 from anfold._core.ir.graph import build_graph
+from anfold._core.ir.layout import Layout
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType
 from anfold._core.ops.composites.convolution import Sliding
-from anfold._core.ops.primitives.control import Host
+from anfold._core.ops.primitives.control import Foreign, Host
 
 
 class Sample(NamedTuple):
@@ -61,6 +64,35 @@ class Reversed(Host):
         def run(inputs, outputs):
             for type, x, out in zip(types, inputs, outputs):
                 out[:] = np.frombuffer(x, type.dtype.numpy).reshape(type.shape)[::-1].tobytes()
+
+        return run
+
+
+def elements_at(address, type, layout):
+    """A NumPy view of the memory at an address."""
+    size = type.dtype.itemsize
+    memory = (ctypes.c_char * (layout.span()[1] * size)).from_address(address)
+    return np.ndarray(type.shape, type.dtype.numpy, memory, strides=[stride * size for stride in layout.strides])
+
+
+class NumpyWork(Foreign):
+    """Stands for another library's work. `rule` gives the types of the results of `function`."""
+
+    function: Callable
+    rule: Callable
+
+    def infer(self, inputs, sizes):
+        return self.rule(inputs)
+
+    def bind_at(self, types, layouts):
+        vars(self)["layouts"] = layouts
+        results = self.rule(types)
+        places = [*zip(types, layouts), *[(type, Layout.dense(type.shape)) for type in results]]
+
+        def run(addresses):
+            arrays = [elements_at(address, *place) for address, place in zip(addresses, places, strict=True)]
+            for out, result in zip(arrays[len(types) :], self.function(*arrays[: len(types)]), strict=True):
+                out[...] = result
 
         return run
 

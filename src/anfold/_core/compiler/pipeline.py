@@ -17,7 +17,7 @@ from anfold._core.ops.lowered.transfer import devices_of_values
 from anfold._core.passes.fusion.cluster import Refusal
 from anfold._core.passes.rebinding import rebound
 from anfold._core.runtime.arrays import ArrayMeta
-from anfold._core.runtime.backend import Compilation, Pass, Program
+from anfold._core.runtime.backend import Compilation, Lender, Pass, Program
 from anfold._core.runtime.device import CPU
 from anfold._core.support.collector import collector_paused
 from anfold._core.support.errors import error
@@ -30,7 +30,12 @@ INPUT = "input"  # names the graph before the first pass
 
 @collector_paused()
 def compile_graph(
-    graph: Graph, metas: Sequence[ArrayMeta], donated: Mapping[int, int] | None = None, repeated: bool = False
+    graph: Graph,
+    metas: Sequence[ArrayMeta],
+    donated: Mapping[int, int] | None = None,
+    repeated: bool = False,
+    blank: frozenset[int] = frozenset(),
+    lender: Lender | None = None,
 ) -> Program:
     """The program that computes `graph` from arrays of these metas.
 
@@ -39,8 +44,11 @@ def compile_graph(
     two elements of a donated array share a place, and that no other input and no other holder can read them.
     Any other output may be a view of an input that is not donated, or share a buffer with another output.
 
+    The donated inputs in `blank` are fresh memory for a result, which the graph does not read. They are written as
+    early as is convenient, so a call that fails may leave anything in them.
+
     The program runs on the CPU unless some value is on another device, and then all of it runs there. One that is
-    `repeated` is worth specialising and recording.
+    `repeated` is worth specialising and recording. One for a GPU follows the switches of its `lender`, if it has one.
     """
     start, devices = time.perf_counter_ns(), devices_of_values(graph, [meta.device for meta in metas])
     device, *others = dict.fromkeys(devices.values()) or [CPU]
@@ -48,7 +56,8 @@ def compile_graph(
         raise error(RuntimeError, "to", f"one program cannot use both {device} and {others[0]}. Go by way of the CPU")
     backend, result_devices = device.backend, [devices.get(value, CPU) for value in graph.outputs]
     run = functools.partial(run_passes, backend.passes)
-    program = backend.compile(Compilation(graph, metas, donated or {}, result_devices, repeated, run))
+    request = Compilation(graph, metas, donated or {}, result_devices, repeated, run, blank=blank, lender=lender)
+    program = backend.compile(request)
     for observer in observers:
         observer.compiled(start, time.perf_counter_ns())
     return program

@@ -61,6 +61,11 @@ class Op(metaclass=_Declaration):
     differentiable: ClassVar[bool] = True  # off where results never carry a gradient history
     linear: ClassVar[bool] = False  # gives zeros when all its operands are zeros
 
+    @property
+    def may_fail(self) -> bool:
+        """Whether running it can raise, so that no state may be written before it has run."""
+        return self.has_effect
+
     def infer(self, inputs: Types, sizes: Shape) -> Types:
         """The type rule: the types of the results, or an error for the user. Extents may be symbols."""
         raise NotImplementedError

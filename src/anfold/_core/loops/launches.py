@@ -28,10 +28,16 @@ class Allocation:
     slot: int | None = None  # counts the inputs, and then the buffers made for the outputs
     offset: int = 0  # in the arena, in bytes
     slab: int = 0  # if not zero, only one task's share exists at a time, for each thread: this many bytes to a unit
+    blank: bool = False  # an input that is only memory for a result, so that writing it changes no state
 
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def is_state(self) -> bool:
+        """Until the outputs have their slots: whether a call that fails must leave it as it was."""
+        return self.slot is not None and not self.blank
 
 
 @dataclass(slots=True)
@@ -94,7 +100,7 @@ class Launch:
         kernel, rows = self.kernel, math.prod(self.shape[: self.parallel])
         self.is_flat = isinstance(kernel, Nest) and kernel.schedule is Schedule.MAP and not kernel.inner and rows == 1
         self.rows, self.units = rows, self.shape[-1] if self.is_flat else rows
-        self.may_fail = bool(self.checks) or (isinstance(kernel, Op) and kernel.has_effect)
+        self.may_fail = bool(self.checks) or (isinstance(kernel, Op) and kernel.may_fail)
         for plan in self.branches:
             self.may_fail |= plan.may_fail
 

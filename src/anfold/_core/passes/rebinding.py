@@ -14,6 +14,7 @@ from anfold._core.ir.graph import Graph, GraphEmitter, Value
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.types import TensorType
 from anfold._core.ir.verifier import MalformedError
+from anfold._core.ops.primitives.control import Foreign
 from anfold._core.ops.primitives.sources import Constant
 from anfold._core.runtime.arrays import ArrayMeta
 from anfold._core.runtime.backend import Compilation
@@ -135,12 +136,12 @@ def _describe(request: Compilation) -> tuple[Hashable, list[Sized], list[Any]] |
     graph, parts = request.graph, dict[Any, int]()
     places = {value: place for place, value in enumerate(graph.inputs)}
     structure: list[Any] = [settings.snapshot(), request.repeated, request.threads, tuple(request.invariant)]
-    structure += *request.donated.items(), None
+    structure += *request.donated.items(), request.blank
     for meta in request.metas:
         structure += parts.setdefault(meta.type, len(parts)), parts.setdefault(meta.layout, len(parts))
     for node in graph.nodes:
         op = node.op
-        if not op.interned:
+        if not op.interned and not isinstance(op, Foreign):
             return None
         kind = (parts.setdefault(op, len(parts)),) if type(op) is Constant else op
         structure += kind, parts.setdefault(node.sizes, len(parts)), *map(places.__getitem__, node.inputs), node.source

@@ -43,7 +43,9 @@ PLAN_MEMORY = switched("plan_memory", lambda plan, _, on: plan_memory(plan, on))
 
 
 def donated_homes(plan: Plan, request: Compilation) -> dict[int, Result]:
-    """For each output that is written into an input, the elements of that input."""
+    """For each output that is written into an input, the elements of that input. This marks the blank ones."""
+    for place in request.blank:
+        plan.inputs[place].blank = True
     layouts = request.layouts
     return {output: Result(plan.inputs[place], layouts[place]) for place, output in request.donated.items()}
 
@@ -58,6 +60,7 @@ def plan_branch(request: Compilation, branch: Graph) -> Plan:
         donated={count + output: output for output in range(len(branch.outputs))},
         refusals=[],
         invariant=(),
+        blank=frozenset(),
     )
     plan: Plan = request.run_passes(side)
     for launch in plan.launches:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,9 +15,29 @@ from anfold._core.runtime import background, memory
 from anfold._core.runtime.arrays import Array, ArrayMeta
 from anfold._core.runtime.device import Device
 from anfold._core.runtime.memory import Buffer, ForeignBuffer
+from anfold._core.support.settings import GpuFlags
 
 if TYPE_CHECKING:
     from anfold._core.passes.fusion.cluster import Refusal
+
+
+class Lender(Protocol):
+    """The library whose tensors a GPU program works on. The program uses its stream and its memory."""
+
+    def stream(self) -> int:
+        """The handle of its current stream, which is 0 for the legacy default stream."""
+
+    def allocate(self, nbytes: int) -> tuple[object, int]:
+        """A block from its allocator, for use on the current stream: what keeps it alive, and its address."""
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Record, without running it, what `work` queues on the stream that `stream()` gives while `work` runs.
+
+        The function that comes back queues the same work on the stream that is current when it is called.
+        """
+
+    def switches(self) -> GpuFlags:
+        """What its user allows, which holds for the program in the place of `settings.gpu`."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +53,8 @@ class Compilation:
     refusals: list[Refusal] = field(default_factory=list)  # what `fuse` kept apart, and why
     invariant: Sequence[int] = ()  # if the graph is the step of a loop, the inputs that are the same at every step
     threads: int | None = None  # if its work is to be cut for another number than the settings have
+    blank: frozenset[int] = frozenset()  # the donated inputs whose old elements are never read and do not matter
+    lender: Lender | None = None
 
     @property
     def layouts(self) -> list[Layout]:
@@ -72,6 +95,19 @@ class HeadStart(Protocol):
         """The rest of the call, or with `leave` of `Program.start`."""
 
 
+class ResultPlace(NamedTuple):
+    """Where the first element of an output lies: `offset` bytes after that of an input, or into a new buffer."""
+
+    input: int | None
+    offset: int
+    meta: ArrayMeta
+
+    def within(self, addresses: Sequence[int]) -> Array:
+        """The output, if it is a view of one of the inputs at these addresses. It does not keep that input alive."""
+        assert self.input is not None
+        return Array(ForeignBuffer(None, addresses[self.input], 0), self.offset, self.meta)
+
+
 class Program(Protocol):
     """A compiled graph. Several threads may call it at once."""
 
@@ -82,11 +118,22 @@ class Program(Protocol):
     @property
     def refusals(self) -> Sequence[Refusal]: ...
 
+    @property
+    def result_places(self) -> Sequence[ResultPlace]:
+        """One for each output that is not donated, in order."""
+
     def source_of(self, launch: Launch) -> str:
         """The code that was generated for a launch of the plan, if any."""
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         """The graph's outputs, from arrays of the metas that it was compiled for. The work may only be queued."""
+
+    def run_at(self, addresses: array.array[int], lender: Lender | None = None) -> list[Array]:
+        """A call on another library's memory, given the address of the first element of each input.
+
+        It gives only the outputs that are not donated, and its cost in Python does not grow with the number of inputs.
+        A CPU has done all the work when it returns. A GPU has queued it, on the stream of `lender` if there is one.
+        """
 
     def start(self, inputs: Sequence[Array]) -> list[Array]:
         """A call that may also leave work to `runtime.background`. No other library may share the inputs."""

@@ -50,9 +50,17 @@ def user_line() -> Source | None:
 
 
 def error(kind: type[E], op: str, message: str, source: Source | None = None) -> E:
-    """The exception to raise for bad input to `op`, located at `source` or else at the calling user line."""
+    """The exception to raise for bad input to `op`, located at `source` or else at the calling user line.
+
+    Its attribute `source` has that place, by which the caller of a program can tell which node has failed.
+    """
     source = source or user_line()
-    return kind(f"{op}: {message}" + (f"\n  at {source}" if source else ""))
+    return located(kind(f"{op}: {message}" + (f"\n  at {source}" if source else "")), source)
+
+
+def located(failure: E, source: Source | None) -> E:
+    vars(failure)["source"] = source
+    return failure
 
 
 def warn(op: str, message: str) -> None:

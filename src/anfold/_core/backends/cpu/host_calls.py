@@ -8,20 +8,31 @@ from anfold._core.backends.cpu.arguments import place_of
 from anfold._core.loops.kernels import Exchange
 from anfold._core.loops.launches import Launch, Operand
 from anfold._core.ops.primitives.collectives import AllGather, CollectiveCall
-from anfold._core.ops.primitives.control import Host
+from anfold._core.ops.primitives.control import Foreign, Host
+from anfold._core.passes.lowering.lower import bind_foreign
 
 
 class HostCall:
-    """Runs an op in Python, on views of a call's buffers."""
+    """Runs an op in Python, on a call's buffers."""
 
     def __init__(self, launch: Launch) -> None:
-        assert isinstance(launch.kernel, Host)
-        inputs, outputs = _sides(launch)
-        self._run = launch.kernel.bind(tuple(operand.type for operand in inputs))
-        self._inputs, self._outputs = list(map(_viewer, inputs)), list(map(_viewer, outputs))
+        self._run = _at_addresses(launch) if isinstance(launch.kernel, Foreign) else _on_views(launch)
 
     def __call__(self, bases: Sequence[int], owner: object) -> None:
-        self._run([view(bases, owner) for view in self._inputs], [view(bases, owner) for view in self._outputs])
+        self._run(bases, owner)
+
+
+def _on_views(launch: Launch) -> Callable[[Sequence[int], object], None]:
+    assert isinstance(launch.kernel, Host)
+    inputs, outputs = _sides(launch)
+    run = launch.kernel.bind(tuple(operand.type for operand in inputs))
+    reads, writes = list(map(_viewer, inputs)), list(map(_viewer, outputs))
+    return lambda bases, owner: run([view(bases, owner) for view in reads], [view(bases, owner) for view in writes])
+
+
+def _at_addresses(launch: Launch) -> Callable[[Sequence[int], object], None]:
+    run, places = bind_foreign(launch), list(map(place_of, launch.operands))
+    return lambda bases, _: run([bases[base] + offset for base, offset in places])
 
 
 def shortcut(launch: Launch) -> Launch | None:

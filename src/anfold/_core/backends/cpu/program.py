@@ -22,6 +22,7 @@ from anfold._core.passes.fusion.cluster import Refusal
 from anfold._core.passes.lowering.plan_memory import unused_ranges
 from anfold._core.runtime import background
 from anfold._core.runtime.arrays import Array, ArrayMeta, meta_of
+from anfold._core.runtime.backend import Lender, ResultPlace
 from anfold._core.runtime.background import unfinished
 from anfold._core.runtime.memory import GuardedBuffer, allocate
 from anfold._core.support import interrupts
@@ -50,6 +51,7 @@ class Code(NamedTuple):
     steps: tuple[Table | HostCall | None, ...]
     tail: int | None  # the word of the last step's table from which it cannot fail, and is worth leaving to the workers
     head: Head | None
+    inputs: int
 
 
 def write_code(plan: Plan, donated: Mapping[int, int], repeated: bool = False) -> Code:
@@ -62,12 +64,12 @@ def write_code(plan: Plan, donated: Mapping[int, int], repeated: bool = False) -
         assert allocation.slot is not None
         meta = None if number in in_place else _meta_of(allocation.dtype, layout)
         outputs.append(_Output(allocation.slot, layout.offset * allocation.dtype.itemsize, meta))
-    steps = tuple(_steps(plan.bands, {plan.inputs[place] for place in donated}))
+    steps = tuple(_steps(plan.bands, {plan.inputs[place] for place in donated if not plan.inputs[place].blank}))
     first, last = (steps[0], steps[-1]) if repeated and steps else (None, None)
     head = head_of(plan, first, LEAST_BACKGROUND_COST) if isinstance(first, Table) else None
     tail = _start_of_tail(plan.bands, last) if isinstance(last, Table) else None
     sizes = tuple([allocation.nbytes for allocation in plan.outputs])
-    return Code(plan.arena_bytes, sizes, tuple(outputs), steps, tail, head)
+    return Code(plan.arena_bytes, sizes, tuple(outputs), steps, tail, head, len(plan.inputs))
 
 
 def _start_of_tail(bands: Sequence[Band], table: Table) -> int | None:
@@ -107,6 +109,16 @@ class CpuProgram:
     def refusals(self) -> Sequence[Refusal]:
         return self._planned.refusals
 
+    @property
+    def result_places(self) -> Sequence[ResultPlace]:
+        return [place for _, place in self._returned]
+
+    @functools.cached_property
+    def _returned(self) -> list[tuple[int, ResultPlace]]:
+        """The outputs that are not donated, each with its slot."""
+        count, outputs = self._code.inputs, self._code.outputs
+        return [(slot, ResultPlace(slot if slot < count else None, at, meta)) for slot, at, meta in outputs if meta]
+
     @functools.cached_property
     def _planned(self) -> Planned:
         return self._planner()
@@ -137,42 +149,19 @@ class CpuProgram:
         if unfinished:
             background.wait()
         code = self._timed[0] if observers else self._code
-        _, _, outputs, steps, tail, _ = code
         if begun and begun.memory and code is self._code:
             (arena, buffers), addresses = begun.memory, begun.bases[:ARENA].tolist()
         else:
             (arena, buffers), addresses = self._allocate(code), [_FIRST_BAND, 0, 0, 0]
-        if steps:
+        if code.steps:
             addresses.append(0 if arena is None else arena.address)
             for each in inputs:
                 addresses.append(each.buffer.address + each.offset)
             for buffer in buffers:
                 addresses.append(buffer.address)
-            bases = array.array("q", addresses)
-            for step in steps if code is self._code else self._observed_steps():
-                if isinstance(step, Table):
-                    pool = step.pool
-                    if pool.threads < step.threads:
-                        pool.grow(step.threads)
-                    end = bases[END_OF_BANDS] = tail if leave and tail and step is steps[-1] else len(step.words)
-                    pool.resume(step.address, bases.buffer_info()[0], scratch.address)
-                    while bases[FAILED_CHECK]:
-                        failed, bases[FAILED_CHECK] = step.checks[bases[FAILED_CHECK] - 1], 0
-                        if not isinstance(failed, HostCall):
-                            check, source = failed
-                            raise error(check.kind, check.op, check.message.format(bases[FAILED_VALUE]), source)
-                        failed(addresses, (arena, buffers, inputs))
-                        pool.resume(step.address, bases.buffer_info()[0], scratch.address)
-                    if end < len(step.words):
-                        _leave(step, bases, (arena, buffers, inputs))
-                        break
-                    bases[NEXT_BAND] = _FIRST_BAND
-                elif step is None:
-                    interrupts.deliver()
-                else:
-                    step(addresses, (arena, buffers, inputs))
+            self._run(code, array.array("q", addresses), (arena, buffers, inputs), leave)
         results, count = [], len(inputs)
-        for slot, offset, meta in outputs:
+        for slot, offset, meta in code.outputs:
             if meta is None:
                 results.append(inputs[slot])
             elif slot >= count:
@@ -180,6 +169,47 @@ class CpuProgram:
             else:
                 results.append(Array(inputs[slot].buffer, inputs[slot].offset + offset, meta))
         return results
+
+    def run_at(self, addresses: array.array[int], lender: Lender | None = None) -> list[Array]:
+        if unfinished:
+            background.wait()
+        code = self._timed[0] if observers else self._code
+        arena, buffers = self._allocate(code)
+        bases = array.array("q", (_FIRST_BAND, 0, 0, 0, 0 if arena is None else arena.address)) + addresses
+        bases.extend([buffer.address for buffer in buffers])
+        self._run(code, bases, (arena, buffers), False)
+        return [
+            Array(buffers[slot - code.inputs], place.offset, place.meta)
+            if place.input is None
+            else place.within(addresses)
+            for slot, place in self._returned
+        ]
+
+    def _run(self, code: Code, bases: array.array[int], kept: object, leave: bool) -> None:
+        """Run the steps on the memory at `bases`, which `kept` keeps alive."""
+        _, _, _, steps, tail, _, _ = code
+        for step in steps if code is self._code else self._observed_steps():
+            if isinstance(step, Table):
+                pool = step.pool
+                if pool.threads < step.threads:
+                    pool.grow(step.threads)
+                end = bases[END_OF_BANDS] = tail if leave and tail and step is steps[-1] else len(step.words)
+                pool.resume(step.address, bases.buffer_info()[0], scratch.address)
+                while bases[FAILED_CHECK]:
+                    failed, bases[FAILED_CHECK] = step.checks[bases[FAILED_CHECK] - 1], 0
+                    if not isinstance(failed, HostCall):
+                        check, source = failed
+                        raise error(check.kind, check.op, check.message.format(bases[FAILED_VALUE]), source)
+                    failed(bases, kept)
+                    pool.resume(step.address, bases.buffer_info()[0], scratch.address)
+                if end < len(step.words):
+                    _leave(step, bases, kept)
+                    return
+                bases[NEXT_BAND] = _FIRST_BAND
+            elif step is None:
+                interrupts.deliver()
+            else:
+                step(bases, kept)
 
     def confirm(self) -> None:
         """A call has raised its failure by the time it returns."""
@@ -212,7 +242,7 @@ def _steps(all_bands: Sequence[Band], state: set[Allocation]) -> Iterator[Table 
     """The plan as a sequence of native calls and of ops that need Python.
 
     A None between two of them is a pause in which Ctrl-C is delivered. There are pauses only until the first write to
-    `state`, the donated inputs, so that an interrupted call has changed nothing.
+    `state`, the donated inputs that are not blank, so that an interrupted call has changed nothing.
     """
     cost, untouched = 0, True
     for on_host, group in itertools.groupby(all_bands, _is_on_host):

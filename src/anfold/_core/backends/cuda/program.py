@@ -1,5 +1,8 @@
 """A compiled program on a GPU: gives a plan its buffers, and queues it launch by launch or as one CUDA graph."""
 
+from __future__ import annotations
+
+import array
 import collections
 import dataclasses
 from collections.abc import Sequence
@@ -14,7 +17,7 @@ from anfold._core.loops.launches import Launch, Plan
 from anfold._core.ops.primitives.indexing import Scatter
 from anfold._core.passes.fusion.cluster import Refusal
 from anfold._core.runtime.arrays import Array, meta_of, moved
-from anfold._core.runtime.backend import Compilation
+from anfold._core.runtime.backend import Compilation, Lender, ResultPlace
 from anfold._core.runtime.device import CPU, CUDA
 from anfold._core.support.observers import observers
 from anfold._core.support.settings import settings
@@ -97,6 +100,13 @@ class CudaProgram:
             results = [Array(starts[slot][0], starts[slot][1] + at, meta) for slot, at, meta in self._results]  # type: ignore[index]
         kept = {output: inputs[place] for place, output in self._donated.items()}
         return [kept.get(n) or moved(array, self._request.result_devices[n]) for n, array in enumerate(results)]
+
+    @property
+    def result_places(self) -> Sequence[ResultPlace]:
+        raise NotImplementedError
+
+    def run_at(self, addresses: array.array[int], lender: Lender | None = None) -> list[Array]:
+        raise NotImplementedError
 
     def start(self, inputs: Sequence[Array]) -> list[Array]:
         return self(inputs)

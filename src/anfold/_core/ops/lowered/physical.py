@@ -104,6 +104,10 @@ class Opaque(Physical):
     def has_effect(self) -> bool:  # type: ignore[override]
         return self.op.has_effect
 
+    @property
+    def may_fail(self) -> bool:
+        return self.op.may_fail
+
     def infer(self, inputs: Types, sizes: Shape) -> Types:
         return tuple(flat(result.dtype, result.size) for result in self.results)
 

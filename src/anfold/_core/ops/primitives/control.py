@@ -10,6 +10,7 @@ from anfold._core.ir.dtypes import DType, bool_
 from anfold._core.ir.emitter import Emitter, Gradients, Term, Use, Zero
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import Graph, replay
+from anfold._core.ir.layout import Layout
 from anfold._core.ir.op import Arrays, Op
 from anfold._core.ir.types import Types
 from anfold._core.loops.scalars import LoopBuilder, Scalar
@@ -111,5 +112,28 @@ class Host(Op):
         It gets the row-major bytes of each, which are theirs only while it runs. Work that goes on after that must be
         ended by a later op with the same operands. It runs after kernels have driven the interpreter out of the
         processor's caches, so do here whatever can be done once.
+        """
+        raise NotImplementedError
+
+
+class Foreign(Host):
+    """Work of another library on the memory of the program's own device. It has at least one result.
+
+    It is dropped if its results are unused, unless a subclass sets `has_effect`. Those that do run in the order of
+    their nodes. One instance may serve for many sizes, and the plan is then rebound to them like any other.
+    """
+
+    has_effect = False
+    interned = False
+
+    @property
+    def may_fail(self) -> bool:
+        return True
+
+    def bind_at(self, types: Types, layouts: Sequence[Layout]) -> Callable[[Sequence[int]], None]:
+        """The function that fills the outputs, given the addresses of the first elements of the inputs and outputs.
+
+        The inputs have these types and lie at these layouts, whose strides are not negative. The outputs are row-major.
+        On a GPU the function only queues work on the lender's stream, and is not called again once that is recorded.
         """
         raise NotImplementedError

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from anfold._core.ir.graph import Graph, Node, Value
-from anfold._core.ops.lowered.physical import Fused, Loop
+from anfold._core.ops.lowered.physical import Fused, Loop, Opaque
 from anfold._core.ops.primitives.arithmetic import LayoutLike
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.ops.primitives.indexing import Gather, Scatter
@@ -78,6 +78,7 @@ class _Clustering:
     def absorb_producers(self, fuse: bool) -> None:
         hosts: dict[Node, list[Region]] = {}
         chain: dict[Node, int] = {}
+        next_effect: Region | None = None  # effects outside kernels, such as another library's draws, keep their order
         for position, node in reversed(list(enumerate(self.nodes))):
             output = node.outputs[0]
             readers = self.users[output]
@@ -92,6 +93,10 @@ class _Clustering:
                 region = _region_of(node, position)
                 for reader in {r: None for v in node.outputs for user in self.users[v] for r in hosts[user]}:
                     region.after[reader] = reader.before[region] = None
+                if isinstance(node.op, Opaque) and node.op.has_effect:
+                    if next_effect:
+                        region.after[next_effect] = next_effect.before[region] = None
+                    next_effect = region
                 self.home[node], self.roots[region], regions, chain[node] = region, [node], [region], 0
             hosts[node] = regions
             reads = {value: None for value in node.inputs if not is_generated(value)}

@@ -48,7 +48,7 @@ def _overwritten(node: Node) -> int | None:
 def _donated_in_place(graph: Graph, donated: Mapping[int, int]) -> dict[Value, Node]:
     """The donated inputs whose new value is themselves after some scatters, each with the first of those."""
     position = {node: place for place, node in enumerate(graph.nodes)}
-    last_check = max((place for node, place in position.items() if node.op.has_effect), default=-1)
+    last_check = max((place for node, place in position.items() if node.op.may_fail), default=-1)
     free = {}
     for source, output in donated.items():
         result, first = graph.outputs[output].node, None

@@ -11,6 +11,7 @@ from anfold._core.ir.layout import Ints, Layout, inverse_order
 from anfold._core.ops.lowered.physical import Assemble, Loop, Opaque, Strided, flat
 from anfold._core.ops.primitives.arithmetic import Copy
 from anfold._core.ops.primitives.contraction import Contract
+from anfold._core.ops.primitives.control import Foreign
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.ops.primitives.indexing import Gather, Scatter, Update
 from anfold._core.ops.primitives.movement import Concat, Movement
@@ -179,7 +180,8 @@ class _Layouts:
             self.moved[first.source] = View(result.source, places[0])
 
     def opaque(self, node: Node, operands: list[View]) -> list[View]:
-        operands = [self.placer.row_major(x) for x in operands]
+        strided = isinstance(node.op, Foreign)
+        operands = [x if strided and _runs_forwards(x) else self.placer.row_major(x) for x in operands]
         types = tuple(value.type for value in node.outputs)
         op = Opaque(node.op, tuple(x.layout for x in operands), types, known(node.sizes))
         results = self.placer.emit(op, [x.source for x in operands])
@@ -207,6 +209,11 @@ class _Layouts:
 
 
 _HANDLED = (Elementwise, Movement, Generated, Reduction, Contract, Gather, Scan, Scatter, Update, Concat)
+
+
+def _runs_forwards(x: View) -> bool:
+    """Whether it is in memory, with no negative stride."""
+    return not x.is_generated and all(stride >= 0 for stride in x.layout.strides)
 
 
 def _with_axes(layouts: Sequence[Layout], order: Sequence[int], axes: Ints) -> tuple[tuple[Layout, ...], Ints]:

@@ -24,6 +24,7 @@ def donate(plan: Plan, homes: Mapping[int, Result], in_place: bool = True) -> Pl
     The kernel that computes it writes there directly if nothing reads the old value later and no check is still to
     come, so that a call that fails changes nothing. Otherwise it is copied there at the very end. So is small state
     that a long program computes early, such as running statistics: Ctrl-C can stop a call only until its first write.
+    A blank input holds nothing worth keeping, and is written at any time.
     """
     uses: dict[Allocation | None, Uses] = {}
     for place, launch in enumerate(plan.launches):
@@ -39,7 +40,7 @@ def donate(plan: Plan, homes: Mapping[int, Result], in_place: bool = True) -> Pl
         fits = new.allocation.slot is None and new.allocation.size == home.layout.size and home.layout.is_dense()
         if in_place and fits and new.layout.same_places(home.layout):
             first, writer = uses[new.allocation][0]
-            late = first > (last_pause if new.allocation.size <= SMALL_STATE else last_check)
+            late = home.allocation.blank or first > (last_pause if new.allocation.size <= SMALL_STATE else last_check)
             if late and _read_in_time(uses.get(home.allocation, []), first, writer, plan.launches[first]):
                 for _, operand in uses[new.allocation]:
                     operand.allocation = home.allocation

@@ -11,11 +11,12 @@ from anfold._core.loops.kernels import FAR_STRIDE, Branch, Multiply, Pack, Sort
 from anfold._core.loops.launches import Allocation, Launch, Operand, Origin, Plan, Result
 from anfold._core.ops.lowered.physical import Assemble, Fused, Looped, Opaque, Product, Strided
 from anfold._core.ops.lowered.routines import Routine
-from anfold._core.ops.primitives.control import Cond, Host
+from anfold._core.ops.primitives.control import Cond, Foreign, Host
 from anfold._core.ops.primitives.reductions import Argsort
 from anfold._core.passes.layout.placement import packed
 from anfold._core.passes.lowering.nests import Home, lower_nest
 from anfold._core.passes.lowering.tile_products import multiply_tiles, pack_tiles
+from anfold._core.support.errors import located
 from anfold._core.support.recipes import exact_dict, most
 
 PRODUCTS_PER_CYCLE = 16
@@ -45,6 +46,22 @@ def lower(graph: Graph, target: Target) -> Plan:
             results[node.output] = Result(lowering.allocation(node.inputs[0]), op.layout)
     inputs = [lowering.allocation(value) for value in graph.inputs]
     return Plan(inputs, lowering.launches, [results[value] for value in graph.outputs])
+
+
+def bind_foreign(launch: Launch) -> Callable[[Sequence[int]], None]:
+    """The function of a foreign op's launch, which takes its operands' addresses and raises with its node's source."""
+    assert isinstance(launch.kernel, Foreign)
+    inputs, (source, *_) = [o for o in launch.operands if not o.writes], launch.origin.lines or (None,)
+    work = launch.kernel.bind_at(tuple([o.type for o in inputs]), [o.layout._replace(offset=0) for o in inputs])
+
+    def run(addresses: Sequence[int]) -> None:
+        try:
+            work(addresses)
+        except Exception as failure:
+            located(failure, source)
+            raise
+
+    return run
 
 
 def _origin(node: Node, name: str) -> Origin:

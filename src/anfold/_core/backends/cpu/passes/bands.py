@@ -52,7 +52,7 @@ class _Hazards:
     def guards(self, launch: Launch) -> bool:
         """Whether `launch` must wait for a check here: it writes state, or has a check that is to be reported later."""
         return self.may_fail and (
-            launch.may_fail or any(o.writes and o.allocation and o.allocation.slot is not None for o in launch.operands)
+            launch.may_fail or any(o.writes and o.allocation and o.allocation.is_state for o in launch.operands)
         )
 
 

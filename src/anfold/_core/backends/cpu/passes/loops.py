@@ -140,6 +140,7 @@ def _plan_step(loop: Recurrence, types: Types, weights: range, threads: int, req
                 refusals=[],
                 invariant=weights,
                 threads=threads,
+                blank=frozenset(),
             )
         ),
     )
