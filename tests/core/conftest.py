@@ -2,14 +2,13 @@ import warnings
 
 import numpy as np
 import pytest
-import torch
 
 import anfold
 
 
 def plain(value):
     """Tensors of either framework, however nested, as their dtype's name, shape and elements."""
-    if isinstance(value, torch.Tensor | anfold.Tensor):
+    if hasattr(value, "requires_grad"):
         wide = value.detach().double() if value.is_floating_point() else value
         return str(value.dtype).partition(".")[2], tuple(value.shape), np.array(wide.tolist())
     return [plain(member) for member in value] if isinstance(value, tuple | list) else value
@@ -33,6 +32,7 @@ def assert_alike(got, want, rtol):
 @pytest.fixture
 def agree():
     """Checks that a program, a function of the framework, gives what it gives on PyTorch."""
+    import torch  # not at the top, so that the tests without an oracle also run where PyTorch is not installed
 
     def check(program, wrap=lambda function: function, rtol=1e-5):
         with warnings.catch_warnings(action="ignore"):

@@ -219,6 +219,19 @@ def subgroups(jit, rank, size):
 
 
 @check
+def destroyed_groups_make_room_for_new_ones(jit, rank, size):
+    """MPICH has room for 2,046 communicators."""
+    for _ in range(1100):  # in each of the two modes
+        group = dist.new_group()
+        dist.destroy_process_group(group)
+    x = anfold.ones(())
+    with pytest.raises(RuntimeError, match="destroyed"):
+        dist.all_reduce(x, group=group)
+    jit(dist.all_reduce)(x, group=dist.new_group())
+    assert x.item() == size
+
+
+@check
 def disagreement_is_an_error_on_every_rank_and_changes_nothing(jit, rank, size):
     odd = rank == size - 1
     cases = {

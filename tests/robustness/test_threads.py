@@ -214,3 +214,35 @@ def test_no_interrupt_is_lost_in_eager_mode():
                 pass
             assert anfold.is_grad_enabled()
     """)
+
+
+def test_a_thread_compiles_after_the_main_one_has_ended(tmp_path):
+    code = """
+        import threading
+
+        def late():
+            threading.main_thread().join()
+            import anfold
+
+            x = anfold.ones(3, 5)
+            print(anfold.jit(lambda: (x @ x.T).softmax(0).sum())().round().item())
+
+        threading.Thread(target=late).start()
+    """
+    assert run_python(code, ANFOLD_CACHE_DIR=str(tmp_path), ANFOLD_NUM_THREADS="2") == "3.0\n"
+
+
+@pytest.mark.parametrize("imports", ["torch, anfold", "anfold, torch"])
+def test_workers_keep_all_cores_when_openmp_binds_the_main_thread(imports):
+    code = f"""
+        import os, threading
+        cores = os.sched_getaffinity(0)
+        import {imports}
+
+        x = anfold.ones(400, 400)
+        (x @ x).sum().item()
+        workers = [each for each in threading.enumerate() if each.name.startswith("anfold")]
+        assert workers and all(os.sched_getaffinity(each.native_id) == cores for each in workers)
+        assert anfold._core.support.cores.allowed_cores() == cores
+    """
+    run_python(code, OMP_PROC_BIND="close", OMP_NUM_THREADS="2", ANFOLD_NUM_THREADS="2")

@@ -144,7 +144,6 @@ BAD_FILES = {
     "missing tensor": (lambda: with_structure('{"numpy": "lost"}'), "lost"),
     "uint32": (lambda: safetensors.numpy.save({"w": np.ones(1, np.uint32)}), "'w'.*uint32"),
     "float8": (lambda: safetensors.torch.save({"w": torch.ones(1).to(torch.float8_e5m2)}), "'w'.*F8_E5M2"),
-    "boolean": (lambda: with_header({"b": {"dtype": "BOOL", "shape": [1], "data_offsets": [0, 1]}}, b"\2"), "0 and 1"),
 }
 
 
@@ -349,3 +348,21 @@ def test_a_bad_index_or_shard_is_named_with_the_cause(index, homes, cause):
     index.write_text(json.dumps({"weight_map": homes}))
     with pytest.raises(RuntimeError, match=cause):
         anfold.load(index)
+
+
+def test_any_byte_but_zero_is_true(path):
+    path.write_bytes(with_header({"b": {"dtype": "BOOL", "shape": [3], "data_offsets": [0, 3]}}, b"\0\2\xff"))
+    mask = anfold.load(path)["b"]
+    assert (mask.tolist(), mask.sum().item()) == ([False, True, True], 2)
+
+
+def test_views_at_different_computed_places_are_not_taken_for_tied(path):
+    extremes = anfold.jit(lambda x: {"high": x[x.argmax()], "low": x[x.argmin()], "again": x[x.argmax()]})
+    state = extremes(anfold.tensor([2.0, 8.0, -1.0]))
+    anfold.save(state, path)
+    assert {name: x.item() for name, x in anfold.load(path).items()} == {"high": 8, "low": -1, "again": 8}
+    module = anfold.nn.Module()
+    for name, x in state.items():
+        module.register_buffer(name, x)
+    module.double().high.add_(1)
+    assert (module.high.item(), module.low.item(), module.again.item()) == (9, -1, 9)

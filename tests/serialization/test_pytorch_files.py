@@ -60,6 +60,8 @@ def plain_data():
         "python": (None, True, 2**70, -0.0, "é", b"", b"\0\xff", bytearray(b"\xfe"), {1}, frozenset({2}), 1j),
         "torch": [torch.Size([2, 3]), torch.bfloat16, torch.device("cuda", 1), collections.Counter("aab")],
         "numpy": [np.float64(0.9), np.bool_(1), np.arange(6, dtype=">i2").reshape(2, 3).T, np.array(["cat", "dog"])],
+        "empty text": [np.str_(""), np.bytes_(b""), np.array(["", ""])],
+        "permuted": np.arange(24).reshape(2, 3, 4).transpose(2, 0, 1),
     }
 
 
@@ -246,3 +248,22 @@ def test_a_damaged_file_loads_or_is_refused_by_name(written, tmp_path):
             assert "damaged.pt" in str(refusal), number
             refused += 1
     assert refused > count / 2
+
+
+def test_a_mask_whose_true_is_255_loads(written):
+    mask = load(written(torch.tensor([255, 0, 1], dtype=torch.uint8).view(torch.bool)))
+    assert (mask.tolist(), mask.sum().item()) == ([True, False, True], 2)
+
+
+@pytest.mark.parametrize("carrier", ["cpu_tensor", "numpy"])
+def test_tensors_of_a_device_without_storages_load(written, carrier):
+    class OnTpu:
+        def __reduce_ex__(self, protocol):
+            data = torch.tensor([1.5, 2.0])
+            rebuild = getattr(torch._utils, f"_rebuild_device_tensor_from_{carrier}")
+            return rebuild, (data.numpy() if carrier == "numpy" else data, torch.bfloat16, "xla:0", True)
+
+    x = anfold.load(io.BytesIO(written(OnTpu())), "cpu", mmap=True)
+    assert (x.tolist(), x.dtype, x.requires_grad, x.is_leaf) == ([1.5, 2], anfold.bfloat16, True, True)
+    with pytest.raises(RuntimeError, match=r"'xla:0'.*map_location"):
+        load(written(OnTpu()))

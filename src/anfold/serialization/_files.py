@@ -58,7 +58,7 @@ def save(obj: object, f: File) -> None:
         raise error(RuntimeError, "save", f"cannot write {_name(f)}: {cause}") from None
 
 
-def load(f: File, map_location: Any = None, *, weights_only: bool | None = None) -> Any:
+def load(f: File, map_location: Any = None, *, weights_only: bool | None = None, mmap: bool | None = None) -> Any:
     """Read a checkpoint from `f`, a path or a binary file.
 
     That is what `save` wrote, the tensors and plain data that PyTorch's `save` wrote, or as a dict of tensors any
@@ -66,7 +66,7 @@ def load(f: File, map_location: Any = None, *, weights_only: bool | None = None)
 
     `map_location` is a device for all tensors, a dict from the names of saved devices to new ones, or a function of a
     CPU tensor and its saved device's name that gives it back on a device. No file can run code, so either value of
-    `weights_only` is as safe as `True`.
+    `weights_only` is as safe as `True`. The tensors are always copied from the file, whatever `mmap` says.
     """
     place = _placement(map_location)
     if not isinstance(f, str | os.PathLike):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from anfold._core.functions import api
 from anfold._core.functions.exchange import values_of
+from anfold._core.functions.properties import elements_of
 from anfold._core.ir.dtypes import ALL, BY_NUMPY, DType
 from anfold._core.runtime.arrays import copy_from_numpy
 from anfold._core.support.errors import error
@@ -37,8 +38,8 @@ def tensor_from(array: NDArray[Any], name: str) -> Tensor:
     """A copy of elements that came from a file."""
     if array.dtype not in BY_NUMPY:
         raise ValueError(f"the tensor {name!r} has the unsupported dtype {array.dtype}")
-    if array.dtype == np.bool_ and array.view(np.uint8).max(initial=0) > 1:
-        raise ValueError(f"the boolean tensor {name!r} holds values other than 0 and 1")
+    if array.dtype == np.bool_:  # PyTorch takes any byte but zero as true, and our kernels expect 0 or 1
+        array = np.asarray(array.view(np.uint8) != 0)
     return Tensor._wrap(copy_from_numpy(array))
 
 
@@ -86,7 +87,7 @@ class Encoder:
     def _tensor(self, tensor: Tensor, path: Path) -> dict[str, Any]:
         """A tied tensor is written under each of its names, for other tools, and read back from the first."""
         name = self._add(values_of(tensor, "save"), path)
-        first = self._first_names.setdefault((tensor._storage, tensor._logical_layout()), name)
+        first = self._first_names.setdefault(elements_of(tensor), name)
         return {"tensor": first, "on": str(tensor.device), "requires_grad": tensor.requires_grad}
 
     def _add(self, array: NDArray[Any], path: Path) -> str:

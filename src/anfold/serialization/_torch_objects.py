@@ -96,6 +96,8 @@ class Builder:
             return self._tensor(self._value(arguments[0], depth), *[self.build(each, depth) for each in arguments[1:]])
         if name == _EMPTY_ARRAY:
             return _array_from_state(*self.build(call.state, depth))
+        if name in _FROM_OTHER_DEVICES:
+            return self._from_other_device(*[self.build(each, depth) for each in arguments])
         made = _PLAIN[name](*[self.build(each, depth) for each in arguments])
         for key, entry in call.entries:
             made[self.build(key, depth)] = self.build(entry, depth)
@@ -123,6 +125,13 @@ class Builder:
             raise ValueError(f"the storage {storage.key} has two types")
         tensor = owner if owner._logical_layout() == layout else _view(owner, layout)
         return (tensor.neg() if dict(flags).get("neg") else tensor).detach().requires_grad_(bool(requires_grad))
+
+    def _from_other_device(self, data: Any, dtype: Any, device: Any, requires_grad: Any) -> Tensor:
+        """A device without storages, such as a TPU, saves a copy of each tensor on the CPU or as a NumPy array."""
+        tensor = tensor_from(data, str(device)) if isinstance(data, np.ndarray) else data
+        if not isinstance(tensor, Tensor) or not isinstance(dtype, DType) or not isinstance(device, str):
+            raise ValueError("a tensor of another device lacks its elements, dtype or device")
+        return _parameter(self._place(tensor.to("cpu", dtype), device), requires_grad, None)
 
     def _owner(self, storage: StorageId, layout: Layout) -> Tensor:
         """All of a storage's elements. Where its first tensor has them all that is no view, and so updates in place."""
@@ -202,11 +211,19 @@ def _numpy_dtype(code: str, *_: object) -> np.dtype[Any]:
     return np.dtype(code)
 
 
-def _array(data: Any, dtype: Any, shape: Any, order: Any) -> Any:
+def _array(data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None) -> Any:
+    """With the order "K" the data are row-major in `shape`, and the array is that one with its `axes` permuted."""
     if not isinstance(dtype, np.dtype):
         raise ValueError("an array has no dtype")
     data = data.encode("utf-8", "surrogateescape") if isinstance(data, str) else data
+    if order == "K":
+        return np.frombuffer(data, dtype).reshape(shape).transpose(axes).copy("K")
     return np.frombuffer(data, dtype).reshape(shape, order=order).copy("K")
+
+
+def _scalar(dtype: Any, data: Any) -> Any:
+    is_empty_text = isinstance(dtype, np.dtype) and not dtype.itemsize
+    return dtype.type() if is_empty_text else _array(data, dtype, (), "C")[()]
 
 
 def _array_from_state(version: Any, shape: Any, dtype: Any, column_major: Any, data: Any) -> Any:
@@ -237,6 +254,11 @@ def _device(*arguments: Any) -> Any:
 
 
 _TENSORS = ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2")
+_FROM_OTHER_DEVICES = (
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor",
+    "torch._utils._rebuild_device_tensor_from_numpy",
+    "torch._utils._rebuild_xla_tensor",
+)
 _WITH_ATTRIBUTES = "torch._tensor._rebuild_from_type_v2"
 _EMPTY_ARRAY = "numpy._core.multiarray._reconstruct"
 _PLAIN: dict[str, Callable[..., Any]] = {
@@ -249,7 +271,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "builtins.set": _from_entries(set),
     "collections.Counter": _from_entries(Counter),
     "collections.OrderedDict": _from_entries(OrderedDict),
-    "numpy._core.multiarray.scalar": lambda dtype, data: _array(data, dtype, (), "C")[()],
+    "numpy._core.multiarray.scalar": _scalar,
     "numpy._core.numeric._frombuffer": _array,
     "numpy.dtype": _numpy_dtype,
     "torch.Size": _from_entries(api.Size),
@@ -259,4 +281,4 @@ _PLAIN: dict[str, Callable[..., Any]] = {
 }
 _ARGUMENTS_ONLY = ("numpy.ndarray", "torch.Tensor", "torch.nn.parameter.Parameter", *_STORAGE_TYPES, *_DTYPES)
 
-ADMITTED = frozenset({*_PLAIN, *_TENSORS, _WITH_ATTRIBUTES, _EMPTY_ARRAY, *_ARGUMENTS_ONLY})
+ADMITTED = frozenset({*_PLAIN, *_TENSORS, *_FROM_OTHER_DEVICES, _WITH_ATTRIBUTES, _EMPTY_ARRAY, *_ARGUMENTS_ONLY})

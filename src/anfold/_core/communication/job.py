@@ -38,6 +38,7 @@ class Job:
         machine = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED)
         self.local_rank: int = machine.Get_rank()
         _share_cores(machine)
+        machine.Free()
 
     def connect(self, timeout: float) -> MpiCommunicator:
         """A new communicator of all ranks."""

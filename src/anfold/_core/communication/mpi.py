@@ -85,6 +85,7 @@ class MpiCommunicator:
     def subgroup(self, label: str, ranks: tuple[int, ...], timeout: float) -> MpiCommunicator | None:
         """A communicator for those of the members that are in `ranks`. All members call this."""
         self._run(label, self._exchange(label, head_of(label)))  # so all have arrived, and `Split` cannot hang
+        self._children = [child for child in self._children if not child._free_if_closed_by_all()]
         member = self.ranks[self.rank] in ranks
         handle = self._handle.Split(0 if member else self._mpi.UNDEFINED, self.rank)
         if not member:
@@ -113,6 +114,20 @@ class MpiCommunicator:
             if self.link is not None:  # only now is it certain that no rank waits for what this one has sent
                 self.link.close()
         return all([done, *[child.is_closed_by_all() for child in self._children]])
+
+    def _free_if_closed_by_all(self) -> bool:
+        """MPI has room for only about two thousand communicators. One that has failed is kept, to report at exit."""
+        with contextlib.suppress(DistError):
+            if self._closed and self.is_closed_by_all():
+                self._free()
+                return True
+        return False
+
+    def _free(self) -> None:
+        for child in self._children:
+            child._free()
+        self._children = []
+        self._handle.Free()
 
     def wait(self, label: str, is_done: Callable[[], bool], advice: str) -> None:
         """Poll until the time limit. Whatever ends the wait early leaves the ranks out of step for good."""

@@ -7,6 +7,8 @@ import time
 from collections.abc import Hashable, Iterator
 from typing import Any, TypeAlias
 
+from anfold._core.support.threads import start_thread
+
 Rounds: TypeAlias = Iterator[Any]  # a collective as MPI's requests, each made once the one before is complete
 
 
@@ -27,8 +29,7 @@ class Progress:
 
     def start(self, key: Hashable, rounds: Rounds) -> None:
         if self._thread is None:
-            self._thread = threading.Thread(target=self._poll, name="anfold-collectives", daemon=True)
-            self._thread.start()
+            self._thread = start_thread("anfold-collectives", self._poll)
         self.pending.append((key, rounds))
         self._goes_on.put(True)
 

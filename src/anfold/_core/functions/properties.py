@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Hashable
 from typing import Any, SupportsIndex, TypeGuard, overload
 
 from anfold._core.ir.layout import Ints
@@ -136,3 +137,8 @@ def conj(input: Tensor) -> Tensor:
 def get_device(input: Tensor) -> int:
     """The index of the tensor's GPU, or -1 for the CPU."""
     return input.get_device()
+
+
+def elements_of(x: Tensor) -> Hashable:
+    """Equal for tied tensors: those with the same elements in the same arrangement."""
+    return x._storage, with_known_places(x._view, x._logical_layout())[1]

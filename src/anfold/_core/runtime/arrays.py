@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import weakref
 from typing import Any
@@ -17,6 +16,7 @@ from anfold._core.ir.types import TensorType
 from anfold._core.runtime import background
 from anfold._core.runtime.device import CPU, Device
 from anfold._core.runtime.memory import Buffer, allocate
+from anfold._core.support.references import holds_alone
 
 
 class ArrayMeta:
@@ -146,26 +146,13 @@ class Holder:
     __slots__ = ("value",)
     value: Any
 
-    def _references(self) -> tuple[int, int]:
-        return sys.getrefcount(self.value), sys.getrefcount(self.value.buffer)
-
     def is_sole_owner(self) -> bool:
         """Whether nothing but this holder can read its array's memory, not even a caller's local variable."""
         if background.unfinished:
             background.wait()
-        return self._references() == _ALONE and not self.value.buffer.pins
+        return holds_alone(self) and not self.value.buffer.pins
 
     def claim(self) -> None:
         """Become the sole owner of the array's memory, which must not be pinned. All other holders get a copy."""
         old = self.value
         self.value = Array(old.buffer.handed_over(old.meta.device.backend), old.offset, old.meta)
-
-
-def _references_when_alone() -> tuple[int, int]:
-    """The reference counts of an array and its buffer that only a holder has. They differ between interpreters."""
-    holder = Holder()
-    holder.value = copy_from_numpy(np.zeros(0))
-    return holder._references()
-
-
-_ALONE = _references_when_alone()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import itertools
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,6 +17,7 @@ from anfold._core.runtime import background
 from anfold._core.runtime.arrays import Array, Holder
 from anfold._core.runtime.backend import HeadStart, Program
 from anfold._core.support.errors import error
+from anfold._core.support.references import held_elsewhere, holds_alone_at
 from anfold._core.tensor.storage import Storage
 from anfold._core.tracing.numbering import Numbering
 from anfold._core.tracing.paths import PathNode, graph_of
@@ -25,8 +25,6 @@ from anfold._core.tracing.paths import PathNode, graph_of
 if TYPE_CHECKING:
     from anfold._core.tracing.recording import Recording
 
-_references = sys.getrefcount
-_UNHELD = next(map(_references, [object()]))  # the count of an object that only a list holds
 _REMOVED: Any = None  # stands in the list of inputs for a moment, while their other holders are counted
 
 
@@ -81,15 +79,12 @@ class Piece(Numbering):
         if background.unfinished:  # which holds its arrays
             background.wait()
         for storage, place in self.written.items():
-            old = inputs[place]
-            if (old.meta.dense or old.buffer.lent) and place not in donated:
-                if _references(old) + _references(old.buffer) > 2 * _UNHELD + 1 or old.buffer.pins:
-                    del old
+            if (inputs[place].meta.dense or inputs[place].buffer.lent) and place not in donated:
+                if not holds_alone_at(inputs, place) or inputs[place].buffer.pins:
                     self._take_from_others(place)
                 donated[place] = storage.value.offset
                 self._donated.append(storage)
-        held = map(_UNHELD.__lt__, map(_references, self.values.values()))
-        alive = itertools.filterfalse(set(donated.values()).__contains__, itertools.compress(self.values, held))
+        alive = itertools.filterfalse(set(donated.values()).__contains__, held_elsewhere(self.values))
         return Ending(tuple(donated.items()), tuple(sorted(alive)))
 
     def _take_from_others(self, place: int) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from anfold._core.differentiation.mode import grad_mode
+from anfold._core.functions.properties import elements_of
 from anfold._core.ir import dtypes
 from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor
@@ -14,11 +15,6 @@ from anfold.nn.parameter import Parameter
 
 if TYPE_CHECKING:
     from anfold.nn.modules.module import Module
-
-
-def elements_of(tensor: Tensor) -> Hashable:
-    """Equal for tied tensors: those with the same elements in the same arrangement."""
-    return tensor._storage, tensor._logical_layout()
 
 
 class _KeepingTies:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anfold._core.differentiation.mode import grad_mode
+from anfold._core.functions.properties import elements_of
 from anfold._core.support.errors import error
 from anfold._core.tensor.building import fresh
 from anfold._core.tensor.handle import Tensor
-from anfold.nn.modules._conversion import elements_of
 from anfold.nn.parameter import Parameter
 
 if TYPE_CHECKING:

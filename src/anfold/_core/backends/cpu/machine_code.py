@@ -9,7 +9,6 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
@@ -43,6 +42,7 @@ from anfold._core.runtime.memory import trim_heap
 from anfold._core.support.counters import counters
 from anfold._core.support.lru import LruCache
 from anfold._core.support.settings import settings
+from anfold._core.support.threads import map_in_threads
 
 T = TypeVar("T")
 
@@ -94,12 +94,10 @@ def load_modules(subjects: Sequence[T], write: Callable[[T], Module], exports: l
         texts = (str(write(subject)) for subject in missing.values())
         workers = min(len(missing), settings.threads, MOST_COMPILERS)
         _loader()  # sets LLVM up before several threads use it
-        with ThreadPoolExecutor(max(workers, 1)) as executor:
-            each: Callable[..., Iterable[bytes]] = executor.map if workers > 1 else map
-            for key, code in zip(missing, each(compile_object, texts, itertools.repeat(host))):
-                kernel_cache.store(key, code)
-                counters.kernels_compiled += 1
-                codes[key] = code
+        for key, code in zip(missing, map_in_threads(lambda text: compile_object(text, host), texts, workers)):
+            kernel_cache.store(key, code)
+            counters.kernels_compiled += 1
+            codes[key] = code
         if workers > 1:  # each of which has left a heap of its own
             trim_heap()
         return [Library(codes[key], exports) for key in keys]

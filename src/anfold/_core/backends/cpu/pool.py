@@ -15,6 +15,7 @@ from anfold._core.backends.cpu.scheduler import LINE, PoolWord, generate_schedul
 from anfold._core.backends.cpu.target import host
 from anfold._core.runtime.memory import aligned_block
 from anfold._core.support.settings import MAX_THREADS
+from anfold._core.support.threads import start_thread
 
 
 class _Scratch(threading.local):
@@ -79,7 +80,7 @@ class Pool:
         with self._lock:
             while self.threads < threads:
                 arguments = (self.address, _lasting_scratch(self.threads), self.threads)
-                threading.Thread(target=self._work, args=arguments, name=f"anfold-{self.threads}", daemon=True).start()
+                start_thread(f"anfold-{self.threads}", self._work, *arguments)
                 self.threads += 1
 
 
