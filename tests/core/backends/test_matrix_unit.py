@@ -175,6 +175,11 @@ LAYERS = {
         (16, 8, 3, 3),
     ),
     "attention": (attention, *[(1, 2, 40, 16)] * 3),
+    "addmm with a row": (lambda fw, *operands: fw.addmm(*operands), (24,), (13, 40), (40, 24)),
+    "addmm": (lambda fw, *operands: fw.addmm(*operands, beta=0.5, alpha=3), (13, 24), (13, 40), (40, 24)),
+    "baddbmm": (lambda fw, *operands: fw.baddbmm(*operands, alpha=0.3), (2, 1, 24), (2, 13, 40), (2, 40, 24)),
+    "addbmm": (lambda fw, *operands: fw.addbmm(*operands), (13, 24), (2, 13, 40), (2, 40, 24)),
+    "einsum": (lambda fw, *operands: fw.einsum("bik,bjk->bij", *operands), (2, 13, 40), (2, 24, 40)),
 }
 
 
@@ -194,6 +199,18 @@ def test_layers_under_autocast(unit, jit, name):
         assert (torch.tensor(got.tolist()) - wanted).norm() < 2**-6 * wanted.norm()
     if jit is anfold.jit:
         assert set(on_the_unit(ours)) == {True}
+
+
+def test_attention_that_gives_its_weights(unit):
+    layer, x = anfold.nn.MultiheadAttention(32, 2, 0.1).bfloat16(), anfold.ones(12, 2, 32).bfloat16()
+    (step := anfold.jit(lambda: layer(x, x, x)[0].sum().backward()))()
+    assert set(on_the_unit(step)) == {True}
+
+
+@pytest.mark.parametrize("start", [(8,), (8, 8)])
+def test_a_product_and_what_is_added_to_it_are_rounded_once(unit, start):
+    left, right = anfold.ones(8, 257).bfloat16(), anfold.ones(257, 8).bfloat16()
+    assert anfold.addmm(anfold.full(start, -256.0).bfloat16(), left, right).tolist() == [[1] * 8] * 8
 
 
 def test_casts_are_left_to_the_packing(unit):

@@ -179,6 +179,7 @@ PRIMITIVES = [
     Sample(named("update", WINDOWS, "add"), (CUBE, (3, 2, 8, 2, 3)), WINDOW_SIZES, FEW),
     Sample(named("matmul", 0, 1), ((7, 5), (5, 19)), dtypes=NUMBERS),
     Sample(named("matmul", 1, 2), ((2, 3, 2, 4, 5), (2, 4, 5, 3, 3))),
+    Sample(named("wide_contract", 1, 1), ((2, 9, 11), (2, 11, 10))),
     *[
         Sample(named("matmul", 0, 1), pair, dtypes={float64})
         for pair in (((5,), (5,)), ((3, 0), (0, 2)), ((0, 3), (3, 2)))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from anfold._core.functions.creation import eye
 from anfold._core.ir.dtypes import bool_, widened
+from anfold._core.ir.layout import Ints
 from anfold._core.ops.composites import formulas
-from anfold._core.ops.primitives.contraction import Contract
+from anfold._core.ops.primitives.contraction import Contract, Linear, WideContract
 from anfold._core.tensor.arguments import (
     axes_of,
     axis_of,
@@ -29,8 +30,6 @@ __all__ = [
     "matrix_power", "mm", "mv", "outer", "tensordot", "vdot",
 ]  # fmt: skip
 
-MATRIX_PRODUCT = Contract(0, 1)
-
 
 @public
 def matmul(input: Tensor, other: Tensor) -> Tensor:
@@ -38,6 +37,24 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
 
     A vector counts as a row on the left and as a column on the right, and the result lacks that axis.
     """
+    return _multiply(Contract, input, other)
+
+
+def wide_matmul(input: Tensor, other: Tensor) -> Tensor:
+    """`matmul`, with the product of half-precision operands left in float32."""
+    return _multiply(WideContract, input, other)
+
+
+def _multiply(kind: type[Contract], input: Tensor, other: Tensor) -> Tensor:
+    left, right = _check_depths(input, other)
+    if len(right) <= 2:
+        return apply(kind(0, 1), input, other)
+    batch = left[:-2] if left[:-2] == right[:-2] else joint_shape(left[:-2], right[:-2])
+    return apply(kind(len(batch), 1), stretched(input, batch + left[-2:]), stretched(other, batch + right[-2:]))
+
+
+def _check_depths(input: Tensor, other: Tensor) -> tuple[Ints, Ints]:
+    """The shapes of two operands, which must be fit to multiply."""
     left, right = input._shape, other._shape
     if not left or not right:
         raise refuse(f"both operands need at least one dimension, got {list(left)} and {list(right)}")
@@ -45,42 +62,40 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     if left[-1] != depth:
         hint = ". Did you mean to transpose the second operand?" if left[-1] == right[-1] else ""
         raise refuse(f"cannot multiply {list(left)} by {list(right)}: {left[-1]} != {depth}{hint}")
-    if len(right) <= 2:
-        return apply(MATRIX_PRODUCT, input, other)
-    batch = left[:-2] if left[:-2] == right[:-2] else joint_shape(left[:-2], right[:-2])
-    return apply(Contract(len(batch), 1), stretched(input, batch + left[-2:]), stretched(other, batch + right[-2:]))
+    return left, right
 
 
-def _product_of_ranks(left: Tensor, left_rank: int, right: Tensor, right_rank: int) -> Tensor:
+def _of_ranks(left: Tensor, left_rank: int, right: Tensor, right_rank: int) -> tuple[Tensor, Tensor]:
+    """The two operands, which must have these ranks. If they are batches, those must be of one size."""
+    if left_rank == 3 and left._shape[:1] != right._shape[:1]:
+        raise refuse(f"the batches of {list(left._shape)} and {list(right._shape)} differ in size")
     check_rank(left, left_rank, left_rank)
     check_rank(right, right_rank, right_rank)
-    return matmul(left, right)
+    return left, right
 
 
 @public
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
     """The product of a matrix of [n, k] and one of [k, m], as [n, m]."""
-    return _product_of_ranks(input, 2, mat2, 2)
+    return matmul(*_of_ranks(input, 2, mat2, 2))
 
 
 @public
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     """The products of [batch, n, k] and [batch, k, m], as [batch, n, m]."""
-    if input._shape[:1] != mat2._shape[:1]:
-        raise refuse(f"the batches of {list(input._shape)} and {list(mat2._shape)} differ in size")
-    return _product_of_ranks(input, 3, mat2, 3)
+    return matmul(*_of_ranks(input, 3, mat2, 3))
 
 
 @public
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     """The product of a matrix of [n, k] and a vector of [k], as [n]."""
-    return _product_of_ranks(input, 2, vec, 1)
+    return matmul(*_of_ranks(input, 2, vec, 1))
 
 
 @public
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     """The sum of the products of the elements of two vectors."""
-    return _product_of_ranks(input, 1, tensor, 1)
+    return matmul(*_of_ranks(input, 1, tensor, 1))
 
 
 @public
@@ -106,14 +121,31 @@ def inner(input: Tensor, other: Tensor) -> Tensor:
     return tensordot(input, other, ([-1], [-1])) if input._shape and other._shape else input * other
 
 
-def _plus(input: Tensor, product: Any, first: Tensor, second: Tensor, beta: Operand, alpha: Operand) -> Tensor:
+def _wide_outer(first: Tensor, second: Tensor) -> Tensor:
+    wide = widened(first._dtype)
+    return outer(convert(first, wide), convert(second, wide))
+
+
+def _wide_sum_of_products(first: Tensor, second: Tensor) -> Tensor:
+    """The sum of the products of two batches of matrices, as one product that is deeper."""
+    _check_depths(first, second)
+    return apply(WideContract(0, 2), permuted(first, (1, 0, 2)), second)
+
+
+def _plus(
+    input: Tensor,
+    product: Callable[[Tensor, Tensor], Tensor],
+    first: Tensor,
+    second: Tensor,
+    beta: Operand,
+    alpha: Operand,
+) -> Tensor:
     """beta * input + alpha * product(first, second), rounded once. A zero beta or alpha keeps out NaN, as in BLAS."""
     check_same_dtype(input, first, second)
-    wide = widened(input._dtype)
-    term: Tensor = product(convert(first, wide), convert(second, wide))
-    if isinstance(alpha, int | float) and not alpha and product is not outer:
+    term = product(first, second)
+    if isinstance(alpha, int | float) and not alpha and product is not _wide_outer:
         term = term.masked_fill(constant(True, bool_), 0)
-    start = stretched(convert(input, wide), term._shape)
+    start = stretched(convert(input, term._dtype), term._shape)
     if isinstance(beta, int | float) and beta in (0, 1):
         start = start if beta else start.masked_fill(constant(True, bool_), 0)
     else:
@@ -124,31 +156,36 @@ def _plus(input: Tensor, product: Any, first: Tensor, second: Tensor, beta: Oper
 @public
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
     """`beta * input + alpha * (mat1 @ mat2)`, for matrices. With `beta=0`, even NaN in `input` is ignored."""
-    return _plus(input, mm, mat1, mat2, beta, alpha)
+    _, (_, columns) = _check_depths(*_of_ranks(mat1, 2, mat2, 2))
+    unscaled = all(isinstance(factor, int | float) and factor == 1 for factor in (beta, alpha))
+    if unscaled and input._shape in ((columns,), (1, columns)):  # a linear layer, as GPT-2 spells it
+        check_same_dtype(input, mat1, mat2)
+        return apply(Linear(True), mat1, mat2, reshaped(input, (columns,)))
+    return _plus(input, wide_matmul, mat1, mat2, beta, alpha)
 
 
 @public
 def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
     """`beta * input + alpha * (mat @ vec)`, for a matrix and a vector."""
-    return _plus(input, mv, mat, vec, beta, alpha)
+    return _plus(input, wide_matmul, *_of_ranks(mat, 2, vec, 1), beta, alpha)
 
 
 @public
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
     """`beta * input + alpha * outer(vec1, vec2)`."""
-    return _plus(input, outer, vec1, vec2, beta, alpha)
+    return _plus(input, _wide_outer, vec1, vec2, beta, alpha)
 
 
 @public
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
     """`beta * input + alpha * bmm(batch1, batch2)`."""
-    return _plus(input, bmm, batch1, batch2, beta, alpha)
+    return _plus(input, wide_matmul, *_of_ranks(batch1, 3, batch2, 3), beta, alpha)
 
 
 @public
 def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Operand = 1, alpha: Operand = 1) -> Tensor:
     """`beta * input + alpha * bmm(batch1, batch2).sum(0)`."""
-    return _plus(input, lambda left, right: bmm(left, right).sum(0), batch1, batch2, beta, alpha)
+    return _plus(input, _wide_sum_of_products, *_of_ranks(batch1, 3, batch2, 3), beta, alpha)
 
 
 @public

@@ -3,6 +3,7 @@
 import math
 
 from anfold._core.functions import api
+from anfold._core.functions.products import wide_matmul
 from anfold._core.ir import dtypes
 from anfold._core.ir.extents import broadcast_shapes, known
 from anfold._core.ir.layout import Ints
@@ -101,8 +102,7 @@ def _attend(batch: Ints, operands: list[Tensor], dropout_p: float, causal: bool,
 
 def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
     """The softmax of the masked scores, as [..., queries, keys]. A query whose keys are all masked gets zeros."""
-    wide = dtypes.widened(query.dtype)
-    scores = (query.to(wide) * scale) @ key.to(wide).transpose(-2, -1)
+    scores = wide_matmul(query, key.transpose(-2, -1)) * scale
     if causal:
         queries, keys = (api.arange(count, device=query.device) for count in scores.shape[-2:])
         scores = api.where(keys <= queries[:, None], scores, -math.inf)

@@ -10,6 +10,7 @@ from anfold._core.backends.cuda.passes.batch_launches import batch_launches
 from anfold._core.backends.cuda.passes.call_libraries import RoutinePlacer, call_libraries
 from anfold._core.backends.cuda.passes.hoist_scalars import hoist_scalars
 from anfold._core.backends.cuda.passes.update_in_place import update_in_place
+from anfold._core.backends.cuda.passes.use_tensor_cores import use_tensor_cores
 from anfold._core.backends.cuda.program import CudaProgram
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.graph import Graph
@@ -41,6 +42,7 @@ def _lower(graph: Graph, request: Compilation) -> Plan:
 PASSES = (
     *shared.GRAPH_PASSES,
     required("call_libraries", lambda graph, _: call_libraries(graph, settings.gpu)),
+    optional(use_tensor_cores),
     required("expand", lambda graph, _: expand(graph, keep_standalone=False)),
     shared.ORDER_COLLECTIVES,
     required("lay_out", _lay_out),

@@ -81,17 +81,17 @@ class _Descriptor:
             getattr(api, f"{kind}_set_attribute")(self.address, attribute, word.ctypes.data, word.nbytes)
 
 
-def _describe(dtype: DType, matrices: Sequence[Matrix], tf32: bool) -> list[_Descriptor]:
+def _describe(dtype: DType, result: DType, matrices: Sequence[Matrix], tf32: bool) -> list[_Descriptor]:
     """The operation, and then A, B and the result."""
     types, cublas = package("nvmath").CudaDataType, package("nvmath.bindings.cublas")
     compute = "COMPUTE_64F" if dtype is float64 else "COMPUTE_32F" + "_FAST_TF32" * (tf32 and dtype is float32)
     first, second = (cublas.Operation["T" if matrix.transposed else "N"] for matrix in matrices[:2])
-    scale, element = types[_TYPES[widened(dtype).name]], types[_TYPES[dtype.name]]
+    scale, *elements = (types[_TYPES[each.name]] for each in (widened(dtype), dtype, dtype, result))
     return [
         _Descriptor("matmul_desc", cublas.ComputeType[compute], scale, TRANSA=first, TRANSB=second),
         *[
             _Descriptor("matrix_layout", element, *each[1:4], BATCH_COUNT=each.batch, STRIDED_BATCH_OFFSET=each[5])
-            for each in matrices
+            for element, each in zip(elements, matrices)
         ],
     ]
 
@@ -103,19 +103,23 @@ def _alignment(dtype: DType, layout: Layout) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_product(dtype: DType, left: Layout, right: Layout, tf32: bool, biased: bool) -> LibraryCall | None:
+def plan_product(
+    dtype: DType, left: Layout, right: Layout, tf32: bool, biased: bool, wide: bool = False
+) -> LibraryCall | None:
     """Row-major `left @ right` as the column-major product of `right` and `left`, unless the library refuses it.
 
-    If `biased`, a third operand, which is dense and aligned, is added to each row.
+    If `biased`, a third operand, which is dense and aligned, is added to each row. If `wide`, the result of
+    half-precision operands is float32.
     """
     if left.shape[0] > MOST_BATCH:
-        return _plan_in_parts(dtype, left, right, tf32, biased)
+        return _plan_in_parts(dtype, left, right, tf32, biased, wide)
     layouts = (right, left, Layout.dense((*left.shape[:2], right.shape[2])))
     matrices = [matrix for matrix in map(as_matrix, layouts) if matrix and max(matrix[1:5]) <= MOST_EXTENT]
     if len(matrices) < len(layouts) or not dtype.is_floating_point:
         return None
     device, (api, handle) = gpu(), _library()
-    descriptors = _describe(dtype, matrices, tf32)
+    result = widened(dtype) if wide else dtype
+    descriptors = _describe(dtype, result, matrices, tf32)
     if biased:  # the heuristic reads only the pointer's alignment
         descriptors[0].set(EPILOGUE=api.Epilogue.BIAS, BIAS_POINTER=VECTOR_BYTES)
     preference = _Descriptor(
@@ -123,7 +127,8 @@ def plan_product(dtype: DType, left: Layout, right: Layout, tf32: bool, biased: 
         MAX_WORKSPACE_BYTES=WORKSPACE_BYTES,
         REDUCTION_SCHEME_MASK=api.ReductionScheme.COMPUTE_TYPE,  # partial sums are never rounded to half precision
         **{
-            f"MIN_ALIGNMENT_{name}_BYTES": _alignment(dtype, each) for name, each in zip("ABCD", (*layouts, layouts[2]))
+            f"MIN_ALIGNMENT_{name}_BYTES": _alignment(element, each)
+            for name, element, each in zip("ABCD", (dtype, dtype, result, result), (*layouts, layouts[2]))
         },
     )
     choice, found = np.zeros(1, api.matmul_heuristic_result_dtype), np.zeros(1, np.int32)
@@ -149,16 +154,19 @@ def plan_product(dtype: DType, left: Layout, right: Layout, tf32: bool, biased: 
     return LibraryCall(run, size)
 
 
-def _plan_in_parts(dtype: DType, left: Layout, right: Layout, tf32: bool, biased: bool) -> LibraryCall | None:
+def _plan_in_parts(
+    dtype: DType, left: Layout, right: Layout, tf32: bool, biased: bool, wide: bool
+) -> LibraryCall | None:
     """A call of the library for each MOST_BATCH matrices."""
     batch, rows, _ = left.shape
-    pitches = (left.strides[0], right.strides[0], *[0] * biased, rows * right.shape[2])
+    pitches = [stride * dtype.itemsize for stride in (left.strides[0], right.strides[0], *[0] * biased)]
+    pitches.append(rows * right.shape[2] * (widened(dtype) if wide else dtype).itemsize)
     parts = []
     for start in range(0, batch, MOST_BATCH):
         some = [x._replace(shape=(min(MOST_BATCH, batch - start), *x.shape[1:])) for x in (left, right)]
-        if (call := plan_product(dtype, *some, tf32, biased)) is None:
+        if (call := plan_product(dtype, *some, tf32, biased, wide)) is None:
             return None
-        parts.append((call, [start * pitch * dtype.itemsize for pitch in pitches]))
+        parts.append((call, [start * pitch for pitch in pitches]))
 
     def run(places: Sequence[int], workspace: int, stream: int) -> None:
         for call, offsets in parts:

@@ -180,7 +180,8 @@ INLINE u64 multiply_add(u64 x, u64 y, u64 total) { return x * y + total; }
 INLINE float multiply_add(float x, float y, float total) { return fmaf(x, y, total); }
 INLINE double multiply_add(double x, double y, double total) { return fma(x, y, total); }
 
-template <typename T, typename Sum> INLINE void multiply(const T* left, const T* right, T* out, const Product p) {
+template <typename T, typename Sum, typename Out>
+INLINE void multiply(const T* left, const T* right, Out* out, const Product p) {
     __shared__ Sum left_tile[TILE][TILE], right_tile[TILE][TILE];
     const i64 across = (p.columns + TILE - 1) / TILE, down = (p.rows + TILE - 1) / TILE;
     const int y = threadIdx.x / TILE, x = threadIdx.x % TILE;

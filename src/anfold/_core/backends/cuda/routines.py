@@ -1,7 +1,7 @@
 """Launches of the prelude's own kernels: sorting, and the products that cuBLASLt does not take."""
 
 from anfold._core.backends.cuda.builder import BLOCK, TILE, Builder, Kernel, Place, memory_type, place_of, register_type
-from anfold._core.ir.dtypes import DType, int64
+from anfold._core.ir.dtypes import int64
 from anfold._core.loops.kernels import Sort
 from anfold._core.loops.launches import Launch
 
@@ -22,10 +22,11 @@ def generate_sort(launch: Launch, sort: Sort) -> list[Kernel]:
     return kernels
 
 
-def generate_product(launch: Launch, dtype: DType) -> Kernel:
+def generate_product(launch: Launch) -> Kernel:
+    dtype, *_ = dtypes = [each.allocation.dtype for each in launch.operands if each.allocation]
     out, type, (left, right, _) = Builder(), memory_type(dtype), (operand.layout for operand in launch.operands)
     (batch, rows, depth), columns = left.shape, right.shape[-1]
-    pointers = ", ".join(out.pointer(type, place_of(operand)) for operand in launch.operands)
+    pointers = ", ".join(map(out.pointer, map(memory_type, dtypes), map(place_of, launch.operands)))
     sizes = ", ".join(map(out.number, (rows, depth, columns, *left.strides, *right.strides)))
     out.line(
         f"multiply<{type}, {register_type(dtype) if dtype.is_floating_point else 'u64'}>({pointers}, {{{sizes}}});"

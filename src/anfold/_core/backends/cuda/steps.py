@@ -87,7 +87,7 @@ class Steps:
         if isinstance(kernel, Routine) and kernel.call:
             return [self._library(launch, kernel.call)]
         if isinstance(kernel, MatrixProduct):
-            return self._noted(launches, [generate_product(launch, kernel.results[0].dtype)])
+            return self._noted(launches, [generate_product(launch)])
         if isinstance(kernel, Sort):
             return self._noted(launches, generate_sort(launch, kernel))
         raise error(NotImplementedError, launch.origin.name, "cannot run in a program that uses a GPU")

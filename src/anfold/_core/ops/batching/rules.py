@@ -180,7 +180,7 @@ def _contract(op: Contract, batch: Batch) -> Results:
     """A shared operand is never repeated: the samples of the other become more of its rows or columns."""
     (left, right), emit = batch.inputs, batch.emit
     if all(batch.batched):
-        return [emit(Contract(op.batch + 1, op.depth), left, right)]
+        return [emit(type(op)(op.batch + 1, op.depth), left, right)]
     if batch.batched[0]:
         return [_move(emit(op, _move(left, 0, op.batch), right), op.batch, 0)]
     return [_move(emit(op, left, _move(right, 0, op.batch + op.depth)), left.rank - op.depth, 0)]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anfold._core.ir.dtypes import NUMBERS
+from anfold._core.ir.dtypes import NUMBERS, widened
 from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
 from anfold._core.ir.extents import Shape, differ
 from anfold._core.ir.layout import Ints
@@ -59,39 +59,62 @@ class Contract(Op):
 
     def backward(self, use: Use) -> Gradients:
         (left, right), dleft, dright = use.inputs, None, None
-        axes = self.groups(left.rank, right.rank)
+        axes, dout = self.groups(left.rank, right.rank), use.dout.cast(left.dtype)
         if use.wants[0]:
             turned = right.permute((*axes.batch, *axes.columns, *axes.right_depth))
-            dleft = use.emit(Contract(self.batch, len(axes.columns)), use.dout, turned)
+            dleft = use.emit(Contract(self.batch, len(axes.columns)), dout, turned)
         if use.wants[1]:
             turned = left.permute((*axes.batch, *axes.left_depth, *axes.rows))
-            dright = use.emit(Contract(self.batch, len(axes.rows)), turned, use.dout)
+            dright = use.emit(Contract(self.batch, len(axes.rows)), turned, dout)
         return dleft, dright
 
 
+class WideContract(Contract):
+    """A contraction that leaves the sums of half-precision operands in float32, for a caller that rounds later.
+
+    Widening the operands would give the same values, but would keep the product off the processor's matrix unit.
+    For the same reason the gradients are products in the operands' dtype.
+    """
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        (result,) = super().infer(inputs, sizes)
+        return (TensorType(widened(result.dtype), result.shape),)
+
+
 class Linear(Composite):
-    """`linear(x, weight[, bias])`, with a weight of [out, in]. Its gradient comes out in the weight's own order."""
+    """`linear(x, weight[, bias])`, with a weight of [out, in], or of [in, out] if it is `transposed`.
+
+    The weight's gradient comes out in the weight's own order.
+    """
+
+    transposed: bool = False
+
+    def right_operand(self, weight: Term) -> Term:
+        """The weight as [in, out]."""
+        return weight if self.transposed else weight.transpose()
 
     def infer(self, inputs: Types, sizes: Shape) -> Types:
         x, weight, *bias = inputs
+        shape = weight.shape[::-1] if self.transposed else weight.shape
         if any(other.dtype is not x.dtype for other in inputs) or x.dtype not in NUMBERS:
             raise self.refuse(f"expected numbers of one dtype, got {', '.join(t.dtype.name for t in inputs)}")
-        if not x.shape or len(weight.shape) != 2 or differ(x.shape[-1:], weight.shape[1:]):
+        if not x.shape or len(shape) != 2 or differ(x.shape[-1:], shape[1:]):
             raise self.refuse(
                 f"cannot multiply an input of {list(x.shape)} by a weight of {list(weight.shape)}: "
                 "the input's last size must equal the weight's second"
             )
-        if bias and differ(bias[0].shape, weight.shape[:1]):
+        if bias and differ(bias[0].shape, shape[:1]):
             raise self.refuse(f"a bias of {list(bias[0].shape)} does not fit a weight of {list(weight.shape)}")
-        return (TensorType(x.dtype, (*x.shape[:-1], weight.shape[0])),)
+        return (TensorType(x.dtype, (*x.shape[:-1], shape[0])),)
 
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
         x, weight, *bias = (term.widen() for term in inputs)
-        product = emit(Contract(0, 1), x, weight.transpose())
+        product = emit(Contract(0, 1), x, self.right_operand(weight))
         return [(product + bias[0] if bias else product).cast(inputs[0].dtype)]
 
     def backward(self, use: Use) -> Gradients:
         (x, weight, *bias), dout, rows = use.inputs, use.dout, range(use.dout.rank - 1)
-        dx = use.emit(Contract(0, 1), dout, weight) if use.wants[0] else None
-        dweight = use.emit(Contract(0, len(rows)), dout.permute((len(rows), *rows)), x) if use.wants[1] else None
+        left, right = (x, dout) if self.transposed else (dout, x)
+        dx = use.emit(Contract(0, 1), dout, weight.transpose() if self.transposed else weight) if use.wants[0] else None
+        dweight = use.emit(Contract(0, len(rows)), left.permute((len(rows), *rows)), right) if use.wants[1] else None
         return dx, dweight, *[dout.sum(rows) for _ in bias]

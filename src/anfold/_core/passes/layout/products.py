@@ -7,7 +7,7 @@ from anfold._core.ir.extents import leading_parts
 from anfold._core.ir.layout import Ints, Layout
 from anfold._core.ops.lowered.physical import Product, RoundedContract
 from anfold._core.ops.primitives.arithmetic import Mul
-from anfold._core.ops.primitives.contraction import Contract
+from anfold._core.ops.primitives.contraction import Contract, WideContract
 from anfold._core.ops.primitives.reductions import Sum
 from anfold._core.passes.layout.placement import Placer, View, first_loop, over_domain, reach
 from anfold._core.support.recipes import least, one_step
@@ -23,7 +23,7 @@ def place_contraction(placer: Placer, op: Contract, left: View, right: View, sha
     axes = op.groups(len(left.layout.shape), len(right.layout.shape))
     rows, depth = (left.layout.permute(group).size for group in (axes.rows, axes.left_depth))
     columns, rounds = right.layout.permute(axes.columns).size, isinstance(op, RoundedContract)
-    dtype = float32 if rounds else left.dtype
+    dtype = float32 if rounds else widened(left.dtype) if isinstance(op, WideContract) else left.dtype
     if depth == 0:
         return placer.filled(dtype, shape, 0)
     if not rounds:

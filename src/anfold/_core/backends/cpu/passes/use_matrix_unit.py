@@ -14,7 +14,7 @@ from anfold._core.ops.composites.attention import Attention, AttentionBackward
 from anfold._core.ops.composites.convolution import Convolving
 from anfold._core.ops.lowered.physical import RoundedContract
 from anfold._core.ops.primitives.arithmetic import Cast
-from anfold._core.ops.primitives.contraction import Contract, Linear
+from anfold._core.ops.primitives.contraction import Contract, Linear, WideContract
 from anfold._core.ops.primitives.movement import Concat, Movement
 from anfold._core.ops.primitives.sources import constant_value
 from anfold._core.passes.graph.expand import ExpandingEmitter
@@ -57,11 +57,17 @@ class _RoundingEmitter(ExpandingEmitter):
         outer = self._terms
         self._terms = self._terms_for(op, inputs) if outer is None else outer
         try:
-            if type(op) is Contract and self._terms and _shortest_side(op, *inputs) >= LEAST_SIDE[self._terms]:
-                return [self._product(op, *inputs).cast(inputs[0].dtype)]
+            if isinstance(op, Contract) and self._is_worth_rounding(op, *inputs):
+                product = self._product(op, *inputs)
+                return [product if isinstance(op, WideContract) else product.cast(inputs[0].dtype)]
             return super().simplified(op, inputs, sizes, like)
         finally:
             self._terms = outer
+
+    def _is_worth_rounding(self, op: Contract, left: Term, right: Term) -> bool:
+        if not self._terms or isinstance(op, RoundedContract):
+            return False
+        return _shortest_side(op, left, right) >= LEAST_SIDE[self._terms]
 
     def _terms_for(self, op: Op, inputs: Sequence[Term]) -> int | None:
         if not isinstance(op, Contract | Linear | Attention | AttentionBackward | Convolving):

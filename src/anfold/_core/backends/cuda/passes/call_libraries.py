@@ -62,7 +62,7 @@ def call_libraries(graph: Graph, flags: GpuFlags) -> Graph:
             return None
         if isinstance(op, Linear):
             x, weight, *bias = inputs
-            return [emit(Affine(results) if bias else Contract(0, 1), x, weight.transpose(), *bias)]
+            return [emit(Affine(results) if bias else Contract(0, 1), x, op.right_operand(weight), *bias)]
         if not flags.cudnn:
             return None
         if isinstance(op, Convolving):
@@ -212,7 +212,7 @@ class RoutinePlacer:
         if bias and (call := plan_product(dtype, left.layout, right.layout, self._tf32, True)):
             operands = [left, right, self._ready(placer, bias[0])]
             return _opaque(placer, MatrixProduct(types, call, flops), operands, types)[0]
-        call = plan_product(dtype, left.layout, right.layout, self._tf32, False)
+        call = plan_product(left.dtype, left.layout, right.layout, self._tf32, False, dtype is not left.dtype)
         (product,) = _opaque(placer, MatrixProduct(types, call, flops), [left, right], types)
         return placer.pointwise(Add(), dtype, product.layout.shape, [product, *bias]) if bias else product
 
