@@ -64,12 +64,47 @@ def scaled_dot_product_attention(
 
     `dropout_p` is the rate at which weights are dropped, in any mode. Only then is the whole score matrix stored.
     """
+    return _checked_attention(query, key, value, attn_mask, None, dropout_p, is_causal, scale, enable_gqa)
+
+
+@replayable
+def attention_with_kept(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    kept: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    """`scaled_dot_product_attention` with dropout by a given mask, and not under autocast.
+
+    `kept` is a bool tensor of [..., queries, keys] that is true for the weights that stay.
+    """
+    return _checked_attention(query, key, value, attn_mask, kept, dropout_p, is_causal, scale, enable_gqa)
+
+
+def _checked_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    kept: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
     check_floats(OP, query, key, value)
     check_probability(OP, dropout_p)
     batch = _batch_shape(query, key, value, enable_gqa)
-    operands = [query, key, value]
+    operands, scores = [query, key, value], (*batch, query._shape[-2], key._shape[-2])
+    if kept is not None and (kept._dtype is not dtypes.bool_ or kept._shape != scores):
+        raise error(RuntimeError, OP, f"expected a dropout mask of {list(scores)} bools, got {kept._type}")
     if attn_mask is not None:
-        _check_mask(attn_mask, query.dtype, (*batch, query._shape[-2], key._shape[-2]))
+        _check_mask(attn_mask, query.dtype, scores)
         operands.append(
             attn_mask.double() if query.dtype is dtypes.float64 and attn_mask.is_floating_point() else attn_mask
         )
@@ -78,8 +113,9 @@ def scaled_dot_product_attention(
         groups = math.lcm(key._shape[-3], value._shape[-3])
         operands = [_by_group(x, groups) for x in operands]
         grouped = (*batch[:-1], groups, batch[-1] // groups)
-        return _attend(grouped, operands, dropout_p, is_causal, scale).flatten(-4, -3)
-    return _attend(batch, operands, dropout_p, is_causal, scale)
+        kept = None if kept is None else _by_group(kept, groups)
+        return _attend(grouped, operands, kept, dropout_p, is_causal, scale).flatten(-4, -3)
+    return _attend(batch, operands, kept, dropout_p, is_causal, scale)
 
 
 def _by_group(x: Tensor, groups: int) -> Tensor:
@@ -92,12 +128,17 @@ def _by_group(x: Tensor, groups: int) -> Tensor:
     return x.unflatten(-3, (min(heads, groups), heads // min(heads, groups)))
 
 
-def _attend(batch: Ints, operands: list[Tensor], dropout_p: float, causal: bool, scale: float) -> Tensor:
+def _attend(
+    batch: Ints, operands: list[Tensor], kept: Tensor | None, dropout_p: float, causal: bool, scale: float
+) -> Tensor:
     query, key, value = (x if x._shape[:-2] == batch else x.expand(*batch, *x._shape[-2:]) for x in operands[:3])
     if not dropout_p:
         return apply_all(Attention(bool(causal)), query, key, value, number(scale, query), *operands[3:])[0]
     mask = operands[3] if operands[3:] else None
-    return dropout(attention_weights(query, key, mask, causal, scale), dropout_p) @ value
+    weights = attention_weights(query, key, mask, causal, scale)
+    if kept is None:
+        return dropout(weights, dropout_p) @ value
+    return (weights * kept * (1 / (1 - dropout_p) if dropout_p < 1 else 0)) @ value
 
 
 def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
