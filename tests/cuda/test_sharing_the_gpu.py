@@ -8,15 +8,17 @@ from robustness.processes import run_python
 
 import anfold
 import anfold.nn.functional as F
-from anfold._core.backends.cuda import nvml
+from anfold._core.backends.cuda import memory, nvml
 
 MIB = 1 << 20
 
 
-def test_memory_is_counted_and_serves_any_size(simulator):
+def test_memory_is_counted_and_serves_any_size(simulator, monkeypatch):
+    monkeypatch.setattr(memory, "POOL_ALLOWANCE", 0)
     host = anfold.zeros(MIB // 4)
     gc.collect()
     anfold.cuda.empty_cache()
+    anfold.cuda.reset_peak_memory_stats()
     before, reserved = anfold.cuda.memory_allocated(), anfold.cuda.memory_reserved()
     x = host.cuda()
     assert anfold.cuda.memory_allocated() == anfold.memory_allocated("cuda") == before + MIB
@@ -24,7 +26,8 @@ def test_memory_is_counted_and_serves_any_size(simulator):
     anfold.cuda.synchronize()
     for start in range(0, len(host), len(host) // 7):
         host[start:].cuda()
-    assert anfold.cuda.memory_reserved() == reserved + MIB and anfold.cuda.max_memory_allocated() >= before + MIB
+    assert anfold.cuda.max_memory_allocated() == before + MIB
+    assert reserved + MIB <= anfold.cuda.memory_reserved() <= reserved + MIB + (before + MIB) // 4
     anfold.cuda.empty_cache()
     assert anfold.cuda.memory_reserved() == reserved
 

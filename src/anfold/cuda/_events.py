@@ -51,12 +51,7 @@ class Event:
 
     def query(self) -> bool:
         """Whether the GPU has passed the mark. True if it was never recorded."""
-        if self._handle is None:
-            return True
-        (status,) = driver.gpu().api.cuEventQuery(self._handle)
-        if status and status != driver.NOT_READY:
-            raise error(RuntimeError, "cuda", f"cuEventQuery failed with {status.name}")
-        return not status
+        return self._handle is None or driver.gpu().has_passed(self._handle)
 
     def synchronize(self) -> None:
         """Wait until the GPU has passed the mark."""

@@ -5,9 +5,10 @@ import importlib
 import sys
 from types import SimpleNamespace
 
-from anfold._core.backends.cuda import machine_code, nvml
+from anfold._core.backends.cuda import machine_code, nvml, steps
 from simulator import libraries
 from simulator.driver import Driver, Nvml
+from simulator.lender import SimulatedLender, queued
 from simulator.nccl import Nccl
 
 
@@ -16,7 +17,8 @@ def parts():
     """There is one for the whole process, since Anfold keeps its memory, kernels and programs."""
     importlib.import_module("cuda.bindings.nvrtc")  # it reads types from the real driver module
     driver = Driver()
-    return SimpleNamespace(driver=driver, blas=libraries.Blas(driver), dnn=libraries.Dnn(driver), nccl=Nccl(driver))
+    blas, dnn, new_lender = libraries.Blas(driver), libraries.Dnn(driver), functools.partial(SimulatedLender, driver)
+    return SimpleNamespace(driver=driver, blas=blas, dnn=dnn, nccl=Nccl(driver), new_lender=new_lender)
 
 
 def install(patch):
@@ -32,4 +34,6 @@ def install(patch):
         patch.setitem(sys.modules, name, module)
     patch.setattr(nvml, "_library", Nvml)
     patch.setattr(machine_code, "compile_unit", lambda source, target: compile_unit(source, target) and source.encode())
+    patch.setattr(steps, "bind_foreign", functools.partial(queued, fake.driver))
+    patch.setattr(fake.driver, "lender", None)
     return fake

@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import contextlib
 import ctypes
 import os
 import re
@@ -41,7 +42,7 @@ class Nvml:
 
 
 class Driver:
-    """Has the functions of `cuda.bindings.driver` that Anfold calls. Work runs at once unless it is being captured."""
+    """Has the functions of `cuda.bindings.driver` that Anfold calls. Work runs at once, unless captured or held."""
 
     def __init__(self):
         self.capacity = 1 << 30
@@ -53,6 +54,10 @@ class Driver:
         self._objects = [None]  # what each handle stands for
         self.device = None
         self.in_flight = None  # says whether work that other processes take part in has ended, and ends it if it can
+        self.lender = None  # whose streams take work too, and whose tensors may be any memory that is not ours
+        self.streams = collections.Counter()  # how much work each has been given
+        self._locked = {}  # the blocks of page-locked host memory
+        self._backlog = None  # the work that is held back
         self._current = threading.local()
         self._folder = tempfile.TemporaryDirectory(prefix="anfold-simulator-")
         self._threads = self._build((HERE / "threads.cpp").read_text(), ["-O1", f"-I{HERE}"], ctypes.RTLD_GLOBAL)
@@ -65,7 +70,7 @@ class Driver:
         def call(*arguments):
             self.calls[name] += 1
             check_call(function, arguments, real.cuDriverGetVersion)
-            anywhere = name.startswith(("cuInit", "cuDriver", "cuDevice", "cuCtxSetCurrent", "cuGraphExecDestroy"))
+            anywhere = name.startswith(("cuInit", "cuDriver", "cuDevice", "cuCtx", "cuGraphExecDestroy"))
             assert anywhere or getattr(self._current, "context", None) == CONTEXT, f"{name} without a context"
             try:
                 if name != "cuDriverGetVersion":
@@ -100,9 +105,37 @@ class Driver:
         if int(stream) == self._capturing:
             self._captured.append(work)
         else:
-            assert int(stream) == BLOCKING and self.in_flight is None, "this work is in no order with the rest"
+            ordered = int(stream) == BLOCKING or (self.lender and int(stream) == self.lender.stream())
+            assert ordered and self.in_flight is None, "this work is in no order with the rest"
             assert self._capturing is None, "this work would run now, and be missing from the graph"
+            self.streams[int(stream)] += 1
+            self.in_turn(work)
+
+    def in_turn(self, work):
+        work() if self._backlog is None else self._backlog.append(work)
+
+    @contextlib.contextmanager
+    def held_back(self):
+        """Run work only when the host waits for it, as on a GPU that is far behind."""
+        self._backlog = collections.deque()
+        try:
+            yield
+        finally:
+            self.catch_up()
+            self._backlog = None
+
+    def catch_up(self):
+        while self._backlog:
+            self._backlog.popleft()()
+
+    def capture(self, stream, work):
+        """As another library does it, whose calls of the driver are not counted. Gives what `work` has queued."""
+        self._cuStreamBeginCapture(stream, None)
+        try:
             work()
+        finally:
+            graph = self._cuStreamEndCapture(stream)
+        return self._objects[int(graph)]
 
     def use_legacy_stream(self):
         """As another library may at any time. It waits for all blocking streams, which one in a capture cannot do."""
@@ -117,7 +150,10 @@ class Driver:
         return kind(len(self._objects) - 1)
 
     def holds(self, address, nbytes=0):
-        """Whether this is GPU memory, all in one block."""
+        """Whether this is GPU memory, all in one block. A lender's memory is not checked."""
+        return self._owns(address, nbytes) or bool(self.lender and address and not self._owns(address))
+
+    def _owns(self, address, nbytes=0):
         start = self._starts[bisect.bisect_right(self._starts, address) - 1] if self._starts else address + 1
         return start <= address and address + nbytes <= start + self._blocks[start][1]
 
@@ -157,11 +193,18 @@ class Driver:
     def _cuCtxSetCurrent(self, context):
         self._current.context = int(context)
 
+    def _cuCtxGetCurrent(self):
+        return real.CUcontext(getattr(self._current, "context", 0))
+
+    def _cuCtxGetDevice(self):
+        return real.CUdevice(self.device)
+
     def _cuStreamCreate(self, flags):
         return real.CUstream(NON_BLOCKING if flags == real.CUstream_flags.CU_STREAM_NON_BLOCKING else BLOCKING)
 
     def _cuStreamSynchronize(self, stream):
         assert int(stream) != self._capturing and self.in_flight is None, "this wait could last for ever"
+        self.catch_up()
         self._cuMemPoolTrimTo(POOL, self._threshold)
 
     def _cuStreamQuery(self, stream):
@@ -175,7 +218,15 @@ class Driver:
     def _cuEventRecord(self, event, stream):
         """The clock counts a millisecond for each kernel."""
         assert self._captured is None
-        self._objects[int(event)] = self.calls["cuLaunchKernel"]
+        now, self._objects[int(event)] = self.calls["cuLaunchKernel"], None
+        self.in_turn(lambda: self._objects.__setitem__(int(event), now))
+
+    def _cuEventQuery(self, event):
+        if self._objects[int(event)] is None:
+            raise BlockingIOError
+
+    def _cuEventSynchronize(self, event):
+        self.catch_up()
 
     def _cuEventElapsedTime(self, start, end):
         return float(self._objects[int(end)] - self._objects[int(start)])
@@ -199,6 +250,19 @@ class Driver:
         if size > self._cuMemGetInfo()[0]:
             raise MemoryError
         return real.CUdeviceptr(self._new_block(size))
+
+    def _cuMemHostAlloc(self, size, flags):
+        block = np.full(size, POISON, np.uint8)
+        self._locked[block.ctypes.data] = block
+        return block.ctypes.data
+
+    def _cuMemHostGetDevicePointer(self, address, flags):
+        assert address in self._locked
+        return real.CUdeviceptr(address)
+
+    def _cuMemFreeHost(self, address):
+        self.catch_up()
+        del self._locked[address]
 
     def _cuMemPoolCreate(self, properties):
         assert properties.allocType == real.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -229,16 +293,22 @@ class Driver:
 
     def _cuMemFreeAsync(self, start, stream):
         assert int(stream) == BLOCKING != self._capturing
-        self.check_margins([start])
-        del self._blocks[start], self._pooled[start]
-        self._starts.remove(start)
+        del self._pooled[start]
 
-    def _cuMemsetD8Async(self, target, byte, nbytes, stream):
-        assert self.holds(target, nbytes)
-        self.queue(stream, lambda: ctypes.memset(target, byte, nbytes))
+        def free():
+            self.check_margins([start])
+            del self._blocks[start]
+            self._starts.remove(start)
+
+        self.in_turn(free)
 
     def _copy(self, sides, target, source, nbytes, stream):
-        assert (self.holds(source, nbytes), self.holds(target, nbytes)) == sides and self._captured is None
+        """Host memory is read at once, unless it is page-locked."""
+        for on_gpu, address in zip(sides, (source, target)):
+            assert self.holds(address, nbytes) if on_gpu else not self._owns(address)
+        assert self._captured is None
+        if not sides[0] and not any(0 <= source - start < len(block) for start, block in self._locked.items()):
+            source = ctypes.string_at(source, nbytes)
         self.queue(stream, lambda: ctypes.memmove(target, source, nbytes))
 
     def _cuMemcpyHtoDAsync(self, *arguments):

@@ -42,6 +42,7 @@ def compile_graph(
     `donated` maps inputs to outputs of the same type, by position. Each such output is written into its input's
     elements, after every check has passed, and is returned as that very array. The caller must make sure that no
     two elements of a donated array share a place, and that no other input and no other holder can read them.
+    No donated array may lie between the elements of another.
     Any other output may be a view of an input that is not donated, or share a buffer with another output.
 
     The donated inputs in `blank` are fresh memory for a result, which the graph does not read. They are written as

@@ -15,7 +15,7 @@ from anfold._core.runtime import background, memory
 from anfold._core.runtime.arrays import Array, ArrayMeta
 from anfold._core.runtime.device import Device
 from anfold._core.runtime.memory import Buffer, ForeignBuffer
-from anfold._core.support.settings import GpuFlags
+from anfold._core.support.settings import GpuFlags, settings
 
 if TYPE_CHECKING:
     from anfold._core.passes.fusion.cluster import Refusal
@@ -59,6 +59,10 @@ class Compilation:
     @property
     def layouts(self) -> list[Layout]:
         return [meta.layout for meta in self.metas]
+
+    @property
+    def gpu_flags(self) -> GpuFlags:
+        return self.lender.switches() if self.lender else settings.gpu
 
 
 class Pass(NamedTuple):
@@ -142,7 +146,7 @@ class Program(Protocol):
         """None if nothing is to be gained by one."""
 
     def confirm(self) -> None:
-        """Raise now if a check of the last call failed. It does nothing where the call itself would have raised."""
+        """Wait for any check that is still queued, and raise if it failed. A call on a CPU leaves none."""
 
 
 class Backend(Protocol):

@@ -118,7 +118,7 @@ class Piece(Numbering):
             arrays = head.finish(self.inputs, is_last)
         else:
             arrays = program.start(self.inputs) if is_last else program(self.inputs)
-        if self.written:
+        if len(self.written) > len(self._donated):  # a GPU holds back only the writes into donated memory
             program.confirm()
         results: dict[int, Any] = self.values
         for number, array in zip(ending.outputs, arrays):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from anfold._core.backends.cuda import driver
 from anfold._core.backends.cuda.driver import gpu
-from anfold._core.backends.cuda.memory import ForeignGpuBuffer, GpuBuffer, pool
+from anfold._core.backends.cuda.memory import ForeignGpuBuffer, pool
 from anfold._core.backends.cuda.passes.batch_launches import batch_launches
 from anfold._core.backends.cuda.passes.call_libraries import RoutinePlacer, call_libraries
 from anfold._core.backends.cuda.passes.hoist_scalars import hoist_scalars
@@ -22,11 +22,10 @@ from anfold._core.passes.lowering.lower import Target, lower
 from anfold._core.runtime.backend import Compilation, Pass, optional, required, switched
 from anfold._core.runtime.device import CUDA
 from anfold._core.runtime.memory import Buffer
-from anfold._core.support.settings import settings
 
 
 def _lay_out(graph: Graph, request: Compilation) -> Graph:
-    return lay_out(graph, request.layouts, request.donated, RoutinePlacer(settings.gpu))
+    return lay_out(graph, request.layouts, request.donated, RoutinePlacer(request.gpu_flags))
 
 
 def _no_panels(dtype: DType) -> int:
@@ -41,7 +40,7 @@ def _lower(graph: Graph, request: Compilation) -> Plan:
 # freed when its step ends, so it cannot be started in one step and finished in a later one.
 PASSES = (
     *shared.GRAPH_PASSES,
-    required("call_libraries", lambda graph, _: call_libraries(graph, settings.gpu)),
+    required("call_libraries", lambda graph, request: call_libraries(graph, request.gpu_flags)),
     optional(use_tensor_cores),
     required("expand", lambda graph, _: expand(graph, keep_standalone=False)),
     shared.ORDER_COLLECTIVES,
@@ -73,7 +72,7 @@ class CudaBackend:
         return driver.is_inherited()
 
     def allocate(self, nbytes: int) -> Buffer:
-        return GpuBuffer(nbytes)
+        return pool.buffer(nbytes)
 
     def borrow(self, owner: object, address: int, nbytes: int) -> Buffer:
         return ForeignGpuBuffer(owner, address, nbytes)

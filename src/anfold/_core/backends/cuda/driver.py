@@ -1,6 +1,8 @@
-"""The GPU: its context, the one stream that all work runs on, and the failures that kernels have recorded."""
+"""The GPU: its context, the stream that work runs on, and the failures that kernels have recorded."""
 
 import array
+import atexit
+import ctypes
 import functools
 import gc
 import os
@@ -18,7 +20,7 @@ LEAST_ARCHITECTURE = 75  # the oldest that NVRTC 13 compiles for
 BUS_NAME_BYTES = 32
 OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
 NOT_READY = 600  # CUDA_ERROR_NOT_READY
-FAILED_CHECK, FAILED_VALUE, CALL_FAILED, STATUS_WORDS = range(4)  # the words of `Status` in prelude.cuh
+FAILED_CHECK, FAILED_VALUE, CALL_FAILED, ALARM, STATUS_WORDS = range(5)  # the words of `Status` in prelude.cuh
 KEEP_ALL = 2**64 - 1  # bytes that the memory pool may hold on to across a synchronisation
 
 # How cuBLASLt, cuDNN and the CUDA runtime inside them word it. cuDNN's errors have nothing but their text.
@@ -137,6 +139,38 @@ def take_device(index: int | None = None) -> None:
         raise error(RuntimeError, "cuda", message)
 
 
+class Spares:
+    """Freed blocks of the driver's pool that have not been given back to it, by their size."""
+
+    def __init__(self) -> None:
+        self.dropped: list[tuple[int, int]] = []  # addresses and sizes. Only this is touched without the lock
+        self._blocks: dict[int, dict[int, bool]] = {}
+        self.nbytes = 0
+
+    def collect(self) -> None:
+        while self.dropped:
+            address, nbytes = self.dropped.pop()
+            self._blocks.setdefault(nbytes, {})[address] = True
+            self.nbytes += nbytes
+
+    def claim(self, nbytes: int, address: int) -> bool:
+        """Take this very block, if it is here."""
+        found = nbytes in self._blocks and self._blocks[nbytes].pop(address, False)
+        self.nbytes -= nbytes * found
+        return found
+
+    def take(self, nbytes: int) -> int | None:
+        if not (blocks := self._blocks.get(nbytes)):
+            return None
+        self.nbytes -= nbytes
+        return blocks.popitem()[0]
+
+    def take_all(self) -> list[int]:
+        self.collect()
+        blocks, self._blocks, self.nbytes = self._blocks, {}, 0
+        return [address for addresses in blocks.values() for address in addresses]
+
+
 class Gpu:
     """This process's GPU, in the context that other libraries use too."""
 
@@ -154,12 +188,16 @@ class Gpu:
         self.stream = checked(api, "cuStreamCreate", api.CUstream_flags.CU_STREAM_DEFAULT)
         # But any use of the legacy stream, by any thread, would spoil a capture on it. So graphs have their own.
         self.capture_stream = checked(api, "cuStreamCreate", api.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        self.launch_stream = self.stream  # where kernels go: one of those two. Only for whoever holds the lock
+        self.launch_stream = self.stream  # where work goes: one of those or a lender's. Only for the lock's holder
+        self._lent_streams: set[int] = set()  # that may have work of ours
         self.memory_pool = self._new_pool()
-        self.dropped: list[int] = []  # blocks that nothing refers to any more. A finaliser cannot call the driver
+        self.spares = Spares()
         self.status = int(checked(api, "cuMemAlloc", 8 * STATUS_WORDS))
-        self.clear(self.status, 8 * STATUS_WORDS)
-        self.may_have_failed = False
+        alarm = checked(api, "cuMemHostAlloc", 8, api.CU_MEMHOSTALLOC_DEVICEMAP)
+        self._alarm = ctypes.c_int64.from_address(alarm)  # the first kernel whose check fails sets it
+        self._alarm_on_gpu = int(checked(api, "cuMemHostGetDevicePointer", alarm, 0))
+        self._reset_status()
+        self.may_have_failed = False  # whether a check has been queued since the last synchronisation
         self.retired: list[object] = []  # owners of other libraries' memory, which queued work may still read
         self._checks: dict[tuple[Check, Source | None], int] = {}
 
@@ -198,15 +236,15 @@ class Gpu:
                 raise
             raise OutOfMemoryError(f"CUDA out of memory: {failure}") from None
 
-    def free_dropped(self) -> None:
+    def free_spares(self) -> None:
         """Return them to the pool, after the work that is queued so far. The caller holds the lock."""
-        while self.dropped:
-            checked(self.api, "cuMemFreeAsync", self.dropped.pop(), self.stream)
+        for address in self.spares.take_all():
+            checked(self.api, "cuMemFreeAsync", address, self.stream)
 
     def trim(self) -> None:
         """Give the pool's unused memory back to the driver, where other allocators can have it."""
         with lock:
-            self.free_dropped()
+            self.free_spares()
             checked(self.api, "cuStreamSynchronize", self.stream)
             checked(self.api, "cuMemPoolTrimTo", self.memory_pool, 0)
 
@@ -214,15 +252,24 @@ class Gpu:
         """What a kernel reports when `check` fails."""
         return self._checks.setdefault(check, len(self._checks) + 1)
 
-    def clear(self, address: int, nbytes: int) -> None:
-        self.call("cuMemsetD8Async", address, 0, nbytes, self.stream)
+    def _reset_status(self) -> None:
+        status = array.array("q", [0] * STATUS_WORDS)
+        status[ALARM], self._alarm.value = self._alarm_on_gpu, 0
+        self.copy(self.status, status.buffer_info()[0], 8 * STATUS_WORDS, from_gpu=False)
+
+    def use_lent_stream(self, stream: int) -> None:
+        """Send work there until `launch_stream` is set back, and count that stream in when waiting."""
+        self.launch_stream = stream
+        self._lent_streams.add(stream)
 
     def copy(self, target: int, source: int, nbytes: int, to_gpu: bool = True, from_gpu: bool = True) -> None:
         """Queue a copy. By its return, pageable host memory has been read, and any host target is filled."""
         if nbytes:
             function = f"cuMemcpy{'D' if from_gpu else 'H'}to{'D' if to_gpu else 'H'}Async"
             with lock:
-                self.call(function, target, source, nbytes, self.stream)
+                if not to_gpu and self._lent_streams:
+                    self.wait()
+                self.call(function, target, source, nbytes, self.launch_stream)
                 if not to_gpu:
                     self.wait()
 
@@ -230,28 +277,39 @@ class Gpu:
         return bytes(self.call("cuDeviceGetPCIBusId", BUS_NAME_BYTES, self.device)).partition(b"\0")[0]
 
     def is_idle(self) -> bool:
-        (status,) = self.api.cuStreamQuery(self.stream)
+        return self._is_ready("cuStreamQuery", self.stream)
+
+    def has_passed(self, event: Any) -> bool:
+        return self._is_ready("cuEventQuery", event)
+
+    def _is_ready(self, query: str, handle: Any) -> bool:
+        (status,) = getattr(self.api, query)(handle)
         if status and status != NOT_READY:
-            raise error(RuntimeError, "cuda", f"cuStreamQuery failed with {status.name}")
+            raise error(RuntimeError, "cuda", f"{query} failed with {status.name}")
         return not status
 
     def wait(self) -> None:
         with lock:
             count = len(self.retired)
-            self.call("cuStreamSynchronize", self.stream)
+            for stream in (self.stream, *self._lent_streams):
+                self.call("cuStreamSynchronize", stream)
+            self._lent_streams &= {int(self.launch_stream)}
             del self.retired[:count]
+
+    def has_failed(self) -> bool:
+        """Whether a check has failed in the work that the GPU has done so far. This does not call the driver."""
+        return bool(self._alarm.value)
 
     def synchronize(self) -> None:
         """Wait for all queued work, and raise the first check that failed since the last time."""
         with lock:
-            if not self.may_have_failed:
-                self.wait()
-                return
-            status = array.array("q", [0] * STATUS_WORDS)
-            self.copy(status.buffer_info()[0], self.status, 8 * STATUS_WORDS, to_gpu=False)
+            self.wait()
             self.may_have_failed = False
-            if status[FAILED_CHECK]:
-                self.clear(self.status, 8 * STATUS_WORDS)
+            if self.has_failed():
+                status = array.array("q", [0] * STATUS_WORDS)
+                self.copy(status.buffer_info()[0], self.status, 8 * STATUS_WORDS, to_gpu=False)
+                self._reset_status()
+                self.wait()  # the next work may go to another stream
                 check, source = list(self._checks)[status[FAILED_CHECK] - 1]
                 message = check.message.format(status[FAILED_VALUE]) + " (found on the GPU, in work queued earlier)"
                 raise error(check.kind, check.op, message, source)
@@ -268,6 +326,28 @@ def gpu() -> Gpu:
         found = _only()
     found.call("cuCtxSetCurrent", found.context)
     return found
+
+
+def lent_gpu() -> Gpu:
+    """The GPU for work with another library, which has made its own device current and must find it so afterwards."""
+    _check_not_inherited()
+    api = started()
+    current = int(checked(api, "cuCtxGetCurrent"))
+    if not (current and is_initialized() and current == int(_only().context)):
+        take_device(int(checked(api, "cuCtxGetDevice")) if current else None)
+        gpu()
+    _report_at_exit()
+    return _only()
+
+
+@functools.cache
+def _report_at_exit() -> None:
+    """Another library reads its tensors without asking us, so the last calls' failure would go unnoticed."""
+
+    @atexit.register
+    def report() -> None:
+        if is_initialized() and _only().may_have_failed:
+            gpu().synchronize()
 
 
 def _check_not_inherited() -> None:

@@ -271,7 +271,7 @@ class _Generator:
         self.assign(number, f"decode(m{number}.at[lane])" if pack else f"decode(*{address})")
 
     def is_guarded(self, operand: Operand) -> bool:
-        slot = operand.allocation.slot if operand.allocation else None
+        slot = operand.allocation.slot if operand.allocation and not operand.allocation.blank else None
         return operand.writes and slot is not None and slot < self.options.guarded
 
     def store(self, number: int) -> None:

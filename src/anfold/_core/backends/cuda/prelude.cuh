@@ -97,17 +97,53 @@ INLINE i64 philox(i64 seed, i64 counter) {
     return i64(u64(right) << 32 | left);
 }
 
-// Checks. The first failure stays on record until the host has read it.
+// Checks. The first failure stays on record until the host has read it, and no state is written meanwhile.
 
 struct Status {
     u64 check;
     i64 value;
     i64 call_failed;
+    volatile i64* alarm;  // in the host's memory, where a call can look at it for free
 };
 
 INLINE void fail(Status* status, i64 check, i64 value) {
     status->call_failed = 1;
-    if (atomicCAS(&status->check, u64(0), u64(check)) == 0) status->value = value;
+    if (atomicCAS(&status->check, u64(0), u64(check)) == 0) {
+        status->value = value;
+        *status->alarm = 1;
+    }
+}
+
+// Copies between a call's buffers and their places in the scratch memory. Each block takes BYTES of one row.
+
+struct CopyRow {
+    u8* address;
+    i64 offset, bytes, first_block;
+};
+
+// Moves whole units, and gives the number of bytes that they make.
+template <typename Unit> INLINE int copy_units(u8* target, const u8* source, int bytes) {
+    const int units = bytes / sizeof(Unit);
+    for (int unit = threadIdx.x; unit < units; unit += BLOCK) ((Unit*)target)[unit] = ((const Unit*)source)[unit];
+    return units * sizeof(Unit);
+}
+
+template <int BYTES> INLINE void copy_rows(const CopyRow* rows, int count, u8* scratch, bool inward) {
+    int low = 0, high = count;
+    while (high - low > 1) {
+        const int middle = (low + high) / 2;
+        if (rows[middle].first_block <= blockIdx.x) low = middle;
+        else high = middle;
+    }
+    const CopyRow row = rows[low];
+    const i64 start = (blockIdx.x - row.first_block) * BYTES;
+    u8* const target = (inward ? scratch + row.offset : row.address) + start;
+    const u8* const source = (inward ? row.address : scratch + row.offset) + start;
+    const int bytes = lesser(row.bytes - start, i64(BYTES)), skew = (u64(target) | u64(source)) % 16;
+    const int done = skew == 0     ? copy_units<Pack<u32, 4>>(target, source, bytes)
+                     : skew % 4 == 0 ? copy_units<u32>(target, source, bytes)
+                                     : 0;
+    copy_units<u8>(target + done, source + done, bytes - done);
 }
 
 // Work among threads.

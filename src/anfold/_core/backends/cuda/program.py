@@ -3,31 +3,34 @@
 from __future__ import annotations
 
 import array
-import collections
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from anfold._core.backends.cuda.builder import FIRST_BUFFER, VECTOR_BYTES
-from anfold._core.backends.cuda.driver import CALL_FAILED, gpu, lock
-from anfold._core.backends.cuda.memory import GpuBuffer, pool
+import numpy as np
+from numpy.typing import NDArray
+
+from anfold._core.backends.cuda.builder import VECTOR_BYTES
+from anfold._core.backends.cuda.driver import Gpu, gpu, lent_gpu, lock
+from anfold._core.backends.cuda.memory import Scratch, pool
 from anfold._core.backends.cuda.nests import Options
-from anfold._core.backends.cuda.steps import Recording, Steps
+from anfold._core.backends.cuda.staging import Moves, Span, Staging
+from anfold._core.backends.cuda.steps import Steps, record, record_with
 from anfold._core.ir.graph import Graph
 from anfold._core.loops.launches import Launch, Plan
 from anfold._core.ops.primitives.indexing import Scatter
 from anfold._core.passes.fusion.cluster import Refusal
+from anfold._core.runtime import background
 from anfold._core.runtime.arrays import Array, meta_of, moved
 from anfold._core.runtime.backend import Compilation, Lender, ResultPlace
 from anfold._core.runtime.device import CPU, CUDA
+from anfold._core.runtime.memory import Buffer, ForeignBuffer
+from anfold._core.support.errors import error, warn
 from anfold._core.support.observers import observers
-from anfold._core.support.settings import settings
 
-ALIGNMENT = 256  # of the parts of the scratch memory; the libraries ask this of their workspace
-MOST_MOVES = 1  # an input whose address changes more often is copied, rather than the graph recorded again
-
-
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+MOST_STAGINGS = 8  # that a program keeps. An eager op has one for each way in which its operands were not aligned
+MOST_PACKED_BYTES = 1 << 20  # of an eager op's input; loading weights must not leave much of the host's memory locked
 
 
 def _scatters_at_given_indices(graph: Graph) -> bool:
@@ -39,74 +42,82 @@ def _scatters_at_given_indices(graph: Graph) -> bool:
     return any(isinstance(node.op, Scatter) and {node.inputs[0], node.inputs[2]} <= given for node in graph.nodes)
 
 
+class _Recording(NamedTuple):
+    """A CUDA graph, which serves the calls that have this scratch memory, and these `addresses` in these `slots`."""
+
+    staging: Staging
+    scratch: int
+    slots: NDArray[np.intp]
+    addresses: bytes
+    replay: Callable[[], None]
+
+
 class CudaProgram:
     """Takes and gives arrays on either device, and computes on the GPU.
 
-    Kernels need GPU memory whose first element is aligned, and a graph needs addresses that stay the same. A buffer
-    that falls short is staged: copied to the scratch memory before the work, and back after it if it is written.
+    A call only queues the work. A repeated program writes no state while a failed check is on record, be it its own or
+    an earlier program's, and its call raises that failure if the GPU has come as far.
     """
 
     def __init__(self, request: Compilation) -> None:
-        self._request, self._metas, self._donated = request, request.metas, request.donated
-        self._trusts_indices = _scatters_at_given_indices(request.graph)
+        self._request, self._repeated, self._count = request, request.repeated, len(request.metas)
+        self._trusts_indices = not request.repeated and _scatters_at_given_indices(request.graph)
+        self._homes = {output: place for place, output in request.donated.items()}
         with lock:
-            self._build()
+            self._build(lent_gpu() if request.lender else gpu())
 
-    def _build(self) -> None:
+    def _build(self, device: Gpu) -> None:
         """Also runs again when the user has changed a setting that decides which kernels may be used."""
-        flags, count = settings.gpu, len(self._metas)
         request = dataclasses.replace(self._request, refusals=[])
+        flags = request.gpu_flags
         plan: Plan = request.run_passes(request)
         self.plan = plan
         self.refusals: Sequence[Refusal] = request.refusals
         self._may_fail = plan.may_fail
-        options = Options(request.repeated, flags.deterministic, count if self._may_fail else 0)
-        self._work = Steps(gpu(), plan, options)
-        self._replays = request.repeated and not self._work.waits and bool(plan.launches)
-        allocations = [operand.allocation for launch in plan.launches for operand in launch.operands]
-        self._used = sorted(
-            {allocation.slot for allocation in allocations if allocation and allocation.slot is not None}
-        )
-        self._spans = [meta.byte_span() for meta in self._metas] + [
-            (0, allocation.nbytes) for allocation in plan.outputs
-        ]
-        self._on_host = {slot for slot, meta in enumerate(self._metas) if meta.device is CPU}
-        self._always_staged = self._on_host.union(range(count, len(self._spans)) if self._replays else ())
-        self._results = [
-            (allocation.slot, layout.offset * allocation.dtype.itemsize, meta_of(allocation.dtype, layout, device))
-            for allocation, layout in plan.results
-            for device in [CPU if allocation.slot in self._on_host else CUDA]
-        ]
-        self._moves: collections.Counter[int] = collections.Counter()
-        self._last_addresses: list[int] | None = None
-        self._recorded: tuple[list[int], Recording] | None = None
+        guarded = self._count if self._may_fail or self._repeated else 0
+        self._work = Steps(device, plan, Options(request.repeated, flags.deterministic, guarded))
+        self._replays = request.repeated and not self._work.waits
+        self._spans = _spans_of(plan, request)
+        self._resident = [slot for slot, span in self._spans.items() if not span.on_host]
+        self._sizes = [allocation.nbytes for allocation in plan.outputs]
+        self._last_outputs = [0] * len(plan.outputs)
+        self._results = _results_of(plan, request)
+        devices = [CUDA if place.input is None else request.metas[slot].device for slot, place in self._results]
+        # The results that the work leaves on one device and that are wanted on the other, each with the first.
+        self._strays = {n: devices[n] for n, (_, at) in enumerate(self._results) if at.meta.device is not devices[n]}
+        self._stagings: dict[tuple[int, ...], Staging] = {}  # by the GPU buffers that they stage
+        self._recordings: list[_Recording] = []  # the one that was used last comes first
+        if self._replays:
+            slots = np.arange(self._count + len(plan.outputs))
+            state = [place for place in request.donated if place not in request.blank]
+            self._moves = Moves(np.isin(slots, self._resident), np.isin(slots, state))
         self._flags = flags
+
+    @property
+    def result_places(self) -> Sequence[ResultPlace]:
+        places = [place for _, place in self._results]
+        for number in self._strays:
+            meta = places[number].meta
+            places[number] = ResultPlace(None, -meta.byte_span()[0], meta)
+        return places
 
     def source_of(self, launch: Launch) -> str:
         return self._work.sources.get(launch, "")
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        with lock:
-            if self._flags != settings.gpu:
-                self._build()
-            if self._trusts_indices and gpu().may_have_failed:
-                gpu().synchronize()
-            buffers = [GpuBuffer(allocation.nbytes) for allocation in self.plan.outputs]
-            if self._used or self._may_fail:
-                self._run([array.address for array in inputs] + [buffer.address for buffer in buffers])
-                if any(inputs[slot].buffer.pins for slot in self._on_host):
-                    gpu().wait()  # another library's memory may be page-locked, and is then read only later
-            starts = [(array.buffer, array.offset) for array in inputs] + [(buffer, 0) for buffer in buffers]
-            results = [Array(starts[slot][0], starts[slot][1] + at, meta) for slot, at, meta in self._results]  # type: ignore[index]
-        kept = {output: inputs[place] for place, output in self._donated.items()}
-        return [kept.get(n) or moved(array, self._request.result_devices[n]) for n, array in enumerate(results)]
-
-    @property
-    def result_places(self) -> Sequence[ResultPlace]:
-        raise NotImplementedError
+        if background.unfinished:
+            background.wait()
+        addresses = array.array("q", [each.buffer.address + each.offset for each in inputs])
+        results = self._call(addresses, self._request.lender, inputs)
+        if not self._homes:
+            return results
+        homes, rest = self._homes, iter(results)
+        return [inputs[homes[n]] if n in homes else next(rest) for n in range(len(homes) + len(results))]
 
     def run_at(self, addresses: array.array[int], lender: Lender | None = None) -> list[Array]:
-        raise NotImplementedError
+        if background.unfinished:
+            background.wait()
+        return self._call(addresses, lender or self._request.lender, None)
 
     def start(self, inputs: Sequence[Array]) -> list[Array]:
         return self(inputs)
@@ -115,51 +126,139 @@ class CudaProgram:
         return None
 
     def confirm(self) -> None:
-        """Raise now if the last call failed. For a caller who is about to write its results into existing tensors."""
-        if self._may_fail:
-            gpu().synchronize()
+        if (device := gpu()).may_have_failed:
+            device.synchronize()
 
-    def _run(self, addresses: list[int]) -> None:
-        device, count, last = gpu(), len(self._metas), self._last_addresses
-        if self._replays:
-            self._moves.update([slot for slot in self._used if last and addresses[slot] != last[slot]])
-            self._last_addresses = addresses
-        staged, end = self._stage(addresses)
-        workspace = pool.scratch(device, end)
-        bases = [device.status, workspace + _aligned(self._work.workspace_bytes)] + [0] * len(addresses)
-        for slot in self._used:
-            bases[FIRST_BUFFER + slot] = workspace + staged[slot] if slot in staged else addresses[slot]
-        for slot in staged:
-            if slot < count:
-                low, high = self._spans[slot]
-                source, resident = addresses[slot] + low, slot not in self._on_host
-                device.copy(bases[FIRST_BUFFER + slot] + low, source, high - low, from_gpu=resident)
-        if self._may_fail:
-            device.may_have_failed = True
-            if self._donated:
-                device.clear(device.status + 8 * CALL_FAILED, 8)
-        if observers:
-            self._work.observe(bases, workspace)
-        elif last is None:  # a first call is not recorded, since libraries load their kernels then
-            self._work(bases, workspace)
+    def _call(self, addresses: array.array[int], lender: Lender | None, inputs: Sequence[Array] | None) -> list[Array]:
+        """The outputs that are not donated. Those that are views keep their input alive if `inputs` are given."""
+        device = lent_gpu() if lender else gpu()
+        with lock:
+            if lender is not self._request.lender:
+                self._request = dataclasses.replace(self._request, lender=lender)
+            if self._flags != self._request.gpu_flags:
+                self._build(device)
+            if (self._repeated and device.has_failed()) or (self._trusts_indices and device.may_have_failed):
+                device.synchronize()
+            buffers = self._allocate(device, lender)
+            try:
+                if self.plan.launches:
+                    outputs = array.array("q", self._last_outputs)
+                    self._run(device, addresses + outputs, pool.enter(device, lender), lender)
+                return self._gather(addresses, inputs, buffers)
+            finally:
+                device.launch_stream = device.stream
+
+    def _allocate(self, device: Gpu, lender: Lender | None) -> Sequence[Buffer]:
+        buffers: Sequence[Buffer]
+        if lender:
+            buffers = [ForeignBuffer(*lender.allocate(nbytes), nbytes) for nbytes in self._sizes]
         else:
-            if self._recorded is None or self._recorded[0] != bases:
-                self._recorded = bases, Recording(device, lambda: self._work(bases, workspace))
-            self._recorded[1].launch()
-        for slot in staged:
-            if slot >= count or slot in self._donated:
-                low, high = self._spans[slot]
-                target, resident = addresses[slot] + low, slot not in self._on_host
-                device.copy(target, bases[FIRST_BUFFER + slot] + low, high - low, to_gpu=resident)
-        if not self._on_host.isdisjoint(self._donated):
-            device.synchronize()  # raise now, since reading a tensor on the CPU never asks the GPU
+            buffers = pool.buffers(device, self._sizes, self._last_outputs if self._replays else ())
+        self._last_outputs = [buffer.address for buffer in buffers]
+        return buffers
 
-    def _stage(self, addresses: Sequence[int]) -> tuple[dict[int, int], int]:
-        """Where in the scratch memory the first element of each staged buffer goes, and where that memory ends."""
-        staged, end = {}, _aligned(self._work.workspace_bytes) + _aligned(self.plan.arena_bytes)
-        for slot in self._used:
-            if slot in self._always_staged or addresses[slot] % VECTOR_BYTES or self._moves.get(slot, 0) > MOST_MOVES:
-                low, high = self._spans[slot]
-                staged[slot] = end + _aligned(-low)
-                end = staged[slot] + _aligned(high)
-        return staged, end
+    def _gather(
+        self, addresses: Sequence[int], inputs: Sequence[Array] | None, buffers: Sequence[Buffer]
+    ) -> list[Array]:
+        results = []
+        for slot, place in self._results:
+            if place.input is None:
+                results.append(Array(buffers[slot - self._count], place.offset, place.meta))
+            elif inputs is None:
+                results.append(place.within(addresses))
+            else:
+                results.append(Array(inputs[slot].buffer, inputs[slot].offset + place.offset, place.meta))
+        for number, device in self._strays.items():
+            result = results[number]
+            meta = meta_of(result.type.dtype, result.meta.layout, device)
+            results[number] = moved(Array(result.buffer, result.offset, meta), result.meta.device)
+        return results
+
+    def _run(self, device: Gpu, addresses: array.array[int], scratch: Scratch, lender: Lender | None) -> None:
+        if self._work.has_foreign and not lender:
+            raise error(RuntimeError, "cuda", "a program with another library's work needs that library's stream")
+        device.may_have_failed |= self._may_fail
+        recording = self._recording(device, addresses, scratch, lender) if self._replays else None
+        staging = recording.staging if recording else self._staging(device, addresses)
+        start = scratch.reserve(staging.nbytes, lender)
+        staging.send(addresses, start, scratch.outbox)
+        if recording:
+            recording.replay()
+        else:
+            staging.queue(addresses, start, bool(observers))
+        staging.fetch(addresses, start)
+
+    def _staging(self, device: Gpu, addresses: Sequence[int], restless: Sequence[int] = ()) -> Staging:
+        """That of the inputs on the CPU, of the buffers that are not aligned, and of those in `restless`."""
+        staged = (*restless, *[slot for slot in self._resident if addresses[slot] % VECTOR_BYTES])
+        if staged not in self._stagings:
+            chosen = set(staged)
+            spans = {slot: span for slot, span in self._spans.items() if span.on_host or slot in chosen}
+            if len(self._stagings) >= MOST_STAGINGS:
+                self._stagings.clear()
+            self._stagings[staged] = Staging(device, self._work, self.plan.arena_bytes, spans)
+        return self._stagings[staged]
+
+    def _recording(
+        self, device: Gpu, addresses: array.array[int], scratch: Scratch, lender: Lender | None
+    ) -> _Recording | None:
+        """The one that serves this call. There is none for a first call, in which libraries load their kernels."""
+        now: NDArray[Any] = np.frombuffer(addresses, np.int64)
+        if self._moves.note(now):
+            self._recordings = []
+        if self._moves.calls == 1 or observers:
+            return None
+        for recording in self._recordings:
+            fits = now[recording.slots].tobytes() == recording.addresses
+            if fits and scratch.reserve(recording.staging.nbytes, lender) == recording.scratch:
+                if recording is not self._recordings[0]:
+                    self._recordings.reverse()
+                return recording
+        self._moves.note_recording()
+        del self._recordings[1:]
+        restless = self._moves.restless
+        staging = self._staging(device, addresses, np.flatnonzero(restless).tolist())
+        start = scratch.reserve(staging.nbytes, lender)
+        if (replay := self._record(device, functools.partial(staging.queue, addresses, start), lender)) is None:
+            return None
+        slots = np.array([s for s in self._resident if not restless[s] and not addresses[s] % VECTOR_BYTES], np.intp)
+        self._recordings.insert(0, _Recording(staging, start, slots, now[slots].tobytes(), replay))
+        return self._recordings[0]
+
+    def _record(self, device: Gpu, queue: Callable[[], None], lender: Lender | None) -> Callable[[], None] | None:
+        if not (lender and self._work.has_foreign):
+            return record(device, queue)
+        try:
+            return record_with(lender, device, queue)
+        except Exception as failure:  # if the work itself is at fault, it raises again when it is queued plainly
+            warn("cuda", f"a program cannot be recorded as a CUDA graph, so it runs launch by launch: {failure}")
+            self._replays = False
+            return None
+
+
+def _spans_of(plan: Plan, request: Compilation) -> dict[int, Span]:
+    """The buffers that some launch uses, by slot."""
+    used = {operand.allocation for launch in plan.launches for operand in launch.operands}
+    spans = {}
+    for slot, (allocation, meta) in enumerate(zip(plan.inputs, request.metas)):
+        if allocation in used:
+            read = slot not in request.blank or not meta.dense  # what lies between its elements must come back as it is
+            on_host, (low, high) = meta.device is CPU, meta.byte_span()
+            packed = on_host and (request.repeated or high - low <= MOST_PACKED_BYTES)
+            spans[slot] = Span(low, high, read, slot in request.donated, on_host, packed)
+    for slot, allocation in enumerate(plan.outputs, len(plan.inputs)):
+        if allocation in used:
+            spans[slot] = Span(0, allocation.nbytes, False, True, False)
+    return spans
+
+
+def _results_of(plan: Plan, request: Compilation) -> list[tuple[int, ResultPlace]]:
+    """The outputs that are not donated, each with the slot in which the work leaves it."""
+    results, donated = [], set(request.donated.values())
+    for output, ((allocation, layout), device) in enumerate(zip(plan.results, request.result_devices)):
+        if output not in donated:
+            slot, offset = allocation.slot, layout.offset * allocation.dtype.itemsize
+            assert slot is not None
+            viewed = slot if slot < len(plan.inputs) else None
+            results.append((slot, ResultPlace(viewed, offset, meta_of(allocation.dtype, layout, device))))
+    return results

@@ -24,7 +24,9 @@ from anfold._core.loops.kernels import Branch, Nest, Sort
 from anfold._core.loops.launches import Launch, Plan
 from anfold._core.ops.lowered.routines import Routine
 from anfold._core.ops.primitives.collectives import Collective
-from anfold._core.ops.primitives.control import Host
+from anfold._core.ops.primitives.control import Foreign, Host
+from anfold._core.passes.lowering.lower import bind_foreign
+from anfold._core.runtime.backend import Lender
 from anfold._core.support.errors import error
 from anfold._core.support.observers import observers
 
@@ -38,11 +40,12 @@ class Steps:
         self.device, self._plan, self._options = device, plan, options
         self.workspace_bytes = 0
         self.waits = False  # whether the host decides something on the way
+        self.has_foreign = False
         self.sources: dict[Launch, str] = {}
         bands = [self._parts(band.launches) for band in plan.bands]
         functions = load_kernels(part.text for parts in bands for part in parts if isinstance(part, Kernel))
         self._bands = [
-            [self._kernel(part, functions[part.text]) if isinstance(part, Kernel) else part for part in parts]
+            [kernel_step(device, x, functions[x.text]) if isinstance(x, Kernel) else x for x in parts]
             for parts in bands
         ]
 
@@ -59,7 +62,7 @@ class Steps:
             def mark() -> Any:
                 event = device.call("cuEventCreate", device.api.CUevent_flags.CU_EVENT_DEFAULT)
                 cleanup.callback(device.call, "cuEventDestroy", event)
-                device.call("cuEventRecord", event, device.stream)
+                device.call("cuEventRecord", event, device.launch_stream)
                 return event
 
             events = [mark()]
@@ -82,6 +85,8 @@ class Steps:
             return self._nests(launches)
         if isinstance(kernel, Branch):
             return [self._branch(launch)]
+        if isinstance(kernel, Foreign):
+            return [self._foreign(launch, kernel)]
         if isinstance(kernel, Host):
             return [self._on_host(launch, kernel)]
         if isinstance(kernel, Routine) and kernel.call:
@@ -114,24 +119,16 @@ class Steps:
         self.sources.update(dict.fromkeys(launches, f"KERNEL {launches[0].origin.name}{kernels[0].text}"))
         return kernels
 
-    def _kernel(self, kernel: Kernel, function: Any) -> Step:
-        # The driver takes the address of a list of addresses of arguments, and copies the one argument at once.
-        words = array.array("q", [0] * (1 + len(kernel.places)) + list(kernel.numbers))
-        start = words.buffer_info()[0]
-        words[0] = start + words.itemsize
-        device, grid = self.device, (kernel.blocks, 1, 1, BLOCK, 1, 1)
-
-        def step(bases: Sequence[int], workspace: int) -> None:
-            for word, (base, offset) in enumerate(kernel.places, 1):
-                words[word] = bases[base] + offset
-            device.call("cuLaunchKernel", function, *grid, 0, device.launch_stream, start, 0)
-
-        return step
-
     def _library(self, launch: Launch, call: LibraryCall) -> Step:
         places = list(map(place_of, launch.operands))
         self.workspace_bytes = max(self.workspace_bytes, call.workspace_bytes)
         return lambda bases, workspace: call.run(_addresses(places, bases), workspace, int(self.device.launch_stream))
+
+    def _foreign(self, launch: Launch, op: Foreign) -> Step:
+        run, places = bind_foreign(launch), list(map(place_of, launch.operands))
+        self.has_foreign = True
+        self.waits |= op.waits
+        return lambda bases, workspace: run(_addresses(places, bases))
 
     def _on_host(self, launch: Launch, op: Host) -> Step:
         """Runs `op` by NCCL or on copies in host memory, unless a check has failed: its operands might be anything."""
@@ -176,25 +173,52 @@ def _addresses(places: Sequence[Place], bases: Sequence[int]) -> list[int]:
     return [bases[base] + offset for base, offset in places]
 
 
-class Recording:
-    """What `queue` queues, as a CUDA graph."""
+def kernel_step(device: Gpu, kernel: Kernel, function: Any) -> Step:
+    # The driver takes the address of a list of addresses of arguments, and copies the one argument at once.
+    words = array.array("q", [0] * (1 + len(kernel.places)) + list(kernel.numbers))
+    start, grid = words.buffer_info()[0], (kernel.blocks, 1, 1, BLOCK, 1, 1)
+    words[0] = start + words.itemsize
 
-    def __init__(self, device: Gpu, queue: Callable[[], None]) -> None:
-        self._device = device
-        # In the relaxed mode, other threads and the garbage collector may go on calling the driver meanwhile.
-        mode = device.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        device.call("cuStreamBeginCapture", device.capture_stream, mode)
-        try:
-            device.launch_stream = device.capture_stream
-            queue()
-        finally:
-            device.launch_stream = device.stream
-            graph = device.call("cuStreamEndCapture", device.capture_stream)
-        try:
-            self._executable = device.call("cuGraphInstantiate", graph, 0)
-        finally:
-            device.call("cuGraphDestroy", graph)
-        weakref.finalize(self, device.call, "cuGraphExecDestroy", self._executable).atexit = False
+    def step(bases: Sequence[int], workspace: int) -> None:
+        for word, (base, offset) in enumerate(kernel.places, 1):
+            words[word] = bases[base] + offset
+        device.call("cuLaunchKernel", function, *grid, 0, device.launch_stream, start, 0)
 
-    def launch(self) -> None:
-        self._device.call("cuGraphLaunch", self._executable, self._device.stream)
+    return step
+
+
+def record(device: Gpu, queue: Callable[[], None]) -> Callable[[], None]:
+    """Record what `queue` queues as a CUDA graph, and give the function that launches it."""
+    # In the relaxed mode, other threads and the garbage collector may go on calling the driver meanwhile.
+    mode, stream = device.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED, device.launch_stream
+    device.call("cuStreamBeginCapture", device.capture_stream, mode)
+    try:
+        device.launch_stream = device.capture_stream
+        queue()
+    finally:
+        device.launch_stream = stream
+        graph = device.call("cuStreamEndCapture", device.capture_stream)
+    try:
+        executable = device.call("cuGraphInstantiate", graph, 0)
+    finally:
+        device.call("cuGraphDestroy", graph)
+
+    def launch() -> None:
+        device.call("cuGraphLaunch", executable, device.launch_stream)
+
+    weakref.finalize(launch, device.call, "cuGraphExecDestroy", executable).atexit = False
+    return launch
+
+
+def record_with(lender: Lender, device: Gpu, queue: Callable[[], None]) -> Callable[[], None]:
+    """The same in a graph of the lender's, which also looks after the memory and the draws of its own work."""
+    stream = device.launch_stream
+
+    def work() -> None:
+        device.launch_stream = lender.stream()
+        queue()
+
+    try:
+        return lender.capture(work)
+    finally:
+        device.launch_stream = stream

@@ -125,6 +125,7 @@ class Foreign(Host):
 
     has_effect = False
     interned = False
+    waits: ClassVar[bool] = False  # it reads from a GPU on the way, so its program cannot be recorded there
 
     @property
     def may_fail(self) -> bool:
