@@ -121,4 +121,4 @@ def hides_a_timeout(faulty):
 if __name__ == "__main__":
     if sys.argv[1] != "raises_before_joining":
         dist.init_process_group()
-    globals()[sys.argv[1]](os.environ["PMI_RANK"] == "1")
+    globals()[sys.argv[1]](os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "1")  # MPICH's, or Open MPI's
