@@ -123,3 +123,30 @@ def test_bits_do_not_depend_on_the_threads(monkeypatch):
         return [each.numpy().tobytes() for each in program()]
 
     assert results(1) == results(3)
+
+
+@pytest.mark.parametrize(
+    ("space", "window", "options"),
+    [
+        ((1, 1), (3, 3), dict(padding=1)),
+        ((2, 2), (3, 3), dict(padding=1, stride=2)),
+        ((1, 4), (5, 3), dict(padding=(2, 1), groups=2)),
+        ((3, 2), (3, 4), dict(padding=(4, 5), dilation=(4, 3))),
+        ((2, 1), (3, 2), dict(padding=(3, 2), dilation=(2, 4), stride=(3, 1))),
+        ((2, 2), (7, 1), dict(padding=(3, 0), groups=32)),
+    ],
+)
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+def test_taps_that_meet_only_padding(name, space, window, options):
+    weight = torch.randn(32, 32 // options.get("groups", 1), *window, dtype=torch.float64)
+    x = torch.randn(2, 32, *space, dtype=torch.float64)
+    if name == "conv_transpose2d":
+        x = torch.randn_like(torch.conv2d(x, weight, **options))
+
+    def results(fw):
+        operands = [fw.tensor(each.numpy(), requires_grad=True) for each in (x, weight)]
+        out = getattr(fw.nn.functional, name)(*operands, **options)
+        return [each.detach().numpy() for each in (out, *fw.autograd.grad(out.square().sum(), operands))]
+
+    for found, wanted in zip(results(anfold), results(torch)):
+        np.testing.assert_allclose(found, wanted, rtol=1e-9, atol=1e-9)

@@ -88,6 +88,16 @@ class TilePack(Pack):
 
 
 @dataclass(frozen=True, slots=True)
+class Transpose:
+    """Copies [batch..., row, columns...], whose rows are adjacent, into row-major order.
+
+    The details are the axis of the rows, and the count of axes.
+    """
+
+    itemsize: int
+
+
+@dataclass(frozen=True, slots=True)
 class Sort:
     """Writes some consecutive ranks of the stable order of each row. The details are the first, and their count.
 
@@ -132,7 +142,7 @@ class Exchange:
     """Gathers a small first operand from all ranks into the second."""
 
 
-Kernel: TypeAlias = Nest | Multiply | Pack | Sort | SharedSort | Branch | Repeat | Exchange
+Kernel: TypeAlias = Nest | Multiply | Pack | Transpose | Sort | SharedSort | Branch | Repeat | Exchange
 
 
 def variation(nest: Nest) -> list[int]:

@@ -8,6 +8,7 @@ from anfold._core.backends.cpu.passes.fetch_ahead import fetch_ahead
 from anfold._core.backends.cpu.passes.loops import hoist_invariants, keep_loops, plan_loops
 from anfold._core.backends.cpu.passes.share_scatters import share_scatters
 from anfold._core.backends.cpu.passes.share_sorts import share_sorts
+from anfold._core.backends.cpu.passes.transpose import TransposingPlacer
 from anfold._core.backends.cpu.passes.use_matrix_unit import use_matrix_unit
 from anfold._core.backends.cpu.program import Code, CpuProgram, Planned, write_code
 from anfold._core.backends.cpu.target import host
@@ -26,6 +27,10 @@ from anfold._core.runtime.device import CPU
 from anfold._core.support.settings import settings
 
 
+def _lay_out(graph: Graph, request: Compilation) -> Graph:
+    return lay_out(graph, request.layouts, request.donated, StandalonePlacer(), TransposingPlacer())
+
+
 def _lower(graph: Graph, request: Compilation) -> Plan:
     plan = lower(graph, Target(host.panel_columns, functools.partial(shared.plan_branch, request)))
     plan.threads = request.threads or settings.threads
@@ -39,7 +44,7 @@ PASSES = (
     required("expand", lambda graph, _: expand(graph, keep_standalone="fuse" not in settings.disabled_passes)),
     optional(overlap_gradients),
     shared.ORDER_COLLECTIVES,
-    required("lay_out", lambda graph, request: lay_out(graph, request.layouts, request.donated, StandalonePlacer())),
+    required("lay_out", _lay_out),
     *shared.FUSION_PASSES,
     Pass("lower", _lower, None, rebinds=True),
     required("plan_loops", plan_loops),

@@ -25,6 +25,7 @@ from anfold._core.backends.cpu.sort import generate_sort
 from anfold._core.backends.cpu.target import Processor, host
 from anfold._core.backends.cpu.tile_multiply import generate_tile_multiply
 from anfold._core.backends.cpu.tile_pack import generate_tile_pack
+from anfold._core.backends.cpu.transpose import generate_transpose
 from anfold._core.loops.kernels import (
     Exchange,
     Kernel,
@@ -36,6 +37,7 @@ from anfold._core.loops.kernels import (
     Sort,
     TileMultiply,
     TilePack,
+    Transpose,
 )
 from anfold._core.runtime import kernel_cache
 from anfold._core.runtime.memory import trim_heap
@@ -196,6 +198,8 @@ def generate(kernel: Kernel, processor: Processor = host) -> Module:
         generate_multiply(module, kernel, processor)
     elif isinstance(kernel, Pack):
         generate_pack(module, kernel, processor)
+    elif isinstance(kernel, Transpose):
+        generate_transpose(module, kernel, processor)
     elif isinstance(kernel, Sort):
         generate_sort(module, kernel)
     elif isinstance(kernel, SharedSort):

@@ -3,11 +3,11 @@
 from anfold._core.backends.cpu.arguments import Arguments
 from anfold._core.backends.cpu.builder import Module, Register, Type, Variable
 from anfold._core.backends.cpu.elements import memory_type
-from anfold._core.backends.cpu.target import TILE_VECTORS, Processor
+from anfold._core.backends.cpu.target import SHUFFLE_BYTES, TILE_VECTORS, Processor
+from anfold._core.backends.cpu.transpose import transposed
 from anfold._core.loops.kernels import Pack
 
 SOURCE, TARGET = range(2)
-SHUFFLE_BITS = 128  # processors shuffle cheaply within groups of this size
 STEPS_TOGETHER = 16  # of depth, copied for all panels before going deeper, so that the source is read along its rows
 
 
@@ -44,7 +44,7 @@ def _pack_panel(
 ) -> None:
     """`depth` and `columns` are each a count and the source's stride."""
     function, element, (steps, step), (count, across) = source.function, row.times(1), depth, columns
-    done, group = Variable(function.word(0)), SHUFFLE_BITS // element.bits
+    done, group = Variable(function.word(0)), 8 * SHUFFLE_BYTES // element.bits
     with function.when(across.eq(1)):
         mask = function.first_lanes(count, row.lanes)
         with function.loop(0, steps) as index:
@@ -57,28 +57,9 @@ def _pack_panel(
             lines = [source.at(element, (first + lane).at_most(count - 1) * across) for lane in range(vector)]
             with function.loop(0, done.get(), group) as index:
                 parts = [line.at(element, index).load(element.times(group)) for line in lines]
-                for number, turned in enumerate(_transposed(parts)):
+                for number, turned in enumerate(transposed(parts)):
                     target.at(element, (index + number) * row.lanes + first).store(turned)
     with function.loop(0, row.lanes, at_least_once=True) as column:
         line = source.at(element, column.at_most(count - 1) * across)
         with function.loop(done.get(), steps) as index:
             target.at(element, index * row.lanes + column).store(line.at(element, index * step).load(element))
-
-
-def _transposed(parts: list[Register]) -> list[Register]:
-    """Vector n of the result has element n of each part."""
-    group, lanes = parts[0].type.lanes, len(parts)
-    vectors = []
-    for first in range(group):
-        pieces = parts[first::group]
-        while len(pieces) > 1:
-            pieces = [a.shuffle(b, range(2 * a.type.lanes)) for a, b in zip(pieces[::2], pieces[1::2])]
-        vectors.append(pieces[0])
-    half = group // 2
-    zips = [
-        [start + skip + i // 2 + i % 2 * lanes for start in range(0, lanes, group) for i in range(group)]
-        for skip in (0, half)
-    ]
-    for _ in range(group.bit_length() - 1):
-        vectors = [a.shuffle(b, picks) for a, b in zip(vectors[:half], vectors[half:]) for picks in zips]
-    return vectors

@@ -9,6 +9,7 @@ from anfold._core.ir.dtypes import DType
 # The register tile of a product: twelve accumulators, two loaded vectors and a factor fill AVX2's sixteen registers.
 TILE_ROWS, TILE_VECTORS = 6, 2
 CACHE_LINE = 64  # bytes
+SHUFFLE_BYTES = 16  # processors shuffle cheaply within groups of this size
 
 
 class Processor(NamedTuple):

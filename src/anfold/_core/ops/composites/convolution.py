@@ -23,6 +23,7 @@ from anfold._core.ops.primitives.reductions import matches
 
 MOST_PHASES = 16  # of a transposed convolution; each is planned and launched on its own
 FEW_CHANNELS = 8  # a product with fewer columns leaves lanes of a vector idle
+MANY_CHANNELS = 32  # filters with as many input channels are worth a copy in which those come last
 WINDOWS_GROWTH = 4  # how many times the size of a transposed convolution's operand its stored windows may have
 
 
@@ -38,6 +39,21 @@ class Sliding(NamedTuple):
             (extent + sum(padding) - (length - 1) * dilation - 1) // stride + 1
             for extent, length, stride, padding, dilation in zip(space, window, *self)
         )
+
+    def live_taps(self, space: Shape, window: Shape) -> tuple[list[range], "Sliding"]:
+        """The taps along each axis that meet more than padding, and how a window of only those slides.
+
+        On a map of one pixel, eight of the nine taps of a 3 by 3 filter would only ever multiply zeros.
+        """
+        taps, padding = [], []
+        counts = known(self.positions(space, window))
+        for extent, length, count, stride, (before, after), dilation in zip(known(space), known(window), counts, *self):
+            first = max(0, -(((count - 1) * stride - before) // dilation))
+            end = min(length, (extent - 1 + before) // dilation + 1)
+            first, end = (first, end) if first < end else (0, length)
+            taps.append(range(first, end))
+            padding.append((before - first * dilation, after - (length - end) * dilation))
+        return taps, self._replace(padding=tuple(padding))
 
     def padded(self, x: Term, fill: float = 0) -> Term:
         """A channels-last tensor with its padding, and with its channels next to each other in memory."""
@@ -81,6 +97,14 @@ def _convolve(x: Term, weight: Term, sliding: Sliding) -> Term:
     return result.reshape((*result.shape[:-2], groups * outputs))
 
 
+def _only(weight: Term, taps: Sequence[range]) -> Term:
+    """Some taps of a weight of [out, in, window...]."""
+    for axis, some in enumerate(taps, 2):
+        if len(some) != weight.shape[axis]:
+            weight = weight.slice(axis, some.start, len(some))
+    return weight
+
+
 class Convolving(Composite):
     """Convolution and its two transposes. Each is bilinear, and its gradients are the other two."""
 
@@ -89,8 +113,10 @@ class Convolving(Composite):
 
     def grouped(self, weight: Term) -> Term:
         """[out, in, window...] as [groups, window..., in, out]."""
-        split = weight.widen().reshape((self.groups, weight.shape[0] // self.groups, *weight.shape[1:]))
-        return split.permute((0, *range(3, split.rank), 2, 1))
+        weight = _move(weight, 1, -1)
+        if known(weight.shape)[-1] >= MANY_CHANNELS:  # products then pack it by vectors, forward and backward
+            weight = weight.emit(DenseRows(), weight)
+        return _move(weight.widen().reshape((self.groups, weight.shape[0] // self.groups, *weight.shape[1:])), 1, -1)
 
     def forward(self, x: Term, weight: Term) -> Term:
         return x.emit(Convolution(self.sliding, self.groups), x, weight)
@@ -114,7 +140,8 @@ class Convolution(Convolving):
 
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
         x, weight, *bias = inputs
-        result = _convolve(_channels_last(x), self.grouped(weight), self.sliding)
+        taps, sliding = self.sliding.live_taps(x.shape[2:], weight.shape[2:])
+        result = _convolve(_channels_last(x), self.grouped(_only(weight, taps)), sliding)
         return [_move(result + bias[0].widen() if bias else result, -1, 1).cast(x.dtype)]
 
     def backward(self, use: Use) -> Gradients:
@@ -144,6 +171,9 @@ class ConvolutionInput(Convolving):
         return (TensorType(dout.dtype, (dout.shape[0], weight.shape[1] * self.groups, *sizes)),)
 
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
+        taps, sliding = self.sliding.live_taps(sizes, inputs[1].shape[2:])
+        if sliding != self.sliding and self.sliding.positions(sizes, inputs[1].shape[2:]) == inputs[0].shape[2:]:
+            return [emit(ConvolutionInput(sliding, self.groups), inputs[0], _only(inputs[1], taps), sizes=sizes)]
         dout, weight = _channels_last(inputs[0]), self.grouped(inputs[1]).transpose()
         space, strides = known(sizes), self.sliding.stride
         _, *window, depth, channels = known(weight.shape)
@@ -222,15 +252,24 @@ class ConvolutionWeight(Convolving):
         return (TensorType(x.dtype, (dout.shape[1], x.shape[1] // self.groups, *sizes)),)
 
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
+        taps, sliding = self.sliding.live_taps(inputs[0].shape[2:], sizes)
+        if sliding != self.sliding:
+            live = emit(ConvolutionWeight(sliding, self.groups), *inputs, sizes=tuple(map(len, taps)))
+            zeros = emit.full(TensorType(live.dtype, (*live.shape[:2], *sizes)), 0)
+            places = tuple(n for some in taps for n in (some.start, len(some), 1))
+            return [Slice(tuple(range(2, live.rank)), ()).write_back(zeros, live, places)]
         x, dout, rank = _channels_last(inputs[0]), _channels_last(inputs[1]), len(sizes)
         windows, dout = self.sliding.windows(x, sizes), emit(DenseRows(), dout)
         if x.shape[-1] == self.groups > 1:
             spread = dout.reshape((*dout.shape[:-1], *[1] * rank, self.groups, dout.shape[-1] // self.groups))
             total = (windows.unsqueeze(windows.rank) * spread).sum(range(rank + 1))
             result = total.permute((rank, rank + 1, *range(rank)))
+        elif all(length == 1 for length in known(sizes)):  # as for a linear layer, it lies in the weight's own order
+            left = _move(_by_group(dout, self.groups), -1, 1)
+            result = emit(Contract(1, rank + 1), left, _by_group(windows, self.groups))
         else:
-            taps = _by_group(windows, self.groups).permute((0, *range(rank + 2, 2 * rank + 3), *range(1, rank + 2)))
-            total = emit(Contract(1, rank + 1), taps, _by_group(dout, self.groups))
+            left = _by_group(windows, self.groups).permute((0, *range(rank + 2, 2 * rank + 3), *range(1, rank + 2)))
+            total = emit(Contract(1, rank + 1), left, _by_group(dout, self.groups))
             result = total.permute((0, rank + 2, rank + 1, *range(1, rank + 1)))
         return [result.reshape((dout.shape[-1], x.shape[-1] // self.groups, *sizes)).cast(inputs[0].dtype)]
 

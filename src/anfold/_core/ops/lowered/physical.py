@@ -83,6 +83,15 @@ class Product(Physical):
         return (flat(widened(inputs[0].dtype), math.prod(shape)),)
 
 
+class Transposition(Physical):
+    """A row-major copy of the elements at `view`, which are adjacent along an axis other than its last."""
+
+    view: Layout
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return (flat(inputs[0].dtype, self.view.size),)
+
+
 class Assemble(Physical):
     """Its operands, each at its place. This costs nothing: the kernels that compute them store them there."""
 

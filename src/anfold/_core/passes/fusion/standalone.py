@@ -38,7 +38,7 @@ class StandalonePlacer:
             expansion = node.op.expansion(types, node.sizes)
             for inner in expansion.nodes:
                 inner.source = node.source
-            graph = lay_out(expand(expansion), layouts, {})
+            graph = lay_out(expand(expansion), layouts, {}, placer=type(placer)())
             self._graphs[key] = outline(graph, cluster(graph, []))
         graph = self._graphs[key]
         values: dict[Value, Value] = dict(zip(graph.inputs, [x.source for x in operands]))

@@ -27,7 +27,11 @@ Special = Callable[[Placer, Node, list[View]], list[View] | None]  # places the 
 
 
 def lay_out(
-    graph: Graph, layouts: Sequence[Layout], donated: Mapping[int, int], special: Special | None = None
+    graph: Graph,
+    layouts: Sequence[Layout],
+    donated: Mapping[int, int],
+    special: Special | None = None,
+    placer: Placer | None = None,
 ) -> Graph:
     """Rewrite a graph of primitives, whose inputs lie at `layouts`, as physical ops on flat values.
 
@@ -36,7 +40,7 @@ def lay_out(
 
     No element moves for a transpose, slice, broadcast or window, and a result lies as its largest operand does.
     """
-    state = _Layouts(graph, layouts, special)
+    state = _Layouts(graph, layouts, special, placer or Placer())
     for node in graph.nodes:
         state.placer.source = node.source
         state.visit(node)
@@ -44,8 +48,8 @@ def lay_out(
 
 
 class _Layouts:
-    def __init__(self, graph: Graph, layouts: Sequence[Layout], special: Special | None) -> None:
-        self.placer, self.special = Placer(), special
+    def __init__(self, graph: Graph, layouts: Sequence[Layout], special: Special | None, placer: Placer) -> None:
+        self.placer, self.special = placer, special
         self.views: dict[Value, View] = {}
         self.pieces: dict[Value, Pieces] = {}
         self.moved: dict[Value, View] = {}  # values that now lie inside a padded one, which later readers use instead

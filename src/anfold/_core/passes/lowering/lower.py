@@ -7,9 +7,9 @@ from typing import NamedTuple
 from anfold._core.ir.dtypes import DType, int64, uint8
 from anfold._core.ir.graph import Graph, Node, Value
 from anfold._core.ir.layout import Ints, Layout, coalesce
-from anfold._core.loops.kernels import FAR_STRIDE, Branch, Multiply, Pack, Sort
+from anfold._core.loops.kernels import FAR_STRIDE, Branch, Multiply, Pack, Sort, Transpose
 from anfold._core.loops.launches import Allocation, Launch, Operand, Origin, Plan, Result
-from anfold._core.ops.lowered.physical import Assemble, Fused, Looped, Opaque, Product, Strided
+from anfold._core.ops.lowered.physical import Assemble, Fused, Looped, Opaque, Product, Strided, Transposition
 from anfold._core.ops.lowered.routines import Routine
 from anfold._core.ops.primitives.control import Cond, Foreign, Host
 from anfold._core.ops.primitives.reductions import Argsort
@@ -40,6 +40,8 @@ def lower(graph: Graph, target: Target) -> Plan:
             lowering.fused(node, op)
         elif isinstance(op, Product):
             lowering.tile_product(node, op) if op.rounds else lowering.product(node, op)
+        elif isinstance(op, Transposition):
+            lowering.transposition(node, op.view)
         elif isinstance(op, Opaque):
             lowering.opaque(node, op)
         elif isinstance(op, Strided):
@@ -167,6 +169,13 @@ class _Lowering:
             self.tiles[key], launch = pack_tiles(op, right, _origin(node, "pack"))
             self.launches.append(launch)
         self.launches.append(multiply_tiles(op, left, self.tiles[key], out, _origin(node, "matmul")))
+
+    def transposition(self, node: Node, view: Layout) -> None:
+        operands = [Operand(self.allocation(node.inputs[0]), view), _written(self.allocation(node.output), view.shape)]
+        kernel, axis = Transpose(node.output.dtype.itemsize), view.strides.index(1)
+        launch = Launch(kernel, view.shape, operands, _origin(node, "copy"), view.size, axis + 1)
+        launch.details = (axis, len(view.shape))
+        self.launches.append(launch)
 
     def opaque(self, node: Node, op: Opaque) -> None:
         inner, origin = op.op, _origin(node, op.op.name)

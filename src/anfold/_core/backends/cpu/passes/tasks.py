@@ -3,7 +3,7 @@
 import math
 
 from anfold._core.backends.cpu.target import TILE_ROWS
-from anfold._core.loops.kernels import SQUARE, Multiply, Nest, Schedule, TileMultiply
+from anfold._core.loops.kernels import SQUARE, Multiply, Nest, Schedule, TileMultiply, Transpose
 from anfold._core.loops.launches import Band
 from anfold._core.passes.lowering.slabs import bytes_cut
 from anfold._core.support.recipes import gcd, least, most, one_step
@@ -14,6 +14,7 @@ TASKS_PER_THREAD = 4  # lets a thread that was held up be helped out
 CACHE_BYTES = 256 << 10  # what one task's step should touch, to stay in a core's own cache
 PRODUCT_ROWS = 64  # of a task, to outweigh fetching the right operand
 PRODUCT_COLUMNS = 192  # of a task, to outweigh fetching and packing the left one
+TRANSPOSED_ROWS = 32  # of a task, which then uses all of each cache line that it reads
 COLUMN_STEP = 32  # columns are cut at multiples of every vector and panel
 IDLE_PARTS = 32  # threads that idle for less than one such part of a band count as balanced
 
@@ -32,6 +33,9 @@ def cut_into_tasks(band: Band, threads: int) -> None:
     if products:
         rows = most(tuple([launch.rows for launch in products]))
         tasks = least(tasks, first.shape[-1] // PRODUCT_COLUMNS if by_columns else rows // PRODUCT_ROWS)
+    for launch in band.launches:
+        if isinstance(launch.kernel, Transpose):
+            tasks = least(tasks, launch.rows // TRANSPOSED_ROWS)
     tasks = most(1, -(-tasks // sharing)) * sharing
     if by_columns or (lone and first.rows < sharing):
         rows = 1 if by_columns else first.rows
