@@ -14,6 +14,7 @@ from anfold._core.ir import dtypes
 from anfold._core.ir.dtypes import ALL, FLOATS, INTEGERS, bfloat16, float16, float32, float64
 from anfold._core.ir.emitter import named
 from anfold._core.ir.graph import build_graph
+from anfold._core.loops.kernels import Nest, stages
 from anfold._core.ops.primitives.control import Host
 from anfold._core.passes.graph.expand import expand
 from anfold._core.runtime.arrays import as_numpy, copy_from_numpy, moved
@@ -88,8 +89,8 @@ def test_extreme_values(dtype):
 
 @pytest.mark.parametrize("repeated", [False, True], ids=["any size", "baked"])
 def test_every_way_to_share_a_reduction(repeated):
-    rows = [(300, 12), (11, 20), (11, 67), (3, 512), (3, 1031), (1, 40_000), (1, 300_007)]
-    columns = [(5, 37), (70, 37), (18, 4100), (3, 50, 16), (2000, 3)]
+    rows = [(300, 12), (11, 20), (11, 67), (3, 512), (3, 1031), (2, 768), (2, 4096), (1, 40_000), (1, 300_007)]
+    columns = [(5, 37), (70, 37), (18, 4100), (3, 50, 16), (2000, 3), (2, 9000, 8), (128, 20, 128)]
     program = agree(
         [
             *[case(named("sum", (1,), False), np.abs(normal(*shape))) for shape in rows],
@@ -108,8 +109,59 @@ def test_every_way_to_share_a_reduction(repeated):
         repeated,
     )
     source = "".join(map(program.source_of, program.plan.launches))
-    for form in ("<32, 1>", "<256, 1>", "<8, 32>", "<32, 8>", "WIDTH = 8", "WIDTH = 4", "double t"):
+    for form in ("<4, 1,", "<192, 1,", "<1024, 1,", "<8, 32,", "<128, 8,", "WIDTH = 8", "WIDTH = 4", "double t"):
         assert form in source
+
+
+def nests_of(program):
+    return [launch for launch in program.plan.launches if isinstance(launch.kernel, Nest)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "dtype"), [(347, 768, bfloat16), (4099, 67, float32), (1400, 192, float32)]
+)
+def test_sums_down_the_columns_join_the_kernel_that_reduces_the_rows(rows, columns, dtype):
+    def backward(emit, x, dy):
+        terms = x.widen() * dy.widen()
+        dx = (dy.widen() - x.widen() * terms.mean([1], keep=True)).cast(dtype)
+        return dx, terms.mean([0]), dy.reduce("amax", [0])
+
+    program = agree(
+        [("norm", backward, [normal(rows, columns, dtype=dtype), normal(1, rows, columns, dtype=dtype)[0]])]
+    )
+    assert [launch.shape for launch in nests_of(program) if math.prod(launch.shape) >= rows * columns] == [
+        (rows, columns)
+    ]
+
+
+@pytest.mark.parametrize("shape", [(263, 1100), (90_001, 3), (41, 101, 64)])
+def test_sums_down_the_columns_join_a_pointwise_kernel(shape):
+    def biased(emit, x, scale):
+        y = x.exp() * scale
+        return y, y.mean(range(len(shape) - 1)), (x > 0).cast(dtypes.int64).sum(range(len(shape) - 1))
+
+    program = agree([("bias", biased, [normal(*shape), normal(*shape[:1], *[1] * len(shape[1:]))])])
+    assert sum(math.prod(launch.shape) == math.prod(shape) for launch in nests_of(program)) == 1
+
+
+@pytest.mark.parametrize(("classes", "pitch"), [(20_003, 20_008), (9000, 9000), (70_001, 70_008), (9001, 9001)])
+def test_cross_entropy_reads_half_precision_scores_once(classes, pitch):
+    def loss(emit, x, target):
+        scores = x.slice(1, 0, classes).widen()
+        each, top, excess = emit.apply(named("cross_entropy", -100), [scores, target])
+        return each, (scores - top - excess).cast(bfloat16)
+
+    program = agree([("loss", loss, [normal(3, pitch, dtype=bfloat16), np.array([5, -100, classes - 1])])])
+    (launch,) = [launch for launch in nests_of(program) if math.prod(launch.shape) > 3]
+    assert all(o.allocation.dtype is bfloat16 for o in launch.operands if o.allocation.size > 3)
+    assert ("kept" in program.source_of(launch)) == (pitch in (20_008, 9000))
+
+
+def test_moments_of_parts_take_one_pass():
+    x = normal(8, 512, 64) + 10_000
+    x[0, :, 0], x[1, 0, 1], x[2, 7, 2] = 3.1, math.inf, -math.inf
+    program = agree([case(named("moments", (1,)), x)], oracle=on_cpu)
+    assert max(max(stages(launch.kernel)) for launch in nests_of(program)) == 1
 
 
 def test_vector_accesses_only_where_aligned():
@@ -195,5 +247,5 @@ def test_biases(simulator, monkeypatch, refused):
 def test_other_architectures_compile(architecture):
     scatter = case(named("scatter", 0, False, "add"), normal(5, 16), normal(3, 16), np.arange(3))
     program = agree([scatter, *[case(named("softmax", 1), normal(2, 40, dtype=half)) for half in (float16, bfloat16)]])
-    texts = [source[source.index("(") :] for source in map(program.source_of, program.plan.launches)]
+    texts = list(map(program.source_of, program.plan.launches))
     assert machine_code.compile_unit(machine_code.unit_of(texts), architecture)

@@ -4,7 +4,7 @@
 #define __global__
 #define __grid_constant__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 #define memcpy __builtin_memcpy
 

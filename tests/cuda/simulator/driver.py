@@ -327,12 +327,12 @@ class Driver:
             raise MemoryError
         flags = ["-include", str(HERE / "device.h"), "-fsanitize=alignment", "-fno-exceptions", "-nostdlib", "-pipe"]
         source = image.decode()
-        entries = "".join(f"ENTRY({name})" for name in re.findall(r"KERNEL (kernel\d+)", source))
+        entries = "".join(f"ENTRY({name})" for name in re.findall(r"\) (kernel\d+)\(", source))
         return self._handle(real.CUmodule, (self._build(source + entries, [*flags, "-lm", "-lgcc"]), source))
 
     def _cuModuleGetFunction(self, module, name):
         library, source = self._objects[int(module)]
-        text = source.partition(f"KERNEL {name.decode()}(")[2].partition("\nKERNEL")[0]
+        text = source.partition(f") {name.decode()}(")[2].partition("\nKERNEL")[0]
         places, numbers = map(int, re.search(r"Arguments<(\d+), (\d+)>", text).groups())
         meets = any(word in text for word in ("across_team", "multiply<", "__syncthreads"))
         code = getattr(library, "enter_" + name.decode())

@@ -150,7 +150,7 @@ def variation(nest: Nest) -> list[int]:
     reduced = Varies.INNER | (Varies.LANE if nest.schedule is Schedule.ROWS else 0)
     masks: list[int] = []
     for action, _, operands, _, detail in nest.body:
-        mask = nest.accesses[detail].varies if action in ("position", "load", "store") else 0
+        mask = nest.accesses[detail].varies if action in ("position", "load", "store", "partial") else 0
         for operand in operands:
             mask |= masks[operand]
         if action in ("reduce", "scan"):

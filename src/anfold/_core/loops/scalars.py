@@ -32,6 +32,7 @@ class Statement(NamedTuple):
     apply      arguments          (`function` is one of FUNCTIONS)
     reduce     value              (`function` combines the values along the inner loops)
     scan       value              (the same, giving each partial result)
+    partial    value              which access (`function` combines the values of a strip of rows, down each column)
     store      value [index]      which access (`function`, if any, combines the value with what is there)
     check      condition value    which of the launch's checks fails, reporting the value, where the condition is false
     """

@@ -10,10 +10,10 @@ from anfold._core.loops.scalars import COMPARISONS, FUNCTIONS
 def verify_nest(nest: Nest) -> None:
     """Every statement reads earlier ones, of the types that it needs."""
     for number, (action, dtype, operands, function, detail) in enumerate(nest.body):
-        if any(operand >= number or nest.body[operand].action in ("store", "check") for operand in operands):
+        if any(operand >= number or nest.body[operand].action in ("store", "check", "partial") for operand in operands):
             raise MalformedError(f"statement {number} reads something that is not a value before it")
         types = [nest.body[operand].dtype for operand in operands]
-        if action in ("load", "store", "position") and detail >= len(nest.accesses):
+        if action in ("load", "store", "position", "partial") and detail >= len(nest.accesses):
             raise MalformedError(f"statement {number} has no access")
         if action in ("reduce", "scan") and nest.schedule is Schedule.MAP:
             raise MalformedError(f"statement {number} reduces in a nest without reduced loops")

@@ -8,7 +8,10 @@ from anfold._core.backends.cuda.driver import gpu
 from anfold._core.backends.cuda.memory import ForeignGpuBuffer, pool
 from anfold._core.backends.cuda.passes.batch_launches import batch_launches
 from anfold._core.backends.cuda.passes.call_libraries import RoutinePlacer, call_libraries
+from anfold._core.backends.cuda.passes.gather_before_widening import gather_before_widening
 from anfold._core.backends.cuda.passes.hoist_scalars import hoist_scalars
+from anfold._core.backends.cuda.passes.moments_in_one_pass import moments_in_one_pass
+from anfold._core.backends.cuda.passes.place_reductions import place_reduction
 from anfold._core.backends.cuda.passes.update_in_place import update_in_place
 from anfold._core.backends.cuda.passes.use_tensor_cores import use_tensor_cores
 from anfold._core.backends.cuda.program import CudaProgram
@@ -25,7 +28,8 @@ from anfold._core.runtime.memory import Buffer
 
 
 def _lay_out(graph: Graph, request: Compilation) -> Graph:
-    return lay_out(graph, request.layouts, request.donated, RoutinePlacer(request.gpu_flags))
+    routines = RoutinePlacer(request.gpu_flags)
+    return lay_out(graph, request.layouts, request.donated, lambda *node: place_reduction(*node) or routines(*node))
 
 
 def _no_panels(dtype: DType) -> int:
@@ -41,8 +45,10 @@ def _lower(graph: Graph, request: Compilation) -> Plan:
 PASSES = (
     *shared.GRAPH_PASSES,
     required("call_libraries", lambda graph, request: call_libraries(graph, request.gpu_flags)),
+    optional(moments_in_one_pass),
     optional(use_tensor_cores),
     required("expand", lambda graph, _: expand(graph, keep_standalone=False)),
+    optional(gather_before_widening),
     shared.ORDER_COLLECTIVES,
     required("lay_out", _lay_out),
     *shared.FUSION_PASSES,

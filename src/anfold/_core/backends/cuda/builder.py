@@ -42,17 +42,20 @@ class Kernel(NamedTuple):
     blocks: int
     places: tuple[Place, ...]
     numbers: tuple[int, ...]
+    threads: int = BLOCK  # of each block
+    resident: int = 1  # blocks that must fit a multiprocessor together, which limits the registers of each thread
 
     @property
     def text(self) -> str:
-        """The parameter list and the body. Launches that share it share their code."""
+        """The definition of a function called `kernel`. Launches that share it share their code."""
         parameter = f"const __grid_constant__ Arguments<{len(self.places)}, {len(self.numbers)}> given"
-        return f"({parameter}) {{\n    const u32 block = blockIdx.x;\n{self.body}\n}}"
+        bounds = f"{self.threads}, {self.resident}" if self.resident > 1 else self.threads
+        return f"KERNEL({bounds}) kernel({parameter}) {{\n    const u32 block = blockIdx.x;\n{self.body}\n}}"
 
 
 def joined(kernels: Sequence[Kernel]) -> list[Kernel]:
     """As few launches as can do the work of these, which have one body. Each takes a range of the blocks."""
-    body, _, places, numbers = kernels[0]
+    body, _, places, numbers, threads, resident = kernels[0]
     most, launches = MOST_ARGUMENT_WORDS // (len(places) + len(numbers) + 1), []
     for start in range(0, len(kernels), most):
         members = kernels[start : start + most]
@@ -66,7 +69,7 @@ def joined(kernels: Sequence[Kernel]) -> list[Kernel]:
                 out.line(line.removeprefix("    "))
         all_places = tuple(place for member in members for place in member.places)
         all_numbers = (*[number for member in members for number in member.numbers], *starts)
-        launches.append(out.finish(blocks)._replace(places=all_places, numbers=all_numbers))
+        launches.append(out.finish(blocks, threads, resident)._replace(places=all_places, numbers=all_numbers))
     return launches
 
 
@@ -107,9 +110,9 @@ class Builder:
     def size(self, value: int) -> str:
         return f"i64({value})" if self._bake else self.number(value)
 
-    def finish(self, blocks: int) -> Kernel:
+    def finish(self, blocks: int, threads: int = BLOCK, resident: int = 1) -> Kernel:
         numbers = tuple(self._numbers or [0])  # C++ has no empty arrays
-        return Kernel("\n".join(self._lines), blocks, tuple(self._places), numbers)
+        return Kernel("\n".join(self._lines), blocks, tuple(self._places), numbers, threads, resident)
 
 
 _MEMORY_TYPES = {

@@ -35,7 +35,8 @@ def _prelude() -> str:
 
 def unit_of(texts: Sequence[str]) -> str:
     """One source for several kernels, which compiles several times faster than one for each."""
-    return "\n".join([_prelude(), *[f"KERNEL kernel{number}{text}\n" for number, text in enumerate(texts)]])
+    numbered = [text.replace(" kernel(", f" kernel{number}(", 1) for number, text in enumerate(texts)]
+    return "\n\n".join([_prelude(), *numbered])
 
 
 @functools.cache

@@ -9,8 +9,10 @@ typedef long long i64;
 typedef unsigned long long u64;
 
 #define INLINE static __device__ __forceinline__
-#define KERNEL extern "C" __global__ void __launch_bounds__(BLOCK)
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define EACH_LANE _Pragma("unroll") for (int lane = 0; lane < WIDTH; lane++)
+#define EACH_TURN _Pragma("unroll") for (int turn = 0; turn < ROUNDS; turn++)
+#define SEVERAL_AT_ONCE _Pragma("unroll 4")  // lets a loop's loads wait for memory together
 
 template <int PLACES, int NUMBERS> struct Arguments {
     void* places[PLACES];
@@ -163,21 +165,33 @@ INLINE void add_atomically(float* place, const Pack<float, 4>& x) {
 #endif
 
 // Shared memory is scarce, so all reductions of one type take turns with the same.
-template <typename T> INLINE T* one_for_each_thread() { __shared__ T values[BLOCK]; return values; }
+template <typename T, int THREADS> INLINE T* one_for_each_thread() { __shared__ T values[THREADS]; return values; }
 
-// Combines, in a fixed order, the values of TEAM threads that lie SPACING apart. A team is within a warp or spans the
-// block, and every thread of the block must come here.
-template <int TEAM, int SPACING, typename T, typename Combine> INLINE T across_team(T x, Combine combine) {
-    for (int distance = SPACING; distance < WARP && distance < TEAM * SPACING; distance *= 2) {
+template <int TEAM, int SPACING, typename T, typename Combine> INLINE T within_warp(T x, Combine combine) {
+    _Pragma("unroll") for (int distance = SPACING; distance < WARP && distance < TEAM * SPACING; distance *= 2) {
         T other = T(__shfl_xor_sync(0xFFFFFFFF, +x, distance));
         x = threadIdx.x & distance ? combine(other, x) : combine(x, other);
     }
-    if (TEAM * SPACING > WARP) {
-        T* partial = one_for_each_thread<T>();
-        partial[threadIdx.x] = x;
+    return x;
+}
+
+// Combines, in a fixed order, the values of TEAM threads that lie SPACING apart. Teams lie within a warp or fill whole
+// ones, and every thread of the block must come here. Unless it is FOR_ALL, only a team's first thread gets the result.
+template <int TEAM, int SPACING, int THREADS, bool FOR_ALL, typename T, typename Combine>
+INLINE T across_team(T x, Combine combine) {
+    constexpr int SPAN = TEAM * SPACING, STEP = SPACING > WARP ? SPACING : WARP;
+    x = within_warp<TEAM, SPACING>(x, combine);
+    if constexpr (SPAN > WARP) {
+        T* partial = one_for_each_thread<T, THREADS>() + threadIdx.x / SPAN * SPAN + threadIdx.x % SPACING;
+        const int own = threadIdx.x % SPAN / STEP;
+        if (threadIdx.x % STEP < SPACING) partial[own * SPACING] = x;
         __syncthreads();
-        x = partial[threadIdx.x % WARP];
-        for (int warp = 1; warp < BLOCK / WARP; warp++) x = combine(x, partial[warp * WARP + threadIdx.x % WARP]);
+        if constexpr (SPACING == 1 && TEAM == WARP * WARP) {
+            x = within_warp<WARP, 1>(partial[threadIdx.x % WARP], combine);
+        } else if (FOR_ALL || own == 0) {
+            x = partial[0];
+            for (int other = 1; other < SPAN / STEP; other++) x = combine(x, partial[other * SPACING]);
+        }
         __syncthreads();
     }
     return x;

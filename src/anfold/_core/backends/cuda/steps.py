@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from anfold._core.backends.cuda.blas import LibraryCall
-from anfold._core.backends.cuda.builder import BLOCK, STATUS, Kernel, Place, joined, place_of
+from anfold._core.backends.cuda.builder import STATUS, Kernel, Place, joined, place_of
 from anfold._core.backends.cuda.driver import Gpu
 from anfold._core.backends.cuda.machine_code import load_kernels
 from anfold._core.backends.cuda.nests import Options, generate_nest
@@ -116,7 +116,7 @@ class Steps:
         return kernels
 
     def _noted(self, launches: Sequence[Launch], kernels: list[Kernel]) -> list[Kernel]:
-        self.sources.update(dict.fromkeys(launches, f"KERNEL {launches[0].origin.name}{kernels[0].text}"))
+        self.sources.update(dict.fromkeys(launches, kernels[0].text))
         return kernels
 
     def _library(self, launch: Launch, call: LibraryCall) -> Step:
@@ -176,7 +176,7 @@ def _addresses(places: Sequence[Place], bases: Sequence[int]) -> list[int]:
 def kernel_step(device: Gpu, kernel: Kernel, function: Any) -> Step:
     # The driver takes the address of a list of addresses of arguments, and copies the one argument at once.
     words = array.array("q", [0] * (1 + len(kernel.places)) + list(kernel.numbers))
-    start, grid = words.buffer_info()[0], (kernel.blocks, 1, 1, BLOCK, 1, 1)
+    start, grid = words.buffer_info()[0], (kernel.blocks, 1, 1, kernel.threads, 1, 1)
     words[0] = start + words.itemsize
 
     def step(bases: Sequence[int], workspace: int) -> None:

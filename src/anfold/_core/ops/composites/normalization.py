@@ -23,7 +23,10 @@ class Moments(Composite):
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
         # The second pass measures the rounding error of the first, so a constant has exactly its value as its mean.
         x = inputs[0].widen()
-        rough = x.mean(self.axes, keep=True)
+        return self.about(x, x.mean(self.axes, keep=True))
+
+    def about(self, x: Term, rough: Term) -> Sequence[Term]:
+        """The results, from the distances to a value that lies near the mean."""
         offset = x - rough
         error = offset.mean(self.axes, keep=True)
         variance = (offset * offset).mean(self.axes, keep=True) - error * error

@@ -58,8 +58,25 @@ class Loop(Physical):
     def infer(self, inputs: Types, sizes: Shape) -> Types:
         if self.writes_in_place:
             return inputs[:1]
+        if isinstance(self.op, PartialReduction):
+            return (flat(self.dtype, self.pitch * self.columns),)
         dropped = self.axes if isinstance(self.op, Reduction) else ()
         return (flat(self.dtype, math.prod([n for axis, n in enumerate(self.domain) if axis not in dropped])),)
+
+    @property
+    def columns(self) -> int:
+        """How many results each strip of a partial reduction has. Zero for any other op."""
+        return math.prod(self.domain[len(self.axes) :]) if isinstance(self.op, PartialReduction) else 0
+
+
+class PartialReduction(Physical):
+    """As the op of a `Loop`, whose `axes` are its first ones: `function` down the columns, for each strip of rows.
+
+    The result has a row for each strip, and the loop's `pitch` says how many there are. Which rows make up a strip is
+    the kernel's choice. So this can join a kernel that has other work to do on the same rows, such as reducing each.
+    """
+
+    function: str
 
 
 class RoundedContract(Contract, Physical):

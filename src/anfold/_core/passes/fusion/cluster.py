@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from anfold._core.ir.graph import Graph, Node, Value
-from anfold._core.ops.lowered.physical import Fused, Loop, Opaque
+from anfold._core.ops.lowered.physical import Fused, Loop, Opaque, PartialReduction
 from anfold._core.ops.primitives.arithmetic import LayoutLike
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.ops.primitives.indexing import Gather, Scatter
@@ -177,7 +177,11 @@ class _Clustering:
         return reason
 
     def illegal(self, first: Region, second: Region, domain: Domain) -> str | None:
-        if second.closed and first.domain and (first.domain.inner or first.domain.size != domain.size):
+        if (
+            second.closed
+            and first.domain
+            and (first.domain.inner or domain.columns or first.domain.size != domain.size)
+        ):
             return "a scatter cannot share its loops with a reduction"
         for node in second.nodes:
             for place, value in enumerate(node.inputs):
@@ -193,7 +197,7 @@ class _Clustering:
         inlined = first.inlined + second.inlined
         if len(first.nodes | second.nodes) + inlined > MOST_NODES or len(first.reads | second.reads) > MOST_OPERANDS:
             return "the kernel would grow too large"
-        if inlined and domain.inner:
+        if inlined and (domain.inner or domain.columns):
             return "an update that shares its loops with a reduction or a scatter cannot work in place"
         if second.closed and _has_check(first) and not _has_check(second):
             return "a scatter that shares its loops with a check cannot work in place"
@@ -226,7 +230,7 @@ class _Clustering:
 def _region_of(node: Node, position: int) -> Region:
     op = node.op
     if isinstance(op, Loop):
-        closed = not (op.is_pointwise or isinstance(op.op, Reduction))
+        closed = not (op.is_pointwise or isinstance(op.op, Reduction | PartialReduction))
         return Region({node: None}, domain_of(op), position, closed=closed)
     if isinstance(op, Fused) and op.is_pointwise:
         loops = sum(isinstance(inner.op, Loop) for inner in op.body.nodes)

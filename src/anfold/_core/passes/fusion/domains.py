@@ -10,6 +10,10 @@ from typing import NamedTuple
 from anfold._core.ir.layout import Ints, Layout, dense_strides
 from anfold._core.ops.lowered.physical import Fused, Loop
 from anfold._core.ops.primitives.reductions import Reduction
+from anfold._core.support.recipes import gcd
+
+# A kernel that reduces both along the rows and down the columns needs a thread for each vector of a row.
+WIDEST_VECTOR, MOST_VECTORS = 8, 1024
 
 
 class Domain(NamedTuple):
@@ -17,11 +21,13 @@ class Domain(NamedTuple):
 
     A boundary is given as the number of points inside it. `inner` has the (low, high) boundaries of the loops that are
     reduced, scanned or taken in order; without them, a "row" remains for each point of the other loops.
+    If there are partial reductions down the columns, `columns` is the boundary between rows and columns.
     """
 
     size: int
     cuts: Ints  # in rising order
     inner: tuple[tuple[int, int], ...] = ()
+    columns: int = 0
 
     @property
     def rows(self) -> int:
@@ -42,6 +48,8 @@ def _ordered(*cuts: int) -> Ints:
 
 
 def domain_of(op: Loop | Fused) -> Domain:
+    if isinstance(op, Loop) and (columns := op.columns):
+        return _domain(op.domain, ())._replace(columns=columns)
     return _domain(op.domain, op.axes)
 
 
@@ -63,13 +71,19 @@ def join(first: Domain, second: Domain) -> Domain | None:
     if small.size == large.size:
         if large.inner and small.inner and large.inner != small.inner:
             return None
+        if large.columns and small.columns and large.columns != small.columns:
+            return None
         cuts, inner = _ordered(*large.cuts, *small.cuts), large.inner or small.inner
-    elif large.inner and not small.inner and small.size == large.rows:
+    elif large.inner and not (small.inner or small.columns) and small.size == large.rows:
         cuts, inner = _ordered(*large.cuts, *[_widen_cut(cut, large) for cut in small.cuts]), large.inner
     else:
         return None
-    chain = _ordered(*cuts, large.size)
-    return None if any(high % low for low, high in itertools.pairwise(chain)) else Domain(large.size, cuts, inner)
+    chain, columns = _ordered(*cuts, large.size), large.columns or small.columns
+    if any(high % low for low, high in itertools.pairwise(chain)):
+        return None
+    if columns and inner and (inner != ((1, columns),) or columns // gcd(cuts[1], WIDEST_VECTOR) > MOST_VECTORS):
+        return None
+    return Domain(large.size, cuts, inner, columns)
 
 
 def _widen_cut(cut: int, domain: Domain) -> int:

@@ -75,6 +75,14 @@ def packed(shape: Ints, order: Sequence[int]) -> Layout:
     return Layout(shape, tuple(strides))
 
 
+def reduction_loops(layout: Layout, axes: Ints) -> tuple[Layout, Ints, Layout]:
+    """The loops that walk `layout` in the order of memory, those that reduce `axes`, and the result's layout."""
+    shape, order = layout.shape, layout.order()
+    result = packed(tuple(1 if a in axes else n for a, n in enumerate(shape)), [a for a in order if a not in axes])
+    view, spread = over_domain([layout, Layout(shape, result.strides)], order)
+    return view, tuple(axis for axis, stride in enumerate(spread.strides) if not stride), result
+
+
 @functools.lru_cache(maxsize=4096)
 def _pointwise(op: Op, dtype: DType, shape: Ints, layouts: tuple[Layout, ...]) -> tuple[Loop, Types, Layout]:
     """The result follows its largest operand, and repeats along any axis along which all operands do."""
@@ -111,20 +119,23 @@ class Placer(GraphEmitter):
 
     def reduced(self, op: Reduction, x: View, axes: Ints, wide: DType) -> View:
         """`x` reduced along `axes`, which stay with extent one. Partial results are kept as `wide`."""
-        shape, order = x.layout.shape, x.layout.order()
-        result = packed(tuple(1 if a in axes else n for a, n in enumerate(shape)), [a for a in order if a not in axes])
-        view, spread = over_domain([x.layout, Layout(shape, result.strides)], order)
-        along = tuple(axis for axis, stride in enumerate(spread.strides) if not stride)
+        view, along, result = reduction_loops(x.layout, axes)
         if not along:
             return View(x.source, x.layout)
         limit = least(view.size // PART_ELEMENTS, view.size // result.size // LEAST_PART_ROWS, MOST_PARTS)
-        parts = leading_parts(first_loop(x.layout.permute(order), view), limit) if along[0] == 0 else 1
+        parts = leading_parts(first_loop(x.layout.permute(x.layout.order()), view), limit) if along[0] == 0 else 1
+        return View(self.reduced_in_parts(op, View(x.source, view), along, parts, wide), result)
+
+    def reduced_in_parts(self, op: Reduction, x: View, along: Ints, parts: int, wide: DType) -> Value:
+        """One loop over `x`, or else one for `parts` equal parts of the first of `along`, and one over those parts."""
+        view, first = x.layout, along[0]
         if parts == 1:
-            return View(self.physical(Loop(op, x.dtype, (view,), along), [x.source]), result)
-        rows, stride = view.shape[0] // parts, view.strides[0]
-        cut = view.replace_axis(0, [(parts, rows * stride), (rows, stride)] if rows > 1 else [(parts, stride)])
+            return self.physical(Loop(op, x.dtype, (view,), along), [x.source])
+        rows, stride = view.shape[first] // parts, view.strides[first]
+        cut = view.replace_axis(first, [(parts, rows * stride), (rows, stride)] if rows > 1 else [(parts, stride)])
         along = tuple(axis + 1 for axis in along) if rows > 1 else along[1:]
         assert along, "each part has several rows"
         partial = self.physical(Loop(op, wide, (cut,), along), [x.source])
-        each = Layout.dense((parts, result.size) if result.size > 1 else (parts,))
-        return View(self.physical(Loop(op, x.dtype, (each,), (0,)), [partial]), result)
+        after = partial.type.size // math.prod(view.shape[:first]) // parts
+        each = Layout.dense((*view.shape[:first], parts, *[after] * (after > 1)))
+        return self.physical(Loop(op, x.dtype, (each,), (first,)), [partial])

@@ -11,7 +11,7 @@ from anfold._core.ir.layout import Ints, Layout
 from anfold._core.loops.kernels import LEAST_LANES, LONG_ROW, Access, Nest, Schedule, Varies
 from anfold._core.loops.launches import Allocation, Launch, Operand, Origin
 from anfold._core.loops.scalars import LoopBuilder, Scalar, Statement
-from anfold._core.ops.lowered.physical import Fused, Loop
+from anfold._core.ops.lowered.physical import Fused, Loop, PartialReduction
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.ops.primitives.indexing import Gather, Scatter, Update
 from anfold._core.ops.primitives.reductions import Reduction, Scan
@@ -63,6 +63,7 @@ def choose_loops(domain: Ints, axes: Ints, reduces: bool, scans: bool) -> Loops:
 
 def lower_nest(op: Fused, inputs: Sequence[Allocation], outputs: Sequence[Home]) -> Launch:
     lowering = _Lowering(op, inputs)
+    lowering.allocations.update({value: home.allocation for value, home in zip(op.body.outputs, outputs)})
     for node in op.body.nodes:
         if isinstance(node.op, Loop):
             lowering.compute(node, node.op)
@@ -83,6 +84,10 @@ class _Lowering:
         self.members = [node.op for node in op.body.nodes if isinstance(node.op, Loop)]
         self.reduces = any(isinstance(loop.op, Reduction) for loop in self.members)
         self.loops = choose_loops(op.domain, op.axes, self.reduces, isinstance(self.members[-1].op, Scan))
+        if any(loop.columns for loop in self.members):  # its lanes must lie across the columns, however few
+            rank = len(op.domain)
+            schedule, rows = (Schedule.ROWS, op.axes[0]) if op.axes else (Schedule.MAP, rank - 1)
+            self.loops = Loops(schedule, tuple(range(rows)), op.axes[:-1], rank - 1)
         self.size = math.prod(op.domain)
         self.row_shape = tuple([1 if axis in op.axes else extent for axis, extent in enumerate(op.domain)])
         self.allocations = dict(zip(op.body.inputs, inputs))
@@ -150,6 +155,10 @@ class _Lowering:
         elif isinstance(op, Reduction | Scan):
             action = "reduce" if isinstance(op, Reduction) else "scan"
             self.scalars[node.output] = builder.add(Statement(action, loop.dtype, numbers, op.function))
+        elif isinstance(op, PartialReduction):
+            place = Layout((self.size // loop.columns, loop.columns), (0, 1))
+            target = self.access(self.allocations[node.output], place, True, loop.columns)
+            builder.add(Statement("partial", loop.dtype, numbers, op.function, target))
         elif isinstance(op, Gather):
             table = self.access(self.allocations[node.inputs[0]], loop.views[0], pitch=loop.pitch)
             self.scalars[node.output] = builder.add(Statement("load", loop.dtype, numbers, detail=table))
