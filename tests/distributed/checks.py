@@ -560,7 +560,7 @@ def a_failed_step_leaves_no_sum_behind(jit, rank, size):
     def step(x, index):
         model.zero_grad()
         model(x).sum().backward()
-        return table[index]
+        return table[index * 1]  # which only the program can check
 
     data = per_rank(3)
     with pytest.raises(IndexError):

@@ -45,10 +45,11 @@ EFFECTS = [
     "log.append(array.tolist())", "backward({x} * {y})", "backward({x})", "optimizer.step()", "optimizer.zero_grad()",
     "optimizer.param_groups[0]['lr'] = k / 9", "hook({x}, k, log)", "log.append({x}.detach().numpy().tolist())",
 ]  # fmt: skip
-# After a read, so that eager mode can say what must stand: all before it, and no write after it.
+# An exception, an index that is checked at its op, and one that only the program can check.
 FAILURES = [
-    "kept.append({x}.cos())\nif jitted:\n    with fw.no_grad(): state.add_({y}), ring[i].zero_()\n"
-    "    backward(table * 2), optimizer.step()\nraise KeyError",
+    "kept.append({x}.cos())\nwith fw.no_grad(): state.add_({y}), ring[i].zero_()\n"
+    "backward(table * 2), optimizer.step()\nraise KeyError",
+    "with fw.no_grad(): state.add_(1)\nring[fw.tensor([9])]",
     "kept.append({x} * 2)\nring[index + 9]\nwith fw.no_grad(): state.add_(1)\nreturn a, b",
 ]
 CONDITIONS = ["flags[0]", "flags[1]", "{x}.sum() > 0.123"]
@@ -96,7 +97,7 @@ def generate(rng):
             line = f"with fw.no_grad(): {filled(rng.choice(WRITES))}" if kind < 0.75 else filled(rng.choice(EFFECTS))
             line = _block(f"if {condition}", line) if condition else line
         else:
-            line = _block("if fail", "(state + 1).tolist()\n" + filled(rng.choice(FAILURES)))
+            line = _block("if fail", filled(rng.choice(FAILURES)))
         lines.append(line)
     shown = [name for name in names[4:-1] if rng.random() < 0.7]  # the rest die, or are kept in other ways
     body = "\n".join([*lines, f"return {' - '.join([names[-1], *shown])}, {rng.choice(names)}"])
@@ -132,13 +133,13 @@ def _slope(x):
 class World:
     """All that a function can reach, and the function."""
 
-    def __init__(self, source, jitted):
+    def __init__(self, source):
         self.rng = np.random.default_rng(0)
         self.array, self.ring, self.state = self.rng.normal(size=(4, 3)), self.new(8, 3), self.new(4, 3)
         self.table, self.weight = self.new(8, 3).requires_grad_(), self.new(3, 3).requires_grad_()
         self.optimizer = anfold.optim.SGD([self.table, self.weight], 0.1, momentum=0.5)
         self.pinned, self.generator = anfold.from_numpy(self.array), anfold.Generator()
-        self.kept, self.log, self.jitted = [], [], jitted
+        self.kept, self.log = [], []
         scope = vars(self) | {"fw": anfold, "F": anfold.nn.functional}
         scope |= {"backward": _backward, "hook": _hook, "slope": _slope}
         exec(source, scope)
@@ -172,9 +173,9 @@ class World:
         return [a, b, *results], 2
 
 
-def _history(source, calls, function_for, jitted=True):
+def _history(source, calls, function_for):
     """Everything that can be seen after each call, and at the end all the results once more."""
-    world, seen, results = World(source, jitted), {}, []
+    world, seen, results = World(source), {}, []
 
     def note(label, tensors):
         for place, x in enumerate(tensors):
@@ -205,7 +206,7 @@ def _compare(got, wanted, tolerance, oracle):
 
 def check(source, calls, compiled):
     """Raise `Mismatch` if `jit` disagrees with eager mode, or, when it really compiles, with a fresh `jit`."""
-    wanted, current = _history(source, calls, lambda function, _: function, jitted=False), []
+    wanted, current = _history(source, calls, lambda function, _: function), []
     warm = anfold.jit(lambda *args: current[0](*args))
 
     def remembering(function, number):

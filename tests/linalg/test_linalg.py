@@ -67,7 +67,7 @@ def test_values_and_two_derivatives(case):
 def test_a_compiled_step_with_each_family():
     code = "L.solve(A, B), L.cholesky(A @ A.mT), L.qr(B).Q, L.svdvals(B), L.eigvalsh(A + A.mT), L.pinv(B), A.det()"
     ours, theirs = ([fw.tensor(x, requires_grad=True) for x in random((3, 3), (3, 2))] for fw in (anfold, torch))
-    step = anfold.jit(lambda *operands: derivatives(anfold, code, operands))
+    step = anfold.compile(lambda *operands: derivatives(anfold, code, operands), fullgraph=True)
     for _ in range(2):
         assert_alike(step(*ours), derivatives(torch, code, theirs))
     assert not anfold.explain(step).reads

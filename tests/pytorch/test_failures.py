@@ -1,6 +1,5 @@
 """Failed calls, other threads and processes, and what a call leaves behind."""
 
-import copy
 import gc
 import subprocess
 import sys
@@ -15,37 +14,6 @@ from torch import nn, optim
 
 import anfold
 from anfold._core.tracing.paths import PATIENCE
-
-OPTIMISERS = {
-    "momentum": lambda parameters: optim.SGD(parameters, 0.1, 0.9),
-    "adam": lambda parameters: optim.Adam(parameters, 0.1),
-    "fused": lambda parameters: optim.Adam(parameters, 0.1, fused=True),
-}
-
-
-@pytest.mark.parametrize("name", OPTIMISERS)
-@pytest.mark.parametrize("failure", [ValueError, KeyboardInterrupt, IndexError])
-def test_a_failed_step_is_as_if_it_had_not_been(name, failure):
-    model = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 3))
-    reference = copy.deepcopy(model)
-    train, expect = (trainer(each, OPTIMISERS[name](each.parameters())) for each in (model, reference))
-    x, y, kept = torch.randn(4, 3), torch.tensor([0, 1, 2, 0]), []
-
-    @anfold.jit
-    def step(fail):
-        kept.append(x + 1)
-        train(x, y + 7 * (fail and failure is IndexError))
-        if fail and failure is not IndexError:
-            raise failure
-
-    for _ in range(2):  # before the optimiser has state, and after
-        with pytest.raises(failure):
-            step(True)
-        torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-3, atol=1e-4)
-        assert type(kept[-1]) is torch.Tensor and kept[-1].equal(x + 1)
-        step(False)
-        expect(x, y)
-    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-3, atol=1e-4)
 
 
 def test_a_result_of_a_bad_index_has_no_value():

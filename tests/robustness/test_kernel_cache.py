@@ -116,7 +116,7 @@ def test_the_key_covers_all_source_that_writes_kernels():
     imported = {
         name.replace(".", "/")
         for file in (core / "backends/cpu").glob("*.py")
-        if file.stem not in ("backend", "program", "head_start", "host_calls")  # they run kernels, and write none
+        if file.stem not in ("backend", "program", "host_calls")  # they run kernels, and write none
         for name in re.findall(r"^from anfold\._core\.(\S+) import", file.read_text(), re.MULTILINE)
     }
     others = {name for name in imported if not name.startswith(machine_code.GENERATING_FOLDERS)}

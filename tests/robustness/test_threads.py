@@ -157,7 +157,7 @@ def test_threads_with_small_stacks():
     """)
 
 
-def test_an_interrupt_leaves_a_step_whole_or_undone():
+def test_an_interrupt_leaves_each_write_whole_or_not_made():
     run("""
         first, second, x = anfold.zeros(300, 300), anfold.zeros(()), anfold.ones(300, 300)
         step = anfold.jit(lambda: (first.add_(x @ x), second.add_(300)))
@@ -169,12 +169,14 @@ def test_an_interrupt_leaves_a_step_whole_or_undone():
                 while True:
                     step()
             except KeyboardInterrupt:
-                assert first.amin().item() == first.amax().item() == second.item() and anfold.is_grad_enabled()
+                assert first.amin().item() == first.amax().item() and anfold.is_grad_enabled()
+                assert first.amin().item() - second.item() in (0, 300)
+                second.copy_(first.amin())
     """)
 
 
 @pytest.mark.parametrize("early", [4, 200], ids=["small state", "large state"])
-def test_ctrl_c_stops_a_long_step_until_it_writes(early, monkeypatch):
+def test_ctrl_c_stops_a_long_program_until_it_writes_and_loses_nothing(early, monkeypatch):
     for module in (program, donate):
         monkeypatch.setattr(module, "PAUSE_COST", 200_000)
     first, last, x = anfold.zeros(early, 200), anfold.zeros(()), anfold.eye(200)
@@ -197,7 +199,7 @@ def test_ctrl_c_stops_a_long_step_until_it_writes(early, monkeypatch):
         patch.setattr(pool, "resume", run_then_interrupt)
         step()
     assert len(native_calls) == 1
-    assert (first.mean().item(), last.item()) == ((1, 200) if early == 4 else (2, 600))
+    assert (first.mean().item(), last.item()) == (2, 600)
 
 
 def test_no_interrupt_is_lost_in_eager_mode():

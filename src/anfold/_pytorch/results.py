@@ -105,7 +105,6 @@ def _run_into_new_memory(
                 storage.write(value)
         recording.run(None)
     except BaseException:
-        recording.piece.drop_writes()
         for storage, value in values.items():
             storage.value = value
         raise

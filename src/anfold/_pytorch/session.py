@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from anfold._core.differentiation.engine import backpropagate
@@ -60,11 +59,7 @@ class Session(TorchFunctionMode):
         if mode.trace is not self.recording:
             return func(*args, **kwargs or {})
         with self._lock:
-            node = self.recording.piece.node
-            result = self.call(func, args, kwargs or {})
-            if self.recording.piece.node is not node:
-                self.recording.run_ahead()
-            return result
+            return self.call(func, args, kwargs or {})
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """What `func` would do. Where our function cannot, or raises, PyTorch's is called and has the last word."""
@@ -181,7 +176,7 @@ class Session(TorchFunctionMode):
                 self.hand_back()
 
     def run(self, function: Callable[[], Any]) -> Any:
-        """Call `function`, and hand back what it leaves. If it fails, the writes since its last read are lost."""
+        """Call `function`, and hand back what it leaves."""
         try:
             result = function()
             with self._lock:
@@ -189,7 +184,6 @@ class Session(TorchFunctionMode):
             return result
         except BaseException:
             with self._lock, contextlib.suppress(Exception):  # the failure that ended the call is the one to report
-                self.recording.piece.drop_writes()
                 try:
                     self.hand_back()
                 except Exception:
@@ -266,19 +260,7 @@ def _before_fork() -> None:
         session.hand_back_unseen("fork")
 
 
-def _before_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """State that a failed step has made may have no value, so it goes with that step's writes."""
-    if not torch.compiler.is_dynamo_compiling() and (session := _thread.session) and mode.trace is session.recording:
-        session.recording.on_failure(functools.partial(_keep_first, optimizer.state, len(optimizer.state)))
-
-
-def _keep_first(state: dict[Any, Any], count: int) -> None:
-    while len(state) > count:
-        state.popitem()
-
-
 os.register_at_fork(before=_before_fork)
-register_optimizer_step_pre_hook(_before_optimizer_step)
 skip_frames_in(os.path.dirname(torch.__file__))
 
 

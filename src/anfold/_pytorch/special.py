@@ -5,7 +5,6 @@ Each handler gets the session, PyTorch's function and its arguments. It raises t
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -169,7 +168,6 @@ def _count(session: Session, func: Any, tensor: Any, *args: Any, **kwargs: Any) 
     """Optimisers and batch norm count their steps in 0-d tensors, and read them straight away."""
     if not _are_counters(session, [tensor, *[x for x in (*args, *kwargs.values()) if type(x) not in (int, float)]]):
         return session.call_same(func, (tensor, *args), kwargs)
-    session.recording.on_failure(functools.partial(_reset, [tensor], [tensor.item()]))
     return func(tensor, *args, **kwargs)
 
 
@@ -178,13 +176,6 @@ def _are_counters(session: Session, values: Sequence[Any]) -> bool:
         if type(each) not in PLAIN or each.ndim or not each.is_cpu or each.requires_grad:
             return False
     return bool(values) and all(map(session.twins.is_untouched, values))
-
-
-def _reset(counters: Sequence[torch.Tensor], counts: Sequence[float]) -> None:
-    with private.without_hooks():
-        for counter, count in zip(counters, counts):
-            with torch.inference_mode(counter.is_inference()):
-                counter.fill_(count)
 
 
 @_handles(T.type)
@@ -249,7 +240,6 @@ def _foreach(session: Session, func: Any, *args: Any, **kwargs: Any) -> Any:
     """One call for each tensor, which each go to PyTorch or to us as any other call would."""
     name = private.FOREACH[func]
     if name == "add_" and not kwargs and type(args[1]) is int and _are_counters(session, args[0]):
-        session.recording.on_failure(functools.partial(_reset, list(args[0]), list(map(T.item, args[0]))))
         return func(*args)
     if name.startswith("addc") and len(args) == 4:
         *args, scalars = args  # type: ignore[assignment]

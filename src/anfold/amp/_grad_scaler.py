@@ -76,8 +76,6 @@ class GradScaler:
                 gradient.mul_(inverse.to(gradient.device))
             self._overflowed.logical_or_(overflowed)
         self._unscaled[id(optimizer)] = _Unscaled(overflowed)
-        if mode.trace is not None:
-            mode.trace.on_failure(self._unscaled.clear)
 
     def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """Unscale the gradients unless that was done, and step unless any of them is infinite or NaN."""

@@ -27,6 +27,7 @@ from anfold._core.support.errors import error
 from anfold._core.tensor.building import repeated
 from anfold._core.tensor.handle import Tensor, apply, apply_all, apply_in_place
 from anfold._core.tensor.promotion import Operand, constant, convert
+from anfold._core.tensor.storage import writing
 from anfold.optim.optimizer import Optimizer, ParamsT
 
 Group = dict[str, Any]
@@ -74,8 +75,9 @@ class _FirstOrder(Optimizer):
 
     def _step_unless(self, skipped: Tensor | None) -> None:
         """Update, but leave everything as it is if `skipped` holds, which is not read."""
-        for group in self.param_groups:
-            without_grad(self._update, group, skipped)
+        with writing:  # so that Ctrl-C in a jitted call cannot come between two parameters
+            for group in self.param_groups:
+                without_grad(self._update, group, skipped)
 
     def _update(self, group: Group, skipped: Tensor | None) -> None:
         update, numbers = self._plan(group, bool(group["maximize"]), bool(group["weight_decay"] != 0))
@@ -96,7 +98,7 @@ class _FirstOrder(Optimizer):
     def _new_slots(self, parameter: Tensor, names: Sequence[str], group: Group) -> list[Tensor]:
         state = self.state[parameter]
         values = {name: self._first_value(name, group, state) for name in names if name not in state}
-        # Made at once even under `jit`: the first step is then like all others, and one that fails leaves them as new.
+        # Made at once even under `jit`, so that the first step is like all others.
         with untraced():
             for name, value in values.items():
                 dtype, shape = (float32, ()) if name == "step" else (widened(parameter._dtype), parameter._shape)

@@ -81,7 +81,7 @@ def test_steps_in_a_row_write_in_place_and_keep_their_memory():
 
 def test_a_check_still_fails_in_its_own_call():
     state, step = counter()
-    checked = af.jit(lambda index: (state[index] * 1, step())[0])
+    checked = af.jit(lambda index: (state[index * 1] * 1, step())[0])
     checked(af.tensor([0]))
     with pytest.raises(IndexError):
         checked(af.tensor([SIDE]))

@@ -310,52 +310,6 @@ def test_a_module_compiles_in_place():
     assert seen == [False, True] and len(af.explain(model).kernels) == 1 and not af.compiler.is_compiling()
 
 
-def test_a_failed_call_drops_its_writes_and_keeps_its_assignments():
-    def training():
-        af.manual_seed(0)
-        table, log = nn.Embedding(3, 2), []
-        optimizer = af.optim.SGD(table.parameters(), 0.1, momentum=0.9, dampening=0.5)
-
-        @af.jit
-        def step(index, fail=False):
-            log.extend([index + 1, table(index) * af.rand(2)])
-            log[-1].sum().backward()
-            optimizer.step()
-            if fail:
-                raise KeyboardInterrupt
-
-        return table, log, step
-
-    table, log, step = training()
-    start, random_state = table.weight.tolist(), af.get_rng_state().tolist()
-    for kind, arguments in ((KeyboardInterrupt, (T([0]), True)), (IndexError, (T([3]),))):
-        with pytest.raises(kind):
-            step(*arguments)
-        assert table.weight.tolist() == start and table.weight.grad is None
-        assert af.get_rng_state().tolist() == random_state
-    step(T([0]))
-    assert (log[0].item(), log[2].item()) == (1, 4) and log[1].tolist() == log[5].tolist()
-    with pytest.raises(IndexError):
-        log[3].tolist()
-    unharmed, _, step = training()
-    step(T([0]))
-    assert table.weight.tolist() == unharmed.weight.tolist()
-
-
-def test_writes_stand_up_to_the_last_read():
-    count = af.zeros(())
-
-    @af.jit
-    def f():
-        count.add_(1).item()
-        count.add_(10)
-        raise ValueError
-
-    with pytest.raises(ValueError):
-        f()
-    assert count.item() == 1
-
-
 def test_numpy_and_ops_see_each_others_writes_in_order(jit):
     @jit
     def f(array, index):

@@ -21,6 +21,7 @@ from anfold._core.runtime.backend import Compilation, Lender, Pass, Program
 from anfold._core.runtime.device import CPU
 from anfold._core.support.collector import collector_paused
 from anfold._core.support.errors import error
+from anfold._core.support.interrupts import deliver
 from anfold._core.support.observers import observers
 from anfold._core.support.recipes import is_recording
 from anfold._core.support.settings import settings
@@ -81,6 +82,7 @@ def run_passes(passes: Sequence[Pass], request: Compilation) -> Any:
 
 def _run(passes: Sequence[Pass], request: Compilation, ir: Any) -> Any:
     for name, run, off, _ in passes:
+        deliver()  # a Ctrl-C that a jitted call has held back
         ir = _inspected(name, (off if off and name in settings.disabled_passes else run)(ir, request))
     return ir
 

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 # The gradients that were asked for, in order and without an edge, and then those that a `.grad` is to keep.
 Found: TypeAlias = "Sequence[tuple[Edge | None, Tensor | None]]"
 
+FACTORISATION = "a factorisation can fail"  # the reason for a read that is left out where no read is allowed
+
 
 class Pending(Array):
     """The result of an op that `jit` has put off. Once that op has run, this very object turns into a plain `Array`.
@@ -55,9 +57,6 @@ class Trace(Protocol):
     def replay(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """What a `replayable` function gives."""
 
-    def replay_elementwise(self, function: Callable[..., Tensor], x: Any, y: Any, args: Sequence[Any]) -> Tensor:
-        """A quicker `replay` for one new tensor from `args`, which are `x` and `y`, or only `x` if the two are one."""
-
     def constant(self, shared: Array) -> Tensor:
         """A Python number, which `shared` holds, as an operand."""
 
@@ -71,10 +70,7 @@ class Trace(Protocol):
         """What `walk` gives: gradients that depend only on the tape, on `operands` and on `options`."""
 
     def write(self, storage: Storage, value: Array) -> None:
-        """Give a storage a new value, which is dropped if the call fails before its next read."""
-
-    def on_failure(self, undo: Callable[[], object]) -> None:
-        """Call `undo` if the writes so far are dropped."""
+        """Give a storage a new value."""
 
     def moving(self, site: Hashable, starts: Shape) -> Sequence[bool]:
         """For each start of a slice, whether it is to be an input. `site` is the op, shape, lengths and strides."""
@@ -95,6 +91,7 @@ class Mode(threading.local):
     autocast: Autocast | None = None
     outer_autocasts: tuple[Autocast | None, ...] = ()  # what each `with autocast` that is still open goes back to
     trace: Trace | None = None
+    call: object = None  # stands for the innermost jitted call that is under way
     detect_anomaly: bool = False
     random_state: Callable[[], Array] | None = None  # gives a state for each draw, in the place of our generators
 
@@ -117,12 +114,17 @@ def run_pending(reason: str) -> None:
 
 @contextlib.contextmanager
 def _switched(field: str, state: object) -> Iterator[None]:
-    before = getattr(mode, field)
+    """If Ctrl-C skips the end of the `with`, the field is set back only when the generator is freed.
+
+    By then the jitted call that it was in may have ended and set all fields back, and the old state must not return.
+    """
+    before, call = getattr(mode, field), mode.call
     try:
         setattr(mode, field, state)
         yield
     finally:
-        setattr(mode, field, before)
+        if mode.call is call:
+            setattr(mode, field, before)
 
 
 def autocast_mode(state: Autocast | None) -> contextlib.AbstractContextManager[None]:

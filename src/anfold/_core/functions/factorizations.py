@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from anfold._core.differentiation.mode import FACTORISATION, Pending, run_pending
 from anfold._core.ir.dtypes import float32, float64
 from anfold._core.ops.primitives.factorizations import Cholesky, Eigh, Qr, SingularValues, Svd
 from anfold._core.ops.primitives.logic import Require
+from anfold._core.runtime.arrays import Array, on_host
+from anfold._core.runtime.device import CPU
+from anfold._core.support.errors import error
 from anfold._core.tensor.arguments import check_choice, check_rank, check_same_dtype, refuse
 from anfold._core.tensor.building import reshaped
 from anfold._core.tensor.dispatch import public
@@ -69,7 +73,14 @@ def check_matrices(a: Tensor, *others: Tensor, square: bool = False) -> None:
 
 
 def checked(result: Tensor, info: Tensor, caller: str, message: str) -> Tensor:
-    """`result`, and a `LinAlgError` when the program finds that the `info` of one of its matrices is not 0."""
+    """`result`, or a `LinAlgError` if the `info` of one of its matrices is not 0.
+
+    People catch that error to try another way, so under `jit` on a CPU this is a read. Elsewhere the program checks.
+    """
+    if info._device is CPU and type(info._read()) is Pending:
+        run_pending(FACTORISATION)
+        if type(found := info._read()) is Array and on_host(found).any():
+            raise error(LinAlgError, caller, message)
     fine = reshaped(info == 0, info._shape + (1,) * (len(result._shape) - len(info._shape)))
     return apply(Require(LinAlgError, caller, message), result, fine)
 

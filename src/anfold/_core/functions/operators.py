@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from anfold._core.differentiation.mode import mode
 from anfold._core.functions.creation import tensor
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.support.errors import error
@@ -43,10 +42,6 @@ def direct(op: Elementwise, function: Callable[[Any, Any], Tensor]) -> Operator:
     general = forward(function)
 
     def operator(self: Tensor, other: Any) -> Tensor:
-        trace = mode.trace
-        return plain(self, other) if trace is None else trace.replay_elementwise(plain, self, other, (self, other))
-
-    def plain(self: Tensor, other: Any) -> Tensor:
         dtype = self._type.dtype
         if dtype in FULL_FLOATS:
             if type(other) is float:

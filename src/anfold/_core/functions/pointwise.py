@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
-from anfold._core.differentiation.mode import mode
 from anfold._core.functions.arithmetic import clamp, pow
 from anfold._core.functions.element_types import finfo
 from anfold._core.functions.mutation import in_place
@@ -51,16 +48,7 @@ def unary(op: Elementwise, name: str = "", floats: bool = True, doc: str | None 
         return apply(op, input) if input._layout is None else arranged_like(apply(op, input), [input])
 
     function.__doc__ = doc
-    general = public(function, name or op.name)
-
-    @functools.wraps(general)
-    def call(*args: Any, **kwargs: Any) -> Tensor:
-        trace = mode.trace
-        if trace is None or kwargs or len(args) != 1:
-            return general(*args, **kwargs)
-        return trace.replay_elementwise(general, args[0], args[0], args)
-
-    return call
+    return public(function, name or op.name)
 
 
 def composed(formula: type[Formula], name: str = "", doc: str | None = None) -> Function:

@@ -107,11 +107,11 @@ def share_numpy(source: NDArray[Any], device: Device = CPU) -> Array:
 class _Export:
     """What a NumPy array holds on to: it describes an array's memory and keeps it alive."""
 
-    def __init__(self, array: Array) -> None:
+    def __init__(self, array: Array, address: int) -> None:
         size = array.type.dtype.itemsize
         self.__array_interface__ = {
             "version": 3,
-            "data": (array.address, False),
+            "data": (address, False),
             "typestr": f"|V{size}",
             "shape": array.meta.layout.shape,
             "strides": tuple([stride * size for stride in array.meta.layout.strides]),
@@ -120,19 +120,24 @@ class _Export:
 
 
 class _PinningExport(_Export):
-    def __init__(self, array: Array) -> None:
-        super().__init__(array)
+    def __init__(self, array: Array, address: int) -> None:
+        super().__init__(array, address)
         self.buffer.pins += 1
 
     def __del__(self) -> None:
-        if hasattr(self, "buffer"):  # an array may refuse to give its address
-            self.buffer.pins -= 1
+        self.buffer.pins -= 1
 
 
 def as_numpy(array: Array, pin: bool = False) -> NDArray[Any]:
     """A NumPy view of the elements. With `pin`, the buffer stays pinned for as long as the view lives."""
     assert array.meta.device is CPU
-    return np.asarray((_PinningExport if pin else _Export)(array)).view(array.type.dtype.numpy)
+    return np.asarray((_PinningExport if pin else _Export)(array, array.address)).view(array.type.dtype.numpy)
+
+
+def peek(array: Array) -> NDArray[Any]:
+    """The elements of an array on the CPU, to be read at once. Workers that are busy with other memory go on."""
+    background.wait_to_read(array.buffer)
+    return np.asarray(_Export(array, array.buffer.address + array.offset)).view(array.type.dtype.numpy)
 
 
 def on_host(array: Array) -> NDArray[Any]:

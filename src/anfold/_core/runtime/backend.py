@@ -89,16 +89,6 @@ def switched(name: str, run: Callable[[Any, Compilation, bool], Any]) -> Pass:
     return Pass(name, lambda ir, request: run(ir, request, True), lambda ir, request: run(ir, request, False))
 
 
-class HeadStart(Protocol):
-    """A call that begins before all of its inputs are known. Until `finish` it has no effect, and can be dropped."""
-
-    def advance(self, inputs: Sequence[Array]) -> None:
-        """Leave to `runtime.background` what can be done with the program's first inputs. The list only grows."""
-
-    def finish(self, inputs: Sequence[Array], leave: bool) -> list[Array]:
-        """The rest of the call, or with `leave` of `Program.start`."""
-
-
 class ResultPlace(NamedTuple):
     """Where the first element of an output lies: `offset` bytes after that of an input, or into a new buffer."""
 
@@ -141,9 +131,6 @@ class Program(Protocol):
 
     def start(self, inputs: Sequence[Array]) -> list[Array]:
         """A call that may also leave work to `runtime.background`. No other library may share the inputs."""
-
-    def head_start(self) -> HeadStart | None:
-        """None if nothing is to be gained by one."""
 
     def confirm(self) -> None:
         """Wait for any check that is still queued, and raise if it failed. A call on a CPU leaves none."""

@@ -1,28 +1,31 @@
-"""Work of a jitted call that the workers do while Python goes on: the end of its program, or a head start on it.
+"""The end of a jitted call's program, which the workers run while Python goes on.
 
-Neither raises. The first uses no memory that another library shares, and the second reads only what its call would have
-read later. So it is enough to `wait` before anything takes an array's address or asks who else holds it.
+That part cannot fail, and uses no memory that another library shares. So it is enough to `wait` before anything takes
+an array's address or asks who else holds it.
 """
 
 import atexit
 import os
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
-unfinished: list[Callable[[], None]] = []  # at most one; it returns once the workers rest, and keeps their memory alive
+
+class Work(NamedTuple):
+    finish: Callable[[], None]  # returns once the workers rest, and keeps their memory alive until then
+    writes: Callable[[object], bool]  # whether they may write to a buffer
+
+
+unfinished: list[Work] = []  # at most one
 _lock = threading.RLock()
 _allowed = True
 
 
-def start(begin: Callable[[], None], finish: Callable[[], None]) -> None:
-    """`finish` must do no harm if it is called twice, or without `begin`: Ctrl-C may come between any two lines.
-
-    With the `finish` of the work that is under way, `begin` adds to that work.
-    """
+def start(begin: Callable[[], None], work: Work) -> None:
+    """`work.finish` must do no harm if it is called twice, or without `begin`: Ctrl-C may come between two lines."""
     with _lock:
-        if finish not in unfinished:
-            wait()
-            unfinished.append(finish)
+        wait()
+        unfinished.append(work)
         begin()
         if not _allowed:
             wait()
@@ -30,9 +33,16 @@ def start(begin: Callable[[], None], finish: Callable[[], None]) -> None:
 
 def wait() -> None:
     with _lock:
-        if unfinished:
-            unfinished[0]()
-            unfinished.clear()
+        for work in unfinished:
+            work.finish()
+        unfinished.clear()
+
+
+def wait_to_read(buffer: object) -> None:
+    """Wait only if the workers may write to `buffer`."""
+    for work in unfinished:
+        if work.writes(buffer):
+            wait()
 
 
 def forbid() -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from anfold._core.support import interrupts
 from anfold._core.support.cores import openmp_cores
 
 T = TypeVar("T")
@@ -47,6 +48,7 @@ def map_in_threads(function: Callable[[T], R], items: Iterable[T], count: int) -
         for _ in range(count):
             threads.append(start_thread("anfold-compiler", serve))
         for item in items:
+            interrupts.deliver()
             futures.append(Future())
             tasks.put((futures[-1], item))
         return [future.result() for future in futures]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, cast
@@ -148,19 +147,10 @@ def _retained(found: Found) -> dict[Tensor, Tensor]:
 def _fill(gradients: dict[Tensor, Tensor], create_graph: bool) -> None:
     if not gradients:
         return
-    if mode.trace is not None:  # a first gradient is a write like a later one, so a failure drops it too
-        first = [weakref.ref(owner) for owner in gradients if owner._grad is None]
-        mode.trace.on_failure(functools.partial(_drop_gradients, first))
     with grad_mode(create_graph), writing:
         for owner, gradient in gradients.items():
             if owner._edge is not None:
                 _accumulate(owner, gradient, create_graph)
-
-
-def _drop_gradients(owners: Iterable[weakref.ref[Tensor]]) -> None:
-    for reference in owners:
-        if (owner := reference()) is not None:
-            owner._grad = None
 
 
 def tensor_of(term: Tracked) -> Tensor:

@@ -250,9 +250,6 @@ class Level:
     def replay(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)
 
-    def replay_elementwise(self, function: Callable[..., Tensor], x: Any, y: Any, args: Sequence[Any]) -> Tensor:
-        return function(*args)
-
     def constant(self, shared: Array) -> Tensor:
         return Tensor._wrap(Array(shared.buffer, 0, shared.meta))
 
@@ -292,10 +289,6 @@ class Level:
     @property
     def stretches(self) -> dict[Hashable, Stretch] | None:
         return None if self.outer is None else self.outer.stretches
-
-    def on_failure(self, undo: Callable[[], object]) -> None:
-        if self.outer is not None:
-            self.outer.on_failure(undo)
 
     def moving(self, site: Hashable, starts: Shape) -> Sequence[bool]:
         return () if self.outer is None else self.outer.moving(site, starts)

@@ -21,6 +21,7 @@ from anfold._core.ops.primitives.movement import Movement, Slice
 from anfold._core.runtime.arrays import Array, ArrayMeta
 from anfold._core.runtime.device import Device
 from anfold._core.support.errors import error
+from anfold._core.support.interrupts import resume, waiting
 from anfold._core.tensor.storage import (
     SHARED_WRITE,
     Step,
@@ -255,11 +256,8 @@ class Tensor(Methods):
             whole = new.value
             if base._view is not None:
                 whole = write_through(Tracked(storage.read()), steps_between(None, base._view), Tracked(whole)).value
-            older = type(storage.value) is Array
             storage.write(whole)
             if followed:
-                if older and mode.trace is not None:
-                    mode.trace.on_failure(functools.partial(base._set_grad_edge, base._edge))
                 base._set_grad_edge(new.edge)
         return self
 
@@ -329,6 +327,8 @@ def apply_all(op: Op, *operands: Tensor, sizes: Shape = ()) -> list[Tensor]:
 def apply_in_place(op: Op, name: str, written: int, *operands: Tensor, sizes: Shape = ()) -> None:
     """Assign the results of `op` to its first `written` operands, in their own memory if nothing else can read it."""
     targets, trace = operands[:written], mode.trace
+    if waiting:  # a loop of nothing but writes would never let a signal's handler run
+        resume()
     with writing:
         if not (mode.grad and any(map(has_edge, operands))) and _are_whole(targets):
             if trace is not None:

@@ -27,6 +27,7 @@ TWINS_AGREE = Require(RuntimeError, "view", "windows that overlap got different 
 
 
 # Held from the reading of a storage to the writing of what was computed from it, so that no thread's write is lost.
+# In a jitted call it also keeps signal handlers waiting.
 writing = threading.RLock()
 os.register_at_fork(before=writing.acquire, after_in_parent=writing.release, after_in_child=writing.release)
 
@@ -34,7 +35,7 @@ os.register_at_fork(before=writing.acquire, after_in_parent=writing.release, aft
 class Storage(Holder):
     """The value that a tensor shares with its views. It stays on one device. `version` counts the writes."""
 
-    __slots__ = ("version",)
+    __slots__ = ("__weakref__", "version")
     value: Array
 
     def __init__(self, value: Array) -> None:

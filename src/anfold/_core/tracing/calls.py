@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from anfold._core.ir.layout import Layout
 from anfold._core.runtime.arrays import Array, ArrayMeta
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing.numbering import Numbering
-from anfold._core.tracing.paths import PathNode, Slot
+from anfold._core.tracing.paths import IndexCheck, PathNode, Slot
 
 MOST_CALLS = 8  # that are kept at one place, since a number among the arguments may be new each time
 AS_THEY_ARE = frozenset({int, str, type(None)})  # no value of one of these equals one of another, or a tuple
@@ -20,9 +20,15 @@ class UnusualOperandError(Exception):
     """An operand is in shared memory, is pending in another piece, or cannot be compared."""
 
 
-# Its key, the node where it ends, the constants that it adds as inputs, its results, and whether those are a tuple.
-# A node's few calls are compared one by one: equal keys mostly hold the very same objects, so that beats hashing.
-Call: TypeAlias = tuple[Any, PathNode, Sequence[Array], Sequence[tuple[Slot, ArrayMeta, Layout | None]], bool]
+class Call(NamedTuple):
+    """What a call came to. A node's few calls are compared one by one, which for such keys is quicker than hashing."""
+
+    key: object
+    end: PathNode
+    constants: Sequence[Array]  # that it adds as inputs
+    checks: Sequence[IndexCheck]  # that its ops make of earlier inputs
+    results: Sequence[tuple[Slot, ArrayMeta, Layout | None]]
+    is_tuple: bool
 
 
 def exactly(value: Any) -> object:
@@ -37,13 +43,14 @@ def exactly(value: Any) -> object:
     raise UnusualOperandError
 
 
-def remember(piece: Numbering, start: PathNode, key: object, constants: Sequence[Array], returned: Any) -> None:
-    """Note what a call from `start` has come to, if it gave nothing but distinct new tensors."""
+def remember(piece: Numbering, start: PathNode, key: object, inputs: int, returned: Any) -> None:
+    """Note a call that began at `start` with so many `inputs`, if it gave nothing but distinct new tensors."""
     tensors = returned if type(returned) is tuple else (returned,)
     for x in tensors:
         if type(x) is not Tensor or x._piece is not piece or x._view is not None or x._slot[0] < start.count:
             return
     if len({x._slot for x in tensors}) == len(tensors):
         results = tuple([(x._slot, x._meta, x._layout) for x in tensors])
-        call: Call = (key, piece.node, tuple(constants), results, tensors is returned)
+        checks = [check for node in piece.node.path(start) for check in node.checks if check[0] < inputs]
+        call = Call(key, piece.node, piece.inputs[inputs:], checks, results, tensors is returned)
         start.calls = (call, *start.calls[: MOST_CALLS - 1])

@@ -16,6 +16,7 @@ from anfold._core.differentiation.stretches import Stretch
 from anfold._core.differentiation.tape import Template
 from anfold._core.ir.graph import Graph, GraphEmitter, Value
 from anfold._core.ops.lowered.transfer import Transfer
+from anfold._core.ops.primitives.indexing import IndexRule
 from anfold._core.runtime.arrays import ArrayMeta
 from anfold._core.runtime.backend import Program
 from anfold._core.runtime.device import CPU
@@ -29,6 +30,7 @@ FIRST_REST = 256  # calls that it then runs so, before it tries again; each late
 
 
 Slot: TypeAlias = tuple[int, int | None]  # the number of a value, and that of the edge along which its gradient goes
+IndexCheck: TypeAlias = tuple[int, IndexRule]  # the place of an input, and the rule that its elements must follow
 
 
 class PathNode:
@@ -38,7 +40,7 @@ class PathNode:
     """
 
     __slots__ = (
-        "backwards", "calls", "children", "count", "expected", "fits_operands", "key", "last_edge", "parent",
+        "backwards", "calls", "checks", "children", "count", "fits_operands", "key", "last_edge", "parent",
         "programs", "results", "saved", "source", "template",
     )  # fmt: skip
 
@@ -68,16 +70,17 @@ class PathNode:
         self.calls: tuple[Any, ...] = ()  # of replayable functions, that have started here
         self.backwards: dict[Hashable, Any] | None = None  # those that have started here, by their arguments
         self.programs: dict[Hashable, Program] | None = None  # by what was still alive, where paths have ended here
-        self.expected: Program | None = None  # that ran after the last call which could have had a head start here
+        self.checks: tuple[IndexCheck, ...] = ()  # that the op makes of the path's inputs
 
     def copied_to(self, parent: PathNode) -> PathNode:
         node = copy.copy(self)
         node.parent, node.children, node.calls, node.backwards, node.programs = parent, {}, (), None, None
         return node
 
-    def path(self) -> list[PathNode]:
+    def path(self, start: PathNode | None = None) -> list[PathNode]:
+        """The nodes after `start`, or else after the root, up to this one."""
         nodes, node = [], self
-        while node.parent is not None:
+        while node is not start and node.parent is not None:
             nodes.append(node)
             node = node.parent
         return nodes[::-1]

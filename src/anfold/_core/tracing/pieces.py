@@ -5,22 +5,20 @@ from __future__ import annotations
 import collections
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from anfold._core.differentiation.mode import Pending, untraced
-from anfold._core.differentiation.tape import SPARE_BYTES, JittedCall, Tracked, compacted, eager
-from anfold._core.ir.graph import Graph, Node, inline
-from anfold._core.ops.primitives.control import Host
-from anfold._core.passes.graph.expand import expand
+from anfold._core.differentiation.mode import Pending
+from anfold._core.differentiation.tape import SPARE_BYTES, JittedCall, compacted
 from anfold._core.runtime import background
 from anfold._core.runtime.arrays import Array, Holder
-from anfold._core.runtime.backend import HeadStart, Program
-from anfold._core.support.errors import error
+from anfold._core.runtime.backend import Program
 from anfold._core.support.references import held_elsewhere, holds_alone_at
 from anfold._core.tensor.storage import Storage
 from anfold._core.tracing.numbering import Numbering
-from anfold._core.tracing.paths import PathNode, graph_of
+from anfold._core.tracing.paths import PathNode
+from anfold._core.tracing.recovery import Cause, Recovery, Write
 
 if TYPE_CHECKING:
     from anfold._core.tracing.recording import Recording
@@ -46,31 +44,15 @@ class Piece(Numbering):
 
     def __init__(self, recording: Recording, root: PathNode, call: JittedCall, lock: threading.RLock) -> None:
         super().__init__(root, call, lock)
-        self.recording: Recording | None = recording  # None once it has been dropped
+        self.recording: Recording | None = recording  # None once the call has ended
         self.open = True  # until its outputs are chosen; from then on no result may gain a holder
-        self.written: dict[Storage, int] = {}  # each with the place among the inputs of the array that it had
-        self.undo: list[Callable[[], object]] = []
+        self.bounds: dict[int, tuple[int, int]] = {}  # of the inputs that have served as indices, by their places
+        # Each write's time and the number of the value that it replaced, which a `Recovery` needs. A storage whose
+        # value was an input is in `written`. Any other must not be kept alive, or it would become an output.
+        self.written: dict[Storage, tuple[int, int]] = {}
+        self.rewritten: list[tuple[weakref.ref[Storage], int, int]] = []
         self._donated: list[Storage] = []
-        self._passed: list[PathNode] = []  # where `run_ahead` was called
-        self._expected: Program | None = None
-        self._head: HeadStart | None = None  # on that program
-
-    def run_ahead(self) -> None:
-        """Let the workers begin the program that this path has last led to, as far as its inputs are known."""
-        self._passed.append(node := self.node)
-        if node.expected is not self._expected:
-            self._expect(None)
-            if (program := node.expected) is not None:
-                self._expected, self._head = program, program.head_start()
-        if self._head is not None:
-            self._head.advance(self.inputs)
-
-    def _expect(self, program: Program | None) -> None:
-        """Give up a head start on any other program."""
-        if program is not self._expected:
-            if self._head is not None:
-                background.wait()
-            self._head = self._expected = None
+        self._recovery: Recovery | None = None
 
     def ending(self) -> Ending:
         """Decide what the program must give, and make sure that nothing else can read the arrays that it overwrites."""
@@ -78,7 +60,8 @@ class Piece(Numbering):
         self.close()
         if background.unfinished:  # which holds its arrays
             background.wait()
-        for storage, place in self.written.items():
+        for storage, (_, replaced) in self.written.items():
+            place = ~replaced
             if (inputs[place].meta.dense or inputs[place].buffer.lent) and place not in donated:
                 if not holds_alone_at(inputs, place) or inputs[place].buffer.pins:
                     self._take_from_others(place)
@@ -110,14 +93,7 @@ class Piece(Numbering):
 
     def run(self, program: Program, ending: Ending, is_last: bool) -> None:
         """Turn the pending values that are alive into real ones. If the program fails, nothing has changed."""
-        for node in self._passed:
-            node.expected = program
-        self._expect(program)
-        head, self._head = self._head, None
-        if head is not None:
-            arrays = head.finish(self.inputs, is_last)
-        else:
-            arrays = program.start(self.inputs) if is_last else program(self.inputs)
+        arrays = program.start(self.inputs) if is_last else program(self.inputs)
         if len(self.written) > len(self._donated):  # a GPU holds back only the writes into donated memory
             program.confirm()
         results: dict[int, Any] = self.values
@@ -127,46 +103,42 @@ class Piece(Numbering):
             value.__class__ = Array
         for storage, array in zip(self._donated, arrays):
             storage.value = array
-        self.written, self.undo, self._donated, self.values, self.inputs = {}, [], [], {}, []
+        self._forget()
         if parts := [v for v in map(results.__getitem__, ending.alive) if v.buffer.nbytes > v.meta.nbytes]:
             _free_wholes(parts)
 
-    def drop_writes(self) -> None:
-        written, self.written, self._donated = self.written, {}, []
-        for storage, place in written.items():
-            storage.value = self.inputs[place]
-            storage.version += 1
-        while self.undo:
-            self.undo.pop()()
-
-    def drop(self) -> None:
-        """Give up the program. A value that something still holds is computed if it is ever used."""
-        self._expect(None)
-        self.drop_writes()
+    def abandon(self, cause: Cause) -> None:
+        """Give up the program, unless it has run. What is still pending gets its value when it is first used."""
+        self.open = False
         self.close()
-        self.recording, self.values, self.open = None, {}, False
+        if self.values and self._recovery is None:
+            histories = {storage: [Write(*write)] for storage, write in self.written.items()}
+            for reference, time, replaced in self.rewritten:
+                if (storage := reference()) is not None and type(storage.value) is Pending:
+                    histories.setdefault(storage, []).append(Write(time, replaced))
+            alive: list[int] = []
+            self._recovery = recovery = Recovery(self.node, self.inputs, alive, cause)
+            for storage, writes in histories.items():
+                storage.value = self.value(recovery.add_storage(writes, storage.value.offset), storage.value.meta)
+            alive += [number for number in held_elsewhere(self.values) if number < self.node.count]
+        self._forget()
 
-    def communicates(self) -> bool:
-        return self.open and bool(self.node.count) and _communicates(graph_of(self.node, ()))
+    def _forget(self) -> None:
+        self.written, self.rewritten, self._donated, self.values, self.inputs = {}, [], [], {}, []
 
     def settle(self, value: Pending, reason: str) -> None:
         """Make a value of this piece real. Any thread may ask."""
         if (recording := self.recording) is not None:
             recording.run(reason, self)
-        if type(value) is Pending:
-            self._compute(value)
+        with self._lock:
+            if type(value) is Pending:
+                self.abandon(Cause.INTERRUPTED)  # in case a second Ctrl-C has kept the call from doing so
+                assert self._recovery is not None
+                _become(value, self._recovery.take(value.offset))
 
-    def _compute(self, value: Any) -> None:
-        """Op by op, and only what it needs, so that a check that failed raises again only for what depends on it."""
-        graph = graph_of(self.node, [value.offset])
-        graph = Graph(graph.inputs, _ancestors(graph), graph.outputs)
-        if _communicates(graph):
-            message = "this tensor was to come from a collective in a call that failed, so it has no value"
-            raise error(RuntimeError, "jit", message)
-        with untraced():
-            (result,) = inline(graph, eager, [Tracked(array) for array in self.inputs])
-        array = result.placed(value.meta.device).value  # type: ignore[attr-defined]
-        value.buffer, value.offset, value.meta, value.__class__ = array.buffer, array.offset, array.meta, Array
+
+def _become(value: Any, array: Array) -> None:
+    value.buffer, value.offset, value.meta, value.__class__ = array.buffer, array.offset, array.meta, Array
 
 
 def _free_wholes(parts: Sequence[Array]) -> None:
@@ -178,14 +150,3 @@ def _free_wholes(parts: Sequence[Array]) -> None:
         if part.buffer.nbytes > 2 * used[part.buffer] + SPARE_BYTES:
             copy = compacted(part)
             part.buffer, part.offset, part.meta = copy.buffer, copy.offset, copy.meta
-
-
-def _ancestors(graph: Graph) -> tuple[Node, ...]:
-    needed = {value.node for value in graph.outputs}
-    for node in reversed(graph.nodes):
-        needed.update([value.node for value in node.inputs] if node in needed else ())
-    return tuple([node for node in graph.nodes if node in needed])
-
-
-def _communicates(graph: Graph) -> bool:
-    return any(isinstance(node.op, Host) and node.op.communicates for node in expand(graph).nodes)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import os
@@ -12,7 +11,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from anfold._core.compiler.pipeline import compile_graph
-from anfold._core.differentiation.mode import Found, Pending, mode, value_of
+from anfold._core.differentiation.mode import FACTORISATION, Found, Pending, mode, value_of
 from anfold._core.differentiation.tape import Edge, Entry, JittedCall, apply_now, frozen, template_for, tick
 from anfold._core.ir.extents import Shape, known
 from anfold._core.ir.graph import inferred
@@ -23,15 +22,17 @@ from anfold._core.ops.primitives.movement import Movement
 from anfold._core.runtime.arrays import Array, ArrayMeta, meta_of
 from anfold._core.runtime.backend import Program
 from anfold._core.support.errors import Source, error, user_line
-from anfold._core.support.interrupts import InterruptsHeld
+from anfold._core.support.interrupts import InterruptsHeld, resume, waiting
 from anfold._core.support.settings import MAX_TRACED_OPS, settings
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import defaults
-from anfold._core.tensor.storage import Storage
+from anfold._core.tensor.storage import Storage, writing
 from anfold._core.tracing.calls import AS_THEY_ARE, UnusualOperandError, exactly, remember
 from anfold._core.tracing.checking import CheckedStretches, check_graph, replayed
+from anfold._core.tracing.index_checks import checks_of, enforce
 from anfold._core.tracing.paths import PathNode, Paths, Slot, graph_of
 from anfold._core.tracing.pieces import Ending, Piece
+from anfold._core.tracing.recovery import Cause
 
 T = TypeVar("T")
 
@@ -81,21 +82,37 @@ class Recording:
         self._failure: BaseException | None = None  # of a piece that a fork or another thread ran
 
     def call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        try:
-            _running.add(self)
-            mode.trace = self
-            result = function(*args, **kwargs)
-            with self._lock:
-                if self._failure is not None:
-                    raise self._failure
-                self._run_piece(True)
-            return result
-        except BaseException as failure:
-            self._fail(isinstance(failure, Exception))
-            raise
-        finally:
-            mode.trace = self.piece.recording = None
-            _running.discard(self)
+        """Call `function` with its ops put off. They have run when it returns, and also when it raises an error."""
+        modes, outer = (mode.grad, mode.autocast), mode.call
+        with InterruptsHeld(self._is_busy):
+            try:
+                _running.add(self)
+                mode.trace, mode.call = self, self._call
+                try:
+                    result = function(*args, **kwargs)
+                except Exception:
+                    self._finish()  # if a check fails there, its error is the one that would have come first
+                    raise
+                self._finish()
+                return result
+            except BaseException as failure:
+                if not isinstance(failure, Exception):  # Ctrl-C, which may have skipped the end of a `with`
+                    mode.grad, mode.autocast = modes
+                with self._lock:
+                    self.piece.abandon(Cause.INTERRUPTED)
+                    self.piece, self._failure = self._new_piece(), None  # `explain` must keep no tensor alive
+                raise
+            finally:
+                mode.trace, mode.call, self.piece.recording = None, outer, None
+                _running.discard(self)
+
+    def _is_busy(self) -> bool:
+        """Whether this thread is in the middle of an op or a write, where a signal's handler must not run."""
+        return bool(self._lock._is_owned() or writing._is_owned())  # type: ignore[attr-defined]
+
+    def _finish(self) -> None:
+        with self._lock:
+            self._run_piece(True)
 
     def _new_piece(self) -> Piece:
         """A call that is checked starts from a root of its own, so it matches nothing and learns every op afresh."""
@@ -117,7 +134,10 @@ class Recording:
             else:
                 for x in operands:
                     key += ((x._slot[0], None) if x._piece is piece else self._slot_of(x, piece, False),)
-            piece.node = node = piece.node.children.get(key) or self._learn(key, list(map(_meta_of, operands)))
+            node = piece.node.children.get(key) or self._learn(key, list(map(_meta_of, operands)))
+            if node.checks:
+                enforce(node.checks, piece.inputs, piece.bounds)
+            piece.node = node
             results = []
             for slot, meta in node.results:
                 tensor = _new(Tensor)
@@ -132,6 +152,8 @@ class Recording:
             return None
         finally:
             lock.release()
+            if waiting:
+                resume()
 
     def replay(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         lock = self._lock
@@ -146,8 +168,10 @@ class Recording:
                     key += x._slot if x._piece is piece else self._slot_of(x, piece, mode.grad), x._layout
                 else:
                     key.append(exactly(x))
-            for other, end, constants, outcomes, is_tuple in piece.node.calls:
+            for other, end, constants, checks, outcomes, is_tuple in piece.node.calls:
                 if other == key:
+                    if checks:
+                        enforce(checks, piece.inputs, piece.bounds)
                     piece.node = end
                     if constants:
                         piece.add_constants(constants)
@@ -159,33 +183,9 @@ class Recording:
             key = []
         finally:
             lock.release()
+            if waiting:
+                resume()
         return self._call_and_remember(piece, key, function, args, kwargs)
-
-    def replay_elementwise(self, function: Callable[..., Tensor], x: Any, y: Any, args: Sequence[Any]) -> Tensor:
-        lock = self._lock
-        lock.acquire()
-        try:
-            piece = self.piece
-            key: Any = None
-            if type(x) is Tensor is type(y) and x._piece is piece is y._piece:
-                key = (function, x._slot, y._slot, x._layout, y._layout, mode.grad, mode.autocast)
-                for other, end, constants, outcomes, _ in piece.node.calls:
-                    if other == key:
-                        piece.node = end
-                        if constants:
-                            piece.add_constants(constants)
-                        tensor = _new(Tensor)
-                        ((tensor._slot, meta, tensor._layout),) = outcomes
-                        tensor._type = meta.type
-                        tensor._meta = meta
-                        tensor._piece = piece
-                        piece.tensors.append(_reference(tensor))
-                        return tensor
-        finally:
-            lock.release()
-        if key and x._type.dtype.is_floating_point:  # or the default dtype would count too
-            return self._call_and_remember(piece, key, function, args, {})  # type: ignore[no-any-return]
-        return function(*args)
 
     def _call_and_remember(
         self, piece: Piece, key: object, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
@@ -197,7 +197,7 @@ class Recording:
         returned = function(*args, **kwargs)
         with self._lock:
             if key and piece is self.piece and before == unreplayable():
-                remember(piece, start, key, piece.inputs[count:], returned)
+                remember(piece, start, key, count, returned)
         return returned
 
     def constant(self, shared: Array) -> Tensor:
@@ -239,7 +239,9 @@ class Recording:
                 new.meta = meta
                 new.type = meta.type
                 if old < 0:
-                    written[storage] = ~old
+                    written[storage] = node.count, old
+                else:
+                    piece.rewritten.append((_reference(storage), node.count, old))
                 storage.value = new
                 storage.version += 1
             return True
@@ -272,7 +274,10 @@ class Recording:
                 number = value.offset if value.buffer is piece else numbers.get(value) or self._admit(value)
                 key.append((number, edge and piece.number_of(edge)))
             node = piece.node.children.get(tuple(key))
-            piece.node = node = node or self._learn(tuple(key), [value.meta for value in values])
+            node = node or self._learn(tuple(key), [value.meta for value in values])
+            if node.checks:
+                enforce(node.checks, piece.inputs, piece.bounds)
+            piece.node = node
             results = [piece.value(slot[0], meta) for slot, meta in node.results]
             if node.template is None:
                 return results, None
@@ -282,6 +287,8 @@ class Recording:
             pass
         finally:
             self._lock.release()
+            if waiting:
+                resume()
         return self._apply_unusual(op, values, sizes, edges)
 
     def extend_tape(self) -> None:
@@ -354,7 +361,9 @@ class Recording:
         metas = [meta_of(type.dtype, Layout.dense(known(type.shape)), device) for type in types]
         wants = [edge is not None for _, edge in slots]
         template = template_for(op, sizes, inputs, types, wants, True) if any(wants) else None
-        return self._add(PathNode(self.piece.node, key, operands, metas, template, user_line()))
+        node = PathNode(self.piece.node, key, operands, metas, template, user_line())
+        node.checks = checks_of(node, operands)
+        return self._add(node)
 
     def _add(self, node: PathNode) -> PathNode:
         if not self._explained and node.parent is not None and node.parent.children:
@@ -390,11 +399,10 @@ class Recording:
                 (value,), _ = self.apply(Transfer(old.meta.device, value.meta.device), [frozen(value)], (), None)
                 piece = self.piece
             if type(old) is Array:
-                piece.written[storage] = ~(piece.numbers.get(old) or self._admit(old))
+                piece.written[storage] = piece.node.count, piece.numbers.get(old) or self._admit(old)
+            else:
+                piece.rewritten.append((_reference(storage), piece.node.count, old.offset))
             storage.value = value
-
-    def on_failure(self, undo: Callable[[], object]) -> None:
-        self.piece.undo.append(undo)
 
     def moving(self, site: Any, starts: Shape) -> Sequence[bool]:
         """A start is built in if it can have few values, or is 0, or follows one that is, as in a loop over an axis.
@@ -416,11 +424,6 @@ class Recording:
 
     # Running
 
-    def run_ahead(self) -> None:
-        """For a call that must finish its work, and whose Python therefore cannot go on beside the last call's."""
-        with self._lock:
-            self.piece.run_ahead()
-
     def note_read(self, reason: str) -> None:
         if self._fullgraph and reason != COND and threading.get_ident() == self._thread:
             raise error(RuntimeError, "compile", f"fullgraph=True allows no read, but there is one here: {reason}")
@@ -431,20 +434,28 @@ class Recording:
         with self._lock:
             if not (self.piece.node.count and self.piece.open) or piece not in (None, self.piece):
                 return
-            if self._failure is not None:  # no write after a failure may stand
-                self.piece.drop_writes()
+            if self._fullgraph and reason == FACTORISATION:
+                return
             if reason is not None:
                 self.note_read(reason)
             try:
                 self._run_piece()
-            except BaseException as failure:
-                self._failure = self._failure if threading.get_ident() == self._thread else failure
+            except Exception as failure:
+                if threading.get_ident() != self._thread:
+                    self._failure = failure
                 raise
             finally:
+                self.piece.recording = None
                 self.piece = self._new_piece()
+        if waiting:
+            resume()
 
     def _run_piece(self, is_last: bool = False) -> None:
         piece = self.piece
+        if self._failure is not None:  # the function has gone on only because it could not be told
+            piece.abandon(Cause.CUT_OFF)
+            failure, self._failure = self._failure, None
+            raise failure
         if not (piece.node.count and piece.open):
             piece.close()
             piece.inputs = []
@@ -452,12 +463,11 @@ class Recording:
         try:
             ending = piece.ending()
             program = self._program_for(piece, ending)
-            with InterruptsHeld():
-                piece.run(program, ending, is_last)
-                self.programs.append(program)
-        except BaseException:
-            piece.drop()
+            piece.run(program, ending, is_last)
+        except BaseException as failure:
+            piece.abandon(Cause.FAILED if isinstance(failure, Exception) else Cause.INTERRUPTED)
             raise
+        self.programs.append(program)
 
     def _program_for(self, piece: Piece, ending: Ending) -> Program:
         node = replayed(self._paths, piece.node) if self._check else piece.node
@@ -475,18 +485,6 @@ class Recording:
         if self._check:
             check_graph(graph_of(piece.node, ending.outputs), program, self._paths.printed)
         return program
-
-    def _fail(self, meet: bool) -> None:
-        """Drop the pending writes. With `meet`, pending collectives still run, since other ranks wait in them."""
-        with self._lock:
-            self.piece.drop_writes()
-            try:
-                if meet and self.piece.communicates():
-                    with contextlib.suppress(Exception):  # the failure that ended the call is the one to report
-                        self._run_piece()
-            finally:
-                self.piece.drop()
-                self.piece, self._failure = self._new_piece(), None  # `explain` must keep no tensor alive
 
 
 def _run_before_fork() -> None:
@@ -507,8 +505,8 @@ def _leave_in_child() -> None:
     """No other thread's call goes on in a forked child. Its own may never return, as in a loader's worker."""
     for recording in list(_running):
         recording._lock = recording.piece._lock = threading.RLock()
-        if recording is not mode.trace:
-            recording.piece.drop()
+        if recording is not mode.trace:  # a program that was running may have overwritten some of its inputs
+            recording.piece.abandon(Cause.INTERRUPTED if recording.piece.open else Cause.CUT_OFF)
     mode.trace = None
 
 

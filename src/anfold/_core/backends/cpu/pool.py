@@ -8,7 +8,7 @@ import functools
 import os
 import threading
 
-from anfold._core.backends.cpu.arguments import END_OF_BANDS, SCRATCH_BYTES
+from anfold._core.backends.cpu.arguments import SCRATCH_BYTES
 from anfold._core.backends.cpu.builder import Module
 from anfold._core.backends.cpu.machine_code import compilation_lock, keep_forever, load_modules, new_module
 from anfold._core.backends.cpu.scheduler import LINE, PoolWord, generate_scheduler
@@ -70,11 +70,6 @@ class Pool:
     def finish(self) -> None:
         """Help with what was handed over until it is done."""
         self._finish(self.address, scratch.address, 0)
-
-    def stop(self, bases: array.array[int]) -> None:
-        """Only the band that has begun is finished."""
-        bases[END_OF_BANDS] = 0
-        self.finish()
 
     def grow(self, threads: int) -> None:
         with self._lock:

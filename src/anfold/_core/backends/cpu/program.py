@@ -9,8 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from anfold._core.backends.cpu.arguments import ARENA, END_OF_BANDS, FAILED_CHECK, FAILED_VALUE, NEXT_BAND
-from anfold._core.backends.cpu.head_start import CpuHeadStart, Head, Memory, head_of
+from anfold._core.backends.cpu.arguments import END_OF_BANDS, FAILED_CHECK, FAILED_VALUE, NEXT_BAND
 from anfold._core.backends.cpu.host_calls import HostCall, shortcut
 from anfold._core.backends.cpu.machine_code import generate, load_kernels
 from anfold._core.backends.cpu.pool import scratch
@@ -24,7 +23,7 @@ from anfold._core.runtime import background
 from anfold._core.runtime.arrays import Array, ArrayMeta, meta_of
 from anfold._core.runtime.backend import Lender, ResultPlace
 from anfold._core.runtime.background import unfinished
-from anfold._core.runtime.memory import GuardedBuffer, allocate
+from anfold._core.runtime.memory import Buffer, GuardedBuffer, allocate
 from anfold._core.support import interrupts
 from anfold._core.support.errors import error
 from anfold._core.support.observers import observers
@@ -50,7 +49,6 @@ class Code(NamedTuple):
     outputs: tuple[_Output, ...]
     steps: tuple[Table | HostCall | None, ...]
     tail: int | None  # the word of the last step's table from which it cannot fail, and is worth leaving to the workers
-    head: Head | None
     inputs: int
 
 
@@ -65,11 +63,10 @@ def write_code(plan: Plan, donated: Mapping[int, int], repeated: bool = False) -
         meta = None if number in in_place else _meta_of(allocation.dtype, layout)
         outputs.append(_Output(allocation.slot, layout.offset * allocation.dtype.itemsize, meta))
     steps = tuple(_steps(plan.bands, {plan.inputs[place] for place in donated if not plan.inputs[place].blank}))
-    first, last = (steps[0], steps[-1]) if repeated and steps else (None, None)
-    head = head_of(plan, first, LEAST_BACKGROUND_COST) if isinstance(first, Table) else None
+    last = steps[-1] if repeated and steps else None
     tail = _start_of_tail(plan.bands, last) if isinstance(last, Table) else None
     sizes = tuple([allocation.nbytes for allocation in plan.outputs])
-    return Code(plan.arena_bytes, sizes, tuple(outputs), steps, tail, head, len(plan.inputs))
+    return Code(plan.arena_bytes, sizes, tuple(outputs), steps, tail, len(plan.inputs))
 
 
 def _start_of_tail(bands: Sequence[Band], table: Table) -> int | None:
@@ -133,33 +130,27 @@ class CpuProgram:
     def start(self, inputs: Sequence[Array]) -> list[Array]:
         return self(inputs, True)
 
-    def head_start(self) -> CpuHeadStart | None:
-        head = self._code.head
-        return None if head is None or observers else CpuHeadStart(head, self._allocate, self)
-
-    def _allocate(self, code: Code | None = None) -> Memory:
-        arena_bytes, buffer_bytes = (code or self._code)[:2]
+    def _allocate(self, code: Code) -> tuple[Buffer | None, list[Buffer]]:
+        arena_bytes, buffer_bytes = code[:2]
         buffers = [*map(allocate, buffer_bytes)]
         arena = allocate(arena_bytes) if arena_bytes else None
         if type(arena) is GuardedBuffer:
             arena.gaps = unused_ranges(self.plan)
         return arena, buffers
 
-    def __call__(self, inputs: Sequence[Array], leave: bool = False, begun: CpuHeadStart | None = None) -> list[Array]:
+    def __call__(self, inputs: Sequence[Array], leave: bool = False) -> list[Array]:
         if unfinished:
             background.wait()
         code = self._timed[0] if observers else self._code
-        if begun and begun.memory and code is self._code:
-            (arena, buffers), addresses = begun.memory, begun.bases[:ARENA].tolist()
-        else:
-            (arena, buffers), addresses = self._allocate(code), [_FIRST_BAND, 0, 0, 0]
+        arena, buffers = self._allocate(code)
         if code.steps:
-            addresses.append(0 if arena is None else arena.address)
+            addresses = [_FIRST_BAND, 0, 0, 0, 0 if arena is None else arena.address]
             for each in inputs:
                 addresses.append(each.buffer.address + each.offset)
             for buffer in buffers:
                 addresses.append(buffer.address)
-            self._run(code, array.array("q", addresses), (arena, buffers, inputs), leave)
+            writes = functools.partial(self._writes, buffers, inputs) if leave else None
+            self._run(code, array.array("q", addresses), (arena, buffers, inputs), writes)
         results, count = [], len(inputs)
         for slot, offset, meta in code.outputs:
             if meta is None:
@@ -177,7 +168,7 @@ class CpuProgram:
         arena, buffers = self._allocate(code)
         bases = array.array("q", (_FIRST_BAND, 0, 0, 0, 0 if arena is None else arena.address)) + addresses
         bases.extend([buffer.address for buffer in buffers])
-        self._run(code, bases, (arena, buffers), False)
+        self._run(code, bases, (arena, buffers), None)
         return [
             Array(buffers[slot - code.inputs], place.offset, place.meta)
             if place.input is None
@@ -185,15 +176,21 @@ class CpuProgram:
             for slot, place in self._returned
         ]
 
-    def _run(self, code: Code, bases: array.array[int], kept: object, leave: bool) -> None:
-        """Run the steps on the memory at `bases`, which `kept` keeps alive."""
-        _, _, _, steps, tail, _, _ = code
+    def _writes(self, outputs: list[Buffer], inputs: Sequence[Array], buffer: object) -> bool:
+        return buffer in outputs or buffer in [inputs[place].buffer for place in self._donated]
+
+    def _run(self, code: Code, bases: array.array[int], kept: object, writes: Callable[[object], bool] | None) -> None:
+        """Run the steps on the memory at `bases`, which `kept` keeps alive.
+
+        Given `writes`, which says whether the call writes to a buffer, the tail is left to the workers.
+        """
+        steps, tail = code.steps, code.tail
         for step in steps if code is self._code else self._observed_steps():
             if isinstance(step, Table):
                 pool = step.pool
                 if pool.threads < step.threads:
                     pool.grow(step.threads)
-                end = bases[END_OF_BANDS] = tail if leave and tail and step is steps[-1] else len(step.words)
+                end = bases[END_OF_BANDS] = tail if writes and tail and step is steps[-1] else len(step.words)
                 pool.resume(step.address, bases.buffer_info()[0], scratch.address)
                 while bases[FAILED_CHECK]:
                     failed, bases[FAILED_CHECK] = step.checks[bases[FAILED_CHECK] - 1], 0
@@ -202,8 +199,8 @@ class CpuProgram:
                         raise error(check.kind, check.op, check.message.format(bases[FAILED_VALUE]), source)
                     failed(bases, kept)
                     pool.resume(step.address, bases.buffer_info()[0], scratch.address)
-                if end < len(step.words):
-                    _leave(step, bases, kept)
+                if writes and end < len(step.words):
+                    _leave(step, bases, kept, writes)
                     return
                 bases[NEXT_BAND] = _FIRST_BAND
             elif step is None:
@@ -229,13 +226,14 @@ class CpuProgram:
                 observer.ran(plan, start, shares)
 
 
-def _leave(table: Table, bases: array.array[int], kept: object) -> None:
+def _leave(table: Table, bases: array.array[int], kept: object, writes: Callable[[object], bool]) -> None:
     """The rest of the table. `kept` stays alive until the work is done."""
 
     def finish(kept: object = (bases, kept)) -> None:
         table.pool.finish()
 
-    background.start(functools.partial(table.pool.hand_over, table.address, bases, len(table.words)), finish)
+    begin = functools.partial(table.pool.hand_over, table.address, bases, len(table.words))
+    background.start(begin, background.Work(finish, writes))
 
 
 def _steps(all_bands: Sequence[Band], state: set[Allocation]) -> Iterator[Table | HostCall | None]:

@@ -122,9 +122,6 @@ class CudaProgram:
     def start(self, inputs: Sequence[Array]) -> list[Array]:
         return self(inputs)
 
-    def head_start(self) -> None:
-        return None
-
     def confirm(self) -> None:
         if (device := gpu()).may_have_failed:
             device.synchronize()

@@ -57,9 +57,6 @@ class ReferenceProgram:
     def start(self, inputs: Sequence[Array]) -> list[Array]:
         return self(inputs)
 
-    def head_start(self) -> None:
-        return None
-
     def confirm(self) -> None:
         pass
 

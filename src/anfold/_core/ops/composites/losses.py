@@ -5,10 +5,11 @@ from typing import ClassVar
 
 from anfold._core.ir.dtypes import DType, int64
 from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
-from anfold._core.ir.extents import Shape
+from anfold._core.ir.extents import Shape, known
+from anfold._core.ir.types import Types
 from anfold._core.ops.composite import Composite
 from anfold._core.ops.composites.nonlinearities import log1p_exp
-from anfold._core.ops.primitives.indexing import CheckIndex, Gather
+from anfold._core.ops.primitives.indexing import CheckIndex, ChecksIndices, Gather, IndexRule
 from anfold._core.ops.primitives.logic import Require
 
 LOG_FLOOR = -100  # binary cross-entropy's definition of log(0)
@@ -91,12 +92,14 @@ class BinaryCrossEntropy(Composite):
         return [term.cast(use.out.dtype) for term in (dx, dout * ((-x).call("log1p") - x.log()))]
 
 
-class PickTargets(Composite):
+class PickTargets(ChecksIndices):
     """`(table, target)`: the entry of each position's class, along axis one, or zero where that class is `ignored`."""
 
     caller: str
     ignored: int
-    has_effect = True
+
+    def index_rule(self, inputs: Types, sizes: Shape) -> IndexRule:
+        return IndexRule(1, self.caller, known(inputs[0].shape)[1], ignored=self.ignored)
 
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
         table, target = inputs[0], inputs[1].cast(int64).unsqueeze(1)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from anfold._core.ir.dtypes import int64
 from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
-from anfold._core.ir.extents import Shape
+from anfold._core.ir.extents import Shape, known
+from anfold._core.ir.types import Types
 from anfold._core.ops.composite import Composite
-from anfold._core.ops.primitives.indexing import CheckIndex, Gather
+from anfold._core.ops.primitives.indexing import CheckIndex, ChecksIndices, Gather, IndexRule
 
 
 def greatest(x: Term, axis: int) -> Term:
@@ -40,7 +41,7 @@ class LogSoftmax(Composite):
         return [(dout - use.out.widen().exp() * dout.sum([self.axis], keep=True)).cast(use.out.dtype)]
 
 
-class CrossEntropy(Composite):
+class CrossEntropy(ChecksIndices):
     """`cross_entropy(logits, target)`: the loss at each position, for class indices along axis one of the logits.
 
     Positions whose target is `ignored` have no loss. The loss is float32 for half-precision logits. The other results
@@ -48,7 +49,9 @@ class CrossEntropy(Composite):
     """
 
     ignored: int
-    has_effect = True
+
+    def index_rule(self, inputs: Types, sizes: Shape) -> IndexRule:
+        return IndexRule(1, "cross_entropy", known(inputs[0].shape)[1], ignored=self.ignored)
 
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
         logits, target = inputs[0].widen(), inputs[1].cast(int64).unsqueeze(1)

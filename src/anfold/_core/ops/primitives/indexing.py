@@ -1,7 +1,7 @@
 """The gather and scatter families. Their indices are int64 and in range, because they come from `CheckIndex`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,14 +19,44 @@ from anfold._core.ops.primitives.reductions import matches
 from anfold._core.support.errors import OutOfRangeError, error
 
 COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+OUT_OF_RANGE = "index {value} is out of range for size {0}"
 
 
-class CheckIndex(Composite):
+class IndexRule(NamedTuple):
+    """What an op demands of the indices in one of its operands."""
+
+    operand: int
+    caller: str
+    extent: int
+    wrap: bool = False  # whether negative ones count from the end
+    ignored: int | None = None  # one that is allowed although it picks nothing
+
+    def enforce(self, indices: NDArray[Any]) -> None:
+        """Raise what the op would raise."""
+        bad = (indices >= self.extent) | (indices < -self.extent * self.wrap)
+        if self.ignored is not None:
+            bad &= indices != self.ignored
+        if bad.any():
+            raise error(OutOfRangeError, self.caller, OUT_OF_RANGE.format(self.extent, value=indices[bad][0]))
+
+
+class ChecksIndices(Composite):
+    """An op that raises for an index out of range. It says which, so that `jit` can raise that without running it."""
+
+    has_effect = True
+
+    def index_rule(self, inputs: Types, sizes: Shape) -> IndexRule:
+        raise NotImplementedError
+
+
+class CheckIndex(ChecksIndices):
     """Indices into an axis whose extent is the one size, as int64. With `wrap`, negative ones count from the end."""
 
     caller: str
     wrap: bool
-    has_effect = True
+
+    def index_rule(self, inputs: Types, sizes: Shape) -> IndexRule:
+        return IndexRule(0, self.caller, known(sizes)[0], self.wrap)
 
     def infer(self, inputs: Types, sizes: Shape) -> Types:
         dtype, shape = inputs[0]
@@ -39,8 +69,7 @@ class CheckIndex(Composite):
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
         index, extent = inputs[0].cast(int64), sizes[0]
         valid = (index >= (0 - extent if self.wrap else 0)) & (index < extent)
-        require = Require(OutOfRangeError, self.caller, "index {value} is out of range for size {0}")
-        index = emit(require, index, valid, sizes=sizes)
+        index = emit(Require(OutOfRangeError, self.caller, OUT_OF_RANGE), index, valid, sizes=sizes)
         return [(index < 0).select(index + extent, index) if self.wrap else index]
 
 

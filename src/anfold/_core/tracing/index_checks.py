@@ -1,0 +1,44 @@
+"""Checks indices that are already real when their op is recorded, so that the error comes at that op's line.
+
+A loop that skips a bad batch, or an `except IndexError`, then sees what it would see without `jit`. The program checks
+all indices once more, and for those that it computes itself that is the only check.
+"""
+
+from collections.abc import Sequence
+
+from anfold._core.ops.primitives.indexing import ChecksIndices
+from anfold._core.ops.primitives.movement import Broadcast, Permute, Reshape
+from anfold._core.runtime.arrays import Array, ArrayMeta, peek
+from anfold._core.runtime.device import CPU
+from anfold._core.tracing.paths import IndexCheck, PathNode
+
+_KEEP_ALL_ELEMENTS = (Broadcast, Permute, Reshape)
+
+
+def checks_of(node: PathNode, operands: Sequence[ArrayMeta]) -> tuple[IndexCheck, ...]:
+    """What the op of a new node demands of an input. The indices may have been rearranged on their way to it."""
+    op, sizes, *slots = node.key
+    if not isinstance(op, ChecksIndices):
+        return ()
+    rule = op.index_rule(tuple([meta.type for meta in operands]), sizes)
+    (number, _), meta = slots[rule.operand], operands[rule.operand]
+    if meta.device is not CPU or not meta.nbytes:
+        return ()
+    while number >= 0:
+        while node.parent is not None and node.parent.count > number:
+            node = node.parent
+        if not isinstance(node.key[0], _KEEP_ALL_ELEMENTS):
+            return ()
+        number, _ = node.key[2]
+    return ((~number, rule),)
+
+
+def enforce(checks: Sequence[IndexCheck], inputs: Sequence[Array], bounds: dict[int, tuple[int, int]]) -> None:
+    """`bounds` remembers the least and the greatest element of inputs, since one often serves in every layer."""
+    for place, rule in checks:
+        if place not in bounds:
+            indices = peek(inputs[place])
+            bounds[place] = indices.min(), indices.max()
+        least, greatest = bounds[place]
+        if least < 0 or greatest >= rule.extent:
+            rule.enforce(peek(inputs[place]))
