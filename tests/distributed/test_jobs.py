@@ -30,7 +30,8 @@ def test_every_check_passes_and_a_checkpoint_resumes_at_another_world_size(tmp_p
 
 FAULTS = {
     "raises": r"Traceback.*faults.py.*in raises.*ValueError: the data are bad.*rank 1 failed",
-    "raises_before_joining": r"(?=.*ValueError: the data are missing)(?=.*Timeout.*in init_process_group)",
+    # Open MPI ends the job when a rank has failed, and MPICH leaves the others to their time limit.
+    "raises_before_joining": r"(?=.*the data are missing)(?=.*(Timeout.*in init_process_group|with non-zero status))",
     "is_killed": r"signal 9",
     "skips_and_stalls": r"all_reduce\(SUM\): rank 0 waited 1 s in collective 1.*at \S*faults.py",
     "skips_and_exits": r"rank 0: all_reduce\(SUM\) on float32\[2\]\s+rank 1: no more collectives",

@@ -3,6 +3,7 @@
 import functools
 import os
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -103,8 +104,12 @@ def plan(request: Request, tf32: bool, deterministic: bool) -> LibraryCall | Non
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         return None
 
+    held: list[Any] = [graph, tensors]
+
     def run(places: Sequence[int], workspace: int, stream: int) -> None:
+        graph, tensors = held
         api.set_stream(handle, stream)
         device.with_room(lambda: graph.execute(dict(zip(tensors, places)), workspace, handle=handle))
 
+    weakref.finalize(run, held.clear)  # also at exit, when the frontend prints each of its objects that is still alive
     return LibraryCall(run, graph.get_workspace_size())

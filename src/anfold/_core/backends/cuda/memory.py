@@ -13,6 +13,7 @@ from anfold._core.runtime.memory import POOL_ALLOWANCE, Buffer, ForeignBuffer
 from anfold._core.support.errors import error
 
 GRAIN = 256  # bytes. Sizes that are multiples of it keep every block as aligned as the libraries want
+SCRATCH_GRAIN = 64 << 10  # a block that moves outdates the graphs recorded on it, so it does not grow by less
 LEAST_PAGE_BYTES = 1 << 20  # holds the numbers and tables of hundreds of calls
 MOST_LOCKED_BYTES = 256 << 20  # a host that is this far ahead of the GPU waits, rather than lock more of its memory
 
@@ -47,23 +48,27 @@ class Pool:
                 self.live_bytes += buffer.nbytes
         for buffer in buffers:
             if buffer.block is None:
-                buffer.address = spares.take(buffer.capacity) or self.take(device, buffer.capacity)
+                buffer.address = spares.take(buffer.capacity) or self._take_or_shrink(device, buffer.capacity)
                 buffer.block = device
                 self.live_bytes += buffer.nbytes
         self.peak_bytes = max(self.peak_bytes, self.live_bytes)
         return buffers
+
+    def _take_or_shrink(self, device: Gpu, nbytes: int) -> int:
+        try:
+            return self.take(device, nbytes)
+        except OutOfMemoryError:
+            if None not in self._scratches:
+                raise
+        self._scratches[None].shrink()
+        return self.take(device, nbytes)
 
     def take(self, device: Gpu, nbytes: int) -> int:
         """A block from the driver. It gets the spares back once they are many, since it can cut them to any size."""
         if self.live_bytes + device.spares.nbytes + nbytes > self.peak_bytes * 5 // 4 + POOL_ALLOWANCE:
             device.free_spares()
         try:
-            return self._allocate(device, nbytes)
-        except OutOfMemoryError:
-            if None in self._scratches:
-                self._scratches[None].release()
-        try:
-            return self._allocate(device, nbytes)
+            return int(device.call("cuMemAllocFromPoolAsync", nbytes, device.memory_pool, device.stream))
         except OutOfMemoryError:
             free, total = device.call("cuMemGetInfo")
             message = (
@@ -71,9 +76,6 @@ class Pool:
                 f"and {free:,} of the GPU's {total:,} are free"
             )
             raise error(OutOfMemoryError, "allocate", message) from None
-
-    def _allocate(self, device: Gpu, nbytes: int) -> int:
-        return int(device.call("cuMemAllocFromPoolAsync", nbytes, device.memory_pool, device.stream))
 
     def enter(self, device: Gpu, lender: Lender | None) -> Scratch:
         """Send the work that follows to the lender's stream if there is one, and give that stream's scratch memory."""
@@ -98,7 +100,7 @@ class Pool:
             device = gpu()
             device.wait()
             for scratch in self._scratches.values():
-                scratch.release()
+                scratch.shrink()
                 scratch.outbox.release()
             device.trim()
 
@@ -107,17 +109,33 @@ pool = Pool()
 
 
 class Scratch:
-    """The memory that all programs on one stream share. It is a call's only while that call holds the lock."""
+    """The memory that all programs on one stream share. It is a call's only while that call holds the lock.
+
+    Staged buffers have a block of their own, since they change from call to call and the arena is large.
+    """
 
     def __init__(self, device: Gpu) -> None:
-        self._device, self.outbox = device, Outbox(device)
-        self._owner: object = None  # of a lender's block
+        self._arena, self._staged, self.outbox = _GrowingBlock(device), _GrowingBlock(device), Outbox(device)
+
+    def reserve(self, arena_bytes: int, staged_bytes: int, lender: Lender | None) -> tuple[int, int]:
+        """The addresses of the two blocks, once they have at least these sizes."""
+        return self._arena.reserve(arena_bytes, lender), self._staged.reserve(staged_bytes, lender)
+
+    def shrink(self) -> None:
+        self._arena.release()
+        self._staged.release()
+
+
+class _GrowingBlock:
+    def __init__(self, device: Gpu) -> None:
+        self._device = device
+        self._owner: object = None  # if a lender has made it
         self._address = self._nbytes = 0
 
     def reserve(self, nbytes: int, lender: Lender | None) -> int:
-        """Its address, once it has at least this size."""
         if nbytes > self._nbytes:
             self.release()
+            nbytes = aligned(nbytes, SCRATCH_GRAIN)
             self._owner, self._address = lender.allocate(nbytes) if lender else (None, pool.take(self._device, nbytes))
             self._nbytes = nbytes
         return self._address

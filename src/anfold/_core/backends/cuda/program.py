@@ -43,10 +43,10 @@ def _scatters_at_given_indices(graph: Graph) -> bool:
 
 
 class _Recording(NamedTuple):
-    """A CUDA graph, which serves the calls that have this scratch memory, and these `addresses` in these `slots`."""
+    """A CUDA graph, for calls that have these `blocks` of scratch memory and these `addresses` in these `slots`."""
 
     staging: Staging
-    scratch: int
+    blocks: tuple[int, int]
     slots: NDArray[np.intp]
     addresses: bytes
     replay: Callable[[], None]
@@ -88,9 +88,7 @@ class CudaProgram:
         self._stagings: dict[tuple[int, ...], Staging] = {}  # by the GPU buffers that they stage
         self._recordings: list[_Recording] = []  # the one that was used last comes first
         if self._replays:
-            slots = np.arange(self._count + len(plan.outputs))
-            state = [place for place in request.donated if place not in request.blank]
-            self._moves = Moves(np.isin(slots, self._resident), np.isin(slots, state))
+            self._moves = Moves(self._count + len(plan.outputs), self._spans)
         self._flags = flags
 
     @property
@@ -177,13 +175,13 @@ class CudaProgram:
         device.may_have_failed |= self._may_fail
         recording = self._recording(device, addresses, scratch, lender) if self._replays else None
         staging = recording.staging if recording else self._staging(device, addresses)
-        start = scratch.reserve(staging.nbytes, lender)
-        staging.send(addresses, start, scratch.outbox)
+        workspace, block = scratch.reserve(*staging.sizes, lender)
+        staging.send(addresses, block, scratch.outbox)
         if recording:
             recording.replay()
         else:
-            staging.queue(addresses, start, bool(observers))
-        staging.fetch(addresses, start)
+            staging.queue(addresses, workspace, block, bool(observers))
+        staging.fetch(addresses, block)
 
     def _staging(self, device: Gpu, addresses: Sequence[int], restless: Sequence[int] = ()) -> Staging:
         """That of the inputs on the CPU, of the buffers that are not aligned, and of those in `restless`."""
@@ -207,7 +205,7 @@ class CudaProgram:
             return None
         for recording in self._recordings:
             fits = now[recording.slots].tobytes() == recording.addresses
-            if fits and scratch.reserve(recording.staging.nbytes, lender) == recording.scratch:
+            if fits and scratch.reserve(*recording.staging.sizes, lender) == recording.blocks:
                 if recording is not self._recordings[0]:
                     self._recordings.reverse()
                 return recording
@@ -215,11 +213,11 @@ class CudaProgram:
         del self._recordings[1:]
         restless = self._moves.restless
         staging = self._staging(device, addresses, np.flatnonzero(restless).tolist())
-        start = scratch.reserve(staging.nbytes, lender)
-        if (replay := self._record(device, functools.partial(staging.queue, addresses, start), lender)) is None:
+        blocks = scratch.reserve(*staging.sizes, lender)
+        if (replay := self._record(device, functools.partial(staging.queue, addresses, *blocks), lender)) is None:
             return None
         slots = np.array([s for s in self._resident if not restless[s] and not addresses[s] % VECTOR_BYTES], np.intp)
-        self._recordings.insert(0, _Recording(staging, start, slots, now[slots].tobytes(), replay))
+        self._recordings.insert(0, _Recording(staging, blocks, slots, now[slots].tobytes(), replay))
         return self._recordings[0]
 
     def _record(self, device: Gpu, queue: Callable[[], None], lender: Lender | None) -> Callable[[], None] | None:
