@@ -6,12 +6,14 @@ import torch
 from nn.oracle import Maker, assert_alike, outcome, run_function, table
 
 import anfold
+import anfold.nn.functional as F
 from anfold._core.compiler import eager
 from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.ir.graph import build_graph
 from anfold._core.ops.composites import attention
 from anfold._core.runtime.arrays import share_numpy
 from anfold._core.support.settings import settings
+from anfold.nn.functional import _attention
 
 
 def arena_bytes(function, *shapes):
@@ -33,6 +35,49 @@ def test_attention_in_many_tiles(arguments, monkeypatch):
     for name, value in dict(QUERY_BLOCK=8, FEW_QUERIES=16, TILE_SCORES=8 * 6).items():
         monkeypatch.setattr(attention, name, value)
     assert_alike(*[run_function(fw, "scaled_dot_product_attention", arguments) for fw in (anfold, torch)])
+
+
+@pytest.mark.parametrize("source", ["drawn whole", "drawn by tiles", "given"])
+@pytest.mark.parametrize(("causal", "masked", "heads"), [(False, False, 4), (True, False, 2), (False, True, 4)])
+def test_attention_drops_what_dropout_would(jit, monkeypatch, source, causal, masked, heads):
+    for name, value in dict(QUERY_BLOCK=8, FEW_QUERIES=16, TILE_SCORES=8 * 9).items():
+        monkeypatch.setattr(attention, name, value)
+    monkeypatch.setattr(_attention, "MOST_KEYS_OF_A_MASK", 0 if source == "drawn by tiles" else 100)
+    shapes = [(2, 4, 11, 3), (2, heads, 13, 3), (2, heads, 13, 5), *[(2, 1, 1, 13)] * masked]
+    operands = [anfold.randn(shape, dtype=anfold.float64, requires_grad=True) for shape in shapes]
+
+    def whole(query, key, value, mask=None):
+        if source == "given":
+            kept = anfold.rand(2, 4, 11, 13) >= 0.3
+            return _attention.attention_with_kept(query, key, value, mask, kept, 0.3, causal, 0.7, True)
+        return F.scaled_dot_product_attention(query, key, value, mask, 0.3, causal, scale=0.7, enable_gqa=True)
+
+    def composed(query, key, value, mask=None):
+        key, value = (x.repeat_interleave(4 // heads, 1) for x in (key, value))
+        return F.dropout(_attention.attention_weights(query, key, mask, causal, 0.7), 0.3) @ value
+
+    def step(function):
+        out = function(*operands)
+        return out.detach(), *anfold.autograd.grad(out.square().sum(), operands), anfold.rand(3)
+
+    results = []
+    for function in (whole, composed):
+        anfold.manual_seed(0)
+        results.append(jit(step)(function))
+    anfold.testing.assert_close(*results)
+
+
+def test_attention_that_drops_every_weight():
+    x = anfold.randn(2, 5, 3)
+    assert not F.scaled_dot_product_attention(x, x, x, dropout_p=1.0).any()
+
+
+def test_long_attention_with_dropout_and_a_mask_stores_no_scores():
+    def gradient(x, mask):
+        x = x.requires_grad_()
+        return anfold.autograd.grad(F.scaled_dot_product_attention(x, x, x, mask, 0.1).sum(), x)
+
+    assert arena_bytes(gradient, (1, 1, 4096, 8), (4096,)) < 4096**2
 
 
 def test_long_attention_plans_for_a_small_part_of_its_scores(monkeypatch):

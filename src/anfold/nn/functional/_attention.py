@@ -3,21 +3,24 @@
 import math
 
 from anfold._core.functions import api
+from anfold._core.functions.generators import draw
 from anfold._core.functions.products import wide_matmul
 from anfold._core.ir import dtypes
 from anfold._core.ir.extents import broadcast_shapes, known
 from anfold._core.ir.layout import Ints
 from anfold._core.ops.composites.attention import Attention
+from anfold._core.ops.primitives.random import Reservation
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.dispatch import replayable
 from anfold._core.tensor.handle import Tensor, apply_all
 from anfold.nn.functional._checks import check_floats, check_probability, check_tensors, number
-from anfold.nn.functional._dropout import dropout
+from anfold.nn.functional._dropout import kept_mask
 
 __all__ = ["scaled_dot_product_attention"]
 
 OP = "scaled_dot_product_attention"
+MOST_KEYS_OF_A_MASK = 512  # up to here dropout's mask is about as large as the operands, and spares a second draw
 
 
 def _batch_shape(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> Ints:
@@ -62,7 +65,7 @@ def scaled_dot_product_attention(
     [..., queries, keys]; a bool mask is True where a key may be seen. With `is_causal`, query i sees keys 0 to i. With
     `enable_gqa`, consecutive query heads (axis -3) share a head of keys and values.
 
-    `dropout_p` is the rate at which weights are dropped, in any mode. Only then is the whole score matrix stored.
+    `dropout_p` is the rate at which weights are dropped, in any mode. The whole matrix of scores is never stored.
     """
     return _checked_attention(query, key, value, attn_mask, None, dropout_p, is_causal, scale, enable_gqa)
 
@@ -132,13 +135,18 @@ def _attend(
     batch: Ints, operands: list[Tensor], kept: Tensor | None, dropout_p: float, causal: bool, scale: float
 ) -> Tensor:
     query, key, value = (x if x._shape[:-2] == batch else x.expand(*batch, *x._shape[-2:]) for x in operands[:3])
-    if not dropout_p:
-        return apply_all(Attention(bool(causal)), query, key, value, number(scale, query), *operands[3:])[0]
-    mask = operands[3] if operands[3:] else None
-    weights = attention_weights(query, key, mask, causal, scale)
-    if kept is None:
-        return dropout(weights, dropout_p) @ value
-    return (weights * kept * (1 / (1 - dropout_p) if dropout_p < 1 else 0)) @ value
+    operands = [query, key, value, number(scale, query), *operands[3:]]
+    if dropout_p:
+        operands += [_dropout_source(query, key, dropout_p) if kept is None else kept, number(dropout_p, query)]
+    return apply_all(Attention(bool(causal), bool(dropout_p)), *operands)[0]
+
+
+def _dropout_source(query: Tensor, key: Tensor, rate: float) -> Tensor:
+    """The mask that `dropout` would draw for the weights, or for many keys only the generator's state before it."""
+    shape = (*query._shape[:-1], key._shape[-2])
+    if shape[-1] <= MOST_KEYS_OF_A_MASK:
+        return kept_mask(query, shape, rate)
+    return draw(Reservation(dtypes.int64), shape, None, query._device)
 
 
 def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:

@@ -15,7 +15,8 @@ from anfold.nn.functional._checks import check_floats, check_probability, check_
 __all__ = ["alpha_dropout", "dropout", "dropout1d", "dropout2d", "dropout3d"]
 
 
-def _kept(input: Tensor, shape: Ints, p: float) -> Tensor:
+def kept_mask(input: Tensor, shape: Ints, p: float) -> Tensor:
+    """True where an element stays, on the device of `input`."""
     return api.rand(shape, dtype=dtypes.float32, device=input.device) >= p
 
 
@@ -28,7 +29,10 @@ def _drop(op: str, input: Tensor, p: float, training: bool, inplace: bool, share
     check_floats(op, input)
     shape = input._shape[: input.ndim - shared_axes] + (1,) * shared_axes
     result = apply(
-        nonlinearities.dropout(input._dtype), input, _kept(input, shape, p), number(1 / (1 - p) if p < 1 else 0, input)
+        nonlinearities.dropout(input._dtype),
+        input,
+        kept_mask(input, shape, p),
+        number(1 / (1 - p) if p < 1 else 0, input),
     )
     return input._assign(result, op) if inplace else arranged_like(result, [input])
 
@@ -73,6 +77,6 @@ def alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace
         return _drop("alpha_dropout", input, p, training, inplace)
     check_floats("alpha_dropout", input)
     floor = -SELU_ALPHA * SELU_SCALE
-    dropped = api.where(_kept(input, input._shape, p), input, floor)
+    dropped = api.where(kept_mask(input, input._shape, p), input, floor)
     result = (dropped - p * floor) / math.sqrt((1 - p) * (1 + p * floor**2))
     return input._assign(result, "alpha_dropout") if inplace else result

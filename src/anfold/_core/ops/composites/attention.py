@@ -1,21 +1,23 @@
 """Scaled dot-product attention that holds one tile of the scores at a time: a block of queries against some keys.
 
 So its memory grows no faster than the length. A causal block leaves out the keys that it cannot see.
+Dropout needs no memory either, since each tile can draw its own part of the mask, forward and again backward.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from anfold._core.ir.dtypes import bool_, widened
+from anfold._core.ir.dtypes import bool_, float32, widened
 from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
-from anfold._core.ir.extents import Shape, known, starts
+from anfold._core.ir.extents import Shape, known, product, starts
 from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.composite import Composite
 from anfold._core.ops.composites.softmax import greatest
 from anfold._core.ops.primitives.arithmetic import LayoutLike
 from anfold._core.ops.primitives.indexing import Update
 from anfold._core.ops.primitives.movement import Slice, pad
+from anfold._core.ops.primitives.random import Uniform, bits_at
 
 QUERY_BLOCK = 128  # the scores of this many queries against a thousand keys fit in a core's cache
 FEW_QUERIES = 8 * QUERY_BLOCK  # the results of more are put into place one block at a time
@@ -32,6 +34,10 @@ class _Tile(NamedTuple):
     key: Term
     value: Term
     scores: Term
+    dropout: Term | None  # the factor of each weight
+
+    def dropped(self, x: Term) -> Term:
+        return x if self.dropout is None else x * self.dropout
 
 
 class _Block(NamedTuple):
@@ -66,10 +72,27 @@ class _Rows:
         return self.parts[0].emit.concat(self.parts, self.parts[0].rank - 2)
 
 
-def _blocks(inputs: Sequence[Term], causal: bool) -> Iterator[_Block]:
+def _part(x: Term, scores: Shape, queries: tuple[int, int], keys: tuple[int, int]) -> Term:
+    """A tile of `x`, which broadcasts to the shape `scores`. `queries` and `keys` are each a start and a count."""
+    return x.broadcast(scores).slice(len(scores) - 2, *queries).slice(len(scores) - 1, *keys)
+
+
+def _dropout(source: Term, rate: Term, scores: Shape, queries: tuple[int, int], keys: tuple[int, int]) -> Term:
+    """The factors of a tile's weights: zero where one is dropped, and elsewhere what makes up for that."""
+    if source.dtype is bool_:
+        kept = _part(source, scores, queries, keys)
+    else:
+        rows = source.emit.iota(product(scores[:-1])).reshape((*scores[:-1], 1))
+        first, step = _part(rows, scores, queries, keys), _part(source.emit.iota(scores[-1]), scores, queries, keys)
+        kept = Uniform(float32).transform(bits_at(source, first * scores[-1] + step)) >= rate.cast(float32)
+    return kept.select((rate < 1).select(1 / (1 - rate), 0), 0)
+
+
+def _blocks(inputs: Sequence[Term], causal: bool, drops: bool) -> Iterator[_Block]:
     """The last comes first: it sees the most keys, so each of the others fits into the memory that it leaves."""
-    query, key, value, scale, *masks = (term.widen() for term in inputs)
+    query, key, value, scale, *masks = (term.widen() for term in (inputs[:-2] if drops else inputs))
     (queries, keys), axis = known([query.shape[-2], key.shape[-2]]), query.rank - 2
+    shape = (*query.shape[:-1], keys)
     step = min(max(QUERY_BLOCK, -(-queries // MOST_BLOCKS)), LARGEST_BLOCK)
     reach = max(TILE_SCORES // max(min(step, queries), 1), -(-keys // MOST_TILES))
 
@@ -80,13 +103,13 @@ def _blocks(inputs: Sequence[Term], causal: bool) -> Iterator[_Block]:
             visible = key.slice(axis, first, length)
             scores = some @ visible.transpose() * scale
             for mask in masks:
-                mask = mask.broadcast((*query.shape[:-1], keys)).slice(axis, start, count)
-                mask = mask.slice(axis + 1, first, length)
+                mask = _part(mask, shape, (start, count), (first, length))
                 scores = mask.select(scores, -math.inf) if mask.dtype is bool_ else scores + mask
             if causal and first + length > start + 1:
                 rows = query.emit.iota(start + count, 1).slice(0, start, count)
                 scores = (query.emit.iota(first + length).slice(0, first, length) <= rows).select(scores, -math.inf)
-            yield _Tile(first, visible, value.slice(axis, first, length), scores)
+            dropout = _dropout(inputs[-2], inputs[-1], shape, (start, count), (first, length)) if drops else None
+            yield _Tile(first, visible, value.slice(axis, first, length), scores, dropout)
 
     for start in reversed(starts(queries, step)):
         count = min(step, queries - start)
@@ -102,7 +125,7 @@ def _attend(block: _Block) -> tuple[Term, Term, Term]:
         top = top if earlier is None else top.call("maximum", earlier[0])
         shift = top.eq(-math.inf).select(0, top)  # for a query that sees nothing
         weights = (tile.scores - shift).exp()
-        total, out = weights.sum([last], keep=True), weights @ tile.value
+        total, out = weights.sum([last], keep=True), tile.dropped(weights) @ tile.value
         if earlier is not None:
             kept = (earlier[0] - shift).exp()
             total, out = total + earlier[1] * kept, out + earlier[2] * kept
@@ -112,13 +135,17 @@ def _attend(block: _Block) -> tuple[Term, Term, Term]:
 
 
 class Attention(Composite):
-    """`attention(query, key, value, scale[, mask])`, on [batch..., tokens, features] with equal batch axes.
+    """`attention(query, key, value, scale[, mask][, source, rate])`, on [batch..., tokens, features] of one batch.
 
     A bool mask says what may be seen, and any other is added to the scores. A query that sees nothing gives zeros.
     The other results are each query's greatest score and the reciprocal of its softmax's denominator.
+
+    If it `drops` weights, `rate` is their share. `source` is either the bool mask of those that stay, or the state of a
+    generator, whose next uniform numbers are below `rate` for those that go.
     """
 
     causal: bool
+    drops: bool = False
 
     def infer(self, inputs: Types, sizes: Shape) -> Types:
         query, _, value = inputs[:3]
@@ -127,7 +154,7 @@ class Attention(Composite):
 
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
         results = [_Rows(inputs[0]) for _ in range(3)]
-        for block in _blocks(inputs, self.causal):
+        for block in _blocks(inputs, self.causal, self.drops):
             for rows, part in zip(results, _attend(block)):
                 rows.add(block, part)
         out, top, share = (rows.joined() for rows in results)
@@ -139,10 +166,10 @@ class Attention(Composite):
         # Readers use `top` only together with `share`, in a product that does not depend on it: it is a constant.
         (out, top, share), (dout, _, dshare), last = use.recomputed(self), use.douts, use.out.rank - 1
         centre = (dout.widen() * out.widen()).sum([last], keep=True) + dshare * share
-        with_mask = len(use.inputs) == 5 and use.wants[4]
+        with_mask = len(use.inputs) - 2 * self.drops == 5 and use.wants[4]
         operands = (dout.real(), top, share, centre, *use.inputs)
-        dquery, dkey, dvalue, *dmask = use.emit.apply(AttentionBackward(self.causal, with_mask), operands)
-        return (dquery, dkey, dvalue, None, dmask[0] if dmask else None)[: len(use.inputs)]
+        dquery, dkey, dvalue, *dmask = use.emit.apply(AttentionBackward(self.causal, with_mask, self.drops), operands)
+        return (dquery, dkey, dvalue, None, dmask[0] if dmask else None, None, None)[: len(use.inputs)]
 
 
 class AttentionBackward(Composite):
@@ -150,26 +177,27 @@ class AttentionBackward(Composite):
 
     causal: bool
     with_mask: bool
+    drops: bool = False
 
     def infer(self, inputs: Types, sizes: Shape) -> Types:
-        return inputs[4:7] + (inputs[8:] if self.with_mask else ())
+        return inputs[4:7] + (inputs[8:9] if self.with_mask else ())
 
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
-        dout, top, share, centre, query, key, _, scale, *masks = inputs
+        dout, top, share, centre, query, key, _, scale = inputs[:8]
         axis, (keys,) = query.rank - 2, known([key.shape[-2]])
         dquery, dmask = _Rows(query), _Rows(query)
         totals: list[Term] = []
         add = Update(Slice((axis,), ()), "add")
-        for block in _blocks(inputs[4:], self.causal):
+        for block in _blocks(inputs[4:], self.causal, self.drops):
             incoming, dqueries, dmasks = block.rows(dout.widen()), [], []
             for tile in block.tiles:
                 length = known(tile.key.shape)[axis]
                 unseen = keys - tile.start - length
                 weights = (tile.scores - block.rows(top)).exp() * block.rows(share)
-                dmasks.append(weights * (incoming @ tile.value.transpose() - block.rows(centre)))
+                dmasks.append(weights * (tile.dropped(incoming @ tile.value.transpose()) - block.rows(centre)))
                 dscores = dmasks[-1] * scale.widen()
                 dqueries.append(dscores @ tile.key)
-                parts = [a.transpose() @ b for a, b in ((dscores, block.query), (weights, incoming))]
+                parts = [a.transpose() @ b for a, b in ((dscores, block.query), (tile.dropped(weights), incoming))]
                 if totals:
                     totals = [emit(add, *pair, sizes=(tile.start, length, 1)) for pair in zip(totals, parts)]
                 else:
@@ -178,4 +206,4 @@ class AttentionBackward(Composite):
             if self.with_mask:
                 dmask.add(block, pad(emit.concat(dmasks, axis + 1), {axis + 1: (0, unseen)}))
         results = [term.cast(query.dtype) for term in (dquery.joined(), *totals)]
-        return results + [dmask.joined().sum_to(m.shape).cast(m.dtype) for m in masks if self.with_mask]
+        return results + [dmask.joined().sum_to(m.shape).cast(m.dtype) for m in inputs[8:9] if self.with_mask]

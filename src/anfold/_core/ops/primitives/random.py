@@ -44,9 +44,21 @@ class Draw(Composite):
 
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
         (state,), count = inputs, product(sizes)
-        key, counter = (state.slice(0, place, 1).reshape(()) for place in (0, 1))
-        bits = emit(Philox(), key, emit.iota(count) + counter).reshape(sizes)
+        bits = bits_at(state, emit.iota(count)).reshape(sizes)
         return self.transform(bits).cast(self.dtype), state + emit.iota(2) * count
+
+
+class Reservation(Draw):
+    """Sets numbers aside without drawing them. Its first result is the state from which `bits_at` gives any of them."""
+
+    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
+        return inputs[0], inputs[0] + emit.iota(2) * product(sizes)
+
+
+def bits_at(state: Term, places: Term) -> Term:
+    """The random bits that a draw from `state` has at these row-major places."""
+    key, counter = (state.slice(0, place, 1).reshape(()) for place in (0, 1))
+    return state.emit(Philox(), key, places + counter)
 
 
 def _fraction(bits: Term, dtype: DType) -> Term:
