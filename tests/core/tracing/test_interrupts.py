@@ -106,6 +106,23 @@ def test_a_handler_may_read_a_weight_at_any_point_of_a_step():
         signal.signal(signal.SIGUSR1, before)
 
 
+def test_a_handler_may_compute_whenever_a_real_signal_comes():
+    run("""
+        import random
+
+        weight, x = anfold.nn.Parameter(anfold.zeros(4)), anfold.ones(4)
+        optimizer, seen = anfold.optim.SGD([weight], 1.0), []
+        step = anfold.jit(lambda: (optimizer.zero_grad(), (weight * -x).sum().backward(), optimizer.step()))
+        signal.signal(signal.SIGALRM, lambda *_: seen.append((weight.detach() * 2).mean().item() / 2))
+        for done in range(3000):
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 2e-4))
+            step()
+            while not seen:
+                pass
+            assert seen.pop() in (done, done + 1) and weight.tolist() == [done + 1] * 4
+    """)
+
+
 def test_a_mode_whose_end_ctrl_c_has_skipped_does_not_come_back():
     function = af.jit(lambda x: af.vmap(lambda row: row[1:].sin().sum())(x.cos()) + x[0].softmax(0).sum())
     x = af.ones(2, 2, requires_grad=True)

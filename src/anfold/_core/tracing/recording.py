@@ -96,6 +96,7 @@ class Recording:
                 self._finish()
                 return result
             except BaseException as failure:
+                mode.trace = None
                 if not isinstance(failure, Exception):  # Ctrl-C, which may have skipped the end of a `with`
                     mode.grad, mode.autocast = modes
                 with self._lock:
@@ -111,6 +112,7 @@ class Recording:
         return bool(self._lock._is_owned() or writing._is_owned())  # type: ignore[attr-defined]
 
     def _finish(self) -> None:
+        mode.trace = None  # or a signal's handler could add ops after the last have run
         with self._lock:
             self._run_piece(True)
 
