@@ -18,6 +18,7 @@ SMALL = {
     "backends.cpu.program": dict(PAUSE_COST=200),
     "passes.lowering.donate": dict(PAUSE_COST=200, SMALL_STATE=8),
     "passes.lowering.lower": dict(FAR_STRIDE=128),
+    "passes.graph.keep_totals": dict(LEAST_BYTES=0, LEAST_WAITS=1),
     "passes.graph.merge_sums": dict(LEAST_SUMS=2),
     "passes.lowering.nests": dict(LONG_ROW=12),
     "passes.layout.placement": dict(PART_ELEMENTS=8, LEAST_PART_ROWS=4),

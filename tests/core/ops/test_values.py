@@ -13,6 +13,7 @@ from anfold._core.ir.dtypes import BY_NUMPY, FLOATS, bool_, extremes, float32
 from anfold._core.ir.op import REGISTRY
 from anfold._core.ops.composite import Composite
 from anfold._core.ops.lowered.physical import Looped, Physical
+from anfold._core.ops.lowered.totals import Accumulate
 from anfold._core.ops.primitives.arithmetic import Copy
 from anfold._core.ops.primitives.control import Host
 from anfold._core.ops.primitives.elementwise import Elementwise
@@ -74,7 +75,7 @@ def one_dtype(sample):
 
 def test_every_primitive_has_a_sample():
     """Passes make the physical ops, binding replaces `Size`, and those for the host are tested with their callers."""
-    elsewhere = Composite | Physical | Looped | Size | Host
+    elsewhere = Composite | Physical | Accumulate | Looped | Size | Host
     primitives = {op for op in REGISTRY.values() if op.__module__.startswith("anfold.")}
     leaves = {op for op in primitives if not op.__subclasses__() and not issubclass(op, elsewhere)}
     assert len(leaves) > 60

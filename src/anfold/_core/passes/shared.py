@@ -11,6 +11,7 @@ from anfold._core.passes.fusion.cluster import cluster
 from anfold._core.passes.fusion.outline import outline
 from anfold._core.passes.fusion.protect import protect
 from anfold._core.passes.graph.collectives import bucket_gradients, order_collectives
+from anfold._core.passes.graph.keep_totals import keep_totals
 from anfold._core.passes.graph.merge_products import merge_products
 from anfold._core.passes.graph.merge_sums import merge_sums
 from anfold._core.passes.graph.simplify import simplify
@@ -24,6 +25,7 @@ from anfold._core.support.errors import error
 # On the graph as it was recorded, with its composites whole.
 GRAPH_PASSES = (
     optional(simplify),
+    optional(keep_totals),
     optional(merge_products),
     optional(merge_sums),
     optional(split_batch_norm),

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from anfold._core.ir.graph import Graph, Node, Value
 from anfold._core.ops.lowered.physical import Fused, Loop, Opaque, PartialReduction
+from anfold._core.ops.lowered.totals import Accumulate
 from anfold._core.ops.primitives.arithmetic import LayoutLike
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.ops.primitives.indexing import Gather, Scatter
@@ -71,6 +72,7 @@ class _Clustering:
     def __init__(self, graph: Graph, refusals: list[Refusal]) -> None:
         self.nodes = [node for node in graph.nodes if not isinstance(node.op, Generated)]
         self.users = graph.users()
+        self.kept = {value for node in self.nodes for value in _kept_operands(node)}
         self.refusals = refusals
         self.home: dict[Node, Region] = {}  # of the nodes whose results may be stored
         self.roots: dict[Region, list[Node]] = {}
@@ -106,7 +108,7 @@ class _Clustering:
     def domains_with(self, node: Node, regions: list[Region]) -> list[Domain] | None:
         """The domains of `regions` once each computes `node` for itself, if all can and should."""
         loop, output = node.op, node.outputs[0]
-        if not isinstance(loop, Loop) or not loop.is_pointwise:
+        if not isinstance(loop, Loop) or not loop.is_pointwise or output in self.kept:
             return None
         size, own = output.type.size, domain_of(loop)
         if len(regions) > 1 and (len(regions) > MOST_COPIES or not _cheaper_than_storing(node)):
@@ -186,6 +188,8 @@ class _Clustering:
         for node in second.nodes:
             for place, value in enumerate(node.inputs):
                 if value.node is not None and self.home.get(value.node) is first:
+                    if value in self.kept:
+                        return "a term of a total is computed in its own round, to save memory"
                     if not isinstance(node.op, Loop):
                         return "a kernel that is fused already takes its operands from memory"
                     assert isinstance(value.node.op, Loop | Fused)
@@ -236,6 +240,11 @@ def _region_of(node: Node, position: int) -> Region:
         loops = sum(isinstance(inner.op, Loop) for inner in op.body.nodes)
         return Region({node: None}, domain_of(op), position, inlined=loops)
     return Region({node: None}, None, position, closed=True)
+
+
+def _kept_operands(node: Node) -> Iterable[Value]:
+    op = node.op
+    return itertools.compress(node.inputs, op.op.kept) if isinstance(op, Loop) and type(op.op) is Accumulate else ()
 
 
 def _has_check(region: Region) -> bool:
