@@ -11,8 +11,6 @@ from anfold import nn
 def perceptron(width, inner):
     blocks = [nn.Sequential(nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, width)) for _ in range(4)]
     return nn.Sequential(*blocks)
-        *[nn.Sequential(nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, width)) for _ in range(4)]
-    )
 
 
 def convolutional():
