@@ -332,4 +332,4 @@ def test_explain_gives_the_code_and_the_reason_for_a_new_trace():
     jitted(anfold.ones(4))
     (kernel,) = (report := anfold.explain(jitted)).kernels
     assert "llvm.sqrt" in kernel.source and kernel.bytes == 32 and report.collectives == 0
-    assert "built again because:\n  a tensor of float32[4] came in the place of a tensor of float32[3]" in str(report)
+    assert "in call 2, a tensor of float32[4] came in the place of a tensor of float32[3]" in str(report)

@@ -1,7 +1,9 @@
 """Errors that name the op, say what it got and point at the user's line."""
 
 import os
+import site
 import sys
+import sysconfig
 import warnings
 from types import FrameType
 from typing import NamedTuple, TypeVar
@@ -29,24 +31,37 @@ class MixedDevicesError(RuntimeError):
     """An op got tensors of several devices."""
 
 
-_library_folders: tuple[str, ...] = (PACKAGE_FOLDER,)
+_own_folders: tuple[str, ...] = (PACKAGE_FOLDER,)
+# Python's own modules, some of which are frozen into the interpreter, and all that is installed.
+_LIBRARY_FOLDERS = (
+    "<frozen ",
+    *[os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "purelib", "platlib", "scripts")],
+    *[os.path.join(folder, "") for folder in (*site.getsitepackages(), site.getusersitepackages())],
+)
 
 
 def skip_frames_in(folder: str) -> None:
-    """Count the code in a folder as a library's, and so never as the user's line."""
-    global _library_folders
-    _library_folders += (folder + os.sep,)
+    """Count the code in a folder as part of this package, and so never as the user's line."""
+    global _own_folders
+    _own_folders += (folder + os.sep,)
 
 
 def user_line() -> Source | None:
-    """The innermost line on the stack that is outside this package, and outside PyTorch once `jit` has met it."""
+    """The innermost line on the stack that is in no library.
+
+    If the user's program is itself installed there is none, and then it is the innermost line outside this package.
+    """
     frame: FrameType | None = sys._getframe(1)
+    installed = None
     while frame is not None:
         file = frame.f_code.co_filename
-        if not file.startswith(_library_folders) and not file.endswith("contextlib.py"):
-            return Source(file, frame.f_lineno)
+        if not file.startswith(_own_folders):
+            if not file.startswith(_LIBRARY_FOLDERS):
+                return Source(file, frame.f_lineno)
+            if installed is None and not file.endswith("contextlib.py"):
+                installed = Source(file, frame.f_lineno)
         frame = frame.f_back
-    return None
+    return installed
 
 
 def error(kind: type[E], op: str, message: str, source: Source | None = None) -> E:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -90,8 +91,7 @@ class PathNode:
             strides = "" if self.key.layout.is_row_major() else f" with strides {list(self.key.layout.strides)}"
             return f"a tensor of {self.key.type}{strides}" + f" on {self.key.device}" * (self.key.device is not CPU)
         op, sizes, *_ = self.key
-        name = "backward" if type(op) is Stretch else op.name + f" with sizes {list(sizes)}" * bool(sizes)
-        return name + " without gradients" * (self.template is None and type(op) is not Stretch)
+        return "backward" if type(op) is Stretch else op.name + f" with sizes {list(sizes)}" * bool(sizes)
 
 
 class Paths:
@@ -100,13 +100,14 @@ class Paths:
     def __init__(self) -> None:
         self.reasons: collections.deque[str] = collections.deque(maxlen=REASONS_KEPT)  # why graphs were built again
         self.rest = 0  # calls that are still to run op by op
-        self._next_rest, self._novel_calls = FIRST_REST, 0
+        self._next_rest, self._novel_calls, self._calls = FIRST_REST, 0, 0
         self._forget()
 
     def _forget(self) -> None:
         self._root = PathNode(None, None)
         self.stretches: dict[Hashable, Stretch] = {}
         self.printed: dict[Program, str] = {}  # the graph of each program, for `check=True`
+        self.last_ends: Sequence[PathNode] = ()  # of the pieces of the last call
         self._outlines: set[int] = set()
         self._nodes = self.programs = 0
 
@@ -128,10 +129,37 @@ class Paths:
         self._outlines.add(outline)
         return len(self._outlines) > known
 
+    def note_why(self, end: PathNode, place: int) -> None:
+        """Say why the piece at this place in its call needs a new program. The first call of all needs no reason."""
+        if ends := self.last_ends:
+            reason = _difference(end.path(), ends[place].path() if place < len(ends) else [])
+            self.reasons.append(f"in call {self._calls + 1}, {reason}")
+
     def count_call(self, novel: bool) -> None:
+        self._calls += 1
         self._novel_calls = self._novel_calls + 1 if novel else 0
         if self._novel_calls >= PATIENCE:
             self.rest, self._next_rest, self._novel_calls = self._next_rest, 2 * self._next_rest, PATIENCE - 4
+
+
+def _difference(path: Sequence[PathNode], earlier: Sequence[PathNode]) -> str:
+    """Where a path first leaves an earlier one, in words."""
+    pairs = enumerate(itertools.zip_longest(path, earlier))
+    place, (node, other) = next(((place, pair) for place, pair in pairs if pair[0] is not pair[1]), (0, (None, None)))
+    if node is None and other is None:
+        return "other tensors were kept or written, or a setting of the compiler changed"
+    if node is None:
+        return f"the ops ended before {other}, which the last call went on to"
+    if other is None:
+        change = f"{node} came where the last call had nothing more to run"
+    elif str(node) != str(other):
+        change = f"{node} came in the place of {other}"
+    elif (node.template is None) is not (other.template is None):
+        change = f"{node} {'needs no' if node.template is None else 'needs a'} gradient now"
+    else:
+        change = f"{node} has other operands"
+    line = next((each.source for each in path[place:] if each.source), None)  # an input has none of its own
+    return change + (f", at {line}" if line else "")
 
 
 def graph_of(end: PathNode, outputs: Iterable[int]) -> Graph:

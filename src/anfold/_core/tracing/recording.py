@@ -66,17 +66,18 @@ class Backward(NamedTuple):
 class Recording:
     """Only its own thread records. Another may make it run what is pending, which is what the lock is for."""
 
-    def __init__(self, paths: Paths, check: bool = False, fullgraph: bool = False) -> None:
+    def __init__(self, paths: Paths, check: bool = False, fullgraph: bool = False, later: bool = False) -> None:
+        """`later` is for a backward that comes after the call, and so has no place in what `explain` tells."""
         self.stretches = CheckedStretches(paths.stretches) if check else paths.stretches
         self.programs: list[Program] = []  # that have run
         self.reads: list[Read] = []
         self.built = self.novel = False  # whether it has built a graph, and one that is new in more than its sizes
         self._paths, self._check, self._fullgraph = paths, check, fullgraph
-        self.again = again = functools.partial(Recording, paths, check)  # for a backward that comes after the call
+        self.again = again = functools.partial(Recording, paths, check, later=True)
         self._call = JittedCall(tick(), lambda walk: again().call(walk))
         self._lock, self._thread = threading.RLock(), threading.get_ident()
         self.piece = self._new_piece()
-        self._explained = not paths.programs
+        self._later, self._ends = later, list[PathNode]()  # where each of its pieces has ended
         self._reached: dict[Hashable, set[int]] = {}  # for each axis that was sliced, the starts that are built in
         self._constants = self._effects = 0  # counts that tell whether a call can be replayed
         self._failure: BaseException | None = None  # of a piece that a fork or another thread ran
@@ -106,6 +107,8 @@ class Recording:
             finally:
                 mode.trace, mode.call, self.piece.recording = None, outer, None
                 _running.discard(self)
+                if self._ends and not self._later:
+                    self._paths.last_ends = self._ends
 
     def _is_busy(self) -> bool:
         """Whether this thread is in the middle of an op or a write, where a signal's handler must not run."""
@@ -368,16 +371,7 @@ class Recording:
         return self._add(node)
 
     def _add(self, node: PathNode) -> PathNode:
-        if not self._explained and node.parent is not None and node.parent.children:
-            earlier = next(reversed(node.parent.children.values()))
-            same = str(node) == str(earlier)
-            self._explain(f"{node} has other operands" if same else f"{node} came in the place of {earlier}")
         return node if self._check else self._paths.add(node)
-
-    def _explain(self, reason: str) -> None:
-        """Note why this call builds a graph. Only its first departure from the earlier calls tells."""
-        self._explained = True
-        self._paths.reasons.append(reason + (f", at {line}" if (line := user_line()) else ""))
 
     def _apply_unusual(
         self, op: Op, values: Sequence[Array], sizes: Shape, edges: Sequence[Edge | None] | None
@@ -476,14 +470,15 @@ class Recording:
         key = (ending, settings.snapshot())
         program = node.programs and node.programs.get(key)
         if not program:
-            if not self._explained:
-                self._explain("other tensors were kept or written, or a setting of the compiler changed")
+            if not (self.built or self._later):  # what follows from the first difference would tell no more
+                self._paths.note_why(node, len(self._ends))
             self.built, self.novel = True, self._paths.is_novel(node) or self.novel
             metas: list[ArrayMeta] = [array.meta for array in piece.inputs]
             donated = {place: output for output, (place, _) in enumerate(ending.donated)}
             program = compile_graph(graph_of(node, ending.outputs), metas, donated, repeated=True)
             node.programs = {**(node.programs or {}), key: program}
             self._paths.programs += 1
+        self._ends.append(node)
         if self._check:
             check_graph(graph_of(piece.node, ending.outputs), program, self._paths.printed)
         return program
