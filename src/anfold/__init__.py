@@ -46,7 +46,7 @@ from anfold._core.functions.api import (
     unbind, unflatten, unique, unique_consecutive, unravel_index, unsqueeze, use_deterministic_algorithms, var,
     var_mean, vdot, vsplit, vstack, where, xlogy, zeros, zeros_like,
 )
-from anfold._core.tracing.api import (
+from anfold._core.api import (
     compile, cond, enable_grad, grad, inference_mode, is_grad_enabled, jit, memory_allocated, no_grad,
     set_grad_enabled, stats, value_and_grad, vmap,
 )

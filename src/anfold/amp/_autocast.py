@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from anfold._core.backends.cuda.driver import is_available
 from anfold._core.differentiation.mode import Autocast, autocast_mode, mode
 from anfold._core.ir.dtypes import HALVES, DType, bfloat16, float16
 from anfold._core.runtime.device import Device
@@ -26,7 +25,7 @@ def _chosen(state: Autocast | None, device_type: str) -> DType | None:
         raise error(ValueError, "autocast", f"expected device_type to be a string, got {type(device_type).__name__}")
     if not is_autocast_available(device_type):
         raise error(RuntimeError, "autocast", f"expected the device_type 'cpu' or 'cuda', got {device_type!r}")
-    return state[device_type == "cuda"] if state else None
+    return state.dtype_on(device_type) if state else None
 
 
 def is_autocast_enabled(device_type: str = "cuda") -> bool:
@@ -59,8 +58,8 @@ class autocast(contextlib.ContextDecorator):
     ) -> None:
         default = get_autocast_dtype(device_type)
         self.device, self.fast_dtype = device_type, default if dtype is None else dtype
-        if enabled and device_type == "cuda" and not is_available():
-            warnings.warn("autocast: CUDA is not available, so autocast is off for it", stacklevel=2)
+        if enabled and not Device(device_type).backend.is_available():
+            warnings.warn(f"autocast: {device_type.upper()} is not available, so autocast is off for it", stacklevel=2)
             enabled = False
         if enabled and self.fast_dtype not in HALVES:
             warnings.warn(f"autocast: is off, since it takes only bfloat16 and float16, got {dtype}", stacklevel=2)

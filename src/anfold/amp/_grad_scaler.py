@@ -5,11 +5,11 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from anfold._core.backends.cuda.driver import is_available
 from anfold._core.differentiation.mode import grad_mode, mode
 from anfold._core.functions import api
 from anfold._core.functions.exchange import number_of
 from anfold._core.ir.dtypes import bool_, float32, float64, int32
+from anfold._core.runtime.device import CUDA
 from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor
 
@@ -35,7 +35,7 @@ class GradScaler:
         growth_interval: int = 2000,
         enabled: bool = True,
     ) -> None:
-        if enabled and api.device(device).type == "cuda" and not is_available():
+        if enabled and api.device(device).type == "cuda" and not CUDA.backend.is_available():
             warnings.warn("GradScaler: CUDA is not available, so the scaler is off", stacklevel=2)
             enabled = False
         if enabled and not growth_factor > 1 > backoff_factor:

@@ -7,9 +7,9 @@ from anfold._core.differentiation.mode import grad_mode
 from anfold._core.functions.joining import stack
 from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tracing.jacobians import by_rows, jacfwd
-from anfold._core.tracing.mapping import vmap
-from anfold._core.tracing.transforms import Evaluation, grad
+from anfold._core.transforms.gradients import Evaluation, grad
+from anfold._core.transforms.jacobians import by_rows, jacfwd
+from anfold._core.transforms.mapping import vmap
 
 __all__ = ["hessian", "jacobian"]
 

@@ -4,7 +4,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from anfold._core.backends.cuda import driver
+from anfold._core.runtime.device import CUDA
 from anfold._core.support.nvidia import package
 from anfold._core.support.settings import settings
 
@@ -19,7 +19,7 @@ benchmark = False  # a hint about speed; engines are always chosen by cuDNN's he
 def version() -> int | None:
     """cuDNN's version as one number, or None if it is not installed or there is no GPU."""
     try:
-        return int(package("cudnn").backend_version()) if driver.is_available() else None
+        return int(package("cudnn").backend_version()) if CUDA.backend.is_available() else None
     except RuntimeError:  # the package or its library is missing
         return None
 

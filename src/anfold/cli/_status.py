@@ -6,7 +6,7 @@ from importlib import metadata
 import llvmlite.binding
 
 import anfold
-from anfold._core.backends.cpu.target import host
+from anfold._core.backends.registry import backends
 from anfold._core.runtime import kernel_cache
 from anfold._core.support.settings import cache_folder
 
@@ -14,15 +14,14 @@ _LIBRARIES = ("llvmlite", "numpy", "safetensors", "mpi4py")
 
 
 def show_info() -> None:
-    gpus = [anfold.cuda.get_device_name(index) for index in range(anfold.cuda.device_count())]
     rows = {
         "anfold": anfold.__version__,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "llvm": ".".join(map(str, llvmlite.binding.llvm_version_info)),
         **{name: _version(name) for name in _LIBRARIES},
-        "cpu": f"{host.cpu}, {8 * host.vector_bytes}-bit vectors",
+        "cpu": backends["cpu"].describe(),
         "threads": anfold.get_num_threads(),
-        "cuda": ", ".join(gpus) or "not available",
+        "cuda": backends["cuda"].describe(),
         "cache": _describe_cache(),
     }
     for name, value in rows.items():

@@ -21,7 +21,6 @@ __all__ = [
     "reset_peak_memory_stats", "set_device", "set_rng_state", "synchronize",
 ]  # fmt: skip
 
-_NAME_BYTES = 256
 _FIRST_WITH_BFLOAT16 = (8, 0)
 
 
@@ -63,8 +62,7 @@ def set_device(device: DeviceLike) -> None:
 
 def get_device_name(device: DeviceLike | None = None) -> str:
     """The product name of the GPU `device`, by default this process's."""
-    name = driver.checked(driver.started(), "cuDeviceGetName", _NAME_BYTES, driver.device_at(_index(device)))
-    return bytes(name).partition(b"\0")[0].decode()
+    return driver.device_name(_index(device))
 
 
 def get_device_capability(device: DeviceLike | None = None) -> tuple[int, int]:

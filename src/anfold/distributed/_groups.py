@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, Self, TypeAlias
 
-from anfold._core.backends.cuda import driver
 from anfold._core.communication import nccl
 from anfold._core.communication.job import join_job
 from anfold._core.communication.mpi import Alone, MpiCommunicator
@@ -105,7 +104,8 @@ def _backend(given: str | None) -> str | None:
     if name not in BACKENDS:
         raise refuse(f"backend must be one of {', '.join(map(repr, BACKENDS))}, got {given!r}", ValueError)
     if name == "nccl":
-        driver.started()
+        if not CUDA.backend.is_available():
+            CUDA.backend.take(None)  # which says why
         nccl.library()
     return name
 

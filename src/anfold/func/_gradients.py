@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from anfold._core.tracing import transforms
+from anfold._core.transforms import gradients
 
 
 def grad(func: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: bool = False) -> Callable[..., Any]:
@@ -13,14 +13,14 @@ def grad(func: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: 
     An argument may be nested tuples, lists and dicts of tensors, and its gradient is nested alike. With `has_aux`,
     `func` returns the scalar and anything else as a pair, and the new function gives the gradient and the latter.
     """
-    return transforms.grad(func, argnums, has_aux)
+    return gradients.grad(func, argnums, has_aux)
 
 
 def grad_and_value(
     func: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
     """As `grad`, but the new function gives the gradient and all that `func` returned."""
-    both = transforms.value_and_grad(func, argnums, has_aux)
+    both = gradients.value_and_grad(func, argnums, has_aux)
 
     @functools.wraps(func, updated=())
     def evaluate(*args: Any, **kwargs: Any) -> Any:

@@ -18,7 +18,7 @@ from anfold._core.runtime.arrays import Array
 from anfold._core.runtime.device import common_device
 from anfold._core.support.errors import error
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tracing.trees import flatten, unflatten
+from anfold._core.transforms.trees import flatten, unflatten
 
 __all__ = ["checkpoint", "checkpoint_sequential"]
 

@@ -15,11 +15,12 @@ from anfold._core.runtime.arrays import Array
 if TYPE_CHECKING:
     from anfold._core.differentiation.stretches import Stretch
     from anfold._core.differentiation.tape import Edge, Entry
-    from anfold._core.tensor.handle import Tensor
-    from anfold._core.tensor.storage import Storage
+
+# The layer above hands its tensors and storages to a trace. This one only passes them on, and never looks inside.
+Handle: TypeAlias = Any
 
 # The gradients that were asked for, in order and without an edge, and then those that a `.grad` is to keep.
-Found: TypeAlias = "Sequence[tuple[Edge | None, Tensor | None]]"
+Found: TypeAlias = "Sequence[tuple[Edge | None, Handle | None]]"
 
 FACTORISATION = "a factorisation can fail"  # the reason for a read that is left out where no read is allowed
 
@@ -51,25 +52,25 @@ class Trace(Protocol):
     ) -> tuple[Sequence[Array], Entry | None]:
         """Put an op off, and record it on the tape if the operands' edges are given."""
 
-    def defer(self, op: Op, operands: Sequence[Tensor], sizes: Shape) -> list[Tensor] | None:
+    def defer(self, op: Op, operands: Sequence[Handle], sizes: Shape) -> list[Handle] | None:
         """A quicker `apply`, from tensors to new tensors. None if the op has to take the long way."""
 
     def replay(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """What a `replayable` function gives."""
 
-    def constant(self, shared: Array) -> Tensor:
+    def constant(self, shared: Array) -> Handle:
         """A Python number, which `shared` holds, as an operand."""
 
-    def overwrite(self, op: Op, operands: Sequence[Tensor], sizes: Shape) -> bool:
+    def overwrite(self, op: Op, operands: Sequence[Handle], sizes: Shape) -> bool:
         """A quicker `apply` and `write` of each result to the operand in its place. False if it has done nothing."""
 
     def extend_tape(self) -> None:
         """Make the tape entries that `defer` has left out so far."""
 
-    def backward(self, operands: Sequence[Tensor | None], options: Hashable, walk: Callable[[], Found]) -> Found:
+    def backward(self, operands: Sequence[Handle | None], options: Hashable, walk: Callable[[], Found]) -> Found:
         """What `walk` gives: gradients that depend only on the tape, on `operands` and on `options`."""
 
-    def write(self, storage: Storage, value: Array) -> None:
+    def write(self, storage: Handle, value: Array) -> None:
         """Give a storage a new value."""
 
     def moving(self, site: Hashable, starts: Shape) -> Sequence[bool]:
@@ -84,6 +85,10 @@ class Autocast(NamedTuple):
 
     cpu: DType | None = None
     cuda: DType | None = None
+
+    def dtype_on(self, device: str) -> DType | None:
+        """None too for a device that has no autocast."""
+        return getattr(self, device, None)
 
 
 class Mode(threading.local):

@@ -146,6 +146,12 @@ class Backend(Protocol):
     def compile(self, request: Compilation) -> Program:
         """The program for what `request.run_passes` gives. Some of its inputs and results may be on the CPU."""
 
+    def is_available(self) -> bool:
+        """Whether this process has a device of this kind. Asking leaves it usable by children that are forked later."""
+
+    def describe(self) -> str:
+        """The devices of this kind, in a line for people."""
+
     def take(self, index: int | None) -> None:
         """Make a device of this kind the one of this process, or raise why it cannot be used."""
 
@@ -181,6 +187,9 @@ class Backend(Protocol):
 
 class HostMemory:
     """The part of a backend that keeps its arrays in the host's memory."""
+
+    def is_available(self) -> bool:
+        return True
 
     def take(self, index: int | None) -> None:
         pass

@@ -76,7 +76,7 @@ def call_autocast(state: Autocast, name: str, function: Callable[..., Any], args
     """Call a public function under autocast, which is off inside: how the function is composed must not matter."""
     tensors = list(_eligible([*args, *kwargs.values()]))
     device = common_device([tensor._device for tensor in tensors])
-    lower, dtype = getattr(state, device.name, None), None
+    lower, dtype = state.dtype_on(device.name), None
     if lower is not None and kwargs.get("out") is None and kwargs.get("dtype") is None:
         lists = _LISTS[device.name]
         if name in lists.lowered:

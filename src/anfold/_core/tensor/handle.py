@@ -303,7 +303,7 @@ def apply(op: Op, *operands: Tensor, sizes: Shape = ()) -> Tensor:
     """The result of an op that has one."""
     trace = mode.trace
     if trace is not None and (deferred := trace.defer(op, operands, sizes)):
-        return deferred[0]
+        return deferred[0]  # type: ignore[no-any-return]
     if trace is not None:
         return apply_all(op, *operands, sizes=sizes)[0]
     edges, values = [], []

@@ -98,9 +98,10 @@ class Paths:
     """Threads may share it: whichever of two equal nodes is added first is the one that both go on from."""
 
     def __init__(self) -> None:
+        self.calls = 0  # that have been recorded
         self.reasons: collections.deque[str] = collections.deque(maxlen=REASONS_KEPT)  # why graphs were built again
         self.rest = 0  # calls that are still to run op by op
-        self._next_rest, self._novel_calls, self._calls = FIRST_REST, 0, 0
+        self._next_rest, self._novel_calls = FIRST_REST, 0
         self._forget()
 
     def _forget(self) -> None:
@@ -133,10 +134,9 @@ class Paths:
         """Say why the piece at this place in its call needs a new program. The first call of all needs no reason."""
         if ends := self.last_ends:
             reason = _difference(end.path(), ends[place].path() if place < len(ends) else [])
-            self.reasons.append(f"in call {self._calls + 1}, {reason}")
+            self.reasons.append(f"in call {self.calls}, {reason}")
 
     def count_call(self, novel: bool) -> None:
-        self._calls += 1
         self._novel_calls = self._novel_calls + 1 if novel else 0
         if self._novel_calls >= PATIENCE:
             self.rest, self._next_rest, self._novel_calls = self._next_rest, 2 * self._next_rest, PATIENCE - 4

@@ -77,6 +77,7 @@ class Recording:
         self._call = JittedCall(tick(), lambda walk: again().call(walk))
         self._lock, self._thread = threading.RLock(), threading.get_ident()
         self.piece = self._new_piece()
+        paths.calls += not later
         self._later, self._ends = later, list[PathNode]()  # where each of its pieces has ended
         self._reached: dict[Hashable, set[int]] = {}  # for each axis that was sliced, the starts that are built in
         self._constants = self._effects = 0  # counts that tell whether a call can be replayed

@@ -184,7 +184,7 @@ class TransformerEncoder(_Stack):
     def _skips_padding(self, src: Tensor) -> bool:
         if not self.use_nested_tensor or src.ndim != 3 or not self.layers or self.layers[0].training:
             return False
-        if mode.autocast is not None and mode.autocast[True] is not None:  # PyTorch skips nothing under CUDA autocast
+        if mode.autocast is not None and mode.autocast.cuda is not None:  # PyTorch skips nothing under CUDA autocast
             return False
         return not (mode.grad and any(x.requires_grad for x in (src, *self.layers[0].parameters())))
 

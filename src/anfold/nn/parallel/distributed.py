@@ -21,7 +21,7 @@ from anfold._core.support.foreign import type_name
 from anfold._core.tensor.backward import backward_observers
 from anfold._core.tensor.devices import DeviceLike
 from anfold._core.tensor.handle import Tensor, apply, apply_all
-from anfold._core.tracing.trees import flatten, unflatten
+from anfold._core.transforms.trees import flatten, unflatten
 from anfold.cuda import current_device
 from anfold.distributed._groups import Group, joined, take_gpu
 from anfold.nn.modules.module import Module

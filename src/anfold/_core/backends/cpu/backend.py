@@ -63,6 +63,9 @@ class CpuBackend(HostMemory):
     passes: Sequence[Pass] = PASSES
     dlpack_type: int | None = 1  # kDLCPU
 
+    def describe(self) -> str:
+        return f"{host.cpu}, {8 * host.vector_bytes}-bit vectors"
+
     def compile(self, request: Compilation) -> CpuProgram:
         """A whole step is rebound to new sizes only up to `lower`, since nearly every size groups it differently.
 

@@ -68,6 +68,12 @@ class CudaBackend:
     def compile(self, request: Compilation) -> CudaProgram:
         return CudaProgram(request)
 
+    def is_available(self) -> bool:
+        return driver.is_available()
+
+    def describe(self) -> str:
+        return ", ".join(map(driver.device_name, range(driver.device_count()))) or "not available"
+
     def take(self, index: int | None) -> None:
         driver.take_device(index)
 

@@ -122,6 +122,11 @@ def device_index() -> int:
     return _index or 0
 
 
+def device_name(index: int) -> str:
+    room = 256  # bytes, which is what CUDA's runtime reserves
+    return bytes(checked(started(), "cuDeviceGetName", room, device_at(index))).partition(b"\0")[0].decode()
+
+
 def take_device(index: int | None = None) -> None:
     """Make a GPU this process's one, for good. Without an index, that is the one it has, or else the first."""
     global _index

@@ -66,6 +66,9 @@ class ReferenceBackend(HostMemory):
     passes: Sequence[Pass] = ()
     dlpack_type: int | None = None
 
+    def describe(self) -> str:
+        return "an interpreter in NumPy"
+
     def compile(self, request: Compilation) -> ReferenceProgram:
         return ReferenceProgram(request.run_passes(request), request)
 

@@ -7,10 +7,10 @@ from anfold._core.differentiation import backward_cache
 from anfold._core.support.counters import counters
 from anfold._core.support.errors import error
 from anfold._core.tensor.grad_modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
-from anfold._core.tracing.control import cond
 from anfold._core.tracing.jit import compile, jit
-from anfold._core.tracing.mapping import vmap
-from anfold._core.tracing.transforms import grad, value_and_grad
+from anfold._core.transforms.control import cond
+from anfold._core.transforms.gradients import grad, value_and_grad
+from anfold._core.transforms.mapping import vmap
 
 __all__ = [
     "compile",

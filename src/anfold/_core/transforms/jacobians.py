@@ -7,9 +7,9 @@ from typing import Any
 
 from anfold._core.functions.creation import eye
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tracing.mapping import vmap
-from anfold._core.tracing.transforms import Argnums, Evaluation, chosen_arguments
-from anfold._core.tracing.trees import Structure, flatten, unflatten
+from anfold._core.transforms.gradients import Argnums, Evaluation, chosen_arguments
+from anfold._core.transforms.mapping import vmap
+from anfold._core.transforms.trees import Structure, flatten, unflatten
 
 
 def jacrev(

@@ -14,7 +14,7 @@ from anfold._core.tensor.backward import tensor_of
 from anfold._core.tensor.batching import Level
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.storage import Storage
-from anfold._core.tracing.trees import Structure, flatten, unflatten
+from anfold._core.transforms.trees import Structure, flatten, unflatten
 
 RANDOMNESS = ("error", "different", "same")
 

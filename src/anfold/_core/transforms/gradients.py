@@ -10,7 +10,7 @@ from anfold._core.differentiation.tape import Tracked, now
 from anfold._core.support.errors import error
 from anfold._core.tensor import backward
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tracing.trees import Structure, flatten, unflatten
+from anfold._core.transforms.trees import Structure, flatten, unflatten
 
 Argnums = int | tuple[int, ...]
 

@@ -8,8 +8,8 @@ from anfold._core.ir.dtypes import bool_
 from anfold._core.support.errors import error
 from anfold._core.tensor.batching import Batched
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tracing.mapping import select_branches
 from anfold._core.tracing.recording import COND
+from anfold._core.transforms.mapping import select_branches
 
 
 def cond(
