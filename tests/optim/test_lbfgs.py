@@ -77,3 +77,13 @@ def test_a_jitted_step_reads_where_it_must():
     anfold.jit(optimizer.step)(closure)
     twin.step(twin_closure)
     assert x.tolist() == pytest.approx(twin_x.tolist(), rel=1e-4)
+
+
+def test_the_whole_step_can_be_jitted():
+    results = []
+    for jit in (lambda step: step, anfold.jit):
+        x, optimizer, closure = rosenbrock(anfold, max_iter=3, line_search_fn="strong_wolfe")
+        step = jit(optimizer.step)
+        step(closure), step(closure)
+        results.append(x.tolist())
+    assert results[1] == pytest.approx(results[0]) and results[0] != [-1.2, 0.5]

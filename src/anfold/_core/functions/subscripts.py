@@ -249,9 +249,9 @@ def _setitem(x: Tensor, key: Any, value: Any) -> None:
         value = tensor(value, dtype=x._dtype)
     source = convert(value, x._dtype) if isinstance(value, Tensor) else element(value, x._dtype)
     picked, tensors = _basic_view(x, key)
-    # One scatter is cheaper than a write through views, but only the views can pick one of several twins.
-    twins = picked._repeated_axes() or has_windows(picked._view)
-    if any(index._shape for index in tensors.values()) or (tensors and not twins):
+    # One scatter is cheaper than a write through views, but only the views can write an element that shows twice.
+    repeats = picked._repeated_axes() or has_windows(picked._view)
+    if any(index._shape for index in tensors.values()) or (tensors and not repeats):
         with writing:
             _put(picked, tensors, source, False, "setitem")
     else:

@@ -2,7 +2,7 @@
 
 Inside, a batched tensor has the type of one sample, and its value wraps the array of all samples. Each op on one is
 handed on as a `Mapped` op, and goes on the tape twice: as the user wrote it, for gradients that are taken inside the
-level, and as it was handed on, for those that are taken outside. The second entry is the *twin* of the first.
+level, and as it was handed on, for those that are taken outside. *Whole* means of all samples at once.
 """
 
 from __future__ import annotations
@@ -105,7 +105,7 @@ class Level:
         self.size, self.randomness = size, randomness
         self.outer: Trace | None = None
         self.thread: int | None = None  # the one in which it is open
-        self.twins: weakref.WeakKeyDictionary[TapeNode, Sequence[Edge | None]] = weakref.WeakKeyDictionary()
+        self.whole_edges: weakref.WeakKeyDictionary[TapeNode, Sequence[Edge | None]] = weakref.WeakKeyDictionary()
         self.generators: dict[Storage, Array] = {}  # the states that were drawn from, as they were before
         self._floor = now()
         self._call = JittedCall(self._floor, _refuse_escaped)
@@ -123,7 +123,7 @@ class Level:
                 yield self
         finally:
             self.outer = self.thread = self._next_state = None
-            for each in (self.twins, self.generators, self._made, self._older):
+            for each in (self.whole_edges, self.generators, self._made, self._older):
                 each.clear()
 
     @contextlib.contextmanager
@@ -150,7 +150,7 @@ class Level:
         if whole.edge is None:
             return Tracked(value)
         node = _Entrance((), (value.type,))
-        self.twins[node] = [whole.edge]
+        self.whole_edges[node] = [whole.edge]
         return Tracked(value, (node, 0))
 
     def unwrap(self, sample: Tracked) -> Tracked:
@@ -161,8 +161,10 @@ class Level:
             return cast("Tracked", sample.broadcast((self.size, *sample.shape)))
 
     def refuse_hooks(self) -> None:
-        """For results that require grad: their histories are twins, which would pass a hook by."""
-        own = [node for node in self.twins if type(node) is _Entrance or getattr(node, "call", None) is self._call]
+        """For results that require grad: their histories are the whole entries, which know nothing of a hook."""
+        own = [
+            node for node in self.whole_edges if type(node) is _Entrance or getattr(node, "call", None) is self._call
+        ]
         if any(node.hooks or node.retained for node in own):
             message = "a hook or retain_grad() on a batched tensor cannot see a gradient that is taken outside"
             raise error(NotImplementedError, "vmap", message)
@@ -173,23 +175,23 @@ class Level:
     def _outside(self, value: Array, edge: Edge | None) -> Tracked:
         if not self.holds(value):
             return Tracked(value, edge)
-        return Tracked(cast("Batched", value).buffer.whole, edge and self.twin(edge))
+        return Tracked(cast("Batched", value).buffer.whole, edge and self.whole_edge(edge))
 
-    def twin(self, edge: Edge) -> Edge | None:
+    def whole_edge(self, edge: Edge) -> Edge | None:
         """Where the gradients of all samples go, if that of one sample goes along `edge`."""
         waiting = [edge[0]]
         while waiting:
             node = waiting.pop()
-            if node in self.twins:
+            if node in self.whole_edges:
                 continue
             if node.order < self._floor or type(node) is Entry or isinstance(node, Leaf):
-                self.twins[node] = [(_Shared((node, index), self.size), 0) for index in range(len(node.types))]
-            elif missing := [each[0] for each in node.edges if each is not None and each[0] not in self.twins]:
+                self.whole_edges[node] = [(_Shared((node, index), self.size), 0) for index in range(len(node.types))]
+            elif missing := [each[0] for each in node.edges if each is not None and each[0] not in self.whole_edges]:
                 waiting += [node, *missing]
             else:
                 lifted = _Lifted(self, node)
-                self.twins[node] = [edge_of(lifted, index) for index in range(len(node.types))]
-        return self.twins[edge[0]][edge[1]]
+                self.whole_edges[node] = [edge_of(lifted, index) for index in range(len(node.types))]
+        return self.whole_edges[edge[0]][edge[1]]
 
     # What a `Trace` does
 
@@ -222,7 +224,7 @@ class Level:
             return results, None
         forward = (*values, *results)
         entry = Entry(template, [frozen(forward[place]) for place in template.places], edges, self._call)
-        self.twins[entry] = [whole.edge for whole in wholes]
+        self.whole_edges[entry] = [whole.edge for whole in wholes]
         return results, entry
 
     def _pass_on(
@@ -303,7 +305,7 @@ class _Entrance(TapeNode):
 
 
 class _Shared(TapeNode):
-    """The twin of a history that all samples share: it adds their gradients up."""
+    """The whole entry for a history that all samples share: it adds their gradients up."""
 
     def __init__(self, edge: Edge, size: int) -> None:
         type = edge[0].types[edge[1]]
@@ -314,27 +316,29 @@ class _Shared(TapeNode):
 
 
 class _Lifted(TapeNode):
-    """The twin of a node whose backward is the user's code. It opens the level again, and runs that code in it."""
+    """The whole entry for a node whose backward is user code. It opens the level again, and runs that code in it."""
 
     def __init__(self, level: Level, node: TapeNode) -> None:
         self._level, self._name = level, node.name()
         self._node: TapeNode | None = node
         self._inner = [edge for edge in dict.fromkeys(node.edges) if edge is not None]
-        self._twins = {edge[0]: level.twins[edge[0]] for edge in self._inner}
+        self._whole_edges = {edge[0]: level.whole_edges[edge[0]] for edge in self._inner}
         types = tuple([TensorType(type.dtype, (level.size, *type.shape)) for type in node.types])
-        super().__init__([level.twin(edge) for edge in self._inner], types)
+        super().__init__([level.whole_edge(edge) for edge in self._inner], types)
 
     def name(self) -> str:
         return self._name
 
     def release(self) -> None:
-        self._node, self._inner, self._twins = None, [], {}
+        self._node, self._inner, self._whole_edges = None, [], {}
 
     def backward(self, douts: Sequence[Tracked | None], wants: tuple[bool, ...]) -> Sequence[Tracked | None]:
         if (node := self._node) is None:
             raise freed_error(self._name)
         with self._level.opened() as level:
-            level.twins.update({**self._twins, node: [edge_of(self, index) for index in range(len(self.types))]})
+            level.whole_edges.update(
+                {**self._whole_edges, node: [edge_of(self, index) for index in range(len(self.types))]}
+            )
             roots = [((node, index), level.wrap(dout)) for index, dout in enumerate(douts) if dout]
             found = backpropagate(roots, None, True, mode.grad, node.order)
             return [level.unwrap(found[edge]) if edge in found else None for edge in self._inner]

@@ -23,7 +23,7 @@ from anfold._core.ops.primitives.sources import Iota
 from anfold._core.runtime.arrays import Array, Holder, copy_from_numpy, moved, on_host
 
 SHARED_WRITE = "a write to memory that NumPy or DLPack shares"
-TWINS_AGREE = Require(RuntimeError, "view", "windows that overlap got different values for one place. Clone first")
+WINDOWS_AGREE = Require(RuntimeError, "view", "windows that overlap got different values for one place. Clone first")
 
 
 # Held from the reading of a storage to the writing of what was computed from it, so that no thread's write is lost.
@@ -160,7 +160,7 @@ def write_through(base: Tracked, steps: Sequence[Step], new: Tracked) -> Tracked
         shape = step.op.result_shape(shape, step.sizes)
     for step in parts[:-1]:
         parents.append(look(parents[-1], step))
-    # Writing a whole parent back would let an element's stale twins overwrite it, so such a part is scattered.
+    # If a parent shows an element twice, writing it back whole could put the old value over the new. So scatter.
     for count, (step, seen) in enumerate(zip(parts, [*parents[1:], new])):
         if step.repeats_elements(seen):
             new, parts = _scattered(parents[count], parts[count:], new), parts[:count]
@@ -175,7 +175,7 @@ def write_through(base: Tracked, steps: Sequence[Step], new: Tracked) -> Tracked
 
 
 def _scattered(base: Tracked, steps: list[Step], new: Tracked) -> Tracked:
-    """`write_through`, element by element. Twins must get one value, and only one of them passes a gradient on."""
+    """`write_through`, element by element. Places that show one element must agree, and one gets its gradient."""
     if not new.type.size:
         return base
     flat = (base.type.size,)
@@ -190,5 +190,5 @@ def _scattered(base: Tracked, steps: list[Step], new: Tracked) -> Tracked:
     plain, writers = Tracked(new.value), eager(Iota(), sizes=(new.type.size,)).reshape(new.shape)
     last = landed(plain)
     agreed = last.eq(plain) | (last.ne(last) & plain.ne(plain))
-    values = eager(TWINS_AGREE, landed(writers).eq(writers).select(new, plain), agreed)
+    values = eager(WINDOWS_AGREE, landed(writers).eq(writers).select(new, plain), agreed)
     return cast("Tracked", put(base.reshape(flat), values).reshape(base.shape))

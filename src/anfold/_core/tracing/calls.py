@@ -12,7 +12,7 @@ from anfold._core.tracing.numbering import Numbering
 from anfold._core.tracing.paths import IndexCheck, PathNode, Slot
 
 MOST_CALLS = 8  # that are kept at one place, since a number among the arguments may be new each time
-AS_THEY_ARE = frozenset({int, str, type(None)})  # no value of one of these equals one of another, or a tuple
+AS_THEY_ARE = frozenset({int, str, type(None)})  # these serve as their own keys: none equals another type's value
 _SEQUENCES = (tuple, list)
 
 

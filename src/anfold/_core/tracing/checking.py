@@ -16,7 +16,7 @@ LINES_SHOWN = 12
 
 
 class CheckedStretches(dict[Hashable, Stretch]):
-    """Has no stretch to offer, so that each is joined again, and then gives the remembered one if they agree."""
+    """Stays empty, so that each stretch is joined again. That is then compared with the remembered one."""
 
     def __init__(self, remembered: dict[Hashable, Stretch]) -> None:
         self._remembered = remembered
@@ -37,7 +37,7 @@ def replayed(paths: Paths, fresh: PathNode) -> PathNode:
         for key, backward in (each.backwards or {}).items():
             node.backwards = {key: backward, **(node.backwards or {})}
             _compare(
-                *[f"backward: {b.end.count} {b.gradients} {sorted(b.spent)}" for b in (node.backwards[key], backward)]
+                *[f"backward: {b.end.count} {b.gradients} {sorted(b.freed)}" for b in (node.backwards[key], backward)]
             )
     return node
 

@@ -13,7 +13,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from anfold._core.differentiation.mode import Pending
-from anfold._core.differentiation.tape import Edge, Entry, JittedCall, Leaf
+from anfold._core.differentiation.tape import Edge, Entry, JittedCall
 from anfold._core.ir.layout import Layout
 from anfold._core.runtime.arrays import Array, ArrayMeta
 from anfold._core.tensor.handle import Tensor
@@ -26,15 +26,15 @@ class Numbering:
 
     def __init__(self, root: PathNode, call: JittedCall, lock: threading.RLock) -> None:
         self.node = root  # where the path has got to
-        self.identity = object()  # to be recognised by, without being kept alive
+        self.identity = object()  # lets a view tell that its value is from this piece, without keeping that alive
         self.inputs: list[Array] = []
         self.outer_edges: list[Edge] = []
         self.numbers: dict[Array | Edge, int] = {}  # of the inputs, and of the edges that exist
         self.values: dict[int, Pending] = {}
         self.edges: dict[int, Edge] = {}
         self.entries: dict[PathNode, Entry] = {}
-        self.spent: Mapping[int, PathNode] = {}  # by edge, the ops that no backward can go through again
-        self.backwards: Hashable = None  # the arguments of the backwards so far, which the path does not tell
+        self.freed: Mapping[int, PathNode] = {}  # by edge, the ops whose saved values a backward has freed
+        self.backwards: Hashable = None  # stands for the backwards so far, whose arguments are not on the path
         self.tensors: list[weakref.ref[Tensor]] = []  # that began as slots
         self.views: list[weakref.ref[Tensor]] = []  # those of them that are views, and still only slots
         self._taped, self._call, self._lock = root, call, lock
@@ -50,12 +50,13 @@ class Numbering:
         return tensor
 
     def add_constants(self, constants: Sequence[Array]) -> None:
-        """As the next inputs, whose nodes the caller has passed already."""
+        """Make a replayed call's Python numbers the next inputs. The caller has passed their nodes already."""
         for shared in constants:
             self.inputs.append(value := Array(shared.buffer, 0, shared.meta))
             self.numbers[value] = -len(self.inputs)
 
     def value(self, number: int, meta: ArrayMeta) -> Array:
+        """The one object that stands for an input or a result."""
         if number < 0:
             return self.inputs[~number]
         value = self.values.get(number)
@@ -66,13 +67,14 @@ class Numbering:
 
     def edge(self, number: int) -> Edge:
         if number not in self.edges:
-            if number in self.spent:  # all that matters of its entry is that it is freed, and may have led anywhere
-                self._enter(self.spent[number], None, list(self.outer_edges))
+            if number in self.freed:  # a backward through its entry is an error, so the true edges do not matter
+                self._enter(self.freed[number], None, list(self.outer_edges))
             else:
                 self.extend_tape()
         return self.edges[number]
 
     def number_of(self, edge: Edge) -> int:
+        """An edge that has no number yet comes from outside the piece, and gets the next."""
         number = self.numbers.get(edge)
         if number is None:
             self.outer_edges.append(edge)
@@ -84,7 +86,7 @@ class Numbering:
         """Make the entries of all ops so far."""
         nodes, node = [], self.node
         while node is not self._taped:
-            if node.template is not None and node not in self.entries and node.last_edge not in self.spent:
+            if node.template is not None and node not in self.entries and node.last_edge not in self.freed:
                 nodes.append(node)
             node = node.parent  # type: ignore[assignment]
         for node in reversed(nodes):
@@ -116,7 +118,8 @@ class Numbering:
     def fill_in(self, tensor: Tensor) -> None:
         """Give a tensor that is only a slot its storage and its edge. Any thread may ask.
 
-        Its base, or a view of it, could then be changed behind the other's slot, so all views are filled in with it.
+        It can then be written to, and a view or a base that was still only a slot would miss that write. So all the
+        piece's views are filled in with it.
         """
         with self._lock:
             views: list[Any] = [view for reference in self.views if (view := reference()) is not None]
@@ -143,30 +146,3 @@ class Numbering:
             if tensor is not None and tensor._piece is not None:
                 (self.fill_in if self.views else self._fill_in_whole)(tensor)
         self.tensors, self.outer_edges, self.numbers, self.edges, self.entries = [], [], {}, {}, {}
-
-    # A backward that is remembered whole
-
-    def has_plain_tape(self) -> bool:
-        """Whether the path says all that there is to know about the tape, and so about any backward through it."""
-        for node, _ in self.outer_edges:
-            if type(node) is not Leaf or node.hooks:
-                return False
-        for made_by, entry in self.entries.items():
-            if entry.hooks or entry.retained or (entry.saved is None and made_by.last_edge not in self.spent):
-                return False
-        return True
-
-    def find_spent(self) -> Mapping[int, PathNode]:
-        """After a backward has really walked the tape: the entries that it freed, and those that lead only to such."""
-        spent = dict(self.spent)
-        for node, entry in self.entries.items():
-            onward = [edge for _, edge in node.key[2:] if edge is not None]
-            if entry.saved is None or (not entry.saved and all(edge in spent for edge in onward)):
-                spent.update({edge: node for (_, edge), _ in node.results if edge is not None})
-        return spent
-
-    def spend(self, backward: Hashable, spent: Mapping[int, PathNode]) -> None:
-        self.backwards, self.spent = backward, spent
-        for node, entry in self.entries.items():
-            if node.last_edge in spent:
-                entry.release()

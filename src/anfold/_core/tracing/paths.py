@@ -37,7 +37,8 @@ IndexCheck: TypeAlias = tuple[int, IndexRule]  # the place of an input, and the 
 class PathNode:
     """`key` is an input's meta, or else an op, its sizes and its operands' slots.
 
-    Results are numbered from 0 along the path, and inputs from -1 down.
+    Results are numbered from 0 along the path, and inputs from -1 down. `template` is None unless the op goes on the
+    tape, and then `saved` has the number and meta of each value that its entry keeps.
     """
 
     __slots__ = (
@@ -61,15 +62,15 @@ class PathNode:
             ((number, number if template and meta.type.dtype.is_floating_point else None), meta)
             for number, meta in enumerate(metas, first)
         ]
-        self.fits_operands = all(new.device is old.device for new, old in zip(metas, operands))  # to overwrite them
+        self.fits_operands = all(new.device is old.device for new, old in zip(metas, operands))  # can it work in place?
         self.last_edge, self.saved = None, []
         if template:
             self.last_edge = max(edge for (_, edge), _ in self.results if edge is not None)
             forward = [*zip(key[2:], operands), *self.results]
             self.saved = [(forward[place][0][0], forward[place][1]) for place in template.places]
         self.children: dict[Hashable, PathNode] = {}
-        self.calls: tuple[Any, ...] = ()  # of replayable functions, that have started here
-        self.backwards: dict[Hashable, Any] | None = None  # those that have started here, by their arguments
+        self.calls: tuple[Any, ...] = ()  # the calls of `replayable` functions that have started here
+        self.backwards: dict[Hashable, Any] | None = None  # the backwards that have started here, by their arguments
         self.programs: dict[Hashable, Program] | None = None  # by what was still alive, where paths have ended here
         self.checks: tuple[IndexCheck, ...] = ()  # that the op makes of the path's inputs
 
@@ -124,7 +125,7 @@ class Paths:
         return node.parent.children.setdefault(node.key, node)
 
     def is_novel(self, end: PathNode) -> bool:
-        """Whether a path differs in more than its sizes from all that were asked about before."""
+        """Whether a path has an order of ops that no path had which was asked about before. Sizes do not count."""
         keys = [node.key for node in end.path() if type(node.key) is not ArrayMeta]
         outline, known = hash(tuple([(type(key[0]), *key[2:]) for key in keys])), len(self._outlines)
         self._outlines.add(outline)

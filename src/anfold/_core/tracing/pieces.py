@@ -38,7 +38,7 @@ class Ending(NamedTuple):
 
 
 class Piece(Numbering):
-    """Stands in the place of a buffer in the pending values that it makes."""
+    """Each of its pending values has the piece as its `buffer`, which is why it has a buffer's `pins` and `nbytes`."""
 
     pins = nbytes = 0
 
@@ -71,7 +71,11 @@ class Piece(Numbering):
         return Ending(tuple(donated.items()), tuple(sorted(alive)))
 
     def _take_from_others(self, place: int) -> None:
-        """Slices of the array that are inputs too are copied first, since that is often enough and costs less."""
+        """Make the input at `place` safe to overwrite, by giving a copy to all else that holds its memory.
+
+        Often the only others are inputs that are slices of it, as of a ring buffer. Those are copied first, and then
+        the whole need not be.
+        """
         holder, inputs = Holder(), self.inputs
         holder.value, inputs[place] = inputs[place], _REMOVED
         try:
@@ -105,7 +109,7 @@ class Piece(Numbering):
             storage.value = array
         self._forget()
         if parts := [v for v in map(results.__getitem__, ending.alive) if v.buffer.nbytes > v.meta.nbytes]:
-            _free_wholes(parts)
+            _copy_small_parts(parts)
 
     def abandon(self, cause: Cause) -> None:
         """Give up the program, unless it has run. What is still pending gets its value when it is first used."""
@@ -141,7 +145,7 @@ def _become(value: Any, array: Array) -> None:
     value.buffer, value.offset, value.meta, value.__class__ = array.buffer, array.offset, array.meta, Array
 
 
-def _free_wholes(parts: Sequence[Array]) -> None:
+def _copy_small_parts(parts: Sequence[Array]) -> None:
     """Copy results that would keep a much larger buffer alive. Those that fill most of one together stay in it."""
     used: collections.Counter[object] = collections.Counter()
     for part in parts:

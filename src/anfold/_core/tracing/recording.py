@@ -7,7 +7,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from anfold._core.compiler.pipeline import compile_graph
@@ -27,6 +27,7 @@ from anfold._core.support.settings import MAX_TRACED_OPS, settings
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import defaults
 from anfold._core.tensor.storage import Storage, writing
+from anfold._core.tracing.backwards import KnownBackward, has_plain_tape, remember_backward
 from anfold._core.tracing.calls import AS_THEY_ARE, UnusualOperandError, exactly, remember
 from anfold._core.tracing.checking import CheckedStretches, check_graph, replayed
 from anfold._core.tracing.index_checks import checks_of, enforce
@@ -55,16 +56,11 @@ class Read(NamedTuple):
         return self.reason + (f" at {self.line}" if self.line else "")
 
 
-class Backward(NamedTuple):
-    """What a backward through a plain tape came to, for the calls that reach the same node with the same arguments."""
-
-    end: PathNode
-    gradients: list[tuple[int | None, tuple[Slot, ArrayMeta] | None]]  # as `Trace.backward` gives them, by number
-    spent: Mapping[int, PathNode]
-
-
 class Recording:
-    """Only its own thread records. Another may make it run what is pending, which is what the lock is for."""
+    """The `Trace` of one jitted call, whose methods are described there.
+
+    Only its own thread records. Another may make it run what is pending, which is what the lock is for.
+    """
 
     def __init__(self, paths: Paths, check: bool = False, fullgraph: bool = False, later: bool = False) -> None:
         """`later` is for a backward that comes after the call, and so has no place in what `explain` tells."""
@@ -80,7 +76,7 @@ class Recording:
         paths.calls += not later
         self._later, self._ends = later, list[PathNode]()  # where each of its pieces has ended
         self._reached: dict[Hashable, set[int]] = {}  # for each axis that was sliced, the starts that are built in
-        self._constants = self._effects = 0  # counts that tell whether a call can be replayed
+        self._constants = self._effects = 0  # Python numbers among the inputs; writes and slices
         self._failure: BaseException | None = None  # of a piece that a fork or another thread ran
 
     def call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -126,7 +122,8 @@ class Recording:
 
     # Recording
 
-    # Nearly every op of a jitted call comes through the next few, so they spare themselves `with` and comprehensions.
+    # Nearly every op comes through `defer`, `replay`, `overwrite` or `apply`. Their cost is most of a small step's, so
+    # they use no `with`, no comprehension and no shared helper. Each builds a key and looks it up at the path's end.
 
     def defer(self, op: Op, operands: Sequence[Tensor], sizes: Shape) -> list[Tensor] | None:
         lock = self._lock
@@ -196,6 +193,8 @@ class Recording:
     def _call_and_remember(
         self, piece: Piece, key: object, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
+        """A call can be replayed only if it added nothing to the piece but ops and Python numbers."""
+
         def unreplayable() -> tuple[int, ...]:
             return len(piece.inputs) - self._constants, len(piece.outer_edges), self._effects
 
@@ -257,6 +256,7 @@ class Recording:
             lock.release()
 
     def _slot_of(self, x: Tensor, piece: Any, followed: bool) -> Slot:
+        """For a tensor that is more than a slot of this piece. Its edge counts only if gradients are `followed`."""
         value, numbers = x._storage.value, piece.numbers
         if type(value) is Pending and value.buffer is not piece:
             raise UnusualOperandError
@@ -309,43 +309,20 @@ class Recording:
                     x if x is None else x._slot if x._piece is piece else self._slot_of(x, piece, True)
                     for x in operands
                 ]
-                plain = piece.has_plain_tape() and not mode.detect_anomaly
+                plain = has_plain_tape(piece) and not mode.detect_anomaly
             except UnusualOperandError:
                 plain = False
             if plain:
                 start, key = piece.node, (piece.backwards, options, *slots)
-                known = start.backwards and start.backwards.get(key)
+                known: KnownBackward | None = start.backwards.get(key) if start.backwards else None
                 if known:
-                    return self._repeat(key, known)
+                    return known.repeat(piece, key)
                 outside = len(piece.inputs), len(piece.outer_edges)
         found = walk()
         with self._lock:
-            unchanged = plain and piece is self.piece and outside == (len(piece.inputs), len(piece.outer_edges))
-            if unchanged and (fresh := self._outcome(found)):
-                start.backwards = {**(start.backwards or {}), key: fresh}
-                piece.spend((start.count, key), fresh.spent)
+            if plain and piece is self.piece and outside == (len(piece.inputs), len(piece.outer_edges)):
+                remember_backward(piece, start, key, found, lambda x: self._slot_of(x, piece, True))
         return found
-
-    def _repeat(self, key: Hashable, backward: Backward) -> Found:
-        piece, found = self.piece, []
-        piece.spend((piece.node.count, key), backward.spent)
-        piece.node = backward.end
-        for edge, result in backward.gradients:
-            found.append((None if edge is None else piece.edges[edge], result and piece.tensor(*result)))
-        return found
-
-    def _outcome(self, found: Found) -> Backward | None:
-        """None if a rule may have read a value, or if a gradient is not a result of this piece."""
-        piece: Any = self.piece
-        if any(entry.template.cached is None for entry in piece.entries.values()):
-            return None
-        if any(x is not None and x._storage.value.buffer is not piece for _, x in found):
-            return None
-        gradients = [
-            (edge and piece.number_of(edge), None if x is None else (self._slot_of(x, piece, True), x._read().meta))
-            for edge, x in found
-        ]
-        return Backward(piece.node, gradients, piece.find_spent())
 
     def _admit(self, value: Array) -> int:
         """Make a real array the piece's next input, and give its number."""
@@ -358,6 +335,7 @@ class Recording:
         return number
 
     def _learn(self, key: Any, operands: Sequence[ArrayMeta]) -> PathNode:
+        """The node for an op that no earlier call had at this place. Only here do type and gradient rules run."""
         if self.piece.node.count >= MAX_TRACED_OPS:
             self.run(f"{MAX_TRACED_OPS:,} results are pending")
             raise UnusualOperandError
@@ -377,7 +355,10 @@ class Recording:
     def _apply_unusual(
         self, op: Op, values: Sequence[Array], sizes: Shape, edges: Sequence[Edge | None] | None
     ) -> tuple[Sequence[Array], Entry | None]:
-        """An op must see shared memory as it is now: through a copy, or else by running at once."""
+        """For operands that another thread has put off, or that NumPy may change before the program runs.
+
+        The op must see such memory as it is now: through a copy, or else by running at once.
+        """
         piece: Any = self.piece
         values = [v if v.buffer is piece else value_of(v, "another thread uses a tensor") for v in values]
         shared = [value.meta.nbytes for value in values if value.buffer.pins]
@@ -427,7 +408,7 @@ class Recording:
         self.reads.append(Read(user_line(), reason))
 
     def run(self, reason: str | None, piece: Piece | None = None) -> None:
-        """A read, unless `reason` is None. With `piece`, it is needless if that has run by this thread's turn."""
+        """Run what is pending, as a read unless `reason` is None. Given `piece`, only if that has not run yet."""
         with self._lock:
             if not (self.piece.node.count and self.piece.open) or piece not in (None, self.piece):
                 return
@@ -486,7 +467,7 @@ class Recording:
 
 
 def _run_before_fork() -> None:
-    """Python ignores what is raised here, so the call raises it when it ends."""
+    """A child must find real tensors. Python ignores what is raised here, so the call raises it later."""
     if isinstance(recording := mode.trace, Recording):
         try:
             recording.run("fork")
@@ -495,12 +476,12 @@ def _run_before_fork() -> None:
 
 
 def _meta_of(x: Tensor) -> ArrayMeta:
-    """Only its type and device count."""
+    """A meta with the type and device of `x`. Its strides mean nothing."""
     return x._meta if x._piece is not None else meta_of(x._dtype, Layout.dense(x._shape), x._device)
 
 
 def _leave_in_child() -> None:
-    """No other thread's call goes on in a forked child. Its own may never return, as in a loader's worker."""
+    """Other threads' calls do not go on in a forked child, and a loader's worker never returns to its own."""
     for recording in list(_running):
         recording._lock = recording.piece._lock = threading.RLock()
         if recording is not mode.trace:  # a program that was running may have overwritten some of its inputs
