@@ -17,7 +17,6 @@ import numpy as np
 import anfold
 from anfold._core.backends.cuda import blas, dnn, driver
 from anfold._core.backends.cuda.backend import PASSES
-from anfold._core.backends.cuda.passes import call_libraries
 from anfold._core.backends.registry import register
 from anfold._core.compiler.report import bytes_moved
 from anfold._core.ops.lowered.routines import Routine
@@ -77,8 +76,8 @@ def install_planner():
     def accept(*request):
         return blas.LibraryCall(None, 0)
 
-    call_libraries.plan_product = dnn.plan = accept
-    call_libraries.gpu = lambda: SimpleNamespace(architecture=ARCHITECTURE)
+    blas.plan_product = dnn.plan = accept
+    driver.gpu = lambda: SimpleNamespace(architecture=ARCHITECTURE)
     driver.device_count = lambda: 1  # or autocast would stay off
     register(planner := Planner())
     return planner

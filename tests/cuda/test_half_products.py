@@ -5,7 +5,6 @@ import pytest
 import anfold
 import anfold.nn.functional as F
 from anfold._core.backends.cuda import blas
-from anfold._core.backends.cuda.passes import call_libraries
 
 CALLS = {
     "addmm with a row": (anfold.addmm, (6,), (5, 7), (7, 6)),
@@ -38,14 +37,12 @@ def check(name, dtype):
 @pytest.mark.parametrize("dtype", [anfold.bfloat16, anfold.float16])
 @pytest.mark.parametrize("name", CALLS)
 def test_no_product_is_widened(gpu, monkeypatch, name, dtype):
-    planned = set()
-    monkeypatch.setattr(
-        call_libraries, "plan_product", lambda *given: planned.add(given[0]) or blas.plan_product(*given)
-    )
+    planned, plan = set(), blas.plan_product
+    monkeypatch.setattr(blas, "plan_product", lambda *given: planned.add(given[0]) or plan(*given))
     check(name, dtype)
     assert planned == {dtype}
 
 
 def test_a_wide_result_that_the_library_refuses(gpu, monkeypatch):
-    monkeypatch.setattr(call_libraries, "plan_product", lambda *_: None)
+    monkeypatch.setattr(blas, "plan_product", lambda *_: None)
     check("baddbmm", anfold.bfloat16)

@@ -34,7 +34,7 @@ def on_cpu(graph, arrays):
     return map(as_numpy, compile_graph(graph, [array.meta for array in inputs])(inputs))
 
 
-def agree(cases, repeated=False, oracle=interpret):
+def agree(cases, oracle=interpret):
     """Each case is a name, a function of an emitter and terms, and arrays. Gives the GPU's program."""
     arrays, names = [array for _, _, operands in cases for array in operands], []
 
@@ -47,7 +47,7 @@ def agree(cases, repeated=False, oracle=interpret):
 
     graph = build_graph(everything, tuple(map(type_of, arrays)))
     inputs = [moved(copy_from_numpy(array), CUDA) for array in arrays]
-    program = compile_graph(graph, [array.meta for array in inputs], None, repeated)
+    program = compile_graph(graph, [array.meta for array in inputs])
     for name, got, wanted in zip(names, program(inputs), oracle(graph, arrays), strict=True):
         assert got.meta.device is CUDA and got.type == type_of(wanted)
         found, dtype = as_numpy(moved(got, CPU)), got.type.dtype
@@ -87,8 +87,7 @@ def test_extreme_values(dtype):
     agree([("arithmetic", together, [x]), casts, *orders, case(named("amax", (0,), False), x)], oracle=on_cpu)
 
 
-@pytest.mark.parametrize("repeated", [False, True], ids=["any size", "baked"])
-def test_every_way_to_share_a_reduction(repeated):
+def test_every_way_to_share_a_reduction():
     rows = [(300, 12), (11, 20), (11, 67), (3, 512), (3, 1031), (2, 768), (2, 4096), (1, 40_000), (1, 300_007)]
     columns = [(5, 37), (70, 37), (18, 4100), (3, 50, 16), (2000, 3), (2, 9000, 8), (128, 20, 128)]
     program = agree(
@@ -105,8 +104,7 @@ def test_every_way_to_share_a_reduction(repeated):
             case(named("amin", (1,), False), normal(3, 700) > -2.8),
             case(named("cumsum", 0), normal(40, 4096)),
             case(named("argsort", True), normal(2, 777).round(1)),
-        ],
-        repeated,
+        ]
     )
     source = "".join(map(program.source_of, program.plan.launches))
     for form in ("<4, 1,", "<192, 1,", "<1024, 1,", "<8, 32,", "<128, 8,", "WIDTH = 8", "WIDTH = 4", "double t"):
@@ -118,7 +116,7 @@ def nests_of(program):
 
 
 @pytest.mark.parametrize(
-    ("rows", "columns", "dtype"), [(347, 768, bfloat16), (4099, 67, float32), (1400, 192, float32)]
+    ("rows", "columns", "dtype"), [(547, 768, bfloat16), (4099, 67, float32), (1400, 192, float32)]
 )
 def test_sums_down_the_columns_join_the_kernel_that_reduces_the_rows(rows, columns, dtype):
     def backward(emit, x, dy):
@@ -134,7 +132,7 @@ def test_sums_down_the_columns_join_the_kernel_that_reduces_the_rows(rows, colum
     ]
 
 
-@pytest.mark.parametrize("shape", [(263, 1100), (90_001, 3), (41, 101, 64)])
+@pytest.mark.parametrize("shape", [(563, 1100), (90_001, 3), (41, 101, 64)])
 def test_sums_down_the_columns_join_a_pointwise_kernel(shape):
     def biased(emit, x, scale):
         y = x.exp() * scale
@@ -154,7 +152,7 @@ def test_cross_entropy_reads_half_precision_scores_once(classes, pitch):
     program = agree([("loss", loss, [normal(3, pitch, dtype=bfloat16), np.array([5, -100, classes - 1])])])
     (launch,) = [launch for launch in nests_of(program) if math.prod(launch.shape) > 3]
     assert all(o.allocation.dtype is bfloat16 for o in launch.operands if o.allocation.size > 3)
-    assert ("kept" in program.source_of(launch)) == (pitch in (20_008, 9000))
+    assert ("WIDTH = 8" in program.source_of(launch)) == (pitch % 8 == 0)
 
 
 def test_moments_of_parts_take_one_pass():
@@ -220,7 +218,7 @@ def test_products_at_any_strides():
 
 def test_products_that_the_library_refuses(simulator, monkeypatch):
     monkeypatch.setattr(simulator.blas, "refuses", ("DEFAULT", "BIAS"))
-    monkeypatch.setattr("anfold._core.backends.cuda.passes.call_libraries.plan_product", blas.plan_product.__wrapped__)
+    monkeypatch.setattr(blas, "plan_product", blas.plan_product.__wrapped__)
     agree(products(sorted(FLOATS, key=str)))
     assert not simulator.blas.computed
 
@@ -237,7 +235,7 @@ def test_biases(simulator, monkeypatch, refused):
         return [emit(named("linear"), x, weight, each) for each in biases]
 
     monkeypatch.setattr(simulator.blas, "refuses", refused)
-    monkeypatch.setattr("anfold._core.backends.cuda.passes.call_libraries.plan_product", blas.plan_product.__wrapped__)
+    monkeypatch.setattr(blas, "plan_product", blas.plan_product.__wrapped__)
     shapes = [(2, 3, 7), (5, 7), (10,)]
     agree([(str(kind), layers, [normal(*shape, dtype=kind) for shape in shapes]) for kind in (float32, bfloat16)])
     assert simulator.blas.computed == ["COMPUTE_32F" + " BIAS" * (not refused)] * 8

@@ -116,8 +116,11 @@ def convolve(x, weight, pre_padding, post_padding, stride, dilation):
     return function(padded, weight, None, stride, 0, dilation, x.shape[1] // weight.shape[1])
 
 
-def scores_of(query, key, attn_scale, use_causal_mask):
+def scores_of(query, key, attn_scale, use_causal_mask, bias=None):
     scores = query @ key.mT * attn_scale
+    if bias is not None:
+        assert bias.shape[2:] == scores.shape[2:]
+        scores = scores + bias
     return scores.masked_fill(scores.new_ones(scores.shape).triu(1) > 0, -math.inf) if use_causal_mask else scores
 
 
@@ -125,6 +128,7 @@ def compute(method, arrays, like, options):
     import torch
 
     operands = [torch.from_numpy(x.astype(np.float64)) for x in arrays]
+    options |= {name: torch.from_numpy(x.astype(np.float64)) for name, x in options.items() if type(x) is np.ndarray}
     if method.startswith("sdpa"):
         (batch, heads, keys, features), value_features = operands[1].shape, operands[2].shape[-1]
         assert max(batch, heads) <= MOST_GRID and keys > 1 and max(features, value_features) <= 128
@@ -135,11 +139,13 @@ def compute(method, arrays, like, options):
     if method == "sdpa_backward":
         query, key, value, out, dout, stats = operands
         scale = options["attn_scale"]
-        weights = (scores_of(query, key, scale, options["use_causal_mask"]) - stats).exp()
+        weights = (scores_of(query, key, scale, options["use_causal_mask"], options.get("bias")) - stats).exp()
         dscores = weights * (dout @ value.mT - (dout * out).sum(-1, keepdim=True)) * scale
         # The zeros that pad the last tile get a weight too, which is harmless until it overflows.
         queries, causal = query.shape[2], options["use_causal_mask"]
-        if (keys % 128 or queries % 128) and not (causal and queries == keys):
+        if options.get("use_padding_mask"):
+            assert (options["seq_len_q"] == queries).all() and (options["seq_len_kv"] == keys).all()
+        elif (keys % 128 or queries % 128) and not (causal and queries == keys):
             dscores = dscores + (-stats).float().exp() * 0
         return dscores @ key, dscores.mT @ query, weights.mT @ dout
     if method == "conv_fprop":
@@ -191,8 +197,9 @@ class Graph:
         def work():
             arrays = {x: view(driver, address, x.data_type, x.dim, x.stride) for x, address in addresses.items()}
             given = [arrays[x] for x in operands]
+            chosen = {name: arrays[x] if type(x) is Tensor else x for name, x in options.items()}
             use_workspace(driver, workspace)
-            for x, result in zip(self.results, compute(method, given, self.results[0], dict(options))):
+            for x, result in zip(self.results, compute(method, given, self.results[0], chosen)):
                 assert x.output is True and list(result.shape) == x.dim
                 arrays[x][...] = result.float().numpy()
 
@@ -203,7 +210,7 @@ class Dnn:
     """`cudnn`"""
 
     cudnnGraphNotSupportedError = type("cudnnGraphNotSupportedError", (Exception,), {})
-    data_type = SimpleNamespace(HALF=np.float16, BFLOAT16=ml_dtypes.bfloat16, FLOAT=np.float32)
+    data_type = SimpleNamespace(HALF=np.float16, BFLOAT16=ml_dtypes.bfloat16, FLOAT=np.float32, INT32=np.int32)
     heur_mode = enum.Enum("heur_mode", "A FALLBACK")
     numerical_note = enum.Enum("note", "TENSOR_CORE DOWN_CONVERT_INPUTS REDUCED_PRECISION_REDUCTION NONDETERMINISTIC")
     create_handle = SimpleNamespace

@@ -14,6 +14,7 @@ from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.dispatch import replayable
 from anfold._core.tensor.handle import Tensor, apply_all
+from anfold._core.tensor.promotion import literal
 from anfold.nn.functional._checks import check_floats, check_probability, check_tensors, number
 from anfold.nn.functional._dropout import kept_mask
 
@@ -111,7 +112,7 @@ def _checked_attention(
         operands.append(
             attn_mask.double() if query.dtype is dtypes.float64 and attn_mask.is_floating_point() else attn_mask
         )
-    scale = 1 / math.sqrt(max(1, query._shape[-1])) if scale is None else scale
+    scale = _usual_scale(query) if scale is None else scale
     if enable_gqa and not key._shape[-3] == value._shape[-3] == batch[-1]:
         groups = math.lcm(key._shape[-3], value._shape[-3])
         operands = [_by_group(x, groups) for x in operands]
@@ -119,6 +120,10 @@ def _checked_attention(
         kept = None if kept is None else _by_group(kept, groups)
         return _attend(grouped, operands, kept, dropout_p, is_causal, scale).flatten(-4, -3)
     return _attend(batch, operands, kept, dropout_p, is_causal, scale)
+
+
+def _usual_scale(query: Tensor) -> float:
+    return 1 / math.sqrt(max(1, query._shape[-1]))
 
 
 def _by_group(x: Tensor, groups: int) -> Tensor:
@@ -135,7 +140,10 @@ def _attend(
     batch: Ints, operands: list[Tensor], kept: Tensor | None, dropout_p: float, causal: bool, scale: float
 ) -> Tensor:
     query, key, value = (x if x._shape[:-2] == batch else x.expand(*batch, *x._shape[-2:]) for x in operands[:3])
-    operands = [query, key, value, number(scale, query), *operands[3:]]
+    # A GPU's fused kernel needs the number when it is planned, and the usual one changes only with the shapes.
+    is_usual = type(scale) is float and scale == _usual_scale(query)
+    factor = literal(scale, dtypes.widened(query.dtype)) if is_usual else number(scale, query)
+    operands = [query, key, value, factor, *operands[3:]]
     if dropout_p:
         operands += [_dropout_source(query, key, dropout_p) if kept is None else kept, number(dropout_p, query)]
     return apply_all(Attention(bool(causal), bool(dropout_p)), *operands)[0]

@@ -7,11 +7,12 @@ from anfold._core.backends.cuda import driver
 from anfold._core.backends.cuda.driver import gpu
 from anfold._core.backends.cuda.memory import ForeignGpuBuffer, pool
 from anfold._core.backends.cuda.passes.batch_launches import batch_launches
-from anfold._core.backends.cuda.passes.call_libraries import RoutinePlacer, call_libraries
+from anfold._core.backends.cuda.passes.call_libraries import call_libraries
 from anfold._core.backends.cuda.passes.gather_before_widening import gather_before_widening
 from anfold._core.backends.cuda.passes.hoist_scalars import hoist_scalars
 from anfold._core.backends.cuda.passes.moments_in_one_pass import moments_in_one_pass
 from anfold._core.backends.cuda.passes.place_reductions import place_reduction
+from anfold._core.backends.cuda.passes.place_routines import RoutinePlacer
 from anfold._core.backends.cuda.passes.update_in_place import update_in_place
 from anfold._core.backends.cuda.passes.use_tensor_cores import use_tensor_cores
 from anfold._core.backends.cuda.program import CudaProgram
@@ -53,7 +54,7 @@ PASSES = (
     required("lay_out", _lay_out),
     *shared.FUSION_PASSES,
     required("lower", _lower),
-    optional(hoist_scalars),
+    optional(hoist_scalars)._replace(rebinds=True),
     switched("update_in_place", update_in_place),
     switched("batch_launches", lambda plan, _, on: batch_launches(plan, on)),
     shared.PLAN_MEMORY,

@@ -13,6 +13,7 @@ from anfold._core.ir.dtypes import DType, float32, float64, widened
 from anfold._core.ir.layout import Layout
 from anfold._core.support.errors import error
 from anfold._core.support.nvidia import INSTALL, UnavailableError, package
+from anfold._core.support.recipes import one_step
 
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
 MOST_EXTENT = 2**31 - 1
@@ -28,6 +29,17 @@ class LibraryCall(NamedTuple):
 
     run: Callable[[Sequence[int], int, int], None]
     workspace_bytes: int  # which must be aligned to 256
+
+
+def planned(plan: Callable[..., LibraryCall | None], *request: object) -> LibraryCall | None:
+    """`plan(*request)`, for a pass. Where a program is rebound to new sizes, the library is then asked again."""
+    call = one_step(plan)(*request)
+    return call if _exists(call) else None
+
+
+@one_step
+def _exists(call: LibraryCall | None) -> bool:
+    return call is not None
 
 
 class Matrix(NamedTuple):
@@ -50,6 +62,11 @@ def as_matrix(layout: Layout) -> Matrix | None:
         if (step == 1 or length == 1) and (leading >= length or count == 1) and batch_stride >= 0:
             return Matrix(bool(transposed), length, count, leading if count > 1 else length, batch, batch_stride)
     return None
+
+
+@one_step
+def is_matrix(layout: Layout) -> bool:
+    return as_matrix(layout) is not None
 
 
 @functools.cache

@@ -55,10 +55,14 @@ class Kernel(NamedTuple):
 
 def joined(kernels: Sequence[Kernel]) -> list[Kernel]:
     """As few launches as can do the work of these, which have one body. Each takes a range of the blocks."""
+    if len(kernels) == 1:
+        return list(kernels)
     body, _, places, numbers, threads, resident = kernels[0]
     most, launches = MOST_ARGUMENT_WORDS // (len(places) + len(numbers) + 1), []
     for start in range(0, len(kernels), most):
-        members = kernels[start : start + most]
+        members = list(kernels[start : start + most])
+        # The code depends on the count, so members without blocks round that up.
+        members += [members[0]._replace(blocks=0)] * (min(most, 1 << (len(members) - 1).bit_length()) - len(members))
         *starts, blocks = itertools.accumulate([member.blocks for member in members], initial=0)
         out = Builder()
         out.define("Share", "share", f"share_of<{len(members)}, {len(places)}, {len(numbers)}>(given, block)")
@@ -74,10 +78,9 @@ def joined(kernels: Sequence[Kernel]) -> list[Kernel]:
 
 
 class Builder:
-    """With `bake`, sizes are written into the code. Without, one kernel serves them all."""
+    """Sizes come with the launch, so one kernel serves them all. Writing them into the code gains about 1%."""
 
-    def __init__(self, bake: bool = False) -> None:
-        self._bake = bake
+    def __init__(self) -> None:
         self._lines: list[str] = []
         self._depth = 1
         self._places: list[Place] = []
@@ -106,9 +109,6 @@ class Builder:
         """An i64 that comes with the launch."""
         self._numbers.append(value)
         return f"given.numbers[{len(self._numbers) - 1}]"
-
-    def size(self, value: int) -> str:
-        return f"i64({value})" if self._bake else self.number(value)
 
     def finish(self, blocks: int, threads: int = BLOCK, resident: int = 1) -> Kernel:
         numbers = tuple(self._numbers or [0])  # C++ has no empty arrays

@@ -17,6 +17,7 @@ from anfold._core.loops.launches import Launch, Operand
 ATOMIC_TYPES = frozenset({int32, int64, float32, float64})
 MOST_THREADS = 1024  # that a block can have
 ROW_TEAMS = (2, 4, 8, 16, 32, 64, 96, 128, 160, 192, 256, 384, 512, 768, MOST_THREADS)  # within a warp, or whole warps
+ODD_ROW_TEAMS = (8, 32, 128, 256, 512, MOST_THREADS)  # such lengths tend to change, and each team is another kernel
 ROW_BLOCK = 128  # threads; a barrier makes a block's rows wait for each other, so it has few
 STRIP_BLOCK = 384  # threads; two such blocks fit a multiprocessor with 80 registers for each thread
 FEW_STEPS = 8  # a reduction this short is not worth sharing among threads
@@ -76,7 +77,7 @@ def _divide_rows(launch: Launch, nest: Nest, along: Ints) -> Division:
         return Division(free, along, width, team, threads=team)
     while length // width > MOST_THREADS:
         width *= 2
-    team = next(team for team in ROW_TEAMS if team * width >= length)
+    team = next(team for team in (ROW_TEAMS if width > 1 else ODD_ROW_TEAMS) if team * width >= length)
     threads = team * max(1, (STRIP_BLOCK if in_strips else ROW_BLOCK) // team)
     return Division(free, along, width, team, threads=threads, held=True)
 

@@ -17,7 +17,7 @@ from anfold._core.support.nvidia import INSTALL, UnavailableError, package
 # The engine that cuDNN ranks first may want tens of gigabytes. A fixed bound keeps the choice, and so the bits of the
 # result, independent of how much memory happens to be free.
 MOST_WORKSPACE_BYTES = 1 << 30
-_TYPES = {"float16": "HALF", "bfloat16": "BFLOAT16", "float32": "FLOAT"}
+_TYPES = {"float16": "HALF", "bfloat16": "BFLOAT16", "float32": "FLOAT", "int32": "INT32"}
 # The frontend's own attention kernels, which it would compile on first use. The library's come compiled.
 _JUST_IN_TIME_ENGINES = ["sdpa_fwd_", "sdpa_bwd_"]
 
@@ -25,6 +25,7 @@ _JUST_IN_TIME_ENGINES = ["sdpa_fwd_", "sdpa_bwd_"]
 class Described(NamedTuple):
     dtype: DType
     layout: Layout
+    place: int  # which of a call's addresses the layout counts from
 
 
 class Request(NamedTuple):
@@ -34,6 +35,7 @@ class Request(NamedTuple):
     operands: tuple[Described, ...]
     results: tuple[Described, ...]
     options: tuple[tuple[str, Any], ...]
+    keywords: tuple[str, ...] = ()  # the names by which the last operands are passed
 
 
 @functools.cache
@@ -61,12 +63,13 @@ def describe(api: Any, handle: Any, request: Request) -> tuple[Any, list[Any]]:
     graph = api.pygraph(io_data_type=element, intermediate_data_type=wide, compute_data_type=wide, handle=handle)
     operands = [
         graph.tensor(dim=list(layout.shape), stride=list(layout.strides), data_type=type_of(dtype))
-        for dtype, layout in request.operands
+        for dtype, layout, _ in request.operands
     ]
     options = {name: list(value) if isinstance(value, tuple) else value for name, value in request.options}
-    made = getattr(graph, request.method)(*operands, **options)
+    count = len(operands) - len(request.keywords)
+    made = getattr(graph, request.method)(*operands[:count], **dict(zip(request.keywords, operands[count:])), **options)
     results = list(made) if len(request.results) > 1 else [made]
-    for tensor, (dtype, layout) in zip(results, request.results):
+    for tensor, (dtype, layout, _) in zip(results, request.results):
         tensor.set_output(True).set_dim(list(layout.shape)).set_stride(list(layout.strides))
         tensor.set_data_type(type_of(dtype))
     graph.validate()
@@ -105,11 +108,13 @@ def plan(request: Request, tf32: bool, deterministic: bool) -> LibraryCall | Non
         return None
 
     held: list[Any] = [graph, tensors]
+    starts = [(x.place, x.layout.offset * x.dtype.itemsize) for x in (*request.operands, *request.results)]
 
     def run(places: Sequence[int], workspace: int, stream: int) -> None:
         graph, tensors = held
+        addresses = {tensor: places[place] + offset for tensor, (place, offset) in zip(tensors, starts)}
         api.set_stream(handle, stream)
-        device.with_room(lambda: graph.execute(dict(zip(tensors, places)), workspace, handle=handle))
+        device.with_room(lambda: graph.execute(addresses, workspace, handle=handle))
 
     weakref.finalize(run, held.clear)  # also at exit, when the frontend prints each of its objects that is still alive
     return LibraryCall(run, graph.get_workspace_size())

@@ -17,11 +17,8 @@ from anfold._core.loops.kernels import LONG_ROW, Nest, Schedule, Varies, stages
 from anfold._core.loops.launches import Launch, Operand
 from anfold._core.support.lru import LruCache
 
-MOST_KEPT_BYTES = 128  # of a long row, in each thread's registers. That is half of all that a full block leaves it
-
 
 class Options(NamedTuple):
-    bake: bool  # write sizes into the code
     deterministic: bool
     guarded: int = 0  # how many of the first buffers hold state, which is left alone once a check has failed
 
@@ -35,7 +32,15 @@ def generate_nest(launch: Launch, options: Options, checks: Sequence[int]) -> Ke
     assert isinstance(nest, Nest)
     guarded = tuple([number for number, operand in enumerate(operands) if _is_guarded(operand, options)])
     given, strips = (*launch.details, *checks), _count_strips(launch, nest)
-    key = (nest, launch.shape, options[:2], guarded, len(given), strips, *[(o.layout, o.pitch) for o in operands])
+    key = (
+        nest,
+        launch.shape,
+        options.deterministic,
+        guarded,
+        len(given),
+        strips,
+        *[(o.layout, o.pitch) for o in operands],
+    )
     kernel = _generated.get(key) or _generated.put(key, _Generator(launch, nest, options, guarded).generate())
     places = [place_of(operand) for operand in operands if operand.allocation]
     places += [Place(STATUS)] if checks or guarded else []
@@ -56,7 +61,7 @@ class _Generator:
     def __init__(self, launch: Launch, nest: Nest, options: Options, guarded: Ints) -> None:
         self.launch, self.nest, self.body, self.stages = launch, nest, nest.body, stages(nest)
         self.division = division = divide(launch, nest, options.deterministic)
-        self.out = out = Builder(options.bake)
+        self.out = out = Builder()
         for _ in (*launch.details, *launch.checks):
             out.number(0)
         out.line(f"constexpr int WIDTH = {division.width}, THREADS = {division.threads};")
@@ -78,7 +83,7 @@ class _Generator:
         return math.prod(map(self.extent, axes))
 
     def size(self, value: int) -> str:
-        return f"{self.counter}({self.out.size(value)})"
+        return f"{self.counter}({self.out.number(value)})"
 
     def generate(self) -> Kernel:
         out, counter, team, spacing = self.out, self.counter, self.division.team, self.division.spacing
@@ -184,7 +189,6 @@ class _Generator:
         code, last, (_, _, _, team, spacing, *_) = self.code, max(self.stages), self.division
         code.is_long = self.nest.long and (team == 1 or self.steps // team > LONG_ROW)
         work = [self.sums_after(n) + [m for m in self.at_steps if self.stages[m] == n] for n in range(last + 1)]
-        self.keep_loads(work)
         for stage, sinks in enumerate(work):
             if sinks:
                 needed = self.needed(sinks)
@@ -200,37 +204,14 @@ class _Generator:
             self.out.line("__syncthreads();")  # the team may still have to read what is about to be overwritten
         self.finish_point()
 
-    def keep_loads(self, work: list[list[int]]) -> None:
-        """Fetch a long row into the team's registers, as it lies in memory, if it fits and several passes read it."""
-        out, code, team = self.out, self.code, self.division.team
-        if self.nest.schedule is not Schedule.ROWS or team == 1 or sum(map(bool, work)) < 2:
-            return
-        loads = [n for n in self.needed(work[0]) if self.body[n].action == "load" and not self.body[n].operands]
-        packs = {number: pack for number in loads if (pack := code.pack_type(number))}
-        rounds = -(-self.steps // team)
-        if not 0 < rounds * code.width * sum(self.body[number].dtype.itemsize for number in packs) <= MOST_KEPT_BYTES:
-            return
-        out.line(f"constexpr int ROUNDS = {rounds};")
-        for number, pack in packs.items():
-            out.line(f"{pack} kept{number}[ROUNDS];")
-            code.fetched[number] = f"kept{number}[turn]"
-        with out.block("EACH_TURN"):
-            self.reach_step(f"(member + turn * {team})")
-            for number, pack in packs.items():
-                out.line(f"kept{number}[turn] = *({pack}*){code.address(number)};")
-
     def walk(self, sinks: list[int]) -> None:
         """One pass over the team's steps. Those that are left of a row after its last whole vector are taken singly."""
         out, code, counter, team = self.out, self.code, self.counter, self.division.team
         needed, steps = self.needed(sinks), self.size(self.steps)
-        if code.fetched:
-            head, step = f"EACH_TURN if (live && member + turn * {team} < {steps})", f"member + turn * {team}"
-        else:
-            head, step = f"for ({counter} step = member; live && step < {steps}; step += {team})", "step"
-            if team > 1 and all(self.body[number].action == "reduce" for number in sinks):
-                head = f"SEVERAL_AT_ONCE {head}"
-        with out.block(head):
-            self.indices("rest", step, self.division.along)
+        head = f"for ({counter} step = member; live && step < {steps}; step += {team})"
+        only_reads = team > 1 and all(self.body[number].action == "reduce" for number in sinks)
+        with out.block("SEVERAL_AT_ONCE " * only_reads + head):
+            self.indices("rest", "step", self.division.along)
             code.compute(needed)
         if left := self.launch.shape[-1] % code.width:
             with out.block(f"if (live && member < {self.size(left)})"):

@@ -11,7 +11,6 @@ typedef unsigned long long u64;
 #define INLINE static __device__ __forceinline__
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define EACH_LANE _Pragma("unroll") for (int lane = 0; lane < WIDTH; lane++)
-#define EACH_TURN _Pragma("unroll") for (int turn = 0; turn < ROUNDS; turn++)
 #define SEVERAL_AT_ONCE _Pragma("unroll 4")  // lets a loop's loads wait for memory together
 
 template <int PLACES, int NUMBERS> struct Arguments {
@@ -76,6 +75,11 @@ template <typename T> INLINE T from_word(i64 word) { T x; memcpy(&x, &word, size
 // The functions of the loop IR that are more than one operator. Integers wrap, and nothing traps.
 
 template <typename T> INLINE T greater(T x, T y) { return x != x || x > y ? x : y; }
+template <typename T> INLINE T greatest_so_far(T x, T y) { return greater(x, y); }
+#if __CUDA_ARCH__ >= 800
+// One instruction for three. Between zeros of both signs it may choose otherwise, as a reduction's order may anyway.
+INLINE float greatest_so_far(float x, float y) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y)); return x; }
+#endif
 template <typename T> INLINE T lesser(T x, T y) { return x != x || x < y ? x : y; }
 template <typename T> INLINE bool is_minus_one(T x) { return x < 0 && x == T(-1); }
 template <typename T> INLINE T quotient(T x, T y) { return y == 0 ? T(0) : is_minus_one(y) ? T(0 - u64(x)) : T(x / y); }

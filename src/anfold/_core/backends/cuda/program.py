@@ -75,7 +75,7 @@ class CudaProgram:
         self.refusals: Sequence[Refusal] = request.refusals
         self._may_fail = plan.may_fail
         guarded = self._count if self._may_fail or self._repeated else 0
-        self._work = Steps(device, plan, Options(request.repeated, flags.deterministic, guarded))
+        self._work = Steps(device, plan, Options(flags.deterministic, guarded))
         self._replays = request.repeated and not self._work.waits
         self._spans = _spans_of(plan, request)
         self._resident = [slot for slot, span in self._spans.items() if not span.on_host]

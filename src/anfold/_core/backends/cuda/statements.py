@@ -27,7 +27,6 @@ class Statements:
         ends = [abs(end - o.layout.offset) for o in launch.operands for end in o.layout.span()]
         self.index_type = "i32" if max(math.prod(launch.shape), *ends) < 2**31 else "i64"  # 64 bits take twice the work
         self.is_long = False  # whether a thread adds up so many terms that it needs float64 for them
-        self.fetched: dict[int, str] = {}  # the loads whose memory is in a variable already
         self._strides: dict[tuple[Ints, int], str] = {}
         stored = [number for number, operand in enumerate(launch.operands) if operand.allocation]
         self._places = {number: f"given.places[{place}]" for place, number in enumerate(stored)}
@@ -93,7 +92,11 @@ class Statements:
     def accumulate(self, number: int, value: str) -> None:
         action, _, _, function, _ = self.body[number]
         total, dtype = self.name(number, "t"), self.total_dtype(number)
-        self.each_lane(f"{total} = {elements.compute(function, dtype, f'{register_type(dtype)}({value})', total)};")
+        value = f"{register_type(dtype)}({value})"
+        if function == "max" and action != "scan":
+            self.each_lane(f"{total} = greatest_so_far({value}, {total});")
+        else:
+            self.each_lane(f"{total} = {elements.compute(function, dtype, value, total)};")
         if action == "scan":
             self.finish_total(number)
 
@@ -115,12 +118,12 @@ class Statements:
                 is_lane = axis == self.lane_axis
                 steps = f"(i{axis} + lane)" if is_lane and self.width > 1 and not packed else f"i{axis}"
                 terms.append(steps if is_lane and stride == 1 else f"{steps} * {self.stride(strides, axis)}")
-        return " + ".join(terms + [f"{self.name(n)} * {self.out.size(operand.pitch or 0)}" for n in index]) or "0"
+        return " + ".join(terms + [f"{self.name(n)} * {self.out.number(operand.pitch or 0)}" for n in index]) or "0"
 
     def stride(self, strides: Ints, axis: int) -> str:
         """Operands that lie alike share their strides, so that the compiler computes one offset for all."""
         if (strides, axis) not in self._strides:
-            self._strides[strides, axis] = f"{self.index_type}({self.out.size(strides[axis])})"
+            self._strides[strides, axis] = f"{self.index_type}({self.out.number(strides[axis])})"
         return self._strides[strides, axis]
 
     def pack_type(self, number: int, index: Sequence[int] = ()) -> str | None:
@@ -137,7 +140,7 @@ class Statements:
     def load(self, number: int) -> None:
         index = self.body[number].operands
         if pack := self.pack_type(number, index):
-            self.out.define(pack, f"m{number}", self.fetched.get(number) or f"*({pack}*){self.address(number, index)}")
+            self.out.define(pack, f"m{number}", f"*({pack}*){self.address(number, index)}")
         self.assign(number, f"decode(m{number}.at[lane])" if pack else f"decode(*{self.address(number, index)})")
 
     def store(self, number: int, value: str, index: Sequence[int], function: str = "") -> None:
@@ -157,6 +160,6 @@ class Statements:
 
     def store_partial(self, number: int, strip: str) -> None:
         """A finished total down the columns goes into its strip's row."""
-        pitch = self.out.size(self.launch.operands[self.body[number].detail].pitch or 0)
+        pitch = self.out.number(self.launch.operands[self.body[number].detail].pitch or 0)
         self._places[self.body[number].detail] += f" + {strip} * {pitch}"
         self.store(number, self.name(number), ())

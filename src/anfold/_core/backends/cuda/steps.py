@@ -98,22 +98,12 @@ class Steps:
         raise error(NotImplementedError, launch.origin.name, "cannot run in a program that uses a GPU")
 
     def _nests(self, launches: Sequence[Launch]) -> list[Kernel]:
-        """The kernels of a band. Members whose code differs only in sizes share a launch, with sizes as arguments."""
-
-        def generate(launch: Launch, options: Options) -> Kernel:
-            return generate_nest(launch, options, list(map(self.device.number_of, launch.checks)))
-
-        if len(launches) == 1:
-            return self._noted(launches, [generate(launches[0], self._options)])
+        """The kernels of a band. Members with the same code share a launch."""
         alike: dict[str, dict[Launch, Kernel]] = {}
         for launch in launches:
-            kernel = generate(launch, self._options._replace(bake=False))
+            kernel = generate_nest(launch, self._options, list(map(self.device.number_of, launch.checks)))
             alike.setdefault(kernel.body, {})[launch] = kernel
-        kernels = []
-        for group in alike.values():
-            members = list(group)
-            kernels += self._noted(members, joined(list(group.values()))) if members[1:] else self._nests(members)
-        return kernels
+        return [kernel for group in alike.values() for kernel in self._noted(list(group), joined(list(group.values())))]
 
     def _noted(self, launches: Sequence[Launch], kernels: list[Kernel]) -> list[Kernel]:
         self.sources.update(dict.fromkeys(launches, kernels[0].text))

@@ -1,9 +1,13 @@
 """Writes new state into the memory of the old."""
 
+import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping
 
+from anfold._core.ir.dtypes import DType
 from anfold._core.ir.graph import GraphEmitter
+from anfold._core.ir.layout import Layout
 from anfold._core.loops.kernels import Nest, Schedule
 from anfold._core.loops.launches import PAUSE_COST, Allocation, Launch, Operand, Plan, Result
 from anfold._core.ops.lowered.physical import Fused, Loop, flat
@@ -61,7 +65,15 @@ def _read_in_time(reads: Uses, place: int, writer: Operand, launch: Launch) -> b
 
 
 def _copy(source: Result, target: Result) -> Launch:
-    view, place = over_domain([source.layout, target.layout], target.layout.order())
-    emit, dtype = GraphEmitter(), target.allocation.dtype
-    body = emit.finish([emit(Loop(Copy(), dtype, (view,)), emit.input(flat(dtype, source.allocation.size)))])
-    return lower_nest(Fused("copy", body, view.shape, ()), [source.allocation], [Home(target.allocation, place)])
+    launch = _copy_between(target.allocation.dtype, source.allocation.size, source.layout, target.layout)
+    read, written = (operand.layout for operand in launch.operands)
+    operands = [Operand(source.allocation, read), Operand(target.allocation, written, writes=True)]
+    return dataclasses.replace(launch, operands=operands)
+
+
+@functools.lru_cache(maxsize=256)  # a model has hundreds of biases and gains, in a few shapes
+def _copy_between(dtype: DType, size: int, source: Layout, target: Layout) -> Launch:
+    view, place = over_domain([source, target], target.order())
+    emit, stand_in = GraphEmitter(), Allocation(dtype, size)
+    body = emit.finish([emit(Loop(Copy(), dtype, (view,)), emit.input(flat(dtype, size)))])
+    return lower_nest(Fused("copy", body, view.shape, ()), [stand_in], [Home(stand_in, place)])

@@ -11,6 +11,8 @@ from anfold._core.loops.launches import Allocation, Band, Launch, Plan
 
 # A launch with more points dwarfs the cost of starting it, and holding it back would keep much memory alive.
 SMALL_POINTS = 1 << 20
+# Unless it updates state, which comes last anyway, or only converts a weight, whose copy lives until backward anyway.
+WEIGHT_POINTS = 1 << 23
 
 
 @dataclass(eq=False, slots=True)
@@ -29,12 +31,13 @@ def batch_launches(plan: Plan, gather: bool = True) -> Plan:
     A small launch joins a band that has its place already if all that it needs comes before, and else is held back
     until another needs it done. No check moves and no write to state moves forward, so these keep their order.
     """
-    small = {launch for launch in plan.launches if gather and _is_small(launch)}
+    state = set(plan.inputs)
+    small = {launch for launch in plan.launches if gather and _can_wait(launch, state)}
     uses = collections.Counter(launch.kernel for launch in small)
     filling: dict[object, _Batch] = {}
     writers: dict[Allocation | None, _Batch] = {}
     readers: dict[Allocation | None, list[_Batch]] = collections.defaultdict(list)
-    batches, order, state = [], list[_Batch](), set(plan.inputs)
+    batches, order = [], list[_Batch]()
     for launch in plan.launches:
         operands = [operand for operand in launch.operands if operand.allocation]
         needs = [writers[operand.allocation] for operand in operands if operand.allocation in writers]
@@ -60,8 +63,15 @@ def batch_launches(plan: Plan, gather: bool = True) -> Plan:
     return plan
 
 
-def _is_small(launch: Launch) -> bool:
-    return isinstance(launch.kernel, Nest) and not launch.checks and math.prod(launch.shape) <= SMALL_POINTS
+def _can_wait(launch: Launch, state: set[Allocation]) -> bool:
+    if not isinstance(launch.kernel, Nest) or launch.checks:
+        return False
+    if (points := math.prod(launch.shape)) <= SMALL_POINTS:
+        return True
+    read = {operand.allocation for operand in launch.operands if not operand.writes}
+    if any(operand.writes and operand.allocation in read & state for operand in launch.operands):
+        return True
+    return points <= WEIGHT_POINTS and len(read) == 1 and read <= state and launch.is_flat
 
 
 def _can_join(batch: _Batch, launch: Launch, needs: list[_Batch], state: set[Allocation]) -> bool:

@@ -25,7 +25,7 @@ def hoist_scalars(plan: Plan) -> Plan:
 
 def _split(launch: Launch) -> list[Launch]:
     nest = launch.kernel
-    if not isinstance(nest, Nest) or math.prod(launch.shape) < LEAST_POINTS:
+    if not isinstance(nest, Nest):
         return [launch]
     uniform, costly, crossing = set[int](), set[int](), set[int]()
     for number, ((action, dtype, operands, function, _), varies) in enumerate(zip(nest.body, variation(nest))):
@@ -36,7 +36,7 @@ def _split(launch: Launch) -> list[Launch]:
         uniform.add(number)
         if (dtype is float64 and function in COSTLY) or not costly.isdisjoint(operands):
             costly.add(number)
-    if not crossing:
+    if not crossing or math.prod(launch.shape) < LEAST_POINTS:
         return [launch]
     homes = {number: Allocation(nest.body[number].dtype, 1) for number in sorted(crossing)}
     body, operands_now = list(nest.body), list(launch.operands)

@@ -14,8 +14,9 @@ from anfold._core.support.recipes import least
 
 # Each strip is one block's work, and this many give each multiprocessor of an H100 two. Narrow rows get twice as many.
 STRIPS, NARROW_ROW = 264, 512
-LEAST_STRIP_ROWS = 16  # keeps the partial results small beside the operand
-MOST_PARTIALS = 1 << 20  # and so does this, where rows are so wide that few strips make enough blocks
+# The number of rows plays no part, so that all lengths share the kernel that adds up the strips.
+MOST_PARTIALS = 1 << 20  # where rows are so wide that fewer strips make enough blocks
+LEAST_STRIPS, LEAST_STRIP_ROWS = 8, 2
 SMALL_OPERAND = 1 << 18  # elements that one launch reduces down the columns as soon as two would
 BLOCK_ELEMENTS = 1 << 14  # that a block takes no longer to reduce than a second launch would
 MOST_BLOCKS = 1024
@@ -41,9 +42,8 @@ def place_reduction(placer: Placer, node: Node, operands: list[View]) -> list[Vi
 def _reduce(placer: Placer, op: Reduction, x: View, along: Ints, results: int) -> Value:
     view, wide = x.layout, widened(x.dtype)
     if along[-1] == len(along) - 1 and results > 1 and view.size > SMALL_OPERAND:
-        most = 2 * STRIPS if results <= NARROW_ROW else STRIPS
-        strips = least(most, view.size // results // LEAST_STRIP_ROWS, MOST_PARTIALS // results)
-        if strips >= LEAST_STRIP_ROWS:
+        strips = 2 * STRIPS if results <= NARROW_ROW else least(STRIPS, MOST_PARTIALS // results)
+        if strips >= LEAST_STRIPS and view.size >= LEAST_STRIP_ROWS * strips * results:
             partial = placer.physical(Loop(PartialReduction(op.function), wide, (view,), along, strips), [x.source])
             return placer.physical(Loop(op, x.dtype, (Layout.dense((strips, results)),), (0,)), [partial])
     blocks = results if along[-1] == len(view.shape) - 1 else -(-results // SECTOR)
