@@ -128,6 +128,7 @@ def test_the_key_covers_all_source_that_writes_kernels():
         "support/lru",
         "support/recipes",
         "support/settings",
+        "support/threads",
     }
 
 

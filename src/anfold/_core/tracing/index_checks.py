@@ -33,12 +33,14 @@ def checks_of(node: PathNode, operands: Sequence[ArrayMeta]) -> tuple[IndexCheck
     return ((~number, rule),)
 
 
-def enforce(checks: Sequence[IndexCheck], inputs: Sequence[Array], bounds: dict[int, tuple[int, int]]) -> None:
-    """`bounds` remembers the least and the greatest element of inputs, since one often serves in every layer."""
+def enforce(checks: Sequence[IndexCheck], inputs: Sequence[Array], greatest: dict[int, int]) -> None:
+    """`greatest` remembers the greatest element of inputs, since one often serves in every layer.
+
+    The elements are read as unsigned, which makes a negative one huge, so that one pass clears nearly all indices.
+    """
     for place, rule in checks:
-        if place not in bounds:
+        if place not in greatest:
             indices = peek(inputs[place])
-            bounds[place] = indices.min(), indices.max()
-        least, greatest = bounds[place]
-        if least < 0 or greatest >= rule.extent:
+            greatest[place] = int(indices.view(f"u{indices.itemsize}").max())
+        if greatest[place] >= rule.extent:
             rule.enforce(peek(inputs[place]))

@@ -46,7 +46,7 @@ class Piece(Numbering):
         super().__init__(root, call, lock)
         self.recording: Recording | None = recording  # None once the call has ended
         self.open = True  # until its outputs are chosen; from then on no result may gain a holder
-        self.bounds: dict[int, tuple[int, int]] = {}  # of the inputs that have served as indices, by their places
+        self.greatest: dict[int, int] = {}  # by its place, the greatest element of each input that was an index
         # Each write's time and the number of the value that it replaced, which a `Recovery` needs. A storage whose
         # value was an input is in `written`. Any other must not be kept alive, or it would become an output.
         self.written: dict[Storage, tuple[int, int]] = {}

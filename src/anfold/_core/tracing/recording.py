@@ -139,7 +139,7 @@ class Recording:
                     key += ((x._slot[0], None) if x._piece is piece else self._slot_of(x, piece, False),)
             node = piece.node.children.get(key) or self._learn(key, list(map(_meta_of, operands)))
             if node.checks:
-                enforce(node.checks, piece.inputs, piece.bounds)
+                enforce(node.checks, piece.inputs, piece.greatest)
             piece.node = node
             results = []
             for slot, meta in node.results:
@@ -174,7 +174,7 @@ class Recording:
             for other, end, constants, checks, outcomes, is_tuple in piece.node.calls:
                 if other == key:
                     if checks:
-                        enforce(checks, piece.inputs, piece.bounds)
+                        enforce(checks, piece.inputs, piece.greatest)
                     piece.node = end
                     if constants:
                         piece.add_constants(constants)
@@ -282,7 +282,7 @@ class Recording:
             node = piece.node.children.get(tuple(key))
             node = node or self._learn(tuple(key), [value.meta for value in values])
             if node.checks:
-                enforce(node.checks, piece.inputs, piece.bounds)
+                enforce(node.checks, piece.inputs, piece.greatest)
             piece.node = node
             results = [piece.value(slot[0], meta) for slot, meta in node.results]
             if node.template is None:
