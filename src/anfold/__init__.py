@@ -50,6 +50,7 @@ from anfold._core.api import (
     compile, cond, enable_grad, grad, inference_mode, is_grad_enabled, jit, memory_allocated, no_grad,
     set_grad_enabled, stats, value_and_grad, vmap,
 )
+from anfold._core.support.errors import PerformanceWarning
 from anfold._core.tracing.foreign import loaders as _loaders
 from anfold._core.tracing.explaining import explain
 from anfold._missing import explain_missing_names as _explain_missing_names
@@ -66,7 +67,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor", "Generator",
-    "GradScaler", "HalfTensor", "IntTensor", "LongTensor", "OutOfMemoryError", "ShortTensor", "Size", "Tensor", "abs",
+    "GradScaler", "HalfTensor", "IntTensor", "LongTensor", "OutOfMemoryError", "PerformanceWarning", "ShortTensor",
+    "Size", "Tensor", "abs",
     "absolute", "accelerator", "acos", "acosh", "add", "addbmm", "addcdiv", "addcmul", "addmm", "addmv", "addr",
     "adjoint", "all", "allclose", "amax", "amin", "aminmax", "amp", "any", "arange", "arccos", "arccosh", "arcsin",
     "arcsinh", "arctan", "arctan2", "arctanh", "are_deterministic_algorithms_enabled", "argmax", "argmin", "argsort",

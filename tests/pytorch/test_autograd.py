@@ -76,11 +76,10 @@ def test_custom_functions_that_were_bound_before_the_call(step, forward):
         yield loss(torch.randn(2, 3))
 
 
-def test_a_custom_function_is_one_read():
-    function = anfold.jit(lambda x: multiply(reverse(x * 2) + 1, x[0]).sum())
+def test_a_custom_function_is_no_read():
+    function = anfold.jit(lambda x: multiply(reverse(x * 2) + 1, x[0]).sum().backward())
     function(torch.randn(2, 3, requires_grad=True))
-    reasons = [read.reason for read in anfold.explain(function).reads]
-    assert reasons == ["Reversed.apply runs in PyTorch", "Product.apply runs in PyTorch"]
+    assert not anfold.explain(function).reads
 
 
 def hook_on_a_parameter(model, log):
@@ -188,6 +187,7 @@ def test_a_history_from_outside_the_call(jit):
 def test_batched_gradients_and_forward_mode(jit):
     model, x = perceptron(), torch.randn(3)
     yield jit(lambda: torch.autograd.functional.jacobian(model, x * 2, vectorize=True))()
+    yield torch.autograd.functional.jacobian(jit(model), x, vectorize=True)
 
     def tangent():
         with torch.autograd.forward_ad.dual_level():

@@ -95,10 +95,12 @@ def test_a_call_that_anfold_lacks_runs_in_pytorch_with_its_gradient(step, forwar
 
 
 def test_explain_names_such_a_call_at_the_users_line():
-    function = anfold.jit(lambda x: nn.CTCLoss()(x.log_softmax(2), torch.ones(1, 1).long(), [3], [1]))
+    function = anfold.jit(lambda x: nn.CTCLoss()(x.log_softmax(2), torch.ones(1, 1).long(), [3], [1]).unique())
     function(torch.randn(3, 1, 2))
-    (read,) = anfold.explain(function).reads
-    assert "ctc_loss runs in PyTorch" in read.reason and read.line.file == __file__
+    report = anfold.explain(function)
+    (read,) = report.reads
+    assert "unique" in read.reason and "runs in PyTorch" in read.reason and read.line.file == __file__
+    assert "inside a program:\n  torch.ctc_loss x1" in str(report)
 
 
 @pytest.mark.parametrize("route", ROUTES)

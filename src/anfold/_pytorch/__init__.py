@@ -1,4 +1,8 @@
-"""PyTorch's own tensors, models and optimisers under `jit`. No other package imports `torch`."""
+"""PyTorch's own tensors, models and optimisers under `jit`. No other package imports `torch`.
+
+`session.py` matches each call against the tree of `paths.py`. A new call is translated (`translation.py`), and when
+the calls have to run, `endings.py` builds their program and `history.py` their part of PyTorch's autograd graph.
+"""
 
 import functools
 import sys
@@ -11,10 +15,12 @@ from anfold._core.tracing.foreign import Caller
 def load() -> Caller:
     """A release of PyTorch that has other internals keeps its work, so a program still runs, and is right."""
     try:
-        from anfold._pytorch.session import call
+        from anfold._pytorch import draws, gradients, patches, session  # noqa: F401  # the first two add handlers
+
+        patches.install()
     except (AttributeError, ImportError) as cause:
         release = getattr(sys.modules["torch"], "__version__", "")
         message = f"anfold.jit cannot compile the tensors of PyTorch {release}, and leaves them to it: {cause}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return lambda recording, function, args, kwargs: function(*args, **kwargs)
-    return call
+        return lambda journal, function, args, kwargs: function(*args, **kwargs)
+    return session.call

@@ -1,18 +1,14 @@
-"""The raw functions that PyTorch's own layers and optimisers call, and that have none of ours at the same path."""
+"""The raw functions that PyTorch's own layers call, and that have none of ours at the same path."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 import anfold
-from anfold._core.ir.dtypes import float64
-from anfold._core.ops.composites.updates import AdamUpdate, AdamwUpdate, AdvanceAt
-from anfold._core.tensor.handle import Tensor, apply_in_place
-from anfold._core.tensor.promotion import convert
+from anfold._core.tensor.handle import Tensor
 from anfold._pytorch import private
 from anfold.nn import functional as F
 
@@ -42,8 +38,10 @@ def _batch_norm(
     return F.batch_norm(input, mean, var, weight, bias, training, momentum, eps)
 
 
-def _embedding(weight: Tensor, indices: Tensor, padding_idx: int = -1) -> Tensor:
-    return F.embedding(indices, weight, None if padding_idx < 0 else padding_idx)
+def _embedding(
+    weight: Tensor, indices: Tensor, padding_idx: int = -1, by_count: bool = False, sparse: bool = False
+) -> Tensor:
+    return F.embedding(indices, weight, None if padding_idx < 0 else padding_idx, None, 2.0, by_count, sparse)
 
 
 def _with_indices(pool: Callable[..., Any], count: int) -> Callable[..., Any]:
@@ -60,7 +58,6 @@ RAW: dict[Any, Callable[..., Any]] = {
     private.WEIGHT_NORM: lambda v, g, dim=0: v * (g / _norm_except_dim(v, 2, dim)),
     torch.batch_norm: _batch_norm,
     torch.embedding: _embedding,
-    torch.dropout: lambda input, p, train: F.dropout(input, p, train),
     torch.layer_norm: lambda *args: F.layer_norm(*args[:5]),
     torch.group_norm: lambda *args: F.group_norm(*args[:5]),
     torch.rms_norm: F.rms_norm,
@@ -76,61 +73,4 @@ RAW: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.is_same_size, torch.Tensor.is_same_size), lambda input, other: input.shape == other.shape),
     torch.Tensor.resolve_conj: lambda input: input,
     torch.Tensor.resolve_neg: lambda input: input,
-}
-
-
-def _adam(
-    kind: type[AdamUpdate],
-    *lists: Sequence[Tensor],
-    lr: Any,
-    beta1: float,
-    beta2: float,
-    weight_decay: float,
-    eps: float,
-    amsgrad: bool,
-    maximize: bool,
-    grad_scale: Tensor | None = None,
-    found_inf: Tensor | None = None,
-) -> None:
-    if grad_scale is not None or found_inf is not None:
-        raise NotImplementedError("grad_scale")
-    parameters, gradients, means, squares, maxima, steps = lists
-    update = AdvanceAt(kind(maximize, weight_decay != 0, amsgrad))
-    settings = [convert(number, float64) for number in (weight_decay, lr, beta1, beta2, eps)]
-    counts = {step: convert(step, float64) for step in set(steps)}
-    for gradient, step, *state in zip(gradients, steps, parameters, means, squares, *[maxima] * amsgrad):
-        apply_in_place(update, "step", len(state), *state, gradient, *settings, counts[step])
-
-
-def _sgd(
-    parameters: Sequence[Tensor],
-    gradients: Sequence[Tensor],
-    velocities: Sequence[Tensor],
-    *,
-    weight_decay: float,
-    momentum: float,
-    lr: Any,
-    dampening: float,
-    nesterov: bool,
-    maximize: bool,
-    is_first_step: bool,
-    grad_scale: Tensor | None = None,
-    found_inf: Tensor | None = None,
-) -> None:
-    if grad_scale is not None or found_inf is not None:
-        raise NotImplementedError("grad_scale")
-    for place, (parameter, gradient) in enumerate(zip(parameters, gradients)):
-        push = -gradient if maximize else gradient
-        push = push + parameter * weight_decay if weight_decay else push
-        if momentum:
-            velocity = velocities[place]
-            velocity.copy_(push if is_first_step else velocity * momentum + push * (1 - dampening))
-            push = push + velocity * momentum if nesterov else velocity
-        parameter.sub_(push * lr)
-
-
-FUSED: dict[Any, Callable[..., None]] = {
-    private.FUSED_ADAM: functools.partial(_adam, AdamUpdate),
-    private.FUSED_ADAMW: functools.partial(_adam, AdamwUpdate),
-    private.FUSED_SGD: _sgd,
 }

@@ -23,7 +23,8 @@ _FUNCTIONS = "numel is_floating_point is_complex is_conj is_neg is_signed is_inf
 
 # Ours would give or change something that belongs to our tensor and not to PyTorch's.
 _NOT_THESE = """numpy data_ptr untyped_storage storage storage_offset register_hook retain_grad detach_ pin_memory new
-    cuda share_memory_ apply_ squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ from_dlpack to_dlpack from_numpy"""
+    cpu cuda share_memory_ apply_ backward requires_grad_
+    squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ from_dlpack to_dlpack from_numpy"""
 _TAKE_FUNCTIONS = (torch.cond, torch.vmap)  # which would be called on our tensors
 _OPERATORS = """add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"""
 _PROTOCOLS = "eq ne lt le gt ge neg pos abs invert getitem setitem contains reversed bool int float index"
@@ -54,13 +55,38 @@ def _pairs() -> dict[Any, Callable[..., Any]]:
     return {function: ours for function, ours in found.items() if function not in _TAKE_FUNCTIONS}
 
 
+def _all_named(names: str) -> frozenset[Any]:
+    """The functions, methods, operators and `_foreach_` forms of these names, in place or not."""
+    forms = ("{}", "{}_", "__{}__", "__r{}__", "__i{}__", "_foreach_{}", "_foreach_{}_")
+    spellings = [form.format(name) for name in names.split() for form in forms]
+    owners = (torch, torch.Tensor, torch.linalg)
+    return frozenset(getattr(owner, each) for owner in owners for each in spellings if hasattr(owner, each))
+
+
 OURS = RAW | _pairs()
+
+# Their numbers only feed arithmetic, so they are inputs of the program: all of them, or else only the floats.
+ARITHMETIC = _all_named("add sub rsub mul div truediv true_divide multiply divide subtract lerp addcmul addcdiv")
+THRESHOLDS = _all_named("lt le gt ge clamp clip clamp_min clamp_max fill")
+
+# They can fail for their values, and a program often waits with a handler for that.
+FACTORISATIONS = _all_named("cholesky inv inverse solve cholesky_inverse lu_factor ldl_factor tensorinv tensorsolve")
+
+# They read a few elements of what may be a whole data set.
+PICKING = _all_named("getitem index_select gather take") | {torch.embedding, torch.nn.functional.embedding}
+
+# They give Python a value, and change nothing.
+READING = _all_named("item tolist bool int float index repr format nonzero argwhere equal allclose") - {
+    torch.Tensor.bool,
+    torch.Tensor.int,
+    torch.Tensor.float,
+}
 
 
 @functools.lru_cache(maxsize=1024)
 def body_of(func: Any) -> Callable[..., Any] | None:
-    """A function of `torch.nn.functional` that is written in Python, without its first step of asking the modes."""
-    if type(func) is not types.FunctionType or func.__globals__ is not vars(torch.nn.functional):
+    """One of PyTorch's tensor functions that is written in Python, without its first step of asking the modes."""
+    if type(func) is not types.FunctionType or func.__module__ not in ("torch.nn.functional", "torch.functional"):
         return None
     checks = [name for name in func.__globals__ if name.startswith("has_torch_function")]
     names = func.__globals__ | dict.fromkeys(checks, lambda *operands: False)

@@ -1,116 +1,350 @@
-"""Our tape as nodes of PyTorch's, for when PyTorch's engine runs backward.
+"""Gives PyTorch's engine the history of the tensors that leave a piece.
 
-A tensor that PyTorch has must get all of its gradient through its own node, or a hook on it would see only a part. So
-the tape is cut after each such tensor that later ones were computed from. Each *span* between two cuts is one
-`torch.autograd.Function`, and runs as one program.
+The tape is cut into *segments*, and each becomes one node of PyTorch's whose backward is a compiled program. A segment
+ends in one entry, and holds all the entries whose results reach a visible tensor only through that one. So each tensor
+has the ancestors that it would have had in PyTorch and no others, and what was saved is freed by the same backward.
 """
 
 from __future__ import annotations
 
-import bisect
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+import array
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 
-from anfold._core.differentiation.tape import Edge, Entry, Leaf, TapeNode
-from anfold._core.support.errors import error
+from anfold._core.compiler.pipeline import compile_graph
+from anfold._core.differentiation.engine import backpropagate
+from anfold._core.differentiation.mode import grad_mode, untraced
+from anfold._core.differentiation.tape import Edge, Leaf, TapeNode, Template, Tracked
+from anfold._core.ir.extents import known
+from anfold._core.ir.graph import Graph, Node, Value
+from anfold._core.ir.layout import Ints
+from anfold._core.ir.types import TensorType
+from anfold._core.ops.primitives.movement import Movement
+from anfold._core.runtime.arrays import Array, ArrayMeta
+from anfold._core.runtime.backend import Program
+from anfold._core.support.settings import settings
+from anfold._core.tensor.storage import Storage
 from anfold._pytorch import private
-from anfold._pytorch.memory import THEIR_DTYPES, LentBuffer
+from anfold._pytorch.deferred import RefusedError
+from anfold._pytorch.devices import TorchDevice
+from anfold._pytorch.memory import THEIR_DTYPES, borrowed, copy_out, meta_for
+from anfold._pytorch.tracer import Call, CallEntry, Tracer
+from anfold._pytorch.translation import OVERWRITTEN, Translation
+from anfold._pytorch.trials import WithHistory
+from anfold._pytorch.walking import Walk, repeat, to_repeat
+
+FREED = (
+    "Trying to backward through the graph a second time (or directly access saved tensors after they have already been "
+    "freed). Specify retain_graph=True if you need to backward through the graph a second time."
+)
 
 
-class Span(NamedTuple):
-    outputs: Sequence[Edge]
-    inputs: Mapping[Edge, torch.Tensor]  # older than `floor`, or leaves
-    floor: int
-    saved: Sequence[tuple[torch.Tensor, int]]  # PyTorch's tensors whose memory its entries read, and their versions
+class Form(NamedTuple):
+    """All that it takes to make an empty tensor."""
+
+    shape: Ints
+    strides: Ints
+    dtype: torch.dtype
 
 
-Backward: TypeAlias = Callable[[Span, Sequence[torch.Tensor | None]], Sequence[torch.Tensor | None]]
-Computed: TypeAlias = tuple[Edge, torch.Tensor, Callable[[torch.Tensor], torch.Tensor]]
+def partition(
+    visible: Collection[Edge], given: Collection[Edge], cuts: Collection[Edge]
+) -> list[tuple[list[TapeNode], list[Edge]]]:
+    """The segments behind the `visible` edges, oldest first: the nodes of each, oldest first, and its results.
+
+    No segment goes past an edge that is `given` or is a leaf's, and none holds one of `cuts` inside. A node that is no
+    entry is a segment by itself.
+    """
+    stack, seen = [node for node, _ in visible], dict[TapeNode, None]()
+    while stack:
+        if (node := stack.pop()) not in seen:
+            seen[node] = None
+            stack += [edge[0] for edge in node.edges if edge and edge not in given and type(edge[0]) is not Leaf]
+    shown = {node for node, _ in (*visible, *cuts)}
+    users: dict[TapeNode, set[TapeNode]] = {node: set() for node in seen}
+    used: dict[TapeNode, set[Edge]] = {node: set() for node in seen}
+    segments: dict[TapeNode, list[TapeNode]] = {}
+    for edge in visible:
+        used[edge[0]].add(edge)
+    for node in sorted(seen, key=lambda node: -node.order):
+        head, *others = users[node] or [node]
+        if others or node in shown or type(node) is not CallEntry or type(head) is not CallEntry:
+            head = node
+        segments.setdefault(head, []).append(node)
+        for edge in filter(None, node.edges):
+            if edge[0] in seen and edge not in given:
+                users[edge[0]].add(head)
+                used[edge[0]].add(edge)
+    return [(nodes[::-1], sorted(used[head], key=lambda edge: edge[1])) for head, nodes in reversed(segments.items())]
+
+
+class _Saved(NamedTuple):
+    """An entry without its values."""
+
+    template: Template
+    values: Sequence[Value]
+    edges: Sequence[tuple[int, int] | None]  # each counts the segment's inputs and then its entries
+    origin: Call
+    repeated: Sequence[Node]  # what gives its values again from those that are kept
+
+
+class Segment:
+    """What a segment's node is on every call."""
+
+    def __init__(
+        self, translation: Translation, entries: Sequence[Any], results: Sequence[Edge], given: Collection[Edge]
+    ) -> None:
+        inside = set(entries)
+        edges = [edge for entry in entries for edge in entry.edges if edge and (edge in given or edge[0] not in inside)]
+        self.inputs: list[Any] = [*dict.fromkeys(edges)]
+        self.place: TorchDevice = translation.place
+        self.broken = next((entry.origin.broken for entry in entries if entry.origin.broken), None)
+        self.saves = any(entry.origin.saves for entry in entries)
+        self.saved_by_pytorch: Collection[Storage] = {each for entry in entries for each in entry.origin.saved}
+        self.kept: list[Value] = []  # the forward values that its backward starts from
+        self.forms: Sequence[Form] = ()  # of the gradients of its inputs
+        self._types = [node.types[index] for node, index in self.inputs]
+        self._results = [index for _, index in results]
+        self._entries: list[_Saved] = []
+        self._programs: dict[Hashable, tuple[Program, list[int], list[Array]] | None] = {}
+        if not self.broken:
+            self._note(translation, entries)
+
+    def _note(self, translation: Translation, entries: Sequence[Any]) -> None:
+        """Views and constants are made again instead of being kept, and so is what a checkpoint has computed."""
+        inputs = {edge: (number, 0) for number, edge in enumerate(self.inputs)}
+        numbers = {entry: number for number, entry in enumerate(entries, len(inputs))}
+        checkpoints, kept = translation.checkpoints, dict[Value, None]()
+        made: dict[int | None, set[Value]] = {}
+        for entry in reversed(entries):
+            values, checkpoint = [*map(translation.term, entry.saved)], entry.origin.checkpoint
+
+            def repeats(node: Node, checkpoint: int | None = checkpoint) -> bool:
+                is_free = isinstance(node.op, Movement) or not node.inputs
+                return not node.op.has_effect and (is_free or checkpoints.get(node, -1) == checkpoint)
+
+            done = made.setdefault(checkpoint, set())
+            nodes = to_repeat(values, repeats, done)
+            done.update(value for node in nodes for value in node.outputs)
+            needed = [*values, *[value for node in nodes for value in node.inputs]]
+            kept.update(dict.fromkeys(value for value in needed if value not in done))
+            edges = [edge and (inputs.get(edge) or (numbers[edge[0]], edge[1])) for edge in entry.edges]
+            origin = Call(entry.origin.source, checkpoint)
+            self._entries.append(_Saved(entry.template, values, edges, origin, nodes))
+        self._entries.reverse()
+        self.kept = [*kept]
+
+    def _tape(self, kept: Sequence[Array]) -> tuple[list[Leaf], list[Edge], Callable[..., Sequence[Array]]]:
+        """The segment as a tape: its inputs, its results, and the function that gives what an entry has saved."""
+        leaves = [Leaf(lambda: None, (type,)) for type in self._types]
+        nodes: list[TapeNode] = [*leaves]
+        for template, _, edges, origin, _ in self._entries:
+            nodes.append(entry := CallEntry(template, (), [edge and (nodes[edge[0]], edge[1]) for edge in edges], None))
+            entry.origin = origin
+        given, waiting = dict(zip(self.kept, kept)), [*zip(nodes[len(leaves) :], self._entries)]
+        made: dict[int | None, dict[Value, Array]] = {}
+
+        def saved(entry: TapeNode, _: object = None) -> Sequence[Array]:
+            """The entries are asked newest first, and one may rely on what was made for a newer one."""
+            while True:
+                node, each = waiting.pop()
+                arrays = made.setdefault(each.origin.checkpoint, {})
+                repeat(each.repeated, arrays, given.__getitem__)
+                if node is entry:
+                    return [arrays.get(value) or given[value] for value in each.values]
+
+        return leaves, [(nodes[-1], index) for index in self._results], saved
+
+    def compiled(
+        self, kept: Sequence[ArrayMeta], douts: Sequence[ArrayMeta | None]
+    ) -> tuple[Program, list[int], list[Array]] | None:
+        """The program, the inputs whose gradients it gives, and its constants. None if a rule needs values.
+
+        It takes the kept values, the gradients that arrive, the constants, and empty tensors for its results.
+        """
+        key = (settings.snapshot(), self.place.switches(), *douts)
+        if key not in self._programs:
+            try:
+                self._programs[key] = self._compile(kept, douts)
+            except RefusedError:
+                self._programs[key] = None
+        return self._programs[key]
+
+    def _compile(
+        self, kept: Sequence[ArrayMeta], douts: Sequence[ArrayMeta | None]
+    ) -> tuple[Program, list[int], list[Array]]:
+        tracer, metas = Tracer(self.place.ours), [*kept, *filter(None, douts)]
+        given = [tracer.placeholder(meta.type) for meta in metas]
+        with tracer.active():
+            leaves, results, saved = self._tape(given[: len(kept)])
+            walk, found = Walk(tracer, saved), dict[TapeNode, Any]()
+            for edge, gradient in zip([edge for edge, meta in zip(results, douts) if meta], given[len(kept) :]):
+                walk.send(edge, Tracked(gradient))
+            for node, gradients in walk:
+                if type(node) is Leaf:
+                    found[node] = gradients[0]
+                else:
+                    walk.pass_through(cast("CallEntry", node), gradients)
+        reached = [number for number, leaf in enumerate(leaves) if leaf in found]
+        values = [tracer.term(found[leaves[number]].value) for number in reached]
+        tables = cast("list[tuple[Value, Array]]", tracer.seal(()))
+        blanks = [meta_for(self.forms[n].dtype, *self.forms[n][:2], tracer.device) for n in reached]
+        inputs = [*map(tracer.term, given), *[value for value, _ in tables]]
+        donated = {len(inputs) + number: number for number in range(len(blanks))}
+        graph = Graph((*inputs, *[Value(tracer.emit, meta.type, None) for meta in blanks]), *tracer.nodes_for(values))
+        metas += [table.meta for _, table in tables] + blanks
+        program = compile_graph(graph, metas, donated, True, frozenset(donated), self.place.lender)
+        return program, reached, [table for _, table in tables]
+
+    def as_tape(self, kept: Sequence[Array]) -> tuple[list[Leaf], list[Edge]]:
+        """A tape of our own on real values, for the derivatives that no program is built for."""
+        leaves, results, saved = self._tape(kept)
+        entries = {edge[0] for edge in results}
+        while entries:
+            entry: Any = max(entries, key=lambda node: node.order)
+            entry.saved = saved(entry)
+            entries = entries.union(edge[0] for edge in entry.edges if edge and type(edge[0]) is not Leaf) - {entry}
+        return leaves, results
+
+
+class Held(NamedTuple):
+    """A kept value that lies in a tensor of PyTorch's. That must still have this version when backward reads it."""
+
+    tensor: torch.Tensor
+    version: int
+    form: Form
+    offset: int
+    meta: ArrayMeta
+
+    @property
+    def address(self) -> int:
+        return self.tensor.data_ptr() + self.offset
+
+    def as_it_is_now(self) -> Held:
+        """Setting `.data` may have given the tensor other strides."""
+        tensor, (shape, strides, dtype) = self.tensor, self.form
+        if private.version(tensor) != self.version:
+            raise RuntimeError(f"{OVERWRITTEN}: a tensor of shape {list(tensor.shape)}")
+        if tensor.stride() == strides and tensor.shape == shape and tensor.dtype is dtype:
+            return self
+        copy = torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device).copy_(tensor.detach())
+        return self._replace(tensor=copy)
+
+
+class State:
+    """What one call has kept for a segment's backward."""
+
+    __slots__ = ("ancestors", "kept", "results", "segment")
+
+    def __init__(self, segment: Segment, kept: list[Array | Held] | None, inputs: Sequence[torch.Tensor]) -> None:
+        self.segment, self.kept = segment, kept
+        self.results: Any = None
+        self.ancestors = [each if each.is_leaf else _stand_in_for(each) for each in (() if kept is None else inputs)]
+
+    def backward(self, douts: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
+        gradients = private.for_each_in_batch(self._gradients, douts)
+        if self.segment.saves and private.frees_graph():
+            self.kept = None
+        return gradients
+
+    def _gradients(self, douts: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
+        segment, place = self.segment, self.segment.place
+        if all(dout is None for dout in douts):
+            return [None] * len(segment.forms)
+        if self.kept is None:
+            raise RuntimeError(segment.broken or FREED)
+        kept = [each.as_it_is_now() if isinstance(each, Held) else each for each in self.kept]
+        douts = [dout if dout is None else private.plain(dout) for dout in douts]
+        metas = [d if d is None else meta_for(d.dtype, d.shape, d.stride(), place.ours) for d in douts]
+        compiled = None if torch.is_grad_enabled() else segment.compiled([each.meta for each in kept], metas)
+        if compiled is None:
+            arrays = [borrowed(x.tensor, x.offset, x.meta) if isinstance(x, Held) else x for x in kept]
+            with untraced():
+                tape = segment.as_tape(arrays)
+            gradients = _differentiated(place, *tape, self.ancestors, segment.forms, douts)
+        else:
+            program, reached, tables = compiled
+            gradients, device = [None] * len(segment.forms), place.theirs
+            addresses = [each.address for each in kept]
+            addresses += [dout.data_ptr() for dout in douts if dout is not None] + [each.address for each in tables]
+            for number in reached:
+                shape, strides, dtype = segment.forms[number]
+                gradients[number] = gradient = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                addresses.append(gradient.data_ptr())
+            program.run_at(array.array("q", addresses), place.lender)
+        return gradients
 
 
 class AnfoldFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, span: Span, backward: Backward, values: Sequence[torch.Tensor], *inputs: torch.Tensor) -> Any:
-        ctx.span, ctx.run, ctx.inputs = span, backward, len(inputs)
+    def forward(ctx: Any, state: State, *inputs: torch.Tensor) -> Any:
+        results, state.results, ctx.state = state.results, None, state
         ctx.set_materialize_grads(False)
-        return tuple(values)
+        return results
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
-        span = ctx.span
-        if span is None:
-            message = "trying to go backward through the graph a second time. Pass retain_graph=True to the first call"
-            raise error(RuntimeError, "backward", message)
-        for tensor, version in span.saved:
-            if private.version(tensor) != version:
-                what = f"a tensor of {list(tensor.shape)}, which is needed for gradient computation,"
-                raise error(RuntimeError, "backward", f"{what} has been modified by an inplace operation")
-        found = ctx.run(span, gradients)
-        if not private.keeps_graph():
-            ctx.span = None
-        return None, None, None, *found, *[None] * (ctx.inputs - len(found))
+    @private.hidden_from_compile
+    def backward(ctx: Any, *douts: torch.Tensor | None) -> Any:
+        with private.without_hooks():
+            return None, *ctx.state.backward(douts)
 
 
-def with_history(
-    computed: Sequence[Computed], sources: Mapping[Edge, torch.Tensor], floor: int, backward: Backward
-) -> None:
-    """Give each tensor of `computed` the history of its edge, and pass it to the function beside it.
-
-    The tape ends at `sources`. A leaf that is not among them has been dropped, and so needs no gradient.
-    """
-    nodes = _reachable([edge for edge, _, _ in computed], sources)
-    used = {edge for node in nodes for edge in node.edges}
-    cuts = sorted({edge[0].order for edge, _, _ in computed if edge in used})
-    spans: list[list[TapeNode]] = [[] for _ in range(len(cuts) + 1)]
-    for node in nodes:
-        spans[bisect.bisect_left(cuts, node.order)].append(node)
-    floors = [floor, *[cut + 1 for cut in cuts]]
-    entering = [
-        dict.fromkeys(
-            edge
-            for node in span
-            for edge in node.edges
-            if edge and (edge in sources or (edge[0].order < lowest and not isinstance(edge[0], Leaf)))
-        )
-        for span, lowest in zip(spans, floors)
-    ]
-    known = dict(sources)
-    for place, (span, lowest) in enumerate(zip(spans, floors)):
-        members = set(span)
-        given = [each for each in computed if each[0][0] in members]
-        crossing = dict.fromkeys(edge for later in entering[place + 1 :] for edge in later if edge[0] in members)
-        hidden = [edge for edge in crossing if edge not in known and all(edge != each[0] for each in given)]
-        if edges := [edge for edge, _, _ in given] + hidden:
-            inputs = {edge: private.with_present_history(known[edge]) for edge in entering[place]}
-            values = [tensor for _, tensor, _ in given] + [_placeholder(edge) for edge in hidden]
-            followed = list(inputs.values()) or [torch.zeros((), requires_grad=True)]
-            results = AnfoldFunction.apply(Span(edges, inputs, lowest, _saved(span)), backward, values, *followed)  # type: ignore[no-untyped-call]
-            settled = [settle(result) for (_, _, settle), result in zip(given, results)]
-            known.update(zip(edges, [*settled, *results[len(given) :]]))
+def stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A tensor that only serves to hold a place in the history, and has room for a single element."""
+    return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
 
 
-def _reachable(roots: Iterable[Edge | None], sources: Mapping[Edge, torch.Tensor]) -> list[TapeNode]:
-    seen: dict[TapeNode, None] = {}
-    stack = list(roots)
-    while stack:
-        edge = stack.pop()
-        if edge is not None and edge[0] not in seen and edge not in sources and not isinstance(edge[0], Leaf):
-            seen[edge[0]] = None
-            stack += edge[0].edges
-    return list(seen)
+def stand_in_of_type(type: TensorType, device: torch.device) -> torch.Tensor:
+    return stand_in(known(type.shape), THEIR_DTYPES[type.dtype], device)
 
 
-def _placeholder(edge: Edge) -> torch.Tensor:
-    """Carries the gradient of a value that PyTorch never sees from one span to another."""
-    dtype, shape = edge[0].types[edge[1]]
-    return torch.empty_strided(shape, [0] * len(shape), dtype=THEIR_DTYPES[dtype], device="cpu")  # type: ignore[arg-type]
+def _stand_in_for(tensor: torch.Tensor) -> torch.Tensor:
+    """A higher derivative needs the history of each input, which must not keep that input's elements alive."""
+    return WithHistory.apply(tensor, [stand_in(tensor.shape, tensor.dtype, tensor.device)])  # type: ignore[no-untyped-call, no-any-return]
 
 
-def _saved(nodes: Iterable[TapeNode]) -> list[tuple[torch.Tensor, int]]:
-    buffers = {value.buffer for node in nodes if type(node) is Entry for value in node.saved or ()}
-    found = [buffer for buffer in buffers if type(buffer) is LentBuffer and isinstance(buffer.block, torch.Tensor)]
-    for buffer in found:  # the tensor's own history may later lead to this span, which must then not hold it
-        buffer.block = buffer.block.detach()
-    return [(buffer.block, private.version(buffer.block)) for buffer in found]
+def _differentiated(
+    place: TorchDevice,
+    leaves: Sequence[Leaf],
+    results: Sequence[Edge | None],
+    ancestors: Sequence[torch.Tensor],
+    forms: Sequence[Form],
+    douts: Sequence[torch.Tensor | None],
+) -> list[torch.Tensor | None]:
+    """Walk a tape of our own op by op. In grad mode the gradients get a node that walks the longer tape in its turn."""
+    again, seeds = torch.is_grad_enabled(), list[tuple[Edge, Tracked]]()
+    sources, all_leaves, all_forms = [*ancestors], [*leaves], [*forms]
+    for edge, dout in zip(results, douts):
+        if edge is not None and dout is not None:
+            value = borrowed(dout, 0, meta_for(dout.dtype, dout.shape, dout.stride(), place.ours))
+            seeds.append((edge, Tracked(value)))
+            if again and dout.requires_grad:
+                seeds[-1][1].edge = (leaf := Leaf(lambda: None, (value.type,))), 0
+                sources.append(dout)
+                all_leaves.append(leaf)
+                all_forms.append(Form(dout.shape, torch.empty(dout.shape, device="meta").stride(), dout.dtype))
+    with untraced(), grad_mode(again), place.in_order():
+        found = backpropagate(seeds, None, True, again)
+        tracked = [found.get((leaf, 0)) for leaf in leaves]
+        gradients = [None if each is None else copy_out(each.value, form, place) for each, form in zip(tracked, forms)]
+    if again:
+        edges = [each.edge for each in tracked if each]
+        state = [gradients, lambda douts: _differentiated(place, all_leaves, edges, sources, all_forms, douts)]
+        _Differentiated.apply(state, *sources)  # type: ignore[no-untyped-call]
+    return gradients
+
+
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, state: list[Any], *sources: torch.Tensor) -> Any:
+        gradients, ctx.differentiate = state
+        ctx.set_materialize_grads(False)
+        return tuple([each for each in gradients if each is not None])
+
+    @staticmethod
+    @private.hidden_from_compile
+    def backward(ctx: Any, *douts: torch.Tensor | None) -> Any:
+        with private.without_hooks():
+            return None, *ctx.differentiate([dout if dout is None else private.plain(dout) for dout in douts])

@@ -1,112 +1,67 @@
-"""PyTorch's memory as our arrays. Programs read and overwrite it where it lies."""
+"""PyTorch's memory: how its tensors look to our compiler, and who else may be using them."""
 
 from __future__ import annotations
 
 import functools
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from anfold._core.compiler.eager import copy_into
 from anfold._core.ir import dtypes
 from anfold._core.ir.layout import Ints, Layout
-from anfold._core.runtime.arrays import Array, ArrayMeta, meta_of
-from anfold._core.runtime.backend import Backend
-from anfold._core.runtime.memory import Buffer
-from anfold._core.tensor.storage import Storage
+from anfold._core.ir.types import TensorType
+from anfold._core.runtime.arrays import Array, ArrayMeta, meta_of, moved
+from anfold._core.runtime.device import Device
 from anfold._pytorch import private
+from anfold._pytorch.deferred import RefusedError
 
 OUR_DTYPES: dict[torch.dtype, dtypes.DType] = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
 THEIR_DTYPES = {ours: theirs for theirs, ours in OUR_DTYPES.items()}
-LEAST_REUSED_BYTES = 64 << 10
 MAPS = Path("/proc/self/maps")
 
 
-class LentBuffer(Buffer):
-    """The memory of `block`, a PyTorch tensor. It is not pinned, since a jitted call sees each use of that tensor."""
-
-    __slots__ = ()
-    lent = True
-
-    def __init__(self, tensor: torch.Tensor, address: int, nbytes: int) -> None:
-        self.block, self.address, self.nbytes, self.capacity, self.pins = tensor, address, nbytes, nbytes, 0
-
-    def handed_over(self, backend: Backend) -> Buffer:
-        heir, copy = LentBuffer(self.block, self.address, self.nbytes), backend.allocate(self.nbytes)
-        backend.copy(copy.address, self.address, self.nbytes)
-        self.block, self.address = copy, copy.address
-        return heir
-
-
-class LentStorage(Storage):
-    """The storage of a tensor that PyTorch owns, and whose history only PyTorch can change."""
-
-    __slots__ = ("source", "unversioned")
-    source: torch.Tensor
-    unversioned: int  # how many of its writes PyTorch would not count
-
-    def will_follow(self) -> None:
-        raise NotImplementedError("a write that a gradient must follow")
-
-
-class Spares:
-    """The memory of the gradients that a call has dropped, for its results.
-
-    The C library would give it back to the system, and each page of the next gradients would then cost a fault.
-    """
-
-    def __init__(self) -> None:
-        self._kept: dict[tuple[torch.dtype, Ints, Ints], list[torch.Tensor]] = {}
-
-    def drop_gradient(self, owner: torch.Tensor) -> None:
-        old: list[Any] = [owner.grad]
-        owner.grad = None
-        if _is_reusable(old[0]) and private.is_unheld(old):
-            self._kept.setdefault((old[0].dtype, old[0].shape, old[0].stride()), []).extend(old)
-
-    def empty(self, dtype: torch.dtype, shape: Ints, strides: Ints) -> torch.Tensor:
-        kept = self._kept.get((dtype, shape, strides))
-        return kept.pop() if kept else torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-
-
-def _is_reusable(tensor: Any) -> bool:
-    """Whether a tensor is large, and otherwise as `torch.empty_strided` would make it."""
-    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.nbytes < LEAST_REUSED_BYTES:
-        return False
-    if not tensor.is_cpu or tensor.requires_grad or tensor.is_inference() or tensor.is_neg():
-        return False
-    storage = tensor.untyped_storage()
-    return storage.nbytes() == tensor.nbytes and storage.resizable() and not storage.is_shared()
-
-
-class Geometry(NamedTuple):
-    meta: ArrayMeta
-    layout: Layout | None  # as `Tensor._layout`
-    nbytes: int  # from the first element to the end of the last
+@functools.lru_cache(maxsize=8192)
+def geometry(dtype: torch.dtype, shape: Ints, strides: Ints) -> tuple[TensorType, Layout]:
+    """Anfold has no complex numbers, and sees each as a pair of floats along one more axis."""
+    if dtype in (torch.complex64, torch.complex128):
+        dtype, shape, strides = dtype.to_real(), (*shape, 2), (*[2 * stride for stride in strides], 1)
+    if dtype not in OUR_DTYPES:
+        raise RefusedError(str(dtype))
+    return TensorType(OUR_DTYPES[dtype], tuple(shape)), Layout(tuple(shape), strides)
 
 
 @functools.lru_cache(maxsize=8192)
-def geometry(dtype: torch.dtype, shape: torch.Size, strides: Ints) -> Geometry:
-    if dtype not in OUR_DTYPES:
-        raise NotImplementedError(str(dtype))
-    layout = Layout(tuple(shape), strides)
-    meta = meta_of(OUR_DTYPES[dtype], layout)
-    return Geometry(meta, None if layout.is_row_major() else layout, meta.byte_span()[1])
+def meta_for(dtype: torch.dtype, shape: Ints, strides: Ints, device: Device) -> ArrayMeta:
+    type, layout = geometry(dtype, shape, strides)
+    return meta_of(type.dtype, layout, device)
 
 
-def lent(tensor: torch.Tensor) -> Array:
-    meta, _, nbytes = geometry(tensor.dtype, tensor.shape, tensor.stride())
-    return Array(LentBuffer(tensor, tensor.data_ptr(), nbytes), 0, meta)
+def borrowed(tensor: torch.Tensor, offset: int, meta: ArrayMeta) -> Array:
+    """An array that begins `offset` bytes into a tensor, and keeps it alive."""
+    return Array(meta.device.backend.borrow(tensor, tensor.data_ptr(), offset + meta.byte_span()[1]), offset, meta)
 
 
-def is_shared(tensor: torch.Tensor, storage: Any) -> bool:
-    """Whether NumPy, or another library, may use the memory behind PyTorch's back.
+def span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The address of the first element, and the one after the last."""
+    start, layout = tensor.data_ptr(), Layout(tuple(tensor.shape), tensor.stride())
+    return start, start + (layout.span()[1] * tensor.itemsize if layout.size else 0)
 
-    Such a storage cannot be resized. Nor can that of a parameter which was loaded by mapping a file, as `transformers`
-    does, but no one else has that unless another tensor shares it.
+
+def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides."""
+    start, end = span(tensor)
+    memory = tensor.detach().as_strided(((end - start) // tensor.itemsize,), (1,))
+    return memory.clone().as_strided(tensor.shape, tensor.stride())
+
+
+def is_foreign(tensor: torch.Tensor, storage: Any) -> bool:
+    """For a storage that cannot be resized, whether NumPy or another library may use it behind PyTorch's back.
+
+    The one exception is a parameter that was loaded by mapping a file, as `transformers` does. No one else has that
+    memory unless another tensor shares it.
     """
-    if storage.resizable():
-        return False
     if type(tensor) is not torch.nn.Parameter or private.other_holders(storage):
         return True
     if not hasattr(storage, "_anfold_mapped"):
@@ -116,8 +71,16 @@ def is_shared(tensor: torch.Tensor, storage: Any) -> bool:
 
 def _is_private_file_mapping(address: int) -> bool:
     for line in MAPS.read_bytes().splitlines() if MAPS.exists() else ():
-        span, permissions, _, _, inode = line.split()[:5]
-        start, end = span.split(b"-")
+        extent, permissions, _, _, inode = line.split()[:5]
+        start, end = extent.split(b"-")
         if int(start, 16) <= address < int(end, 16):
             return inode != b"0" and permissions.endswith(b"p")
     return False
+
+
+def copy_out(value: Array, form: Any, place: Any) -> torch.Tensor:
+    """A new tensor of PyTorch's, of this shape, strides and dtype, with the elements of an array."""
+    shape, strides, dtype = form
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=place.theirs)
+    copy_into(borrowed(tensor, 0, meta_for(dtype, shape, strides, place.ours)), moved(value, place.ours))
+    return tensor

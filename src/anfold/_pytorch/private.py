@@ -4,96 +4,419 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import itertools
-import os
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch._functorch import eager_transforms, vmap
+from torch._higher_order_ops.cond import cond_op
 from torch.utils import checkpoint
-from torch.utils._device import DeviceContext
+from torch.utils._device import DeviceContext, _device_constructors
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from anfold._pytorch.deferred import RefusedError, Slot
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _C: Any = torch._C
-_layers: Any = torch.nn.modules.transformer
+_T: Any = torch.Tensor
 
-without_subclass_hooks = _C.DisableTorchFunctionSubclass
-without_hooks = _C.DisableTorchFunction
-keeps_graph = _C._autograd._get_current_graph_task_keep_graph  # whether the running backward has `retain_graph`
+# Functions
+
+COND, OPERATORS = cond_op, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 FOREACH = {getattr(torch, name): name.removeprefix("_foreach_") for name in dir(torch) if name.startswith("_foreach_")}
-FUSED_ADAM, FUSED_ADAMW, FUSED_SGD = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
+_profiler: Any = torch.ops.profiler
+WITHOUT_TENSORS = [
+    _C._set_grad_enabled,
+    _profiler._record_function_enter_new,
+    _profiler._record_function_exit._RecordFunction,
+]
+ADD_TO_EACH = torch._foreach_add_
 WEIGHT_NORM, MASK_IS_LEFT_ALIGNED = torch._weight_norm, torch._nested_tensor_from_mask_left_aligned
 PAD = _C._nn.pad  # what `torch.compile` captures of `nn.functional.pad`
 LOSE_ARGUMENTS = {torch.nn.functional.l1_loss: "weight", torch.chain_matmul: "out"}  # when they hand a call to a mode
-has_forward_gradients = _C._is_fwd_grad_enabled  # false in inference mode, and while a custom function is applied
-memoryless: Any = torch.Tensor._make_wrapper_subclass  # a tensor with a shape, strides and a dtype, and no elements
+
+
+def with_lost_argument(func: Any, kwargs: dict[str, Any] | None) -> dict[str, Any]:
+    """For a function of `LOSE_ARGUMENTS`, whose frame still has what it has not passed on to the mode."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not func.__code__:
+        frame = frame.f_back
+    name = LOSE_ARGUMENTS[func]
+    return {name: frame and frame.f_locals.get(name), **(kwargs or {})}
+
+
+def is_from_extension(function: Any) -> bool:
+    """Whether a function in C belongs to a module other than Python's own, NumPy and PyTorch."""
+    package = (getattr(function, "__module__", None) or "builtins").partition(".")[0]
+    return package not in sys.stdlib_module_names and package not in ("numpy", "torch")
+
+
+# What `patches.py` replaces, each as an owner and a name
+
+TOTAL_NORM = torch.nn.utils.clip_grad, "_get_total_norm"
+CLIP_WITH_NORM = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
+CHECKPOINT, NO_CONTEXT = (checkpoint, "_checkpoint_without_reentrant_generator"), checkpoint.noop_context_fn
+IS_CAUSAL_MASK = torch.nn.modules.transformer, "_detect_is_causal_mask"
+OPAQUE = [
+    (_C.ScriptFunction, "__call__", "a TorchScript function"),
+    (_C.ScriptMethod, "__call__", "a TorchScript method"),
+    (torch.Tensor, "set_", "torch.Tensor.set_"),
+    (torch.utils, "swap_tensors", "swap_tensors"),
+]
+UNSEEN: list[tuple[Any, str, str]] = [
+    (vmap, "_vmap_increment_nesting", "torch.func.vmap"),
+    (eager_transforms, "_grad_increment_nesting", "torch.func.grad"),
+    (eager_transforms, "_jvp_increment_nesting", "torch.func.jvp"),
+    (eager_transforms, "_func_increment_nesting", "torch.func.functionalize"),
+    (torch, "to_dlpack", "to_dlpack"),
+    (torch.utils.dlpack, "to_dlpack", "to_dlpack"),
+]
+if torch.distributed.is_available():  # each of these goes on to give tensors to C++
+    _collectives, _parallel = torch.distributed.distributed_c10d, torch.nn.parallel.DistributedDataParallel
+    UNSEEN += [(_collectives, name, "a collective") for name in ("_check_single_tensor", "_check_tensor_list")]
+    OPAQUE += [(_parallel, name, "DistributedDataParallel") for name in ("_pre_forward", "_post_forward")]
+
+
+def custom_apply() -> tuple[Any, str]:
+    """`Function.apply` was often bound long ago. But it goes on to the class behind it, which can be given one too."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+    if getattr(torch.autograd.Function.apply, "__module__", None) != base.__module__:
+        raise ImportError("calls of custom autograd functions cannot be seen")
+    if "apply" not in vars(base):
+        base.apply = classmethod(
+            hidden_from_compile(lambda cls, *args, **kwargs: super(base, cls).apply(*args, **kwargs), False)
+        )
+    return base, "apply"
+
+
+def has_setup_context(function: Any) -> bool:
+    return bool(function.setup_context is not torch.autograd.Function.setup_context)
+
+
+def may_nest(encoder: Any, src: Any, mask: Any = None, src_key_padding_mask: Any = None, *_: Any, **__: Any) -> bool:
+    """Whether, but for our mode, a `TransformerEncoder` might skip the padded places and give zeros there."""
+    if src_key_padding_mask is None or mask is not None or not getattr(encoder, "use_nested_tensor", False):
+        return False
+    layer = encoder.layers[0]
+    wants_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (src, *layer.parameters()))
+    return _function_modes() == 1 and not layer.training and not wants_gradient
+
+
+class _Stance:
+    """A stance of `torch.compile` that is `force_eager` while a condition holds, and else the one that it wraps."""
+
+    def __init__(self, usual: Any, condition: Callable[[], bool]) -> None:
+        self._usual, self._condition = usual, condition
+
+    def __getattr__(self, name: str) -> Any:
+        return "force_eager" if name == "stance" and self._condition() else getattr(self._usual, name)
+
+
+def run_eagerly_when(condition: Callable[[], bool]) -> None:
+    frames: Any = sys.modules.get("torch._dynamo.eval_frame")
+    if frames is not None and type(stance := getattr(frames, "_stance", None)) not in (_Stance, type(None)):
+        frames._stance = _Stance(stance, condition)
+
+
+def hidden_from_compile(function: F, with_callees: bool = True) -> F:
+    """For what PyTorch may call while `torch.compile` is looking for Python to capture, such as a backward."""
+    frames = _C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if with_callees else default))
+    return function
+
+
+def caller_of_patch(patches: str) -> Any:
+    """The code that has called a function of that module, which `torch.compile` may have wrapped in its turn."""
+    frame: Any = sys._getframe(1)
+    while frame.f_globals.get("__name__") in (patches, "torch._dynamo.eval_frame"):
+        frame = frame.f_back
+    return frame.f_code
+
+
+def running_compiled_call() -> tuple[Any, bool] | None:
+    """What `torch.compile` was given for the call that is under way, and whether this is the first question in it."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "compile_wrapper" and frame.f_globals["__name__"] == "torch._dynamo.eval_frame":
+            is_first, frame.f_trace_lines = frame.f_trace_lines, False  # a mark that ends with the call
+            return frame.f_locals["fn"], is_first
+        frame = frame.f_back
+    return None
+
+
+def compiled_function(compiled: Any) -> Any:
+    """What `running_compiled_call` gives during a call of `compiled`, if `torch.compile` has made that."""
+    function: Any = vars(compiled).get("forward") if isinstance(compiled, torch.nn.Module) else compiled
+    function = inspect.unwrap(function, stop=lambda each: hasattr(each, "_torchdynamo_orig_callable"))
+    return getattr(function, "_torchdynamo_orig_callable", None)
+
+
+def use_plain_checkpoints(graph: Any) -> None:
+    """The operator that `torch.compile` captures a checkpoint as leaves it to the backend to repeat its draws."""
+    for module in graph.modules():
+        nodes = [node for node in getattr(getattr(module, "graph", None), "nodes", ()) if node.op == "call_function"]
+        for node in nodes:
+            if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
+                node.target, node.kwargs = checkpoint.checkpoint, {"use_reentrant": False}
+                module.recompile()
+
+
+# Modes
+
+without_subclass_hooks = _C.DisableTorchFunctionSubclass
+without_hooks = _C.DisableTorchFunction
+without_autocast = _C._DisableAutocast
+push_mode = _C._push_on_torch_function_stack
 
 _saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
 _function_modes, _dispatch_modes = _C._len_torch_function_stack, _C._len_torch_dispatch_stack
+_mode_at, _pop_mode = _C._get_function_stack_at, _C._pop_torch_function_stack
 _mode_stack: Any = torch.overrides._get_current_function_mode_stack
 _transforms_active, _forward_ad = _C._are_functorch_transforms_active, torch.autograd.forward_ad
-_FUNCTION_BASES = (torch.autograd.Function, torch.autograd.function._SingleLevelFunction)
-_NO_SETUP = torch.autograd.Function.setup_context
+_any_autocast, _is_inference = _C._is_any_autocast_enabled, torch.is_inference_mode_enabled
+_has_autocast, _autocast_dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
 
 
-def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
-    """Make the Python object `tensor` stand for `other`, which must not be used again."""
-    _C._swap_tensor_impl(tensor, other)
-    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+class _DispatchMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or its first use would import `torch.compile`, which takes seconds."""
+        return False
 
 
-def version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+DispatchMode: Any = _DispatchMode
 
 
-def with_present_history(tensor: torch.Tensor) -> torch.Tensor:
-    """An alias whose gradient goes where that of `tensor` does now, and which does not hold on to `tensor`."""
-    return tensor if tensor.is_leaf else torch.ops.aten._unsafe_view(tensor, tensor.shape)
+def is_usual() -> bool:
+    """Whether the grad mode and the default dtype are all of PyTorch's state that a call reads."""
+    return not (_any_autocast() or _function_modes() or _is_inference() or _is_intercepted())
 
 
-def other_holders(storage: torch.UntypedStorage) -> int:
-    """How many tensors use a storage beside one."""
-    return int(_C._storage_Use_Count(storage._cdata)) - 2
-
-
-def _holders(tensors: list[torch.Tensor]) -> tuple[int, ...]:
-    storage = tensors[0].untyped_storage()
-    return sys.getrefcount(tensors[0]), tensors[0]._use_count(), sys.getrefcount(storage), other_holders(storage)  # type: ignore[attr-defined]
-
-
-def is_unheld(tensors: list[torch.Tensor]) -> bool:
-    """Whether nothing but this list has its one tensor, or that tensor's storage."""
-    return _holders(tensors) == _UNHELD
-
-
-def is_intercepted(own_mode: type) -> bool:
-    """Whether something else wants to see each op: hooks on saved tensors, a transform, or a mode."""
-    if _saved_tensor_hooks(True) or _dispatch_modes() or _transforms_active() or _forward_ad._current_level >= 0:
-        return True
-    return bool(_function_modes()) and not all(
-        type(each) is own_mode or (type(each) is DeviceContext and each.device.type == "cpu") for each in _mode_stack()
+def _is_intercepted() -> bool:
+    return bool(
+        _saved_tensor_hooks(True) or _dispatch_modes() or _transforms_active() or _forward_ad._current_level >= 0
     )
+
+
+def sees_every_op(own_mode: type) -> bool:
+    """False if something else wants to see each op: hooks on saved tensors, a transform, or a mode."""
+    others = _mode_stack() if _function_modes() else ()
+    return not _is_intercepted() and all(type(each) in (own_mode, DeviceContext) for each in others)
+
+
+def unusual_modes(own_mode: type, func: Any, kwargs: dict[str, Any] | None) -> tuple[bool, Any, dict[str, Any] | None]:
+    """The grad mode and the state of autocast for a call's key, and its keywords with any default device."""
+    if _function_modes() or _is_intercepted():
+        if not sees_every_op(own_mode):
+            raise RefusedError("a hook on saved tensors, a transform or a mode is active")
+        default = [each.device for each in _mode_stack() if type(each) is DeviceContext]
+        if default and func in _device_constructors() and (kwargs or {}).get("device") is None:
+            kwargs = {**(kwargs or {}), "device": default[-1]}
+    return torch.is_grad_enabled() and not _is_inference(), autocast_state(), kwargs
+
+
+def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
+    state = (("cpu", _autocast_dtype("cpu")),) if _has_autocast("cpu") else ()
+    return (*state, ("cuda", _autocast_dtype("cuda"))) if _has_autocast("cuda") else state
 
 
 def is_scripting_trace() -> bool:
     return _C._get_tracing_state() is not None
 
 
-def has_gradient_hooks(leaf: torch.Tensor) -> bool:
-    """On the tensor, or on the node that accumulates its gradient, which only lives while something holds it."""
-    if (
-        leaf._backward_hooks
-        or leaf._post_accumulate_grad_hooks
-        or getattr(leaf, "grad_dtype", None) not in (None, leaf.dtype)
-    ):
+def is_on_top(mode: Any) -> bool:
+    count = _function_modes()
+    return bool(count) and _mode_at(count - 1) is mode and _C._is_torch_function_mode_enabled()
+
+
+class without_top_mode:
+    """Takes a mode off the stack, if it is on top, as PyTorch does while that mode handles a call."""
+
+    def __init__(self, mode: Any) -> None:
+        self._mode = mode
+
+    def __enter__(self) -> None:
+        self._popped = _pop_mode() if is_on_top(self._mode) else None
+
+    def __exit__(self, *exception: object) -> None:
+        if self._popped is not None:
+            push_mode(self._popped)
+
+
+def remove_modes(is_unwanted: Callable[[Any], bool]) -> None:
+    """From anywhere in this thread's stack of function modes."""
+    if count := _function_modes():
+        stack = [*map(_mode_at, range(count))]
+        if any(map(is_unwanted, stack)):
+            for _ in stack:
+                _pop_mode()
+            for each in itertools.filterfalse(is_unwanted, stack):
+                push_mode(each)
+
+
+def in_plain_modes() -> contextlib.AbstractContextManager[Any]:
+    """In which tensors get their history, whatever the function was doing when its calls had to run."""
+    if is_usual() and torch.is_grad_enabled():
+        return contextlib.nullcontext()
+    stack = contextlib.ExitStack()
+    for each in (_C._InferenceMode(False), torch.enable_grad(), without_autocast(), _C._DisableTorchDispatch()):
+        stack.enter_context(each)
+    return stack
+
+
+def with_autograd() -> contextlib.AbstractContextManager[Any]:
+    """For `__torch_dispatch__`, which is called with PyTorch's autograd and its tracking of views switched off."""
+    keys, excluded = _C.DispatchKey, _C._dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)  # type: ignore[no-any-return]
+
+
+# Tensors and their memory
+
+memoryless: Any = _T._make_wrapper_subclass  # a tensor with a shape, strides and a dtype, and no elements
+increment_versions = _C._increment_version
+has_storage, _remove_batch = _C._has_storage, torch._remove_batch_dim
+references = sys.getrefcount
+
+
+def become(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """Make the deferred `tensor` stand for `other`, which must not be used again."""
+    _C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    for name in ("_slot", "_piece", "_gradient"):
+        vars(tensor).pop(name, None)
+    return tensor
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def plain(gradient: torch.Tensor) -> torch.Tensor:
+    """With elements in memory that mean what they say. The engine also has lazy zeros, negations and conjugates."""
+    if gradient.layout is not torch.strided:
+        return gradient.to_dense()
+    return gradient.clone() if gradient._is_zerotensor() or gradient.is_neg() or gradient.is_conj() else gradient
+
+
+def have_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.equal(*[each.detach().flatten().contiguous().view(torch.uint8) for each in (first, second)])
+
+
+def tensor_at(address: int, device: torch.device, dtype: torch.dtype, nbytes: int, *layout: Any) -> torch.Tensor:
+    """A tensor of this shape and these strides on memory that it does not own."""
+    storage = _C._construct_storage_from_data_pointer(address, device, nbytes)
+    return _C.TensorBase.set_(torch.empty(0, dtype=dtype, device=device), storage, 0, *layout)  # type: ignore[no-any-return]
+
+
+def advance(counters: Sequence[torch.Tensor]) -> None:
+    ADD_TO_EACH(counters, _one(), alpha=1.0)  # type: ignore[call-overload]
+
+
+@functools.cache
+def _one() -> torch.Tensor:
+    return torch.tensor(1.0, device="cpu")
+
+
+def other_holders(storage: Any) -> int:
+    """How many tensors use a storage beside one."""
+    return int(_C._storage_Use_Count(storage._cdata)) - 2
+
+
+def _holders(held: list[Any]) -> tuple[int, ...]:
+    storage = held[0].untyped_storage()
+    return references(held[0]), held[0]._use_count(), references(storage), _C._storage_Use_Count(storage._cdata)
+
+
+def is_reusable(held: list[torch.Tensor], slot: Slot) -> bool:
+    """Whether nothing but this list has its one tensor or that tensor's storage, and the tensor is as if new."""
+    if not has_storage(held[0]) or _holders(held) != _UNHELD:
+        return False
+    (tensor,) = held
+    storage = tensor.untyped_storage()
+    return (
+        tensor.shape == slot.shape
+        and tensor.stride() == slot.strides
+        and tensor.dtype is slot.dtype
+        and tensor.device == slot.device
+        and storage.nbytes() == tensor.nbytes
+        and storage.resizable()
+        and not (tensor.requires_grad or tensor.is_inference() or (tensor.is_cpu and storage.is_shared()))
+    )
+
+
+def _count_references() -> tuple[tuple[int, ...], int]:
+    """What the counts are for a tensor that nothing else holds. They differ between releases of Python and PyTorch."""
+
+    def of_storage(tensor: torch.Tensor) -> int:
+        storage = tensor.untyped_storage()
+        return references(storage)
+
+    held = [torch.empty(1, device="cpu")]
+    alone, of_unheld = _holders(held), of_storage(held[0])
+    for hold in (lambda x: x, _T.detach, _T.untyped_storage):
+        other = hold(held[0])
+        if _holders(held) == alone or (hold is _T.untyped_storage and of_storage(held[0]) <= of_unheld):
+            raise ImportError("reference counts do not show who holds a tensor")
+        del other
+    return alone, of_unheld
+
+
+with without_hooks(), _C._DisableTorchDispatch(), _C._InferenceMode(False):  # whatever modes the user is in
+    _UNHELD, STORAGE_REFERENCES = _count_references()
+
+# Autograd
+
+
+def frees_graph() -> bool:
+    """Whether the running backward goes through all of each node that it reaches, and has no `retain_graph`."""
+    return not _C._autograd._get_current_graph_task_keep_graph() and torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
+
+
+def for_each_in_batch(function: Callable[[Sequence[Any]], Sequence[Any]], douts: Sequence[Any]) -> Sequence[Any]:
+    """`function(douts)`. With `is_grads_batched`, each of them stands for several, which are then taken in turn."""
+    if all(each is None or has_storage(each) or each.layout is not torch.strided for each in douts):
+        return function(douts)
+    level = _C._vmapmode_increment_nesting() - 1
+    _C._vmapmode_decrement_nesting()
+    count = next(len(_remove_batch(each, level, 0, 0)) for each in douts if each is not None and not has_storage(each))
+    wholes = [each if each is None else _remove_batch(each, level, count, 0) for each in douts]
+    rows = [function([each if each is None else each[place] for each in wholes]) for place in range(count)]
+    return [None if each[0] is None else torch._add_batch_dim(torch.stack(each), 0, level) for each in zip(*rows)]
+
+
+def hooks_of(leaf: Any) -> tuple[list[Any], list[Any]]:
+    """Those that see its gradient, and those that are called once its `.grad` has that."""
+    return [*(leaf._backward_hooks or {}).values()], [*(leaf._post_accumulate_grad_hooks or {}).values()]
+
+
+def has_gradient_hooks(leaf: Any) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks) or not has_only_tensor_hooks(leaf)
+
+
+def has_only_tensor_hooks(leaf: Any) -> bool:
+    """False if the node that accumulates its gradient has work of its own. That only lives while something holds it.
+
+    A hook in C++, such as those of `DistributedDataParallel`, cannot be seen, so in a process group any holder counts.
+    """
+    if getattr(leaf, "grad_dtype", None) not in (None, leaf.dtype):
+        return False
+    if leaf._use_count() == 1:
         return True
-    if leaf._use_count() == 1:  # type: ignore[attr-defined]
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
         return False
     node = torch.autograd.graph.get_gradient_edge(leaf).node
-    return _has_others(node.register_hook(_no_hook)) | _has_others(node.register_prehook(_no_hook))
+    return not _has_others(node.register_hook(_no_hook)) | _has_others(node.register_prehook(_no_hook))
 
 
 def _no_hook(*gradients: Any) -> None:
@@ -106,168 +429,13 @@ def _has_others(handle: Any) -> bool:
         return len(handle.hooks_dict_ref()) > 1
 
 
-def with_lost_argument(func: Any, kwargs: dict[str, Any] | None) -> dict[str, Any]:
-    """For a function of `LOSE_ARGUMENTS`, whose frame still has what it has not passed on to the mode."""
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code is not func.__code__:
-        frame = frame.f_back
-    name = LOSE_ARGUMENTS[func]
-    return {name: frame and frame.f_locals.get(name), **(kwargs or {})}
+# GPUs
 
 
-def remove_modes(is_unwanted: Callable[[Any], bool]) -> None:
-    """From anywhere in this thread's stack of function modes."""
-    if _function_modes() and any(map(is_unwanted, stack := _mode_stack())):
-        for _ in stack:
-            _C._pop_torch_function_stack()
-        for each in itertools.filterfalse(is_unwanted, stack):
-            _C._push_on_torch_function_stack(each)
+def current_stream(index: int) -> int:
+    return int(_C._cuda_getCurrentRawStream(index))
 
 
-def is_wrapped_by_data_parallel(module: torch.nn.Module) -> bool:
-    wrapper: Any = torch.nn.parallel.DistributedDataParallel._active_ddp_module
-    return wrapper is not None and wrapper.module is module
-
-
-def _may_nest(encoder: Any, src: Any, mask: Any = None, src_key_padding_mask: Any = None, *_: Any, **__: Any) -> bool:
-    """Whether, but for our mode, a `TransformerEncoder` might skip the padded places and give zeros there."""
-    if src_key_padding_mask is None or mask is not None or not getattr(encoder, "use_nested_tensor", False):
-        return False
-    layer = encoder.layers[0]
-    wants_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (src, *layer.parameters()))
-    return _function_modes() == 1 and not layer.training and not wants_gradient
-
-
-def _asks_for_setup_first() -> bool:
-    """Whether `apply` looks up `setup_context` before its tensors. If not, pending ones would lose their gradient."""
-    x = torch.zeros(1)
-
-    class Watching(torch.autograd.function.FunctionMeta):
-        def __getattribute__(cls, name: str) -> Any:
-            x.requires_grad_(x.requires_grad or name == "setup_context")
-            return super().__getattribute__(name)
-
-    make: Any = Watching
-    probe = make("Probe", (torch.autograd.Function,), {"forward": staticmethod(lambda ctx, x: x.clone())})
-    return bool(probe.apply(x.requires_grad_(False)).requires_grad)
-
-
-with ThreadPoolExecutor(1) as _fresh:  # a thread in which none of the user's modes is active
-    if not _fresh.submit(_asks_for_setup_first).result():
-        raise ImportError("calls of custom autograd functions cannot be seen")
-    _UNHELD = _fresh.submit(lambda: _holders([torch.empty(1, device="cpu")])).result()
-
-
-class Patches:
-    """Changes to PyTorch that hold while any thread is inside a jitted call, and change no result in other threads.
-
-    `unseen(reason, function, args, kwargs)` stands in for the calls that no `TorchFunctionMode` is shown.
-    """
-
-    def __init__(self, unseen: Callable[..., Any], is_recording: Callable[[], bool]) -> None:
-        self._users, self._lock = 0, threading.Lock()
-        self._stance: Any = None
-        os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.Lock()))
-        was_compiling = torch.compiler.is_compiling
-
-        def is_compiling() -> bool:
-            """True for libraries, which then avoid reads. PyTorch itself would change its results."""
-            caller = sys._getframe(1).f_globals.get("__name__", "")
-            return was_compiling() or (is_recording() and caller.partition(".")[0] != "torch")
-
-        def attribute(cls: type, name: str) -> Any:
-            """`apply` may be C++, and was often bound long ago. But it looks these up before it reads its tensors."""
-            found = type.__getattribute__(cls, name)
-            if name not in ("setup_context", "forward") or cls in _FUNCTION_BASES or not is_recording():
-                return found
-            reason = f"{cls.__name__}.apply"
-            unseen(reason, tuple, (), {})
-            if found is _NO_SETUP:
-                return found
-            return functools.wraps(found)(lambda *args, **kwargs: unseen(reason, found, args, kwargs))
-
-        def seen(owner: Any, name: str, reason: str) -> tuple[Any, str, Any]:
-            original = getattr(owner, name)
-            return owner, name, lambda *args, **kwargs: unseen(reason, original, args, kwargs)
-
-        was_compile, new_parameter, detect = torch.compile, torch.nn.Parameter.__new__, _layers._detect_is_causal_mask
-
-        def compile(*args: Any, **kwargs: Any) -> Any:
-            """The first use of `torch.compile` imports what `_suspend_compile` changes."""
-            compiled = was_compile(*args, **kwargs)
-            with self._lock:
-                self._suspend_compile(self._users > 0)
-            return compiled
-
-        def parameter(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
-            if isinstance(data, torch.Tensor) and type(data) not in (torch.Tensor, torch.nn.Parameter):
-                unseen("nn.Parameter", tuple, (), {})
-            return new_parameter(cls, data, requires_grad)
-
-        def is_causal_mask(mask: Any, is_causal: bool | None = None, size: int | None = None) -> bool:
-            """Comparing the mask would be a read. The layers apply it either way."""
-            return is_causal is True if is_recording() else bool(detect(mask, is_causal, size))
-
-        encode = torch.nn.TransformerEncoder.forward
-        encode_outside_mode = torch.overrides._pop_mode_temporarily()(encode)
-
-        def encoded(encoder: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_recording() and _may_nest(encoder, *args, **kwargs):
-                return unseen("TransformerEncoder's nested path", encode_outside_mode, (encoder, *args), kwargs)
-            return encode(encoder, *args, **kwargs)
-
-        changes = [
-            (torch, "compile", compile),
-            (torch.nn.TransformerEncoder, "forward", encoded),
-            (torch.nn.Parameter, "__new__", staticmethod(parameter)),
-            (_layers, "_detect_is_causal_mask", is_causal_mask),
-            (torch.compiler, "is_compiling", is_compiling),
-            (torch.autograd.function.FunctionMeta, "__getattribute__", attribute),
-            seen(_C.ScriptFunction, "__call__", "a TorchScript function"),
-            seen(_C.ScriptMethod, "__call__", "a TorchScript method"),
-            seen(vmap, "_vmap_increment_nesting", "torch.func.vmap"),
-            seen(eager_transforms, "_grad_increment_nesting", "torch.func.grad"),
-            seen(eager_transforms, "_jvp_increment_nesting", "torch.func.jvp"),
-            seen(eager_transforms, "_func_increment_nesting", "torch.func.functionalize"),
-            seen(torch, "to_dlpack", "to_dlpack"),
-            seen(torch.utils.dlpack, "to_dlpack", "to_dlpack"),
-            seen(torch.utils, "swap_tensors", "swap_tensors"),
-        ]
-        if hasattr(checkpoint, "_make_saved_tensor"):
-            changes.append(seen(checkpoint, "_make_saved_tensor", "checkpoint"))
-        if torch.distributed.is_available():  # each collective checks its tensors, and then gives them to C++
-            collectives = torch.distributed.distributed_c10d
-            changes += [
-                seen(collectives, name, "a collective") for name in ("_check_single_tensor", "_check_tensor_list")
-            ]
-        self._changes = [(owner, name, vars(owner).get(name), new) for owner, name, new in changes]
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        try:
-            with self._lock:
-                self._users += 1
-                if self._users == 1:
-                    self._switch(True)
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._switch(False)
-
-    def _switch(self, on: bool) -> None:
-        for owner, name, old, new in self._changes:
-            if on or old is not None:
-                setattr(owner, name, new if on else old)
-            elif name in vars(owner):
-                delattr(owner, name)
-        self._suspend_compile(on)
-
-    def _suspend_compile(self, on: bool) -> None:
-        """What `torch.compile` has wrapped runs as plain Python, whose ops then join the jitted call's."""
-        frames: Any = sys.modules.get("torch._dynamo.eval_frame")
-        if on and frames and self._stance is None:
-            self._stance, frames._stance = frames._stance, frames.DynamoStance("force_eager")
-        elif not on and self._stance is not None:
-            frames._stance, self._stance = self._stance, None
+def allows_tf32(op: str) -> bool:
+    """For "matmul" or "conv". The older switches raise once a program has used the newer ones."""
+    return bool(_C._get_fp32_precision_getter("cuda", op) == "tf32")

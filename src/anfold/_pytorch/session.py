@@ -1,308 +1,339 @@
-"""A jitted call as PyTorch sees it: a `TorchFunctionMode` that sends each call to our function of the same name."""
+"""A jitted call as PyTorch sees it: a `TorchFunctionMode` that matches each call with those that it remembers.
+
+A call that is known at its place in the tree costs one comparison and one deferred tensor. Any other is translated
+first. What cannot be translated is left to PyTorch, after the calls that it depends on have run.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from anfold._core.differentiation.engine import backpropagate
-from anfold._core.differentiation.mode import Autocast, mode, untraced
-from anfold._core.runtime.arrays import Array, copy_from_numpy
-from anfold._core.support.errors import skip_frames_in
-from anfold._core.tensor.backward import tensor_of
-from anfold._core.tensor.handle import Tensor
-from anfold._core.tensor.promotion import defaults
-from anfold._core.tracing.recording import Recording
-from anfold._pytorch import private, rehearsal
-from anfold._pytorch.functions import METADATA, OURS, body_of, result_type
-from anfold._pytorch.history import Span
-from anfold._pytorch.memory import OUR_DTYPES, LentStorage
-from anfold._pytorch.results import hand_back, keep_what_has_values
-from anfold._pytorch.special import SPECIAL, FinalError
-from anfold._pytorch.twins import Deferred, Twins
+from anfold._core.differentiation.mode import mode
+from anfold._core.support.errors import user_line
+from anfold._core.support.interrupts import InterruptsHeld
+from anfold._core.tracing.foreign import Journal
+from anfold._pytorch import private
+from anfold._pytorch.deferred import Deferred, RefusedError, refuse_compiled_code, tensors_in
+from anfold._pytorch.functions import ARITHMETIC, METADATA, PICKING, READING, THRESHOLDS, body_of
+from anfold._pytorch.learning import learn
+from anfold._pytorch.paths import Paths, Step, name_of
+from anfold._pytorch.piece import LITERAL, WITH_VARYING_FLOATS, WITH_VARYING_NUMBERS, Piece, StaleError
+from anfold._pytorch.running import indices_are_valid, run_piece
+from anfold._pytorch.translation import Own
+
+MOST_COPIED_BYTES = 16 << 20  # of memory that others use, for a call that reads only a few of its elements
+BAD_INDEX = "an index is out of range"
+MOST_CALLS = 200_000  # in one piece
+
+Handler: TypeAlias = "Callable[[Session, Any, Sequence[Any], dict[str, Any]], Any]"
+
+# The calls that are not simply put off. A handler raises `RefusedError` to leave its call to PyTorch.
+HANDLERS: dict[Any, Handler] = {}
+
+_LITERALS = dict.fromkeys(ARITHMETIC, WITH_VARYING_NUMBERS) | dict.fromkeys(THRESHOLDS, WITH_VARYING_FLOATS)
+_BASIC = frozenset({int, slice, type(None), type(...)})
+_NO_KEYWORDS: dict[str, Any] = {}
+_has_grad, _default_dtype, _is_usual = torch.is_grad_enabled, torch.get_default_dtype, private.is_usual
 
 
 class _Thread(threading.local):
-    session: Session | None = None
+    session: Session | None = None  # None too while PyTorch or the compiler is at work inside a jitted call
 
 
-_thread = _Thread()
-_CPU = (None, "cpu")
-_CONTAINERS = (tuple, list, dict)
+thread = _Thread()
+
+
+def handles(*funcs: Any) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        HANDLERS.update(dict.fromkeys(funcs, handler))
+        return handler
+
+    return register
 
 
 class Session(TorchFunctionMode):
-    """Its methods run with PyTorch's function hooks off, or with this mode off its stack."""
+    """Its methods run with this mode off PyTorch's stack. The lock lets another thread make the pending calls run."""
 
-    def __init__(self, recording: Recording, floor: int = -1) -> None:
-        self.recording = recording
-        self.twins = Twins(recording, self.hand_back_unseen)
-        self._floor, self._last_reason = floor, ""
-        self._generator: torch.Generator | None = None  # that the function being called was given
-        self._lock = threading.RLock()  # another thread may need a deferred tensor
+    def __init__(self, journal: Journal, paths: Paths) -> None:
+        self.journal, self.paths = journal, paths
+        self.piece = Piece(self, paths.start())
+        self.gradients: set[int] = set()  # the ids of the real `.grad`s that the function has asked for
+        self.spares: dict[int, list[torch.Tensor]] = {}  # each `.grad` that it has dropped, by its owner's id
+        self.ends: list[Step] = []  # of the pieces that have run
+        self.has_ended = False
+        self._lock, self._thread = threading.RLock(), threading.get_ident()
+        self._func: Any = None  # that is being matched
+        self._failure: BaseException | None = None  # of a piece that a fork or another thread has run
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in METADATA:
-            if Deferred not in types and not (args and type(args[0]) is Deferred):
-                return func(*args, **kwargs or {})
-            with private.without_subclass_hooks():
-                return func(*args, **kwargs or {})
-        if func in private.LOSE_ARGUMENTS:
-            kwargs = private.with_lost_argument(func, kwargs)
-        if mode.trace is not self.recording:
-            return func(*args, **kwargs or {})
+        handler = HANDLERS.get(func)
+        try:
+            if handler is not None:
+                return handler(self, func, args, kwargs or _NO_KEYWORDS)
+            return self.record(func, args, kwargs)
+        except RefusedError as refusal:
+            cause, harmless = str(refusal), refusal.harmless
+        return self.leave(func, args, kwargs or _NO_KEYWORDS, cause, harmless)
+
+    # Putting calls off
+
+    def record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Any:
+        """Put a call off and give its results, or raise `RefusedError`."""
         with self._lock:
-            return self.call(func, args, kwargs or {})
+            piece = self.piece
+            try:
+                step = self.advance(func, args, kwargs)
+            except StaleError as stale:
+                if piece.step.parent is None:
+                    raise RefusedError(str(stale)) from None
+                reason = str(stale)
+            else:
+                if step.only is not None:
+                    return piece.new_handle(step.only)
+                result = piece.built(step.outcome)
+                if piece.snapshots and step.writes:
+                    self.finish_writes(step)
+                return result
+            self.read(reason)
+            return self.record(func, args, kwargs)
 
-    def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """What `func` would do. Where our function cannot, or raises, PyTorch's is called and has the last word."""
-        piece, refused = self.recording.piece, None
+    def advance(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Step:
+        """Move along the tree by one call. Nothing has changed if this raises."""
+        piece = self.piece
+        key = [func, _has_grad(), _default_dtype(), ()]
+        literal = _LITERALS.get(func) or (WITH_VARYING_NUMBERS if type(func) is Own and func.varying else LITERAL)
+        self._func = func
         try:
-            if special := SPECIAL.get(func):
-                return special(self, func, *args, **kwargs)
-            if func in OURS:
-                return self.call_same(func, args, kwargs)
-            cause = ""
-        except FinalError as final:
-            assert final.__cause__ is not None
-            raise final.__cause__ from None
-        except Exception as failure:
-            if piece.recording is None:  # it is a program that failed, and its writes are gone
-                raise
-            cause = f" ({str(failure).splitlines()[0]})" if str(failure) else ""
-            refused = failure.kind if type(failure) is rehearsal.RefusedError else None
-        else:
-            if body := body_of(func):
-                with self:
-                    return body(*args, **kwargs)
-        if not _has_tensors(args) and not _has_tensors(kwargs.values()):
-            return func(*args, **kwargs)
-        name = torch.overrides.resolve_name(func) or getattr(func, "__name__", func)
-        result = self.in_pytorch(f"{name} runs in PyTorch{cause}", func, args, kwargs)
-        if refused is not None:  # so it was the made-up values that it refused
-            rehearsal.learn(refused, result)
-        return result
-
-    def call_same(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Call our function at the path of `func`."""
-        if kwargs and kwargs.get("out") is not None:
-            result = self.call_same(func, args, {**kwargs, "out": None})
-            return self.call_ours(_store, (kwargs["out"], result), {})
-        result = self.call_ours(OURS[func], args, kwargs, func)
-        return result_type(func)(result) if type(result) is tuple and result_type(func) else result
-
-    def call_ours(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], like: Any = None
-    ) -> Any:
-        """Call one of our functions on twins, in the modes that PyTorch is in, and give results as `like` would."""
-        if private.is_intercepted(Session):
-            raise NotImplementedError("a hook on saved tensors, a transform or a mode is active")
-        twins, options = self.twins, kwargs
-        ours, self._generator = twins.ours, None
-        operands = [ours(each) for each in args]
-        if kwargs:
-            self._generator = kwargs.get("generator")
-            options = {key: ours(each) for key, each in kwargs.items() if key not in ("generator", "out")}
-            if options.get("device") not in _CPU or options.get("pin_memory"):
-                raise NotImplementedError("a device or pinned memory")
-        grad = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-        lower = Autocast(OUR_DTYPES[torch.get_autocast_dtype("cpu")]) if torch.is_autocast_enabled("cpu") else None
-        dtype, expected = OUR_DTYPES[torch.get_default_dtype()], None
-        everything = [*operands, *options.values()] if options else operands
-        if like is not None:
-            kind = (like, grad, lower, dtype, rehearsal.kinds_of(everything), *options)
-            expected = rehearsal.known.get(kind)
-            if expected is None:
-                expected = rehearsal.rehearse(kind, like, args, kwargs)
-        if twins.unversioned and operands:
-            function = _unversioned(function, operands[0], twins)
-        before = mode.grad, mode.autocast
-        try:
-            mode.grad, mode.autocast, mode.random_state, defaults.dtype = grad, lower, self._random_state, dtype
-            result = function(*operands, **options)
-            if expected and type(result) is Tensor:
-                result = rehearsal.conformed(result, expected[0], everything)
-            elif expected and isinstance(result, tuple) and len(result) == len(expected):
-                result = tuple([rehearsal.conformed(*pair, everything) for pair in zip(result, expected)])
-            return twins.theirs(result)
-        finally:
-            (mode.grad, mode.autocast), mode.random_state = before, None
-            defaults.__dict__.clear()
-
-    def _random_state(self) -> Array:
-        """A key and a counter for one draw, from PyTorch's generator."""
-        words = torch.empty(2, dtype=torch.int64, device="cpu").random_(generator=self._generator)
-        return copy_from_numpy(words.numpy())
-
-    def in_pytorch(self, reason: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """A read, after which PyTorch makes a call itself. A jitted function that it reaches is a call of its own."""
-        with self._lock:
-            if self.twins.of_real or self.twins.deferred or reason != self._last_reason:  # or it cuts nothing anew
-                self.recording.note_read(reason)
-            self._last_reason = reason
-            self.hand_back()
-        with untraced():
-            return func(*args, **kwargs)
-
-    def hand_back(self) -> None:
-        """Give PyTorch all that is pending, and forget every twin, since PyTorch may then change anything."""
-        twins = self.twins
-        if twins.of_real or twins.deferred:
-            backward = functools.partial(_backward, self.recording.again)
-            with private.without_hooks(), torch.inference_mode(False), torch.enable_grad(), self._recording_here():
-                hand_back(twins, self.recording, self._floor, backward)
-            self.twins = Twins(self.recording, self.hand_back_unseen)
-
-    @contextlib.contextmanager
-    def _recording_here(self) -> Iterator[None]:
-        before = mode.trace, _thread.session
-        try:
-            mode.trace, _thread.session = self.recording, None
-            yield
-        finally:
-            mode.trace, _thread.session = before
-
-    def hand_back_unseen(self, reason: str) -> None:
-        with self._lock:
-            if self.twins.deferred:
-                self.recording.note_read(reason)
-                self.hand_back()
-
-    def run(self, function: Callable[[], Any]) -> Any:
-        """Call `function`, and hand back what it leaves."""
-        try:
-            result = function()
-            with self._lock:
-                self.hand_back()
-            return result
+            if not _is_usual():
+                key[1], key[3], kwargs = private.unusual_modes(Session, func, kwargs)
+            for each in args:
+                kind = type(each)
+                if kind is Deferred and each._piece is piece:
+                    key.append(each._slot)
+                else:
+                    key.append(each if kind in literal else piece.describe(each, literal))
+            if kwargs:
+                keywords: list[Any] = [dict]
+                for name, each in kwargs.items():
+                    keywords += name, each if type(each) in literal else piece.describe(each, literal)
+                key.append(tuple(keywords))
+            step = piece.step.children.get(tuple(key)) or self._learn(tuple(key))
+            if step.only is None:
+                self._take_care(piece, step)
+            if piece is not self.piece:
+                raise StaleError("a signal's handler has used a tensor")
         except BaseException:
-            with self._lock, contextlib.suppress(Exception):  # the failure that ended the call is the one to report
-                try:
-                    self.hand_back()
-                except Exception:
-                    keep_what_has_values(self.twins)
-                    self.hand_back()
+            piece.roll_back()
             raise
+        piece.step = step
+        return step
+
+    def _learn(self, key: tuple[Any, ...]) -> Step:
+        if self.piece.step.depth >= MOST_CALLS:
+            raise StaleError(f"{MOST_CALLS:,} calls are pending")
+        with _Suspension():
+            return learn(self.piece, key, user_line())
+
+    def _take_care(self, piece: Piece, step: Step) -> None:
+        if step.refusal is not None:
+            raise step.refusal()
+        if step.checks and not indices_are_valid(piece.inputs, step.checks):
+            raise RefusedError(BAD_INDEX)
+        if step.writes:
+            if piece.siblings:
+                piece.check_writes(step.writes)
+            piece.written.update(step.writes)
+
+    def finish_writes(self, step: Step) -> None:
+        """A write to memory that others use has to land before Python can look."""
+        snapshots = self.piece.snapshots
+        if [snapshots.pop(index) for index in step.writes if index in snapshots]:
+            self.read("a write to memory that NumPy, DLPack or another process shares")
+
+    def check_worth_copying(self, tensor: torch.Tensor) -> None:
+        if self._func in PICKING and tensor.nbytes > MOST_COPIED_BYTES and not tensor.requires_grad:
+            raise RefusedError("it reads a large tensor that others share", harmless=True)
+
+    # Leaving calls to PyTorch
+
+    def leave(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], cause: str, harmless: bool = False) -> Any:
+        """Have PyTorch make a call. If that is a function in Python, the calls inside it may still be put off."""
+        if (body := body_of(func)) and not harmless and cause != BAD_INDEX:
+            with self:
+                return body(*args, **kwargs)
+        tensors = [*tensors_in((args, kwargs))]
+        if tensors:
+            is_reading = func in READING
+            reason = "Python needs a value" if is_reading else f"{name_of(func)} runs in PyTorch"
+            reason += f" ({cause})" if cause and not is_reading else ""
+            if self.piece.concerns(tensors, harmless or is_reading):
+                self.read(reason)
+            elif not (harmless or is_reading) and any(each.ndim or each.requires_grad for each in tensors):
+                self.journal.note_read(reason)
+        return self.in_pytorch(func, *args, **kwargs)
+
+    def in_pytorch(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A call that this session has no part in. A jitted function that it reaches is a call of its own."""
+        with _Suspension():
+            return function(*args, **kwargs)
+
+    def from_compiled_code(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """An op that C++ has applied to a deferred tensor, without showing it to the mode."""
+        with private.without_hooks(), private.with_autograd():
+            if func is torch.ops.aten.alias.default and thread.session is self:
+                return self.record(func, args)
+            pending = [each for each in tensors_in((args, kwargs)) if type(each) is Deferred]
+            self.read("code that jit does not see uses a tensor", pending[0]._piece)
+            if _has_grad() and func is not torch.ops.aten.detach.default and any(x.requires_grad for x in pending):
+                refuse_compiled_code(f"called {func} on a pending tensor that requires grad")
+        return Deferred.__torch_function__(func, (), args, kwargs)
+
+    # Running
+
+    def read(self, reason: str | None, piece: Piece | None = None) -> None:
+        """Run the pending calls, and make every deferred tensor real. With `piece`, only if that is still pending."""
+        with self._lock:
+            pending = self.piece
+            if pending.step.parent is None or piece not in (None, pending):
+                return
+            if reason is not None:
+                self.journal.note_read(reason)
+            try:
+                with InterruptsHeld(), _Suspension(), private.without_hooks():
+                    self.piece = Piece(self, self.paths.start())
+                    run_piece(pending)
+            except BaseException as failure:
+                if threading.get_ident() != self._thread:
+                    self._failure = failure
+                raise
+
+    def read_quietly(self, reason: str) -> None:
+        """For a caller that would swallow an error, which the jitted call then raises when it ends."""
+        try:
+            self.read(reason)
+        except BaseException as failure:
+            self._failure = failure
+
+    def end(self) -> None:
+        try:
+            self.read(None)
+            if self._failure is not None:
+                raise self._failure
         finally:
-            self.twins = _NO_TWINS  # its own refer back to it
+            self.has_ended, self._failure = True, None
+            self.paths.last_ends = self.ends
+            self.spares.clear()
+            self.piece.session = None  # which would be a cycle
 
 
-_NO_TWINS: Any = Twins(None, None)  # type: ignore[arg-type]
+class _Suspension:
+    """Inside, neither PyTorch's patches nor our own tensors know of the jitted call."""
+
+    __slots__ = ("_before",)
+
+    def __enter__(self) -> None:
+        self._before = thread.session, mode.trace
+        thread.session = mode.trace = None
+
+    def __exit__(self, *exception: object) -> None:
+        thread.session, mode.trace = self._before
 
 
-def _store(out: Any, result: Any) -> Tensor:
-    if type(out) is not Tensor or type(result) is not Tensor or out._type != result._type:
-        raise NotImplementedError("out= of another shape or dtype")
-    if result.requires_grad or (mode.grad and out.requires_grad):
-        raise NotImplementedError("out= with a gradient")
-    return out.copy_(result)
+def _metadata(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if args and type(args[0]) is not Deferred:
+        return func(*args, **kwargs)
+    with private.without_subclass_hooks():
+        return func(*args, **kwargs)
 
 
-def _has_tensors(values: Iterable[Any]) -> bool:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            return True
-        if isinstance(value, _CONTAINERS) and _has_tensors(value.values() if isinstance(value, dict) else value):
-            return True
-    return False
+def _with_lost_argument(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    kwargs = private.with_lost_argument(func, kwargs)
+    try:
+        return session.record(func, args, kwargs)
+    except RefusedError as refusal:
+        cause = str(refusal)
+    return session.leave(func, args, kwargs, cause)
 
 
-def _unversioned(function: Callable[..., Any], first: Any, twins: Twins) -> Callable[..., Any]:
-    """`function`, whose writes to its first operand do not count if that came from `.data`."""
-    if type(first) is not Tensor or id(first if first._base is None else first._base) not in twins.unversioned:
-        return function
-    storage = cast("LentStorage", first._storage)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        version = storage.version
-        result = function(*args, **kwargs)
-        storage.unversioned += storage.version - version
-        return result
-
-    return call
+def _subscript(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """PyTorch makes a view of a real tensor at once, so that the path is the same whichever part a call takes."""
+    tensor, index = args
+    if type(tensor) is torch.Tensor and not (tensor.requires_grad and _has_grad()):
+        parts = index if type(index) is tuple else (index,)
+        if _BASIC.issuperset(map(type, parts)) and not session.piece.concerns([tensor, *tensors_in(parts)], False):
+            return func(tensor, index)
+    return session.record(func, args)
 
 
-def _backward(again: Callable[[], Recording], span: Span, gradients: Sequence[torch.Tensor | None]) -> list[Any]:
-    """The gradients of a span's inputs. Our tape is not freed on the way: another span may share its entries."""
-    with untraced():
-        session = Session(again(), span.floor)
-        session.twins.sources.update(span.inputs)
-
-        def walk() -> list[Any]:
-            twins = session.twins
-            roots = [(edge, twins.ours(g)._tracked()) for edge, g in zip(span.outputs, gradients) if g is not None]
-            found = backpropagate(roots, None, True, torch.is_grad_enabled(), span.floor)
-            return [twins.theirs(tensor_of(found[edge])) if edge in found else None for edge in span.inputs]
-
-        return list(session.recording.call(session.run, walk))
+def _from_data(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if args and isinstance(args[0], torch.Tensor):
+        return session.record(func, args, kwargs)
+    raise RefusedError(harmless=True)
 
 
-def _unseen(reason: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    session = _thread.session
-    if session is None or mode.trace is not session.recording:
-        return function(*args, **kwargs)
-    return session.in_pytorch(f"{reason} runs in PyTorch", function, args, kwargs)
+def _new_state(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """An optimiser makes its state by these calls. As real tensors, they make its first step like all others."""
+    first = args[0] if args and "out" not in kwargs and not _has_grad() else None
+    if type(first) is torch.nn.Parameter or (type(first) is tuple and not first):
+        return func(*args, **kwargs)
+    return session.record(func, args, kwargs)
 
 
-_patches = private.Patches(_unseen, lambda: _thread.session is not None and mode.trace is not None)
+HANDLERS.update(dict.fromkeys(METADATA, _metadata))
+HANDLERS.update(dict.fromkeys(private.WITHOUT_TENSORS, lambda _, func, args, kwargs: func(*args, **kwargs)))
+HANDLERS.update(dict.fromkeys(private.LOSE_ARGUMENTS, _with_lost_argument))
+HANDLERS.update(dict.fromkeys((torch.tensor, torch.as_tensor), _from_data))
+HANDLERS.update(dict.fromkeys((torch.zeros, torch.zeros_like), _new_state))
+HANDLERS[torch.Tensor.__getitem__] = _subscript
+HANDLERS[private.MASK_IS_LEFT_ALIGNED] = lambda *_: (
+    False
+)  # `TransformerEncoder` asks before its other reasons not to nest
 
 
-def _before_fork() -> None:
-    """A child, such as a loader's worker, gets ordinary tensors."""
-    if (session := _thread.session) and mode.trace is session.recording:
-        session.hand_back_unseen("fork")
+@handles(private.COND)
+def _cond(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Only the branch that is taken runs, as plain Python, so gradients reach what it closes over."""
+    predicate, if_true, if_false, operands = args
+    session.read("cond")
+    with session:
+        return (if_true if predicate else if_false)(*operands)
 
 
-os.register_at_fork(before=_before_fork)
-skip_frames_in(os.path.dirname(torch.__file__))
+def suspend_compile() -> None:
+    """In a jitted call, what `torch.compile` has wrapped runs as plain Python, whose ops then join that call's."""
+    private.run_eagerly_when(_is_recording)
 
 
-@contextlib.contextmanager
-def _round_data_parallel() -> Iterator[None]:
-    """`DistributedDataParallel` shows its buffers and results to C++, before and after it calls its module."""
-
-    def before(module: torch.nn.Module, *_: Any) -> None:
-        if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-            _unseen("DistributedDataParallel", tuple, (), {})
-
-    def after(module: torch.nn.Module, *_: Any) -> None:
-        if private.is_wrapped_by_data_parallel(module):
-            _unseen("DistributedDataParallel", tuple, (), {})
-
-    hooks = torch.nn.modules.module
-    with hooks.register_module_forward_pre_hook(before), hooks.register_module_forward_hook(after):
-        yield
+def _is_recording() -> bool:
+    return thread.session is not None
 
 
-def call(recording: Recording, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Make the call that `recording` is of, with the ops on PyTorch's tensors put off like ours."""
+def call(journal: Journal, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Make the call that `journal` is of, with the ops on PyTorch's tensors put off like ours."""
     if private.is_scripting_trace():
         return function(*args, **kwargs)
-    session, outer = Session(recording), _thread.session
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-
-    def watched() -> Any:
-        with _patches.applied(), _round_data_parallel() if distributed else contextlib.nullcontext():
-            try:
-                session.__enter__()  # type: ignore[no-untyped-call]
-                return function(*args, **kwargs)
-            finally:
-                private.remove_modes(has_ended)
-
-    def has_ended(each: Any) -> bool:
-        """After a Ctrl-C inside PyTorch's own handling of modes, this one may be anywhere, and an earlier one too."""
-        return each is session or (type(each) is Session and each.twins is _NO_TWINS)
-
+    session, outer = Session(journal, journal.remembered("torch", Paths)), thread.session
+    suspend_compile()
+    is_unwanted = functools.partial(_has_ended, session)
     try:
-        _thread.session = session
-        return session.run(watched)
+        try:
+            thread.session = session
+            private.push_mode(session)
+            return function(*args, **kwargs)
+        finally:
+            private.remove_modes(is_unwanted)
+            session.end()  # an exception undoes nothing
     finally:
-        _thread.session = outer
-        private.remove_modes(has_ended)
+        thread.session, session.has_ended = outer, True
+        private.remove_modes(is_unwanted)
+
+
+def _has_ended(session: Session, other: Any) -> bool:
+    """After a Ctrl-C inside PyTorch's own handling of modes, this one may be anywhere, and an earlier one too."""
+    return other is session or (type(other) is Session and other.has_ended)

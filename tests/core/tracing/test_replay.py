@@ -8,7 +8,7 @@ import anfold as af
 from anfold import nn
 from anfold._core.differentiation import stretches
 from anfold._core.support.settings import settings
-from anfold._core.tracing import paths
+from anfold._core.tracing import worth
 
 T = af.tensor
 
@@ -47,7 +47,7 @@ def test_a_step_with_a_schedule_a_scaler_and_a_position_is_one_native_call():
     losses = [run.step(place).item() for place in range(2)]
     before = traces()
     losses += [run.step(place).item() for place in range(2, 8)]
-    assert traces() == before and not af.explain(run.step).reads and len(run.step._last.programs) == 1
+    assert traces() == before and not af.explain(run.step).reads and len(run.step._memory.last.programs) == 1
     eager = Run(lambda f: f)
     assert losses == pytest.approx([eager.step(place).item() for place in range(8)], rel=1e-3)
 
@@ -122,7 +122,7 @@ def test_branches_add_up_and_do_not_multiply():
         for flag in flags:
             expected = expected * 2 if flag else expected + 1
         assert f(af.ones(1), flags).item() == expected
-    assert f._paths.programs <= 6
+    assert f._memory.paths.programs <= 6
 
 
 def test_explain_lists_the_reads_and_fullgraph_refuses_them():
@@ -148,7 +148,7 @@ def test_check_passes_sound_steps():
 def test_check_finds_a_wrong_match_of_an_op():
     f, x = af.jit(lambda op: op(x), check=True), T(1.0)
     f(af.sin), f(af.cos)
-    (operand,) = f._paths.root().children.values()
+    (operand,) = f._memory.paths.root().children.values()
     first, second = operand.children
     operand.children[second] = operand.children[first]
     with pytest.raises(RuntimeError, match=r"(?s)replay would have run another graph.*- sin.*\+ cos"):
@@ -158,7 +158,7 @@ def test_check_finds_a_wrong_match_of_an_op():
 def test_check_finds_a_wrong_match_of_a_backward():
     f, x = af.jit(lambda op: af.autograd.grad(op(x), x)[0], check=True), T(1.0, requires_grad=True)
     f(af.sin), f(af.cos)
-    first, second = remembered = f._paths.stretches
+    first, second = remembered = f._memory.paths.stretches
     assert type(remembered[first]) is stretches.Stretch
     remembered[second] = remembered[first]
     with pytest.raises(RuntimeError, match="replay would have run another graph"):
@@ -167,5 +167,6 @@ def test_check_finds_a_wrong_match_of_a_backward():
 
 def test_a_function_that_never_repeats_a_path_soon_runs_op_by_op():
     f, before = af.jit(lambda x, count: sum([x] * count)), traces()
-    assert [f(T(2), count).item() for count in range(1, 100)] == list(range(2, 200, 2))
-    assert traces() - before == paths.PATIENCE and "runs op by op" in str(af.explain(f))
+    with pytest.warns(af.PerformanceWarning, match="new order"):
+        assert [f(T(2), count).item() for count in range(1, 100)] == list(range(2, 200, 2))
+    assert traces() - before == worth.PATIENCE and "runs uncompiled" in str(af.explain(f))

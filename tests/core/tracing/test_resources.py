@@ -135,7 +135,7 @@ def test_paths_are_bounded(monkeypatch):
     f = af.jit(lambda x: x + 1)
     for length in range(2, 20):
         assert f(af.ones(length)).tolist() == [2] * length
-        assert len(f._paths.root().children) <= 4
+        assert len(f._memory.paths.root().children) <= 4
 
 
 def test_a_long_loop_runs_in_pieces(monkeypatch):

@@ -248,7 +248,7 @@ def test_nested_arguments_and_results():
 def test_a_jitted_module_acts_as_the_module():
     model = small_model()
     jitted = af.compile(model, mode="max-autotune")
-    assert isinstance(jitted, nn.Sequential) and jitted[0] is model[0] and repr(jitted) == repr(model)
+    assert isinstance(jitted, nn.Sequential) and jitted[0]._orig_mod is model[0] and repr(jitted) == repr(model)
     assert list(jitted.state_dict()) == list(model.state_dict())
     assert jitted.eval() is jitted and not model.training and not model[3].training
     x = af.randn(2, 3)

@@ -31,6 +31,10 @@ class MixedDevicesError(RuntimeError):
     """An op got tensors of several devices."""
 
 
+class PerformanceWarning(UserWarning):
+    """`jit` has left something uncompiled. The message gives the cause and the way out."""
+
+
 _own_folders: tuple[str, ...] = (PACKAGE_FOLDER,)
 # Python's own modules, some of which are frozen into the interpreter, and all that is installed.
 _LIBRARY_FOLDERS = (
@@ -78,9 +82,9 @@ def located(failure: E, source: Source | None) -> E:
     return failure
 
 
-def warn(op: str, message: str) -> None:
+def warn(op: str, message: str, kind: type[Warning] = UserWarning) -> None:
     """Warn at the user's line, however deep in this package the caller is."""
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
         frame, level = frame.f_back, level + 1
-    warnings.warn(f"{op}: {message}", stacklevel=level)
+    warnings.warn(f"{op}: {message}", kind, stacklevel=level)

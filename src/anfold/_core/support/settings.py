@@ -72,6 +72,7 @@ class Settings:
     guard_bytes: bool = field(default_factory=lambda: _flag("ANFOLD_GUARD_BYTES", False))
     backward_cache: bool = field(default_factory=lambda: _flag("ANFOLD_BACKWARD_CACHE", True))
     check_traces: bool = field(default_factory=lambda: _flag("ANFOLD_CHECK_TRACES", False))
+    disable_jit: bool = field(default_factory=lambda: _flag("ANFOLD_DISABLE_JIT", False))
     product_precision: str = "highest"  # of float32 products on a CPU
     gpu: GpuFlags = field(default_factory=GpuFlags)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import functools
 import os
 import sys
@@ -15,44 +15,76 @@ from typing import Any, TypeVar, cast, overload
 from anfold._core.differentiation.mode import mode, untraced
 from anfold._core.support.collector import call_with_lax_collector
 from anfold._core.support.counters import counters
-from anfold._core.support.errors import error
+from anfold._core.support.errors import PerformanceWarning, error, warn
 from anfold._core.support.settings import settings
 from anfold._core.tensor.batching import Level
-from anfold._core.tracing.foreign import loaders
+from anfold._core.tracing.foreign import Journal, loaders
+from anfold._core.tracing.modules import is_module, jitted_module
 from anfold._core.tracing.paths import Paths
 from anfold._core.tracing.recording import Recording
+from anfold._core.tracing.worth import Worth
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+class Memory:
+    """What is known of one function, however often it has been wrapped. It does not keep that function alive."""
+
+    def __init__(self) -> None:
+        self.paths, self.worth = Paths(), Worth()
+        self.foreign: dict[str, Any] = {}  # what other libraries remember
+        self.last: Journal | None = None
+        self.has_warned = False
+
+
 _functions: weakref.WeakSet[Jitted] = weakref.WeakSet()
+_by_owner: dict[int, dict[Any, Memory]] = {}  # by the id of a function, a module or a method's object
 
 
-def _is_module(value: object) -> bool:
-    return hasattr(type(value), "named_modules")
+def _memory_of(function: Any) -> Memory:
+    owner, method = (function.__self__, function.__func__) if type(function) is MethodType else (function, None)
+    if id(owner) not in _by_owner:
+        with contextlib.suppress(TypeError):  # what cannot be referred to weakly starts afresh each time
+            weakref.finalize(owner, _by_owner.pop, id(owner), None).atexit = False
+            _by_owner[id(owner)] = {}
+    return _by_owner.get(id(owner), {}).setdefault(method, Memory())
 
 
 class Jitted:
-    """A function whose tensor ops run as compiled programs. Its calls take turns, since they may share state."""
+    """A function whose tensor ops run as compiled programs. Its calls take turns, since they may share state.
 
-    def __init__(self, function: Callable[..., Any], check: bool, fullgraph: bool = False) -> None:
-        if not _is_module(function):
+    One that is `quiet` was not the user's own choice, and gives no warning.
+    """
+
+    def __init__(self, function: Callable[..., Any], check: bool, fullgraph: bool = False, quiet: bool = False) -> None:
+        if not is_module(function):
             functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = function
-        self._check, self._fullgraph = check, fullgraph
-        self._paths, self._turn = Paths(), threading.RLock()
-        self._last: Recording | None = None  # for `explain`
+        self._check, self._fullgraph, self._quiet = check, fullgraph, quiet
+        self._memory, self._turn = _memory_of(function), threading.RLock()
         _functions.add(self)
+
+    def like(self, function: Callable[..., Any]) -> Jitted:
+        """For a part of this function's module."""
+        return Jitted(function, self._check, self._fullgraph, True)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuilding(self.__wrapped__, self)
+        """The function is copied in its turn, so that the copy of a module runs on its own weights."""
+        if self._fullgraph:
+            return functools.partial(compile, fullgraph=True), (self.__wrapped__,)
+        return functools.partial(jit, check=self._check), (self.__wrapped__,)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         trace = mode.trace
-        if mode.detect_anomaly or (trace is not None and trace.stretches is not None):
+        if settings.disable_jit or mode.detect_anomaly or (trace is not None and trace.stretches is not None):
+            return self.__wrapped__(*args, **kwargs)
+        if (worth := self._memory.worth).rest and not self._fullgraph:
+            worth.rest -= 1
             return self.__wrapped__(*args, **kwargs)
         if trace is None:
             return call_with_lax_collector(self._record, self.__wrapped__, args, kwargs)
@@ -65,20 +97,33 @@ class Jitted:
             return self._record(batched, args, kwargs)
 
     def _record(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        memory, check = self._memory, self._check or settings.check_traces
         with self._turn:
-            paths = self._paths
-            if paths.rest:
-                paths.rest -= 1
-                return function(*args, **kwargs)
-            self._last = recording = Recording(paths, self._check or settings.check_traces, self._fullgraph)
+            recording = Recording(memory.paths, check, self._fullgraph)
+            memory.last = journal = Journal(recording, memory.foreign, check)
             try:
                 for library, load in loaders.items():
                     if library in sys.modules:
-                        return recording.call(load(), recording, function, args, kwargs)
-                return recording.call(function, *args, **kwargs)
+                        result = recording.call(load(), journal, function, args, kwargs)
+                        break
+                else:
+                    result = recording.call(function, *args, **kwargs)
             finally:
-                counters.traces += recording.built
-                paths.count_call(recording.novel and not self._fullgraph)
+                if journal.departure:
+                    memory.paths.reasons.append(f"in call {memory.paths.calls}, {journal.departure}")
+                counters.traces += recording.built or journal.built
+            if not self._fullgraph:
+                memory.worth.count(journal)
+                if memory.worth.rest and not (memory.has_warned or self._quiet):
+                    self._warn()
+            return result
+
+    def _warn(self) -> None:
+        memory, function = self._memory, self.__wrapped__
+        assert memory.worth.cause is not None
+        memory.has_warned, (cause, way_out) = True, memory.worth.cause
+        name = getattr(function, "__qualname__", type(function).__name__)
+        warn("jit", f"{name} now runs uncompiled, since {cause}. {way_out}", PerformanceWarning)
 
 
 def _end_turns_in_child() -> None:
@@ -90,49 +135,14 @@ def _end_turns_in_child() -> None:
 os.register_at_fork(after_in_child=_end_turns_in_child)
 
 
-def _rebuilding(original: Any, jitted: Jitted) -> tuple[Any, ...]:
-    """How to copy or pickle: `original` is copied in its turn, so that the copy runs on its own weights."""
-    if jitted._fullgraph:
-        return functools.partial(compile, fullgraph=True), (original,)
-    return functools.partial(jit, check=jitted._check), (original,)
-
-
-@functools.lru_cache(maxsize=256)
-def _jitted_class(original: Any) -> Any:
-    """A subclass whose instances share all their attributes with a module, and call it compiled."""
-
-    class JittedModule(original):  # type: ignore[misc]
-        __slots__ = ("_jitted",)
-
-        def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-            return self._jitted(*args, **kwargs)
-
-        def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-            return _rebuilding(self._orig_mod, self._jitted)
-
-        def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-            rebuild, (original,) = _rebuilding(self._orig_mod, self._jitted)
-            return rebuild(copy.deepcopy(original, memo))
-
-        _orig_mod = property(lambda self: self._jitted.__wrapped__)
-
-    JittedModule.__name__, JittedModule.__qualname__ = original.__name__, original.__qualname__
-    return JittedModule
-
-
-def _jit_module(module: Any, check: bool, fullgraph: bool = False) -> Any:
-    if hasattr(type(module), "_jitted"):
-        module = module._orig_mod
-    wrapper = object.__new__(_jitted_class(cast("Any", type(module))))
-    object.__setattr__(wrapper, "__dict__", vars(module))
-    object.__setattr__(wrapper, "_jitted", Jitted(module, check, fullgraph))
-    return wrapper
-
-
 def _jit(name: str, check: bool, fullgraph: bool, function: Any) -> Any:
     if not callable(function) or isinstance(function, type):
         raise error(TypeError, name, f"expected a function or a module, got {type(function).__name__}")
-    return (_jit_module if _is_module(function) else Jitted)(function, check, fullgraph)
+    if not is_module(function):
+        return Jitted(function, check, fullgraph)
+    return jitted_module(
+        Jitted(function._orig_mod if hasattr(type(function), "_jitted") else function, check, fullgraph)
+    )
 
 
 @overload

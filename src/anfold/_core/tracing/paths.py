@@ -26,8 +26,6 @@ from anfold._core.support.errors import Source
 MOST_NODES = 500_000  # about 300 MB with their programs; a function that has more forgets them all and starts again
 MOST_PROGRAMS = 2048  # room for a program or two for every length of a sequence
 REASONS_KEPT = 32
-PATIENCE = 24  # calls in a row that take ops in an order never seen before, after which a function runs op by op
-FIRST_REST = 256  # calls that it then runs so, before it tries again; each later rest is twice as long
 
 
 Slot: TypeAlias = tuple[int, int | None]  # the number of a value, and that of the edge along which its gradient goes
@@ -101,8 +99,6 @@ class Paths:
     def __init__(self) -> None:
         self.calls = 0  # that have been recorded
         self.reasons: collections.deque[str] = collections.deque(maxlen=REASONS_KEPT)  # why graphs were built again
-        self.rest = 0  # calls that are still to run op by op
-        self._next_rest, self._novel_calls = FIRST_REST, 0
         self._forget()
 
     def _forget(self) -> None:
@@ -136,11 +132,6 @@ class Paths:
         if ends := self.last_ends:
             reason = _difference(end.path(), ends[place].path() if place < len(ends) else [])
             self.reasons.append(f"in call {self.calls}, {reason}")
-
-    def count_call(self, novel: bool) -> None:
-        self._novel_calls = self._novel_calls + 1 if novel else 0
-        if self._novel_calls >= PATIENCE:
-            self.rest, self._next_rest, self._novel_calls = self._next_rest, 2 * self._next_rest, PATIENCE - 4
 
 
 def _difference(path: Sequence[PathNode], earlier: Sequence[PathNode]) -> str:

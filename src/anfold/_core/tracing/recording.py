@@ -33,12 +33,12 @@ from anfold._core.tracing.checking import CheckedStretches, check_graph, replaye
 from anfold._core.tracing.index_checks import checks_of, enforce
 from anfold._core.tracing.paths import PathNode, Paths, Slot, graph_of
 from anfold._core.tracing.pieces import Ending, Piece
+from anfold._core.tracing.positions import moving_starts
 from anfold._core.tracing.recovery import Cause
 
 T = TypeVar("T")
 
 MOST_COPIED_BYTES = 16 << 20  # of shared memory, which Python may change at any time; an op on more runs early
-FEW_STARTS = 3  # a slice that fits in no more places than this, such as 1:-1, gets a graph for each
 COND = "cond"  # the one reason for a read that `fullgraph` allows
 
 _new, _reference = object.__new__, weakref.ref
@@ -383,22 +383,8 @@ class Recording:
             storage.value = value
 
     def moving(self, site: Any, starts: Shape) -> Sequence[bool]:
-        """A start is built in if it can have few values, or is 0, or follows one that is, as in a loop over an axis.
-
-        So is that of a slice to the end, whose length says where it starts. Earlier calls have no say: an index
-        and a slice fuse differently, so the bits would depend on those calls.
-        """
-        op, shape, lengths, strides = site
-        moving = []
         self._effects += 1
-        for axis, start, length, stride in zip(op.axes, known(starts), lengths, strides):
-            span, reached = (length - 1) * stride + 1, self._reached.setdefault((shape, axis), {0})
-            is_tail = length > 1 and start + span + stride > shape[axis]
-            fixed = start in reached or is_tail or shape[axis] - span < FEW_STARTS
-            if fixed:
-                reached.update((start, start + 1, start + span))
-            moving.append(not fixed)
-        return moving
+        return moving_starts(self._reached, site, starts)
 
     # Running
 

@@ -108,7 +108,7 @@ class ParametrizationList(ModuleList):
         for module in reversed(list(self)):
             if not hasattr(module, "right_inverse"):
                 raise error(
-                    RuntimeError, "right_inverse", f"{type(module).__name__} has none, so it cannot be assigned"
+                    RuntimeError, "right_inverse", f"{module.__class__.__name__} has none, so it cannot be assigned"
                 )
             value = module.right_inverse(value)
         originals = [getattr(self, name) for name in self._original_names()]
@@ -168,7 +168,7 @@ def _parametrized_class(base: Any, names: frozenset[str]) -> Any:
 
 
 def _deep_copy(module: Module, memo: dict[int, Any]) -> Module:
-    twin = memo[id(module)] = type(module).__new__(type(module))
+    twin = memo[id(module)] = module.__class__.__new__(module.__class__)
     vars(twin).update(copy.deepcopy(vars(module), memo))
     return twin
 
@@ -181,7 +181,7 @@ def is_parametrized(module: Module, tensor_name: str | None = None) -> bool:
 
 def type_before_parametrizations(module: Module) -> type:
     """The class that `module` had before it was parametrized."""
-    return type(module).__bases__[0] if is_parametrized(module) else type(module)
+    return module.__class__.__bases__[0] if is_parametrized(module) else module.__class__
 
 
 def register_parametrization(module: M, tensor_name: str, parametrization: Module, *, unsafe: bool = False) -> M:

@@ -1,0 +1,348 @@
+"""How a piece ends: the program that computes what is still needed, and how its results go back to PyTorch."""
+
+from __future__ import annotations
+
+import array
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from anfold._core.compiler.pipeline import compile_graph
+from anfold._core.differentiation.tape import Edge, Leaf, TapeNode
+from anfold._core.ir.extents import known
+from anfold._core.ir.graph import Graph, Value
+from anfold._core.ir.layout import Layout
+from anfold._core.ir.printer import format_graph
+from anfold._core.runtime.arrays import Array, ArrayMeta, copy_from_numpy, meta_of
+from anfold._core.runtime.backend import Program, ResultPlace
+from anfold._core.runtime.device import CPU
+from anfold._pytorch import private
+from anfold._pytorch.deferred import Deferred, Slot
+from anfold._pytorch.devices import device_for
+from anfold._pytorch.history import AnfoldFunction, Form, Held, Segment, State, partition, stand_in, stand_in_of_type
+from anfold._pytorch.memory import THEIR_DTYPES, meta_for, snapshot
+from anfold._pytorch.paths import Input, Step, arguments_of, members_of
+from anfold._pytorch.piece import Piece
+from anfold._pytorch.tracer import Call, CallEntry
+from anfold._pytorch.translation import Name, Translation
+
+_data_ptr = torch.Tensor.data_ptr
+
+
+class Results:
+    """The tensors of one run of an ending, by slot, by edge of the tape, or by whatever else an action needs."""
+
+    def __init__(self, piece: Piece, alive: dict[Slot, Deferred]) -> None:
+        self.piece, self.alive = piece, alive
+        self.tensors: dict[Any, Any] = {}
+        self.fixed: list[Array] = []  # the program's inputs that are not PyTorch's
+        self.arrays: Sequence[Array] = ()  # its results that are not PyTorch's
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.piece.inputs[key.index] if type(key) is Input else self.tensors[key]
+
+    def settle(self, slot: Slot, tensor: torch.Tensor) -> None:
+        """If the function holds a deferred tensor for this slot, that very object becomes the real one."""
+        handle = self.alive.get(slot)
+        self.tensors[slot] = tensor if handle is None else private.become(handle, tensor)
+
+
+Action = Callable[[Results], None]
+
+
+class Ending:
+    """All that is the same whenever a piece ends at one step while the same slots are needed."""
+
+    def __init__(self, translation: Translation, wanted: Sequence[Slot], prints: bool) -> None:
+        self.place, self.foreign = translation.place, translation.foreign
+        with translation.active(True):
+            translation.call = Call()
+            plan = _Plan(translation, wanted)
+            written = {
+                name: translation.term(storage.value)
+                for storage in dict.fromkeys(translation.writes)
+                if type(name := translation.owners.get(storage)) is Input
+            }
+            values = [translation.term(translation.twins[slot]._read()) for slot in plan.roots]
+            plan.cut_tape()
+        self.size = len(translation.emit.nodes) // (1 if plan.segments else 4)  # what it keeps alive, in steps' worth
+        self._roots, self._actions = [*plan.roots], plan.actions
+        self._counted = [name.index for name in written if translation.twins[name]._storage in translation.counted]
+        graph = self._compile(translation, plan, written, values)
+        self.printed = format_graph(graph) if prints else None
+
+    def _compile(self, translation: Translation, plan: _Plan, written: dict[Input, Value], roots: list[Value]) -> Graph:
+        """The program's inputs are PyTorch's tensors, then our own arrays, then the empty tensors for its results."""
+        kept = [*dict.fromkeys(value for segment in plan.segments for value in segment.kept)]
+        computed = [value for value in kept if value.node is not None]
+        nodes, outputs = translation.nodes_for([*written.values(), *roots, *computed])
+        read = {value for node in nodes for value in node.inputs}.union(outputs, kept)
+        names = [name for name, value in translation.given.items() if value in read or name in written]
+        tables = [table for table in plan.tables if table[0] in read]
+        kinds, device = [translation.kinds[name] for name in names], translation.device
+        metas = [meta_for(*kind[:3], device_for(kind.device).ours) for kind in kinds]
+        metas += [meta_of(v.dtype, Layout.dense(known(v.shape)), CPU) if a is None else a.meta for v, a in tables]
+        blanks = [meta_for(slot.dtype, slot.shape, slot.strides, device) for slot in self._roots]
+        inputs = [*[translation.given[name] for name in names], *[value for value, _ in tables]]
+        self._inputs, self._tables = [name.index for name in names], [table for _, table in tables]
+        graph = Graph((*inputs, *[Value(translation.emit, m.type, None) for m in blanks]), nodes, outputs)
+        self.program: Program | None = None
+        places = {value: ResultPlace(number, 0, metas[number]) for number, value in enumerate(inputs)}
+        if nodes or outputs:
+            blank = {len(inputs) + number: len(written) + number for number in range(len(blanks))}
+            numbers = {name: number for number, name in enumerate(names)}
+            donated = {numbers[name]: number for number, name in enumerate(written)} | blank
+            lender = self.place.lender
+            self.program = compile_graph(graph, metas + blanks, donated, True, frozenset(blank), lender)
+            places.update(zip(computed, self.program.result_places))
+        results = {value: number for number, value in enumerate(computed)}
+        for segment, sources in plan.segments.items():
+            for value in segment.kept:
+                at, offset, meta = places[value]
+                if at is None:
+                    sources.append(functools.partial(_result, results[value]))
+                elif at >= len(names):
+                    sources.append(functools.partial(_constant, at - len(names), offset, meta))
+                else:
+                    name, kind = names[at], kinds[at]
+                    is_saved = translation.twins[name]._storage in segment.saved_by_pytorch
+                    form = Form(kind.shape, kind.strides, kind.dtype)
+                    sources.append(functools.partial(_input, name.index, is_saved, form, offset, meta))
+            segment.saved_by_pytorch = ()
+        return graph
+
+    def run(self, piece: Piece, alive: dict[Slot, Deferred], spares: dict[Slot, torch.Tensor]) -> Results:
+        """Compute the results. Nothing has changed if this raises. `spares` are tensors that slots may move into."""
+        results, blanks, device = Results(piece, alive), [], self.place.theirs
+        for slot in self._roots:
+            blank = spares.get(slot)
+            blanks.append(
+                torch.empty_strided(slot.shape, slot.strides, dtype=slot.dtype, device=device)
+                if blank is None
+                else blank
+            )
+        results.fixed = [table or copy_from_numpy(np.frombuffer(piece.numbers)) for table in self._tables]
+        if self.program is not None:
+            tensors = piece.inputs
+            if piece.snapshots:
+                tensors = [piece.snapshots.get(index, tensor) for index, tensor in enumerate(tensors)]
+            addresses = array.array("q", map(_data_ptr, map(tensors.__getitem__, self._inputs)))
+            addresses.extend([each.address for each in results.fixed])
+            addresses.extend(map(_data_ptr, blanks))
+            results.arrays = self.program.run_at(addresses, self.place.lender)
+        if self._counted:
+            private.increment_versions([*map(piece.inputs.__getitem__, self._counted)])
+        if alive:
+            for slot, blank in zip(self._roots, blanks):
+                results.settle(slot, blank)
+        else:
+            results.tensors.update(zip(self._roots, blanks))
+        return results
+
+    def hand_back(self, results: Results) -> None:
+        """Give the results their views and their history."""
+        for action in self._actions:
+            action(results)
+
+
+def _result(number: int, results: Results) -> Array:
+    return results.arrays[number]
+
+
+def _constant(number: int, offset: int, meta: ArrayMeta, results: Results) -> Array:
+    table = results.fixed[number]
+    return Array(table.buffer, table.offset + offset, meta)
+
+
+def _input(index: int, is_saved: bool, form: Form, offset: int, meta: ArrayMeta, results: Results) -> Held:
+    """The user may write to an input that PyTorch would not have saved, so backward gets a copy of that."""
+    tensor = results.piece.inputs[index]
+    if not is_saved:
+        tensor = results.piece.snapshots[index] if index in results.piece.snapshots else snapshot(tensor)
+    elif not (tensor.requires_grad and tensor.is_leaf):  # it may yet get a history that leads here, which is a cycle
+        tensor = tensor.detach()
+    return Held(tensor, private.version(tensor), form, offset, meta)
+
+
+class _Plan:
+    """Works out which slots need memory of their own, and the actions that give PyTorch all the rest."""
+
+    def __init__(self, translation: Translation, wanted: Sequence[Slot]) -> None:
+        self.roots: dict[Slot, None] = {}
+        self.actions: list[Action] = []
+        self.segments: dict[Segment, list[Callable[[Results], Any]]] = {}  # with what gives each kept value
+        self._translation, self._wanted = translation, wanted
+        self._visible: dict[Edge, Slot] = {}  # the edges of roots, which the segments' nodes have to give
+        self._given: dict[Edge, Name] = {}  # those of views and leaves, which PyTorch has a history for by itself
+        self._done: set[Any] = set()
+        self._hooks: dict[Edge, list[int]] = {}
+        for number, stop in enumerate(translation.stops):
+            if type(stop) is tuple:
+                self._hooks.setdefault(stop, []).append(number)
+        for slot in wanted:
+            self._need(slot, True)
+        self._parts = partition(self._visible, self._given, self._hooks) if self._visible else []
+        for nodes, _ in self._parts:
+            for edge in [edge for node in nodes for edge in node.edges if edge and type(edge[0]) is Leaf]:
+                self._given[edge] = name = translation.leaves[edge[0]]
+                self._need(name, False)
+
+    def _edge_of(self, name: Name) -> Edge | None:
+        return self._translation.twins[name]._grad_edge()
+
+    def _has_ancestors(self, name: Name) -> bool:
+        edge = self._edge_of(name)
+        return edge is not None and type(edge[0]) is not Leaf
+
+    def _need(self, name: Name, with_history: bool) -> None:
+        if type(name) is not Slot:
+            return
+        with_history = with_history and self._has_ancestors(name)
+        step = self._translation.views.get(name)
+        if with_history:
+            (self._visible if step is None else self._given)[cast("Edge", self._edge_of(name))] = name
+        if step is not None:
+            for operand in _operands(step):
+                self._need(operand, with_history)
+        elif name not in self._translation.stand_ins:
+            self.roots[name] = None
+
+    def cut_tape(self) -> None:
+        """Every value has been read from its twin by now, so this can seal the graph."""
+        translation = self._translation
+        for entry in [node for nodes, _ in self._parts for node in nodes if type(node) is CallEntry]:
+            entry.saved = [translation.pending(translation.term(value)) for value in entry.saved or ()]
+        self.tables = translation.seal(translation.numbers)
+        for slot in self._wanted:
+            if not self._has_ancestors(slot):
+                self._key(slot, True)
+        for nodes, results in self._parts:
+            self._add_node(nodes, results)
+        for slot in self._wanted:
+            self._key(slot, True)
+
+    def _key(self, name: Name, with_history: bool) -> Any:
+        """Where `Results` has a tensor, after the actions that this adds for it."""
+        if type(name) is not Slot:
+            return name
+        translation, has_ancestors = self._translation, self._has_ancestors(name)
+        step = translation.views.get(name)
+        key = (name, False) if step is not None and has_ancestors and not with_history else name
+        if key not in self._done:
+            self._done.add(key)
+            if step is not None:
+                followed = has_ancestors and with_history
+                keys = {operand: self._key(operand, followed) for operand in _operands(step)}
+                number = members_of([step.outcome], (Slot, Input)).index(name)
+                self.actions.append(
+                    functools.partial(_view, step, keys, followed if has_ancestors else step.key[1], number, key)
+                )
+            elif name in translation.stand_ins and not has_ancestors:
+                self.actions.append(functools.partial(_stand_in, name))
+            if (edge := self._edge_of(name)) is not None and key is name and (step or not has_ancestors):
+                if not has_ancestors:
+                    self.actions.append(lambda results: results[name].requires_grad_())
+                self._add_hooks(edge, name)
+        return key
+
+    def _add_hooks(self, edge: Edge, key: Any) -> None:
+        for number in self._hooks.get(edge, ()):
+            self.actions.append(functools.partial(_hook, number, key))
+
+    def _add_node(self, nodes: Sequence[TapeNode], results: Sequence[Edge]) -> None:
+        head = nodes[-1]
+        make: Callable[[Results, list[Any], list[torch.Tensor]], object]
+        if type(head) is CallEntry:
+            segment = Segment(self._translation, nodes, results, self._given)
+            edges: Sequence[Edge | None] = segment.inputs
+            segment.forms, segment.inputs = [*map(self._form_of, segment.inputs)], []
+            make = functools.partial(_compiled_node, segment, self.segments.setdefault(segment, []))
+        else:
+            stop: Any = head
+            edges, results = stop.edges, [(stop, index) for index in range(len(stop.types))]
+            for name in stop.saved:
+                self._key(name, (edge := self._edge_of(name)) is None or edge[0].order < stop.order or edge[0] is stop)
+            make = functools.partial(_custom_node, stop.number, stop.origin.broken)
+        inputs = [
+            edge and (self._key(self._given[edge], True) if edge in self._given else self._at(edge)) for edge in edges
+        ]
+        keys, types = [*map(self._at, results)], [head.types[index] for _, index in results]
+        hidden = [key for key in keys if type(key) is not Slot or key in self._translation.stand_ins]
+        device = self._translation.place.theirs
+
+        def act(found: Results) -> None:
+            for key, each in zip(keys, types):
+                if type(key) is not Slot:
+                    found.tensors[key] = stand_in_of_type(each, device)
+                elif key in hidden:
+                    _stand_in(key, found)
+            sources = [key and found[key] for key in inputs]
+            frozen = [each for each in sources if each is not None and not each.requires_grad]
+            for each in frozen:  # what counts is whether it required grad at the op
+                each.requires_grad_(True)
+            make(found, sources, [found[key] for key in keys])
+            for each in frozen:
+                each.requires_grad_(False)
+
+        self.actions.append(act)
+        for edge, key in zip(results, keys):
+            self._add_hooks(edge, key)
+
+    def _at(self, edge: Edge) -> Any:
+        """The key of a segment's result. It must not be the edge itself, which would keep the whole tape alive."""
+        return self._visible.get(edge) or (edge[0].order, edge[1])
+
+    def _form_of(self, edge: Edge) -> Form:
+        """That of the gradient along an edge. One that has its owner's strides becomes `.grad` without a copy."""
+        name = self._given.get(edge) or self._visible.get(edge)
+        if name is None:
+            type = edge[0].types[edge[1]]
+            return Form(*Layout.dense(known(type.shape))[:2], THEIR_DTYPES[type.dtype])
+        dtype, layout, _ = self._translation.described(self._translation.twins[name])
+        return Form(*Layout.dense(layout.shape, layout.order())[:2], dtype)
+
+
+def _operands(step: Step) -> list[Name]:
+    return members_of(arguments_of(step.key, lambda item: item[0] if type(item) is tuple else item), (Slot, Input))
+
+
+def _view(step: Step, keys: dict[Name, Any], followed: bool, number: int, key: Any, results: Results) -> None:
+    """PyTorch makes the view itself, by the call that the function has made."""
+    made = results.tensors.get(call := (step, followed, *keys.values()))
+    if made is None:
+        args, kwargs = arguments_of(step.key, lambda item: results[keys[item[0] if type(item) is tuple else item]])
+        with torch.set_grad_enabled(followed):
+            made = results.tensors[call] = members_of([step.key[0](*args, **kwargs)], torch.Tensor)
+        operands = members_of((args, kwargs), torch.Tensor)
+        made[:] = [each.view_as(each) if any(each is x for x in operands) else each for each in made]
+    if type(key) is Slot:
+        results.settle(key, made[number])
+    else:
+        results.tensors[key] = made[number]
+
+
+def _stand_in(slot: Slot, results: Results) -> None:
+    results.settle(slot, stand_in(slot.shape, slot.dtype, slot.device))
+
+
+def _hook(number: int, key: Any, results: Results) -> None:
+    results[key].register_hook(results.piece.stops[number])
+
+
+def _compiled_node(
+    segment: Segment,
+    sources: Sequence[Callable[[Results], Any]],
+    results: Results,
+    inputs: list[torch.Tensor],
+    outputs: list[torch.Tensor],
+) -> None:
+    state = State(segment, None if segment.broken else [source(results) for source in sources], inputs)
+    state.results = tuple(outputs)
+    AnfoldFunction.apply(state, *inputs)  # type: ignore[no-untyped-call]
+
+
+def _custom_node(number: int, broken: str | None, results: Results, inputs: list[Any], outputs: list[Any]) -> None:
+    results.piece.stops[number].attach(inputs, outputs, broken)

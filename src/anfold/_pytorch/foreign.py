@@ -1,0 +1,175 @@
+"""Calls that Anfold lacks, as nodes of the graph. The program calls PyTorch on tensors over its own memory."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from anfold._core.ir.emitter import Gradients, Use, Zero
+from anfold._core.ir.extents import Shape, known
+from anfold._core.ir.layout import Layout
+from anfold._core.ir.types import TensorType, Types
+from anfold._core.ops.primitives.control import Foreign
+from anfold._core.tensor.handle import Tensor, apply_all
+from anfold._pytorch import private
+from anfold._pytorch.computing import note_saved
+from anfold._pytorch.deferred import RefusedError
+from anfold._pytorch.functions import FACTORISATIONS
+from anfold._pytorch.memory import THEIR_DTYPES, geometry
+from anfold._pytorch.paths import Modes, mapped, members_of, name_of
+from anfold._pytorch.translation import Number, Translation
+from anfold._pytorch.trials import Spec, check_types_follow, in_modes, try_out
+
+T: Any = torch.Tensor
+_BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+_ALSO = frozenset({T.real.__get__, T.imag.__get__, T.T.__get__, T.mT.__get__, T.H.__get__, T.mH.__get__})
+_NEVER = frozenset({T.cpu, T.cuda, T.pin_memory, T.as_strided, torch.as_strided, T.detach_, *FACTORISATIONS})
+
+Compute = Callable[[list[torch.Tensor]], Sequence[torch.Tensor | None]]
+
+
+class TorchCall(Foreign):
+    """Results of these types, which `compute` makes from PyTorch's tensors. None stands for zeros."""
+
+    label: str
+    compute: Compute
+    results: Types
+    device: torch.device
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return self.results
+
+    def bind_at(self, types: Types, layouts: Sequence[Layout]) -> Callable[[Sequence[int]], None]:
+        places = [*zip(types, layouts), *[(type, Layout.dense(known(type.shape))) for type in self.results]]
+        forms = [
+            (THEIR_DTYPES[type.dtype], layout.span()[1] * type.dtype.itemsize if layout.size else 0, *layout[:2])
+            for type, layout in places
+        ]
+
+        def run(addresses: Sequence[int]) -> None:
+            with private.without_hooks(), private.without_autocast(), torch.inference_mode(False), torch.no_grad():
+                tensors = [private.tensor_at(at, self.device, *form) for at, form in zip(addresses, forms)]
+                for target, result in zip(tensors[len(types) :], self.compute(tensors[: len(types)]), strict=True):
+                    target.zero_() if result is None else target.copy_(result)
+
+        return run
+
+
+class _Function:
+    """One call of PyTorch's, as a function from real tensors to real tensors: its results, and what it writes to."""
+
+    def __init__(self, func: Any, arguments: Any, written: Sequence[int], modes: Modes) -> None:
+        self._func, self._arguments, self._written, self._modes = func, arguments, written, modes
+        self._specs: list[Spec] = members_of(arguments, Spec)
+
+    def __call__(self, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+        tensors = [*map(_as_expected, operands, self._specs)]
+        for place in self._written:
+            tensors[place] = tensors[place].clone()
+        rest = iter(tensors)
+        args, kwargs = mapped(self._arguments, Spec, lambda _: next(rest))
+        if self._modes.autocast:
+            with in_modes(self._modes._replace(grad=torch.is_grad_enabled()), tensors[0].device.type):
+                returned = self._func(*args, **kwargs)
+        else:
+            returned = self._func(*args, **kwargs)
+        results = [*members_of([returned], torch.Tensor), *[tensors[place] for place in self._written]]
+        return [torch.view_as_real(each.resolve_conj()) if each.is_complex() else each for each in results]
+
+
+def _as_expected(tensor: torch.Tensor, spec: Spec) -> Any:
+    """The operand with the strides and the dtype that it would have had in PyTorch."""
+    if type(spec) is _NumberSpec:
+        return spec.kind(tensor.item())
+    _, layout = geometry(spec.dtype, *spec.layout[:2])
+    if tensor.stride() != layout.strides and (layout.is_dense() or spec.dtype.is_complex):
+        strides = Layout.dense(layout.shape, layout.order()).strides
+        if tensor.stride() != strides:
+            tensor = tensor.new_empty_strided(layout.shape, strides).copy_(tensor)
+    return torch.view_as_complex(tensor) if spec.dtype.is_complex else tensor
+
+
+class _NumberSpec(Spec):
+    def __init__(self, kind: type) -> None:
+        self.kind = kind
+
+
+class DifferentiableCall(TorchCall):
+    """Its gradient is another such node, and so on to any order."""
+
+    def backward(self, use: Use) -> Gradients:
+        flows = [not isinstance(dout, Zero) for dout in use.douts]
+        results = tuple([term.type for term, wanted in zip(use.inputs, use.wants) if wanted])
+        compute = functools.partial(_gradients, self.compute, tuple(use.wants), flows)
+        op = DifferentiableCall(f"the gradient of {self.label}", compute, results, self.device)
+        found = iter(use.emit.apply(op, [*use.inputs, *[dout for dout, flow in zip(use.douts, flows) if flow]]))
+        return [next(found) if wanted else None for wanted in use.wants]
+
+
+def _gradients(
+    compute: Compute, wants: Sequence[bool], flows: Sequence[bool], operands: list[torch.Tensor]
+) -> Sequence[torch.Tensor | None]:
+    """The operands are those of the call and then the gradients of its results. The call is made again for this."""
+    is_differentiated = torch.is_grad_enabled()
+    with torch.enable_grad():
+        inputs = [each.requires_grad_() if wanted else each for each, wanted in zip(operands, wants)]
+        results = [each for each, flow in zip(compute(inputs), flows) if flow]
+        roots = [pair for pair in zip(results, operands[len(wants) :]) if pair[0] is not None and pair[0].requires_grad]
+        wanted = [each for each, wanted in zip(inputs, wants) if wanted]
+        if not roots:
+            return [None] * len(wanted)
+        outputs, seeds = zip(*roots)
+        return torch.autograd.grad(outputs, wanted, seeds, create_graph=is_differentiated, allow_unused=True)
+
+
+def in_pytorch(translation: Translation, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """What `func` would give, if it only computes results whose types follow from its operands'."""
+    if not (isinstance(func, (*_BUILT_IN, *private.OPERATORS)) or func in _ALSO) or func in _NEVER:
+        raise RefusedError
+    given, place = members_of((args, kwargs), (Tensor, Number)), translation.place
+    operands = [each for each in given if type(each) is Tensor]
+    if not operands or (place.queues and len(given) > len(operands)):
+        raise RefusedError
+    if "device" in kwargs or members_of(args, torch.device) or kwargs.get("out") is not None:
+        raise RefusedError
+    specs = translation.specs((args, kwargs))
+    if func is not torch.ctc_loss or place.queues:  # it reads its lengths, which decide no type
+        check_types_follow(func, specs)
+    trial = try_out(func, specs, translation.modes, place, backward=True)
+    if not (trial.results or trial.written) or members_of([trial.returned], (int, float, str)):
+        raise RefusedError
+    template = mapped(
+        (args, kwargs),
+        (Tensor, Number),
+        lambda each: _NumberSpec(type(each.example)) if type(each) is Number else translation.specs(each),
+    )
+    written = [next(at for at, each in enumerate(given) if each is operands[n]) for n in trial.written]
+    forms = [geometry(result.spec.dtype, *result.spec.layout[:2]) for result in trial.results]
+    results: list[TensorType] = [type for type, _ in forms] + [operands[n]._type for n in trial.written]
+    op = DifferentiableCall(
+        name_of(func), _Function(func, template, written, translation.modes), tuple(results), place.theirs
+    )
+    twins = apply_all(op, *[each.tensor if type(each) is Number else each for each in given])
+    translation.foreign.append(op.label)
+    for number, twin in zip(trial.written, twins[len(forms) :]):
+        operands[number]._assign(twin, op.label)
+    for number, (result, (_, layout)) in enumerate(zip(trial.results, forms)):
+        twin, base = twins[number], None if result.base is None else operands[result.base]
+        if result.base in trial.written and base is not None:
+            twins[number] = base
+            continue
+        twin._layout = Layout.dense(layout.shape, layout.order()) if base is None else layout
+        if not result.spec.requires_grad:
+            twin._edge = None
+        if result.spec.dtype.is_complex:
+            translation.complex.add(id(twin))
+        if base is not None:  # the program has a copy, which is as good as a view until one of the two is written
+            translation.frozen.update((base._storage, twin._storage))
+            translation.copied_views.add(id(twin))
+    note_saved(translation, trial, [*operands, *twins])
+    rest = iter(twins)
+    return mapped(trial.returned, Spec, lambda _: next(rest))

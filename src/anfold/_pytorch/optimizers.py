@@ -1,0 +1,246 @@
+"""The stock optimisers, `zero_grad` and gradient clipping, each as one call whatever the number of tensors.
+
+An optimiser's `step` still runs, with its hooks, its closure and any subclass. It asks `_init_group` for the tensors
+of each group. Inside a jitted call that puts the whole update off and finds none, so nothing is left for it to do.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+import anfold
+from anfold._core.ir.dtypes import float64
+from anfold._core.ops.composites.updates import (
+    AdagradUpdate,
+    AdamUpdate,
+    AdamwUpdate,
+    Advance,
+    OptimizerUpdate,
+    RmspropUpdate,
+    SgdUpdate,
+)
+from anfold._core.tensor.handle import Tensor, apply_all
+from anfold._pytorch.deferred import PLAIN, Deferred, RefusedError, Slot
+from anfold._pytorch.piece import StaleError
+from anfold._pytorch.session import Session
+from anfold._pytorch.translation import Number, Own, Translation
+
+Group = dict[str, Any]
+
+
+class Stock(NamedTuple):
+    """One of PyTorch's optimisers."""
+
+    function: str  # in its module, which `step` calls with the lists
+    lists: int  # how many `_init_group` fills
+    nothing: Any  # what `_init_group` returns if it finds no tensor
+    update: Callable[[Group], OptimizerUpdate]
+    settings: Callable[[Group], Sequence[Any]]  # of that update, after the weight decay
+
+
+def _decays(group: Group) -> bool:
+    return bool(group["weight_decay"] != 0)
+
+
+STOCK: dict[Any, Stock] = {
+    torch.optim.Adam: Stock(
+        "adam",
+        6,
+        False,
+        lambda g: (AdamwUpdate if g["decoupled_weight_decay"] else AdamUpdate)(g["maximize"], _decays(g), g["amsgrad"]),
+        lambda g: (g["lr"], *g["betas"], g["eps"]),
+    ),
+    torch.optim.SGD: Stock(
+        "sgd",
+        3,
+        False,
+        lambda g: SgdUpdate(g["maximize"], _decays(g), g["momentum"] != 0, g["dampening"] != 0, g["nesterov"]),
+        lambda g: (g["lr"], g["momentum"], g["dampening"]),
+    ),
+    torch.optim.RMSprop: Stock(
+        "rmsprop",
+        6,
+        False,
+        lambda g: RmspropUpdate(g["maximize"], _decays(g), g["momentum"] > 0, g["centered"]),
+        lambda g: (g["lr"], g["alpha"], g["eps"], g["momentum"]),
+    ),
+    torch.optim.Adagrad: Stock(
+        "adagrad",
+        4,
+        (False, False),
+        lambda g: AdagradUpdate(g["maximize"], _decays(g)),
+        lambda g: (g["lr"], g["lr_decay"], g["eps"]),
+    ),
+}
+
+
+def _scalar(value: Number | Tensor) -> Tensor:
+    return value.tensor if isinstance(value, Number) else value.reshape(()).to(float64)
+
+
+def _update(
+    update: OptimizerUpdate,
+    translation: Translation,
+    gradients: Sequence[Tensor],
+    states: Sequence[Sequence[Tensor]],
+    counts: Sequence[Number | Tensor],
+    settings: Sequence[Number | Tensor],
+    scale: Tensor | None,
+    found_inf: Tensor | None,
+) -> None:
+    """`states` has a list for the parameters and one for each slot but the count. One count may stand for all."""
+    scalars, slots = [*map(_scalar, settings)], ("parameter", *update.slots)
+    skips = None if found_inf is None else found_inf.reshape(()) == 1
+    advanced = [count.tensor + 1 if isinstance(count, Number) else count + 1 for count in counts]
+    for place, (gradient, *state) in enumerate(zip(gradients, *states)):
+        if scale is not None:
+            unscaled = (gradient / scale.reshape(())).to(gradient._dtype)
+            gradient.copy_(unscaled if skips is None else anfold.where(skips, gradient, unscaled))
+        if counts:
+            state.insert(slots.index("step"), advanced[place % len(counts)])
+        for slot, old, new in zip(slots, state, apply_all(Advance(update), *state, gradient, *scalars)):
+            target, value = (counts[place % len(counts)], old) if slot == "step" else (old, new)
+            if isinstance(target, Tensor):
+                target._assign(value if skips is None else anfold.where(skips, target, value), "step")
+
+
+@functools.cache
+def _update_with(update: OptimizerUpdate) -> Own:
+    return Own("Optimizer.step", functools.partial(_update, update), varying=True)
+
+
+def update_group(session: Session, stock: Stock, optimizer: Any, group: Group, init_group: Callable[..., Any]) -> bool:
+    """Put off the update of a group of parameters, and say whether that was possible."""
+    for is_last in (False, True):
+        try:
+            _record_update(session, stock, optimizer, group, init_group)
+        except StaleError as stale:
+            if not is_last:
+                session.read(str(stale))
+        except RefusedError:
+            break
+        else:
+            return True
+    return False
+
+
+def _record_update(
+    session: Session, stock: Stock, optimizer: Any, group: Group, init_group: Callable[..., Any]
+) -> None:
+    piece, update = session.piece, stock.update(group)
+    if group.get("differentiable") or not PLAIN.issuperset(map(type, group["params"])):
+        raise RefusedError
+    found = [(each, piece.gradient_of(each)) for each in group["params"]]
+    parameters, gradients = [each for each, g in found if g is not None], [g for _, g in found if g is not None]
+    if not parameters:
+        return
+    if any(type(each) is not Slot and each.layout is not torch.strided for each in gradients):
+        raise RefusedError
+    names, states = [name for name in update.slots if name != "step"], []
+    counts: Sequence[Any] = ()
+    counters: list[torch.Tensor] = []
+    if update.slots:
+        states = [optimizer.state[each] for each in parameters]
+    if type(update) is SgdUpdate:
+        counts = _start_momentum(parameters, states) if update.slots else ()
+        counts = counts if "step" in update.slots else ()
+    else:
+        if not all(states):
+            _make_state(stock, optimizer, group, init_group, [p for p, state in zip(parameters, states) if not state])
+        counts = counters = [state["step"] for state in states]
+    scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+    if counters and found_inf is None and all(type(each) is torch.Tensor and each.is_cpu for each in counters):
+        if id(counters[0]) in piece.late or (id(counters[0]) in piece.known):
+            raise StaleError("an optimiser steps again")
+        counts = [*map(torch.Tensor.item, counters)]
+        counts = counts[:1] if counts.count(counts[0]) == len(counts) else counts
+    else:
+        counters = []
+    lists = [parameters, *[[state[name] for state in states] for name in names]]
+    settings = (group["weight_decay"], *stock.settings(group))
+    step = session.advance(_update_with(update), (gradients, lists, counts, settings, scale, found_inf))
+    if counters:
+        piece.counters.append((step.depth, counters))
+        piece.late.update(map(id, counters))
+    if piece.snapshots:
+        session.finish_writes(step)
+
+
+def _start_momentum(parameters: Sequence[torch.Tensor], states: Sequence[dict[str, Any]]) -> list[float]:
+    """PyTorch's first momentum is the gradient, which is the same as one of zeros that is not dampened."""
+    counts = [float(state.get("momentum_buffer") is not None) for state in states]
+    for parameter, state, count in zip(parameters, states, counts):
+        if not count:
+            state["momentum_buffer"] = torch.zeros_like(parameter)
+    return counts
+
+
+def _make_state(
+    stock: Stock, optimizer: Any, group: Group, init_group: Any, parameters: Sequence[torch.Tensor]
+) -> None:
+    """PyTorch makes the state of parameters that have a gradient. Each stands in for its own, which is pending."""
+    real = [each.grad for each in parameters]
+    try:
+        for each in parameters:
+            each.grad = each.detach()
+        init_group(optimizer, {**group, "params": parameters}, *[[] for _ in range(stock.lists)])
+    finally:
+        for each, gradient in zip(parameters, real):
+            each.grad = gradient
+
+
+def zero_grad(session: Session, optimizer: torch.optim.Optimizer, set_to_none: bool = True) -> None:
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    if not set_to_none or not PLAIN.issuperset(map(type, parameters)):
+        raise RefusedError
+    for each in parameters:
+        session.piece.set_gradient(each, None)
+
+
+# Clipping
+
+
+def _total_norm(translation: Translation, tensors: Sequence[Tensor], order: float) -> Tensor:
+    if translation.complex.intersection(map(id, tensors)):
+        raise RefusedError
+    norms = [anfold.linalg.vector_norm(each, order) for each in tensors]
+    return translation.fresh(anfold.linalg.vector_norm(anfold.stack(norms), order))
+
+
+def _clip(translation: Translation, gradients: Sequence[Tensor], largest: Number, norm: Tensor) -> None:
+    factor = (largest.tensor.to(norm._dtype) / (norm + 1e-6)).clamp(max=1.0)
+    for each in gradients:
+        each.mul_(factor)
+
+
+_TOTAL_NORM, _CLIP = Own("get_total_norm", _total_norm), Own("clip_grads_with_norm_", _clip, varying=True)
+
+
+def total_norm(
+    session: Session, tensors: Any, norm_type: Any = 2.0, error_if_nonfinite: bool = False, foreach: Any = None
+) -> Any:
+    if error_if_nonfinite or not isinstance(tensors, list | tuple) or not tensors:
+        raise RefusedError
+    with torch.no_grad():
+        return session.record(_TOTAL_NORM, (tensors, float(norm_type)))
+
+
+def clip_with_norm(session: Session, parameters: Any, max_norm: Any, total_norm: Any, foreach: Any = None) -> None:
+    if (
+        not isinstance(parameters, list | tuple)
+        or Deferred in map(type, parameters)
+        or isinstance(max_norm, torch.Tensor)
+    ):
+        raise RefusedError
+    gradients = [each for each in map(session.piece.gradient_of, parameters) if each is not None]
+    try:
+        with torch.no_grad():
+            step = session.advance(_CLIP, (gradients, float(max_norm), total_norm))
+    except StaleError:
+        raise RefusedError from None
+    if session.piece.snapshots:
+        session.finish_writes(step)

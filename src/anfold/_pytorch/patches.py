@@ -1,0 +1,182 @@
+"""Shows a jitted call what PyTorch shows to no function mode.
+
+Each patch is made once and stays. It acts only in a thread that is inside a jitted call, and otherwise calls what it
+has replaced, so a user's own patch of the same name keeps working whether it came earlier or comes later.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from anfold._core.support.errors import skip_frames_in
+from anfold._pytorch import custom, optimizers, private
+from anfold._pytorch.deferred import Deferred, RefusedError
+from anfold._pytorch.session import Session, suspend_compile, thread
+
+_is_traced = torch.compiler.is_dynamo_compiling  # asked first, so that `torch.compile` sees the original and no more
+
+
+def _patch(owner: Any, name: str, instead: Callable[..., Any], wrap: Callable[[Any], Any] = lambda f: f) -> None:
+    """Inside a jitted call, `instead` gets the session, the original and the arguments."""
+    found = inspect.getattr_static(owner, name)
+    original = found.__func__ if isinstance(found, staticmethod | classmethod) else found
+
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        if _is_traced() or (session := thread.session) is None:
+            return original(*args, **kwargs)
+        return instead(session, original, *args, **kwargs)
+
+    setattr(owner, name, wrap(private.hidden_from_compile(patched, False)))
+
+
+def _read_first(reason: str) -> Callable[..., Any]:
+    """For what may use any tensor without our seeing it. What it does next is put off as usual."""
+
+    def call(session: Session, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        session.read(reason)
+        return original(*args, **kwargs)
+
+    return call
+
+
+def _in_pytorch(reason: str) -> Callable[..., Any]:
+    def call(session: Session, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        session.read(f"{reason} runs in PyTorch")
+        with private.without_top_mode(session):
+            return session.in_pytorch(original, *args, **kwargs)
+
+    return call
+
+
+def _as_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` does the work of the original in one call, or else refuses before it has done anything."""
+
+    def call(session: Session, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if private.is_on_top(session):
+            try:
+                with private.without_top_mode(session):
+                    return function(session, *args, **kwargs)
+            except RefusedError:
+                pass
+        return original(*args, **kwargs)
+
+    return call
+
+
+def _patch_optimizer(cls: Any, stock: optimizers.Stock) -> None:
+    """Only the stock `step` may find its lists empty, and only if the function that it gives them to is stock too."""
+    step, names = inspect.unwrap(cls.step).__code__, vars(sys.modules[cls.__module__])
+    function = inspect.unwrap(names[stock.function]).__code__
+    if step.co_filename != function.co_filename or function.co_filename != names["__file__"]:
+        return
+
+    def init_group(session: Session, original: Any, optimizer: Any, group: Any, *lists: Any) -> Any:
+        is_stock = private.caller_of_patch(__name__) is step and names[stock.function] is given
+        if is_stock and private.is_on_top(session):
+            with private.without_top_mode(session):
+                if optimizers.update_group(session, stock, optimizer, group, original):
+                    return stock.nothing
+        return original(optimizer, group, *lists)
+
+    given = names[stock.function]
+    for owner in (cls, *[each for each in cls.__subclasses__() if each is torch.optim.AdamW]):
+        if "_init_group" in vars(owner):  # `torch.compile` gives each class one of its own
+            _patch(owner, "_init_group", init_group)
+
+
+def _apply(session: Session, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if private.is_on_top(session):
+        with private.without_top_mode(session):
+            if private.sees_every_op(Session):
+                return custom.apply(session, function, args, kwargs)
+    return _in_pytorch(f"{function.__name__}.apply")(session, original, function, *args, **kwargs)
+
+
+def _checkpoint(session: Session, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
+    keeps_draws, context, _, debug, _, *operands = args
+    with private.without_top_mode(session):
+        is_usual = private.sees_every_op(Session)
+    if is_usual and private.is_on_top(session) and context is private.NO_CONTEXT and not debug:
+        return custom.checkpoint(session, function, keeps_draws, operands, kwargs)
+    session.read("checkpoint runs in PyTorch")
+    return original(function, *args, **kwargs)  # type: ignore[no-any-return]
+
+
+def _new_parameter(session: Session, original: Any, cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
+    if type(data) is Deferred:
+        session.read("nn.Parameter runs in PyTorch")
+    return original(cls, data, requires_grad)
+
+
+def _encode(session: Session, original: Any, encoder: Any, *args: Any, **kwargs: Any) -> Any:
+    if private.may_nest(encoder, *args, **kwargs):
+        return _in_pytorch("TransformerEncoder's nested path")(session, original, encoder, *args, **kwargs)
+    return original(encoder, *args, **kwargs)
+
+
+def _is_causal_mask(
+    session: Session, original: Any, mask: Any, is_causal: bool | None = None, size: Any = None
+) -> bool:
+    """Comparing the mask would be a read. The layers apply it either way."""
+    return is_causal is True
+
+
+def _is_compiling(session: Session, original: Any) -> bool:
+    """True for libraries, which then avoid reads. PyTorch itself would change its results."""
+    return bool(original() or sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] != "torch")
+
+
+def _compile(session: Session, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """The first use of `torch.compile` imports what `suspend_compile` changes."""
+    compiled = original(*args, **kwargs)
+    suspend_compile()
+    return compiled
+
+
+def _before_fork() -> None:
+    """A child, such as a loader's worker, gets ordinary tensors."""
+    if thread.session is not None:
+        thread.session.read_quietly("fork")
+
+
+def _leave_in_child() -> None:
+    """The jitted call may never return there."""
+    thread.session = None
+    private.remove_modes(lambda each: type(each) is Session)
+
+
+def install() -> None:
+    for owner, name, reason in private.UNSEEN:
+        _patch(owner, name, _read_first(f"{reason} runs in PyTorch"))
+    for owner, name in (
+        (threading.Thread, "start"),
+        (threading.Condition, "notify"),  # by which queues, events, semaphores and barriers wake another thread
+        (concurrent.futures.ThreadPoolExecutor, "submit"),
+    ):
+        _patch(owner, name, _read_first("work is handed to another thread"))
+    for owner, name, reason in private.OPAQUE:
+        _patch(owner, name, _in_pytorch(reason))
+    for cls, stock in optimizers.STOCK.items():
+        _patch_optimizer(cls, stock)
+    _patch(torch.optim.Optimizer, "zero_grad", _as_one_call(optimizers.zero_grad))
+    _patch(*private.TOTAL_NORM, _as_one_call(optimizers.total_norm))
+    _patch(*private.CLIP_WITH_NORM, _as_one_call(optimizers.clip_with_norm))
+    _patch(*private.custom_apply(), _apply, classmethod)
+    _patch(*private.CHECKPOINT, _checkpoint)
+    _patch(*private.IS_CAUSAL_MASK, _is_causal_mask)
+    _patch(torch.nn.Parameter, "__new__", _new_parameter, staticmethod)
+    _patch(torch.nn.TransformerEncoder, "forward", _encode)
+    _patch(torch.compiler, "is_compiling", _is_compiling)
+    _patch(torch, "compile", _compile)
+    os.register_at_fork(before=_before_fork, after_in_child=_leave_in_child)
+    skip_frames_in(os.path.dirname(torch.__file__))

@@ -1,0 +1,267 @@
+"""The calls of a jitted function since its last read: their place in the tree, and the tensors that they are on."""
+
+from __future__ import annotations
+
+import array
+import itertools
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from anfold._pytorch import private
+from anfold._pytorch.deferred import PLAIN, Deferred, RefusedError, Slot
+from anfold._pytorch.memory import is_foreign, snapshot, span
+from anfold._pytorch.paths import FLOAT_NUMBER, INPUTS, INT_NUMBER, Fixed, Input, Step
+
+# The classes of the arguments that stand for themselves in a key. No value of one equals a value of another.
+_OPTIONS = {str, type(None), type(...), torch.dtype, torch.device, torch.memory_format, torch.layout, Slot}
+LITERAL: frozenset[Any] = frozenset({*_OPTIONS, int})
+WITH_VARYING_FLOATS = frozenset({*_OPTIONS, int, object})  # `object` marks the sets under which floats vary
+WITH_VARYING_NUMBERS = frozenset({*_OPTIONS, object})
+
+_TRUE, _FALSE = (bool, True), (bool, False)
+_EXACT = 2**53  # a float64 holds every int up to here
+_memoryless, _reference, _references = private.memoryless, weakref.ref, private.references
+
+
+class StaleError(Exception):
+    """A call can only be put off once the calls before it have run. The message says why."""
+
+
+class Piece:
+    __slots__ = (
+        "bases", "changes", "counters", "exposed", "grads", "handles", "inputs", "known", "late", "numbers", "session",
+        "siblings", "snapshots", "step", "stops", "translation", "written",
+    )  # fmt: skip
+
+    def __init__(self, session: Any, root: Step) -> None:
+        self.session, self.step = session, root
+        self.translation: Any = None  # of the path so far, if that has been needed
+        self.inputs: list[torch.Tensor] = []  # which it holds, so that their ids stay theirs
+        self.known: dict[int, Input] = {}  # by id, apart from the exposed ones
+        self.exposed: dict[int, Input] = {}
+        self.snapshots: dict[int, torch.Tensor] = {}  # of exposed inputs, as they were at their first use
+        self.bases: dict[int, int] = {}  # the first input in each of PyTorch's storages, by the storage's address
+        self.siblings: dict[int, list[int]] = {}  # all of them, where there are several
+        self.written: set[int] = set()
+        self.numbers = array.array("d")
+        self.handles: dict[Slot, weakref.ref[Deferred]] = {}
+        self.grads: dict[int, tuple[torch.Tensor, Slot]] = {}  # the real tensors whose `.grad` is pending, by id
+        self.changes: list[tuple[int, torch.Tensor, Any]] = []  # to a `.grad`: after which call, whose, and from what
+        self.stops: list[Any] = []  # the hooks and the contexts of custom functions, in the order of their calls
+        self.counters: list[tuple[int, list[torch.Tensor]]] = []  # that a call advances by one, once it has run
+        self.late: set[int] = set()  # their ids
+
+    # Describing arguments
+
+    def describe(self, value: Any, literal: frozenset[Any]) -> Any:
+        """What stands for an argument in a key."""
+        kind = type(value)
+        if kind in PLAIN:
+            return self.known.get(id(value)) or self.admit(value)
+        if kind is Deferred:
+            if value._piece is not self:
+                raise RefusedError("a tensor of another call")
+            return value._slot
+        if kind in literal:
+            return value
+        if kind is tuple or kind is list or kind is torch.Size:
+            if literal.issuperset(map(type, value)):
+                return (kind, *value)
+            return (kind, *[self.describe(member, literal) for member in value])
+        if kind is bool:
+            return _TRUE if value else _FALSE
+        if kind is float or kind is int:
+            if object not in literal or (kind is int and abs(value) > _EXACT):
+                return value if kind is int else (float, value if value and value == value else repr(value))
+            self.numbers.append(value)
+            return FLOAT_NUMBER if kind is float else INT_NUMBER
+        if kind is slice:
+            start, stop, step = value.start, value.stop, value.step
+            return slice, self.describe(start, LITERAL), self.describe(stop, LITERAL), self.describe(step, LITERAL)
+        return self.describe(_plainer(value), literal) if kind is not complex else (complex, repr(value))
+
+    def admit(self, tensor: torch.Tensor) -> Any:
+        """Make a real tensor the next input."""
+        number = id(tensor)
+        try:
+            storage = tensor.untyped_storage()
+            dtype, shape, strides, base = tensor.dtype, tensor.shape, tensor.stride(), storage.data_ptr()
+        except RuntimeError:
+            raise RefusedError("a tensor's layout") from None
+        if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
+            raise RefusedError("a tensor's layout")
+        if self.exposed and number in self.exposed:
+            return self._use_again(tensor)
+        if self.late and number in self.late:
+            raise StaleError("an optimiser's count of steps is used")
+        index, requires_grad, device = len(self.inputs), tensor.requires_grad, tensor.device
+        first = self.bases.setdefault(base, index)
+        name = INPUTS[index]
+        self.inputs.append(tensor)
+        if first != index:
+            self._add_sibling(base, first, index)
+        if (
+            (not storage.resizable() and is_foreign(tensor, storage))
+            or (storage.is_shared() and tensor.is_cpu)
+            or _references(storage) > private.STORAGE_REFERENCES
+            or (not requires_grad and tensor._use_count() > 1 and self._is_exported(tensor, storage))  # type: ignore[attr-defined]
+        ):
+            self._expose(name, tensor)
+            return name, dtype, shape, strides, device, requires_grad, True
+        self.known[number] = name
+        return name, dtype, shape, strides, device, requires_grad, False
+
+    def _is_exported(self, tensor: torch.Tensor, storage: Any) -> bool:
+        """Whether more than its views hold a tensor, as the other side of DLPack does. An owner holds its `.grad`."""
+        holders: int = tensor._use_count() - 1  # type: ignore[attr-defined]
+        return holders - (id(tensor) in self.session.gradients) > private.other_holders(storage)
+
+    def _expose(self, name: Input, tensor: torch.Tensor) -> None:
+        """Others may write to this input before the piece runs, so the program reads a copy."""
+        self.exposed[id(tensor)] = name
+        self.session.check_worth_copying(tensor)
+        self.snapshots[name.index] = snapshot(tensor)
+
+    def _use_again(self, tensor: torch.Tensor) -> Input:
+        name = self.exposed[id(tensor)]
+        if name.index < self.step.inputs and not private.have_same_bits(self.snapshots[name.index], tensor):
+            raise StaleError("NumPy or another process has written to a tensor")
+        return name
+
+    def _add_sibling(self, base: int, first: int, index: int) -> None:
+        siblings = self.siblings.setdefault(base, [first])
+        written = [*self.written.intersection(siblings)]
+        siblings.append(index)
+        if written and _overlap([self.inputs[each] for each in written], [self.inputs[index]]):
+            raise StaleError("a tensor overlaps one that was written")
+
+    def roll_back(self) -> None:
+        """Forget the inputs and numbers of a call that has not been put off."""
+        count = self.step.inputs
+        del self.numbers[self.step.numbers :]
+        while len(self.inputs) > count:
+            tensor = self.inputs.pop()
+            index, base = len(self.inputs), tensor.untyped_storage().data_ptr()
+            self.known.pop(id(tensor), None)
+            self.exposed.pop(id(tensor), None)
+            self.snapshots.pop(index, None)
+            if self.bases.get(base) == index:
+                del self.bases[base]
+                self.siblings.pop(base, None)
+            elif index in self.siblings.get(base, ()):
+                self.siblings[base].remove(index)
+
+    def check_writes(self, indices: Sequence[int]) -> None:
+        """A program takes each of its inputs for a memory of its own."""
+        chosen = set(indices)
+        for siblings in self.siblings.values():
+            if not chosen.isdisjoint(siblings):
+                others = [self.inputs[each] for each in siblings if each not in chosen]
+                if _overlap([self.inputs[each] for each in siblings if each in chosen], others):
+                    raise StaleError("a write to a tensor that overlaps another")
+
+    def concerns(self, tensors: Iterable[torch.Tensor], only_read: bool) -> bool:
+        """Whether PyTorch has to wait for this piece before it uses these tensors."""
+        for tensor in tensors:
+            if type(tensor) is Deferred or id(tensor) in self.grads or id(tensor) in self.late:
+                return True
+            if type(tensor) not in PLAIN or tensor.layout is not torch.strided or not private.has_storage(tensor):
+                return True  # it may hold other tensors
+            base = tensor.untyped_storage().data_ptr()
+            if base in self.bases and not (
+                only_read and self.written.isdisjoint(self.siblings.get(base) or [self.bases[base]])
+            ):
+                return True
+        return False
+
+    # Results
+
+    def new_handle(self, slot: Slot) -> Deferred:
+        tensor: Deferred = _memoryless(Deferred, slot.shape, slot.strides, dtype=slot.dtype, device=slot.device)
+        tensor._slot, tensor._piece = slot, self
+        self.handles[slot] = _reference(tensor)
+        return tensor
+
+    def alive(self, slot: Slot) -> Deferred | None:
+        reference = self.handles.get(slot)
+        return None if reference is None else reference()
+
+    def handle(self, slot: Slot) -> Deferred:
+        tensor = self.alive(slot)
+        return self.new_handle(slot) if tensor is None else tensor
+
+    def built(self, outcome: Any) -> Any:
+        """What a call gives, from what its step remembers."""
+        kind = type(outcome)
+        if kind is Slot:
+            return self.handle(outcome)
+        if kind is Input:
+            return self.inputs[outcome.index]
+        if kind is Fixed:
+            return outcome.value
+        return None if outcome is None else kind([*map(self.built, outcome)])
+
+    # The `.grad` of real tensors
+
+    def gradient_of(self, tensor: torch.Tensor) -> Any:
+        """A slot if it is pending, and else the `.grad` itself."""
+        pending = self.grads.get(id(tensor))
+        if pending is not None:
+            return pending[1]
+        gradient = tensor.grad
+        if gradient is not None:
+            self.session.gradients.add(id(gradient))
+        return gradient
+
+    def set_gradient(self, tensor: torch.Tensor, gradient: Slot | torch.Tensor | None) -> None:
+        pending = self.grads.pop(id(tensor), None)
+        old = tensor.grad if pending is None else pending[1]
+        if type(gradient) is Slot:
+            self.grads[id(tensor)] = tensor, gradient
+            if pending is None and old is not None:
+                tensor.grad = None
+        elif old is not None or gradient is not None:
+            tensor.grad = gradient  # type: ignore[assignment]
+        held = [old]  # this list is all that holds a dropped gradient, which `private.is_reusable` relies on
+        self.changes.append((self.step.depth, tensor, held))
+        if type(old) is torch.Tensor:
+            self.session.spares[id(tensor)] = held
+
+    def undo_changes(self, depth: int) -> None:
+        """Give each `.grad` what it had before the call at `depth`, which has failed."""
+        later = [change for change in self.changes if change[0] >= depth]
+        for _, tensor, (old,) in reversed(later):
+            self.set_gradient(tensor, old)
+        self.changes = [change for change in self.changes if change[0] < depth]
+        self.session.spares.clear()
+
+    def close(self) -> None:
+        """A deferred tensor that has got no value still refers to its piece, which must then keep nothing alive."""
+        self.step, self.translation = Step(), None
+        for each in (self.inputs, self.known, self.snapshots, self.handles, self.grads, self.changes, self.stops):
+            each.clear()
+
+
+def _plainer(value: Any) -> Any:
+    """A named tuple, or a number of NumPy's, as PyTorch's functions read it."""
+    if isinstance(value, tuple | list):
+        return tuple(value) if isinstance(value, tuple) else list(value)
+    if isinstance(value, np.bool_ | np.integer | np.floating) and type(number := value.item()) in (bool, int, float):
+        return number
+    raise RefusedError(type(value).__name__)
+
+
+def _overlap(written: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bool:
+    """Whether the memory of a written tensor meets that of any other of these."""
+    spans = [(*span(each), True) for each in written] + [(*span(each), False) for each in others]
+    spans = sorted(each for each in spans if each[0] < each[1])
+    any_end = itertools.accumulate([end for _, end, _ in spans], max)
+    written_end = itertools.accumulate([end * is_written for _, end, is_written in spans], max)
+    return any(
+        start < (reach if is_written else written_reach)
+        for (start, _, is_written), reach, written_reach in zip(spans[1:], any_end, written_end)
+    )

@@ -1,0 +1,211 @@
+"""Turns the ops that Anfold's own functions apply to their tensors into a graph."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anfold._core.differentiation.mode import Pending, mode
+from anfold._core.differentiation.tape import Edge, Entry, template_for
+from anfold._core.ir.dtypes import DType
+from anfold._core.ir.extents import Shape, known
+from anfold._core.ir.graph import Graph, GraphEmitter, Node, Value, inferred, live_nodes
+from anfold._core.ir.layout import Layout
+from anfold._core.ir.op import Op
+from anfold._core.ir.types import TensorType
+from anfold._core.ops.lowered.transfer import Transfer
+from anfold._core.ops.primitives.movement import Slice
+from anfold._core.runtime.arrays import Array, ArrayMeta, copy_from_numpy, meta_of, on_host
+from anfold._core.runtime.device import CPU, Device
+from anfold._core.support.errors import Source
+from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.storage import Storage
+from anfold._core.tracing.positions import moving_starts
+from anfold._pytorch.deferred import RefusedError
+
+_ELEMENT = Slice((0,), (0,))
+
+
+class CallSource(NamedTuple):
+    """The source of a node that may fail. It tells the user the line, and us the call."""
+
+    source: Source | None
+    depth: int
+
+    def __str__(self) -> str:
+        return str(self.source)
+
+
+class Call:
+    """What PyTorch's own autograd would know of the call that made some entries of the tape."""
+
+    __slots__ = ("broken", "checkpoint", "saved", "saves", "source", "uncounted")
+
+    def __init__(self, source: CallSource | None = None, checkpoint: int | None = None) -> None:
+        self.source = source
+        self.checkpoint = checkpoint  # the number of the one that it is inside
+        self.saves = False  # whether PyTorch would save anything for its backward
+        self.saved: Sequence[Storage] = ()  # those of its operands and results that it would save
+        self.uncounted: Sequence[Storage] = ()  # those that it writes without PyTorch counting that as a new version
+        self.broken: str | None = None  # the error that a backward through it would raise
+
+
+class CallEntry(Entry):
+    origin: Call
+
+
+@functools.lru_cache(maxsize=4096)
+def _meta(type: TensorType, device: Device) -> ArrayMeta:
+    return meta_of(type.dtype, Layout.dense(known(type.shape)), device)
+
+
+class Tracer:
+    """A `Trace` that never runs anything. Every value that it gives is pending, and counts as being on its device."""
+
+    pins, open = 0, True  # its pending values name it as their buffer, and as their piece
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.emit = device, GraphEmitter()
+        self.piece: Any = self
+        self.identity = object()
+        self.stretches: dict[Hashable, Any] = {}
+        self.values: list[Pending] = []
+        self.terms: list[Value] = []  # for each of `values`
+        self.call = Call()
+        self.written: list[Storage] = []  # by the present call
+        self._constants: dict[DType, dict[bytes, Pending]] = {}
+        self._tables: list[tuple[Value, Array]] = []
+        self._source: CallSource | None = None
+        self._reached: dict[Hashable, set[int]] = {}
+
+    @contextlib.contextmanager
+    def active(self, grad: bool = False) -> Iterator[None]:
+        before = mode.trace, mode.grad, mode.autocast, mode.random_state
+        try:
+            mode.trace, mode.grad, mode.autocast, mode.random_state = self, grad, None, _refuse_draw  # type: ignore[assignment]
+            yield
+        finally:
+            mode.trace, mode.grad, mode.autocast, mode.random_state = before
+
+    def pending(self, term: Value) -> Pending:
+        value = object.__new__(Pending)
+        value.buffer, value.offset = self, len(self.values)
+        value.type, value.meta = term.type, _meta(term.type, self.device)
+        self.values.append(value)
+        self.terms.append(term)
+        return value
+
+    def placeholder(self, type: TensorType) -> Pending:
+        """A value that no node gives: an input of the graph, or a number."""
+        return self.pending(Value(self.emit, type, None))
+
+    def term(self, value: Array) -> Value:
+        """An array that one of our functions has made from Python's numbers becomes an input that never changes."""
+        if value.buffer is self.piece:
+            return self.terms[value.offset]
+        if not value.type.shape:
+            return self.terms[self._constant(value).offset]
+        self._tables.append((Value(self.emit, value.type, None), value))
+        return self._tables[-1][0]
+
+    def _constant(self, value: Array) -> Pending:
+        found, bits = self._constants.setdefault(value.type.dtype, {}), on_host(value).tobytes()
+        return found.get(bits) or found.setdefault(bits, self.placeholder(value.type))
+
+    def mark(self, source: CallSource | None) -> None:
+        """Give the nodes to come the source of a call."""
+        self._source, self.emit.source = source, source and source.source
+
+    def add(self, op: Op, terms: Sequence[Value], sizes: Shape, types: Sequence[TensorType]) -> Sequence[Value]:
+        results = self.emit.add(op, terms, sizes, types)
+        if op.has_effect or op.may_fail:  # only these, since layers share a kernel only if their sources are equal
+            self.emit.nodes[-1].source = self._source  # type: ignore[assignment]
+        return results
+
+    def inline(self, graph: Graph, inputs: Sequence[Array]) -> list[Pending]:
+        terms = dict(zip(graph.inputs, map(self.term, inputs)))
+        for node in graph.nodes:
+            types = [value.type for value in node.outputs]
+            terms.update(zip(node.outputs, self.add(node.op, [terms[x] for x in node.inputs], node.sizes, types)))
+        return [self.pending(terms[value]) for value in graph.outputs]
+
+    def seal(self, numbers: Sequence[Value]) -> list[tuple[Value, Array | None]]:
+        """Take the constants from one vector for each dtype, and `numbers` from one more. No op may follow.
+
+        Gives the inputs that the graph has beside the caller's: the vector of numbers with None, and the others with
+        their arrays.
+        """
+        first: list[Node] = []
+
+        def vector_of(scalars: Sequence[Value]) -> Value:
+            vector = Value(self.emit, TensorType(scalars[0].dtype, (len(scalars),)), None)
+            for place, scalar in enumerate(scalars):
+                scalar.node = node = Node(_ELEMENT, (vector,), (place, 1, 1), None)
+                node.outputs = (scalar,)
+                first.append(node)
+            return vector
+
+        tables: list[tuple[Value, Array | None]] = [*self._tables, *[(vector_of(numbers), None) for _ in numbers[:1]]]
+        for dtype, found in self._constants.items():
+            vector = vector_of([self.terms[value.offset] for value in found.values()])
+            tables.append((vector, copy_from_numpy(np.frombuffer(b"".join(found), dtype.numpy))))
+        self.emit.nodes[:0] = first
+        return tables
+
+    def nodes_for(self, outputs: Sequence[Value]) -> tuple[tuple[Node, ...], tuple[Value, ...]]:
+        """The nodes and the outputs of a graph that gives these values on the tracer's device."""
+        if self.device is not CPU:  # a value that is made from constants alone would count as the CPU's
+            outputs = [self.emit.add(Transfer(self.device, CPU), [each], (), [each.type])[0] for each in outputs]
+        return live_nodes(self.emit.nodes, outputs), tuple(outputs)
+
+    # What `Trace` asks for
+
+    def apply(
+        self, op: Op, values: Sequence[Array], sizes: Shape, edges: Sequence[Edge | None] | None
+    ) -> tuple[Sequence[Array], Entry | None]:
+        terms = [*map(self.term, values)]
+        types = inferred(op, terms, sizes)
+        results = [*map(self.pending, terms if type(op) is Transfer else self.add(op, terms, sizes, types))]
+        template = edges and template_for(op, sizes, tuple([term.type for term in terms]), types, edges, True)
+        if not edges or not template:
+            return results, None
+        forward = (*values, *results)
+        entry = CallEntry(template, [forward[place] for place in template.places], edges, None)
+        entry.origin = self.call
+        return results, entry
+
+    def constant(self, shared: Array) -> Tensor:
+        return Tensor._wrap(self._constant(shared))
+
+    def write(self, storage: Storage, value: Array) -> None:
+        storage.value = value if value.buffer is self.piece else self.pending(self.term(value))
+        self.written.append(storage)
+
+    def moving(self, site: Hashable, starts: Shape) -> Sequence[bool]:
+        return moving_starts(self._reached, site, starts)
+
+    def defer(self, op: Op, operands: Sequence[Tensor], sizes: Shape) -> None:
+        return None
+
+    def overwrite(self, op: Op, operands: Sequence[Tensor], sizes: Shape) -> bool:
+        return False
+
+    def replay(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs)
+
+    def extend_tape(self) -> None:
+        pass
+
+    def run(self, reason: str) -> None:
+        raise RefusedError("it needs values")
+
+    def settle(self, value: Array, reason: str) -> None:
+        self.run(reason)
+
+
+def _refuse_draw() -> Array:
+    raise RefusedError("it draws random numbers")

@@ -1,0 +1,340 @@
+"""Translates the calls of a path into one graph. Each tensor of the path gets a *twin*, which is one of our tensors.
+
+This happens only where a path is new: to learn what a call gives, and to build the program for a piece.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from anfold._core.differentiation.mode import Autocast, Pending, mode
+from anfold._core.differentiation.tape import Edge, Entry, TapeNode, tick
+from anfold._core.ir import dtypes
+from anfold._core.ir.extents import Shape
+from anfold._core.ir.graph import Node, Value
+from anfold._core.ir.layout import Ints, Layout
+from anfold._core.ir.op import Op
+from anfold._core.ir.types import TensorType
+from anfold._core.ops.primitives.indexing import ChecksIndices
+from anfold._core.ops.primitives.movement import Movement, Slice
+from anfold._core.runtime.arrays import Array
+from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.promotion import defaults
+from anfold._core.tensor.storage import Storage
+from anfold._pytorch.deferred import RefusedError, Slot
+from anfold._pytorch.devices import HOST, TorchDevice, device_for
+from anfold._pytorch.memory import OUR_DTYPES, THEIR_DTYPES, geometry
+from anfold._pytorch.paths import FLOAT_NUMBER, Fixed, Input, Kind, Modes, Step, arguments_of, mapped, members_of
+from anfold._pytorch.tracer import Call, CallSource, Tracer
+from anfold._pytorch.trials import Spec
+
+Name: TypeAlias = Slot | Input
+Way: TypeAlias = "Callable[[Translation, Any, Sequence[Any], dict[str, Any]], Any]"  # also gets the call's function
+
+OVERWRITTEN = "one of the variables needed for gradient computation has been modified by an inplace operation"
+_NUMBER = TensorType(dtypes.float64, ())
+
+
+class Number:
+    """A Python number whose value only the program knows."""
+
+    def __init__(self, tensor: Tensor, example: float) -> None:
+        self.tensor, self.example = tensor, example  # a float64, and a number of the same type
+
+
+class Own:
+    """A call that stands for none of PyTorch's tensor functions, such as a whole update. It goes in a key as they do.
+
+    Its function gets the translation and the twins. With `varying`, Python's numbers reach it as a `Number` each.
+    """
+
+    def __init__(self, name: str, function: Callable[..., Any], varying: bool = False) -> None:
+        self.__name__, self._function, self.varying = name, function, varying
+
+    def way(self, translation: Translation, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return self._function(translation, *args, **kwargs)
+
+
+class IndexCheck(NamedTuple):
+    """Every element of an input must be from `low` up to `high`, or else be `ignored`."""
+
+    input: int
+    low: int
+    high: int
+    ignored: int | None
+
+
+class _GivenStorage(Storage):
+    __slots__ = ()
+
+    def will_follow(self) -> None:
+        raise RefusedError("a gradient must follow a write to a tensor that exists already")
+
+
+class Translation(Tracer):
+    """The state of a path after `step`, in terms of twins."""
+
+    def __init__(self, root: Step, place: TorchDevice) -> None:
+        super().__init__(place.ours)
+        self.step, self.place = root, place
+        self.modes = Modes(False, torch.float32, ())  # of the present call
+        self.twins: dict[Name, Tensor] = {}
+        self.names: dict[int, Name] = {}  # by the id of a twin
+        self.kinds: dict[Input, Kind] = {}
+        self.given: dict[Input, Value] = {}  # the graph's input for each
+        self.numbers: list[Value] = []
+        self.owners: dict[Storage, Name] = {}  # the tensor that each storage was made for
+        self.views: dict[Slot, Step] = {}  # the slots on another tensor's memory, and the calls that have made them
+        self.leaves: dict[TapeNode, Name] = {}  # where the tape ends
+        self.complex: set[int] = set()  # the ids of twins whose last axis holds a real and an imaginary part
+        self.unversioned: set[int] = set()  # those of twins whose writes PyTorch does not count, as from `.data`
+        self.copied_views: set[int] = set()  # those of twins that are views in PyTorch, and copies here
+        self.foreign: list[str] = []  # the calls that PyTorch makes inside the program
+        self.counted: set[Storage] = set()  # with a write that PyTorch counts
+        self.frozen: set[Storage] = set()  # whose aliases could not follow a write
+        self.savers: dict[Storage, list[Call]] = {}
+        self.stops: list[TapeNode | Edge] = []  # custom functions and hooked edges, which backward has to stop at
+        self.only_history: set[int] = set()  # the ids of twins that have no value
+        self.stand_ins: set[Slot] = set()  # their slots
+        self.checkpoints: dict[Node, int] = {}  # the nodes inside checkpoints, with the number of each checkpoint
+        self.checkpoint: int | None = None  # the open one, whose number is its depth on the path
+        self.before_checkpoint = 0  # how many writes came before it
+        self.writes: list[Storage] = []  # of all calls so far
+        self._checks: list[IndexCheck] = []
+
+    # Calls
+
+    def catch_up(self, end: Step) -> None:
+        for step in end.since(self.step):
+            self.translate(step, step.way)
+
+    def translate(self, step: Step, way: Way) -> None:
+        """Make the call of `step` on twins. The first time, fill in what it gives.
+
+        After a `RefusedError` the translation can only go on if `written` is empty.
+        """
+        self.modes = modes = Modes(*step.key[1:4])
+        source, nodes, numbers = CallSource(step.source, step.depth), len(self.emit.nodes), len(self.numbers)
+        self.call, self.written, self._checks = Call(source), [], []
+        self.mark(source)
+        try:
+            with self.active(modes.grad):
+                args, kwargs = arguments_of(step.key, self._resolve)
+                operands = members_of((args, kwargs), Tensor)
+                for operand in operands:  # the history of a view is brought up to date, which is no part of the call
+                    operand._grad_edge()
+                self.call, start = Call(source, self.checkpoint), tick()
+                lower = dict(modes.autocast).get(self.place.theirs.type)
+                mode.autocast = None if lower is None else Autocast(**{self.device.name: OUR_DTYPES[lower]})
+                defaults.dtype = OUR_DTYPES[modes.dtype]
+                result = way(self, step.key[0], args, kwargs)
+                mode.autocast, mode.grad = None, True
+                self._conclude(step, operands, result, start)
+        except Exception as failure:
+            self.emit.nodes[nodes:] = [node for node in self.emit.nodes[nodes:] if not node.op.has_effect]
+            del self.numbers[numbers:]
+            for marked in (self.complex, self.unversioned, self.copied_views, self.only_history):
+                marked.intersection_update(self.names)  # the ids of this call's twins will be used again
+            if isinstance(failure, RefusedError):
+                raise
+            raise RefusedError(str(failure).partition("\n")[0]) from failure
+        finally:
+            defaults.__dict__.clear()
+        if self.checkpoint is not None:
+            self.checkpoints.update(dict.fromkeys(self.emit.nodes[nodes:], self.checkpoint))
+        self.step, step.way = step, way
+
+    def skip_failed(self, end: Step, failed: Collection[int]) -> None:
+        """Translate a path whose calls at these depths have failed.
+
+        After the first of them nothing is written, and a call is only made if its operands have values.
+        """
+        for step in end.since(self.step):
+            if step.depth < min(failed):
+                self.translate(step, step.way)
+                continue
+            if step.depth not in failed and not step.acts:
+                with contextlib.suppress(RefusedError):  # as it is when an operand has no twin
+                    self.translate(step, step.way)
+                    continue
+            with self.active():
+                arguments_of(step.key, lambda item: None if type(item) in (Slot, Input) else self._resolve(item))
+
+    def _resolve(self, item: Any) -> Any:
+        if type(item) is object:
+            value = self.placeholder(_NUMBER)
+            self.numbers.append(self.term(value))
+            return Number(Tensor._wrap(value), 0.5 if item is FLOAT_NUMBER else 1)
+        return self._admit(item[0], Kind(*item[1:])) if type(item) is tuple else self.twins[item]
+
+    def _admit(self, name: Input, kind: Kind) -> Tensor:
+        if device_for(kind.device) is not self.place and (kind.shape or kind.requires_grad or kind.device != HOST):
+            raise RefusedError(f"a tensor on {kind.device}")
+        type, layout = geometry(kind.dtype, kind.shape, kind.strides)
+        if name in self.twins:  # from a call that was refused, and the id of that twin will be used again
+            number = id(self.twins[name])
+            del self.names[number]
+            self.complex.discard(number)
+        twin = object.__new__(Tensor)
+        twin._storage, twin._type, twin._edge = _GivenStorage(self.placeholder(type)), type, None
+        twin._layout = None if layout.is_row_major() else layout
+        self.kinds[name], self.given[name], self.owners[twin._storage] = kind, self.terms[-1], name
+        self.twins[name], self.names[id(twin)] = twin, name
+        if kind.dtype.is_complex:
+            self.complex.add(id(twin))
+        if kind.requires_grad:
+            self.follow(twin)
+        return twin
+
+    def follow(self, twin: Tensor) -> None:
+        """Let a twin that has no history require grad."""
+        twin._become_leaf()
+        assert twin._edge is not None
+        self.leaves[twin._edge[0]] = self.names[id(twin)]
+
+    def _conclude(self, step: Step, operands: Sequence[Tensor], result: Any, start: int) -> None:
+        """Check what a call has written, and give its new tensors their slots."""
+        written, slots, edges = dict.fromkeys(self.written), list[Slot](), set[Edge]()
+        if written:
+            self._account_for_writes(written, operands)
+        known_slots = iter(step.slots)
+
+        def own_edge(twin: Tensor) -> None:
+            """In PyTorch no two tensors share a place in the history, so a hook on one never sees the other's."""
+            if (edge := twin._edge) is not None and (edge[0].order < start or edge in edges):
+                edge = twin._edge = twin._tracked().after().edge  # type: ignore[attr-defined]
+            edges.add(edge)  # type: ignore[arg-type]
+
+        def named(twin: Tensor) -> Name:
+            if id(twin) in self.names:
+                return self.names[id(twin)]
+            slot = next(known_slots, None) or self._slot_for(twin)
+            self.twins[slot], self.names[id(twin)] = twin, slot
+            if self.owners.setdefault(twin._storage, slot) is not slot or id(twin) in self.copied_views:
+                self._add_view(slot, step, operands)
+            if id(twin) in self.only_history:
+                self.stand_ins.add(slot)
+            own_edge(twin)
+            slots.append(slot)
+            return slot
+
+        for storage in written if self.modes.grad else ():
+            root = self.twins[self.owners[storage]] if storage in self.owners else None
+            if root is None or root._is_leaf() or storage in self.call.uncounted:
+                continue
+            if any(x is root or x._base is root for x in operands):
+                own_edge(root)
+        outcome = mapped(result, (Tensor, Fixed), lambda each: each if type(each) is Fixed else named(each))
+        for storage in self.call.saved:
+            self.savers.setdefault(storage, []).append(self.call)
+        self.writes += written
+        if step.way is None:
+            step.outcome, step.slots, step.checks = outcome, tuple(slots), tuple(self._checks)
+            step.writes = tuple([n.index for each in written if type(n := self.owners.get(each)) is Input])
+            step.acts = bool(written) or type(step.key[0]) is Own
+            if type(outcome) is Slot and slots and not step.writes and not step.checks:
+                step.only = outcome
+
+    def _slot_for(self, twin: Tensor) -> Slot:
+        dtype, (shape, strides, _), _ = self.described(twin)
+        return Slot(torch.Size(shape), strides, dtype, self.place.theirs)
+
+    def _add_view(self, slot: Slot, step: Step, operands: Sequence[Tensor]) -> None:
+        """PyTorch will make it by repeating the call, so an index among the operands has to keep its value."""
+        twin = self.twins[slot]
+        owner = self.owners[twin._storage]
+        if type(owner) is Input and (kind := self.kinds[owner]).exposed and not kind.requires_grad:
+            raise RefusedError("a view of memory that others use", harmless=True)
+        if type(owner) is Input and self.kinds[owner].device != self.place.theirs:
+            raise RefusedError("a tensor on the CPU", harmless=True)
+        self.views[slot] = step
+        for operand in operands:
+            if operand._storage is twin._storage and id(operand) in self.unversioned:
+                self.unversioned.add(id(twin))
+            elif operand._storage is not twin._storage and not operand._shape:
+                self.frozen.add(operand._storage)
+
+    def _account_for_writes(self, written: dict[Storage, None], operands: Sequence[Tensor]) -> None:
+        silent = {operand._storage for operand in operands if id(operand) in self.unversioned}
+        if not self.frozen.isdisjoint(written):
+            raise RefusedError("it writes to a tensor whose aliases could not follow")
+        for operand in operands if self.modes.grad else ():
+            base = operand if operand._base is None else operand._base
+            if operand._storage in written and base._edge is not None and self.names.get(id(base)) in self.views:
+                raise RefusedError("a gradient must follow a write to a detached tensor")
+        for storage in written:
+            owner = self.owners.get(storage)
+            if type(owner) is Input and self.kinds[owner].device != self.place.theirs:
+                raise RefusedError("it writes to a tensor on the CPU")
+            if type(owner) is Input and not _is_without_overlap(self.kinds[owner]):
+                raise RefusedError("several elements of the written tensor share one place")
+            if storage in self.call.uncounted:
+                continue
+            waiting = [call for call in self.savers.pop(storage, ()) if call.broken is None]
+            if storage in silent and waiting:
+                raise RefusedError("it writes through .data to a tensor that backward will read")
+            if storage not in silent:
+                self.counted.add(storage)
+            for call in waiting:
+                call.broken = OVERWRITTEN
+
+    # What PyTorch would see
+
+    def described(self, twin: Tensor) -> tuple[torch.dtype, Layout, bool]:
+        dtype, layout = THEIR_DTYPES[twin._dtype], twin._logical_layout()
+        if id(twin) in self.complex:
+            dtype, layout = dtype.to_complex(), Layout(layout.shape[:-1], tuple([s // 2 for s in layout.strides[:-1]]))
+        return dtype, layout, twin._grad_edge() is not None
+
+    def specs(self, arguments: Any) -> Any:
+        return mapped(
+            arguments, (Tensor, Number), lambda x: x.example if type(x) is Number else Spec(*self.described(x))
+        )
+
+    def fresh(self, twin: Tensor, order: Ints | None = None) -> Tensor:
+        """The same value and history in a storage of its own, whose axes lie in `order`."""
+        result = Tensor._wrap(twin._read(), twin._grad_edge())
+        result._layout = dense_layout(result._shape, order)
+        return result
+
+    # Indices that are real already can be checked at their op, so that the error is raised at its own line
+
+    def apply(
+        self, op: Op, values: Sequence[Array], sizes: Shape, edges: Sequence[Edge | None] | None
+    ) -> tuple[Sequence[Array], Entry | None]:
+        if isinstance(op, ChecksIndices) and not self.place.queues:
+            rule = op.index_rule(tuple([value.type for value in values]), sizes)
+            self._check_early(values[rule.operand], -rule.extent * rule.wrap, rule.extent, rule.ignored)
+        return super().apply(op, values, sizes, edges)
+
+    def _check_early(self, index: Array, low: int, high: int, ignored: int | None) -> None:
+        if type(index) is not Pending or not index.type.size:
+            return
+        term = self.term(index)
+        while term.node is not None and isinstance(term.node.op, Movement) and type(term.node.op) is not Slice:
+            term = term.node.inputs[0]
+        for name, given in self.given.items() if term.node is None else ():
+            if given is term:
+                self._checks.append(IndexCheck(name.index, low, high, ignored))
+
+
+@functools.lru_cache(maxsize=4096)
+def dense_layout(shape: Ints, order: Ints | None) -> Layout | None:
+    """As `Tensor._layout`, which is None for a row-major tensor."""
+    layout = Layout.dense(shape, order if order and len(order) == len(shape) else None)
+    return None if layout.is_row_major() else layout
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_without_overlap(kind: Kind) -> bool:
+    reach = 1
+    for stride, extent in sorted(zip(kind.strides, kind.shape)):
+        if extent > 1 and stride < reach:
+            return 0 in kind.shape
+        reach += (extent - 1) * stride
+    return True
