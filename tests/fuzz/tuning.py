@@ -15,6 +15,8 @@ SMALL = {
     "backends.cpu.passes.share_scatters": dict(PARALLEL_COST=0, LEAST_GAIN=0, LEAST_GROUPS=0, GROUP_BYTES=8),
     "backends.cpu.passes.share_sorts": dict(LEAST_LENGTH=3),
     "backends.cpu.passes.transpose": dict(LEAST_ELEMENTS=8),
+    "backends.cpu.passes.overwrite": dict(LEAST_BYTES=1),
+    "passes.graph.recompute": dict(LEAST_ELEMENTS=2, LEAST_PAUSE=2),
     "backends.cpu.program": dict(PAUSE_COST=200),
     "passes.lowering.donate": dict(PAUSE_COST=200, SMALL_STATE=8),
     "passes.lowering.lower": dict(FAR_STRIDE=128),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from anfold._core.backends.cpu.passes.bands import form_bands
 from anfold._core.backends.cpu.passes.fetch_ahead import fetch_ahead
 from anfold._core.backends.cpu.passes.loops import hoist_invariants, keep_loops, plan_loops
+from anfold._core.backends.cpu.passes.overwrite import overwrite_operands
 from anfold._core.backends.cpu.passes.share_scatters import share_scatters
 from anfold._core.backends.cpu.passes.share_sorts import share_sorts
 from anfold._core.backends.cpu.passes.transpose import TransposingPlacer
@@ -18,6 +19,7 @@ from anfold._core.passes import shared
 from anfold._core.passes.fusion.standalone import StandalonePlacer
 from anfold._core.passes.graph.collectives import overlap_gradients
 from anfold._core.passes.graph.expand import expand
+from anfold._core.passes.graph.recompute import recompute
 from anfold._core.passes.layout.lay_out import lay_out
 from anfold._core.passes.lowering.donate import donate
 from anfold._core.passes.lowering.lower import Target, lower
@@ -42,6 +44,7 @@ PASSES = (
     optional(keep_loops),
     optional(use_matrix_unit),
     required("expand", lambda graph, _: expand(graph, keep_standalone="fuse" not in settings.disabled_passes)),
+    optional(recompute),
     optional(overlap_gradients),
     shared.ORDER_COLLECTIVES,
     required("lay_out", _lay_out),
@@ -53,6 +56,7 @@ PASSES = (
     optional(share_scatters),
     optional(share_sorts),
     switched("bands", lambda plan, _, on: form_bands(plan, on)),
+    optional(overwrite_operands),
     shared.PLAN_MEMORY,
     switched("fetch_ahead", lambda plan, request, on: fetch_ahead(plan) if on and request.repeated else plan),
 )

@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anfold._core.ir.dtypes import HALVES, INTEGERS, int64
+from anfold._core.ir.dtypes import HALVES, INTEGERS, float32, int64
 from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
 from anfold._core.ir.extents import Shape, differ, known, product
+from anfold._core.ir.graph import producer
 from anfold._core.ir.layout import Ints, Layout
 from anfold._core.ir.op import Arrays, Op
 from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.composite import Composite
+from anfold._core.ops.primitives.arithmetic import Cast
 from anfold._core.ops.primitives.logic import Require
-from anfold._core.ops.primitives.movement import Movement
+from anfold._core.ops.primitives.movement import Movement, Reshape
 from anfold._core.ops.primitives.reductions import matches
 from anfold._core.support.errors import OutOfRangeError, error
 
@@ -122,6 +124,15 @@ class Gather(Indexed):
             Scatter(self.axis, self.along, "add"), use.emit.full(table.type, 0).widen(), use.dout.widen(), index
         )
         return total.cast(table.dtype), None
+
+    def fold(self, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term] | None:
+        """Pick first and widen then: a table must be in memory, and a wide copy of it is then never stored."""
+        table, index = inputs
+        node = producer(table)
+        node = producer(node.inputs[0]) if node and isinstance(node.op, Reshape) else node
+        if node and isinstance(node.op, Cast) and node.inputs[0].dtype in HALVES and table.dtype is float32:
+            return [table.emit(self, node.inputs[0].reshape(table.shape), index).widen()]
+        return None
 
 
 class Bisect(Composite):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from anfold._core.ir.graph import Graph, Node, Value
 from anfold._core.ops.lowered.physical import Fused, Loop, Opaque, PartialReduction
 from anfold._core.ops.lowered.totals import Accumulate
-from anfold._core.ops.primitives.arithmetic import LayoutLike
+from anfold._core.ops.primitives.arithmetic import Cast, LayoutLike
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.ops.primitives.indexing import Gather, Scatter
 from anfold._core.ops.primitives.reductions import Reduction
@@ -25,6 +25,7 @@ MOST_COPIES = 4  # kernels that may each compute the same cheap value
 MOST_RECOMPUTED = 4  # ops in a chain that is computed again rather than stored
 MOST_REORDERED = 64  # kernels that one merge may move, which keeps clustering linear
 SIBLING_DISTANCE = 256  # nodes between two readers of one value; merging further ones would keep results alive longer
+LARGE_DOMAIN = 1 << 17  # points, beside which one launch more or less is nothing
 WIDE_ROW = 128  # elements; a column reduction over wider rows reads memory in strides, and others should not join it
 
 
@@ -147,17 +148,17 @@ class _Clustering:
 
     def merge_siblings(self) -> None:
         """Merge regions that read the same value, and those that only move a single number of the state."""
-        readers: dict[Value | None, list[Node]] = {}
+        readers: dict[Value | None, list[tuple[Node, int]]] = {}
         for region in sorted(self.roots, key=lambda region: region.position):
             if not region.closed and not region.inlined and region.domain:
                 shared: list[Value | None] = [value for value in region.reads if value.type.size >= region.domain.size]
                 counter = region.domain.size == 1 and not region.before
                 for value in [None] if counter else shared:
-                    readers.setdefault(value, []).append(self.roots[region][0])
-        for value, nodes in readers.items():
-            for pair in itertools.pairwise(nodes):
-                first, second = sorted((self.home[node] for node in pair), key=lambda region: region.position)
-                if value is None or second.position - first.position <= SIBLING_DISTANCE:
+                    readers.setdefault(value, []).append((self.roots[region][0], _start_of_read(region, value)))
+        for value, reads in readers.items():
+            for (one, start), (other, other_start) in itertools.pairwise(reads):
+                first, second = sorted((self.home[one], self.home[other]), key=lambda region: region.position)
+                if value is None or (second.position - first.position <= SIBLING_DISTANCE and start == other_start):
                     self.merge(first, second)
 
     def merge(self, first: Region, second: Region) -> str | None:
@@ -247,6 +248,17 @@ def _kept_operands(node: Node) -> Iterable[Value]:
     return itertools.compress(node.inputs, op.op.kept) if isinstance(op, Loop) and type(op.op) is Accumulate else ()
 
 
+def _start_of_read(region: Region, value: Value | None) -> int:
+    """Tells apart large regions that read different parts of `value`, as attention's blocks do of its mask.
+
+    Merging those would save no reading, and would keep the operands of all of them alive at once.
+    """
+    if region.domain is None or region.domain.size < LARGE_DOMAIN:
+        return 0
+    loops = [(node.inputs, node.op.views) for node in region.nodes if isinstance(node.op, Loop)]
+    return next((view.offset for inputs, views in loops for x, view in zip(inputs, views) if x is value), 0)
+
+
 def _has_check(region: Region) -> bool:
     return any(node.op.has_effect for node in region.nodes)
 
@@ -311,6 +323,8 @@ def _cheaper_than_storing(node: Node) -> bool:
         return node.inputs[0].type.size < size
     if not isinstance(loop.op, Elementwise) or loop.op.costly or loop.has_effect or _is_awkward(node):
         return False
+    if isinstance(loop.op, Cast) and (source := node.inputs[0]).node and source.dtype.itemsize > loop.dtype.itemsize:
+        return False  # the wider operand would be stored in its place
     full = {value for value, view in zip(node.inputs, loop.views) if reach(view) == size and not _is_light(value)}
     return len(full) <= 1
 

@@ -17,6 +17,8 @@ DEEP = 8  # times the longer side of the result
 LEAST_PART_DEPTH = 128
 LEAST_PARTS, MOST_PARTS = 4, 64
 OPERAND_SHARE = 4  # the partial results together are at most the operands' size divided by this
+# The threads share a large batch by its matrices. Those that fit a cache stay whole, as attention's bands need them.
+LARGE_BATCH, CACHED_DEPTH = 8, 4096
 
 
 def place_contraction(placer: Placer, op: Contract, left: View, right: View, shape: Ints) -> View:
@@ -39,7 +41,7 @@ def place_contraction(placer: Placer, op: Contract, left: View, right: View, sha
     operands = sum(least(reach(x.layout), x.source.type.size) for x in (left, right))
     limit = least(depth // LEAST_PART_DEPTH, operands // (OPERAND_SHARE * math.prod(shape)), MOST_PARTS)
     outermost = first_loop(left.layout.permute(axes.left_depth), deep[0])
-    parts = _parts(outermost, limit, depth, rows, columns)
+    parts = _parts(outermost, limit, batch[0].size, rows, depth, columns)
     if parts >= LEAST_PARTS:
         length = deep[0].shape[0] // parts
         batch = tuple(_joined(Layout((parts,), (d.strides[0] * length,)), b) for b, d in zip(batch, deep))
@@ -59,7 +61,9 @@ def place_contraction(placer: Placer, op: Contract, left: View, right: View, sha
 
 
 @one_step
-def _parts(outermost: Ints, limit: int, depth: int, rows: int, columns: int) -> int:
+def _parts(outermost: Ints, limit: int, batch: int, rows: int, depth: int, columns: int) -> int:
+    if batch >= LARGE_BATCH and depth <= CACHED_DEPTH:
+        return 1
     return leading_parts(outermost, limit) if depth >= DEEP * max(rows, columns) else 1
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from anfold._core.ir.layout import Ints
 from anfold._core.loops.launches import Allocation, Band, Launch, Plan
-from anfold._core.passes.lowering.slabs import slab_of
+from anfold._core.passes.lowering.slabs import keeps_to_its_part
 from anfold._core.runtime.memory import ALIGNMENT
 from anfold._core.support.recipes import most, one_step
 from anfold._core.support.settings import settings
@@ -66,9 +66,7 @@ def _privatize(band: Band, candidates: Iterable[Allocation]) -> None:
     for launch in band.launches:
         for operand in launch.operands:
             if operand.allocation is not None and operand.allocation in fits:
-                slab = slab_of(launch, operand)
-                whole = slab is not None and slab.pitch == operand.allocation.size and slab.parts % band.units == 0
-                fits[operand.allocation] &= whole and slab is not None and slab.low >= 0 >= slab.top
+                fits[operand.allocation] &= keeps_to_its_part(band, launch, operand)
     sizes = {allocation: allocation.nbytes // band.units * band.grain for allocation, fit in fits.items() if fit}
     band.private_bytes = _pack(
         [[s for s in _temporaries([launch]) if s in sizes] for launch in band.launches], sizes, 0, True

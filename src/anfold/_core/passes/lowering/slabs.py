@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from anfold._core.ir.layout import Layout
-from anfold._core.loops.launches import Launch, Operand
+from anfold._core.loops.launches import Band, Launch, Operand
 
 
 class Slab(NamedTuple):
@@ -34,6 +34,14 @@ def _slab(layout: Layout, is_flat: bool, parallel: int) -> Slab | None:
         return None
     (low, high), pitch = layout.span(), parts * stride
     return Slab(parts, pitch, low, high - pitch)
+
+
+def keeps_to_its_part(band: Band, launch: Launch, operand: Operand) -> bool:
+    """Whether each unit of `band` touches only its own one of the equal parts of the operand's allocation."""
+    slab, allocation = slab_of(launch, operand), operand.allocation
+    if slab is None or allocation is None:
+        return False
+    return slab.pitch == allocation.size and slab.parts % band.units == 0 and slab.low >= 0 >= slab.top
 
 
 def bytes_cut(launch: Launch) -> int:

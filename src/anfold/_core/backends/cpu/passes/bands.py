@@ -131,8 +131,12 @@ def _is_minor(launch: Launch, band: Band) -> bool:
 
 
 def _is_light(band: Band) -> bool:
-    """A wait at the end of a band is nothing beside a large product, whose tasks an unrelated launch may shrink."""
-    return all(launch.cost < LARGE_PRODUCT for launch in band.launches if isinstance(launch.kernel, Multiply))
+    """A wait at the end of a band is nothing beside a large product, whose tasks an unrelated launch may shrink.
+
+    That does not harm a product whose units are whole matrices of a batch, such as attention's heads.
+    """
+    products = [launch for launch in band.launches if isinstance(launch.kernel, Multiply)]
+    return all(launch.cost < LARGE_PRODUCT or _fits(launch, band) for launch in products)
 
 
 def _fits(launch: Launch, band: Band) -> bool:
