@@ -8,7 +8,7 @@ import functools
 import os
 import types
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -131,7 +131,6 @@ class Buffer:
     capacity: int
     nbytes: int
     pins: int
-    lent: ClassVar[bool] = False  # its owner expects every write in this very memory, whatever the strides
 
     def handed_over(self, backend: Backend) -> Buffer:
         """A new buffer on this one's memory. This one goes on with a copy, so that its holders see no later write."""

@@ -73,7 +73,6 @@ class Tensor(Methods):
     _piece: Any = None  # of a jitted call, for as long as the tensor is only `_slot` there: see `tracing/numbering.py`
     _slot: tuple[int, int | None]
     _meta: ArrayMeta
-    _foreign: Any = None  # a weak reference to the PyTorch tensor that it stands for in a jitted call
     _cut_off: bool = False  # a view, taken under `no_grad`, of a tensor whose history it therefore does not follow
 
     def __init_subclass__(cls) -> None:

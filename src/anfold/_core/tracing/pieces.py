@@ -62,7 +62,7 @@ class Piece(Numbering):
             background.wait()
         for storage, (_, replaced) in self.written.items():
             place = ~replaced
-            if (inputs[place].meta.dense or inputs[place].buffer.lent) and place not in donated:
+            if inputs[place].meta.dense and place not in donated:
                 if not holds_alone_at(inputs, place) or inputs[place].buffer.pins:
                     self._take_from_others(place)
                 donated[place] = storage.value.offset

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 import threading
@@ -69,8 +68,7 @@ class Recording:
         self.reads: list[Read] = []
         self.built = self.novel = False  # whether it has built a graph, and one that is new in more than its sizes
         self._paths, self._check, self._fullgraph = paths, check, fullgraph
-        self.again = again = functools.partial(Recording, paths, check, later=True)
-        self._call = JittedCall(tick(), lambda walk: again().call(walk))
+        self._call = JittedCall(tick(), lambda walk: Recording(paths, check, later=True).call(walk))
         self._lock, self._thread = threading.RLock(), threading.get_ident()
         self.piece = self._new_piece()
         paths.calls += not later
@@ -393,15 +391,14 @@ class Recording:
             raise error(RuntimeError, "compile", f"fullgraph=True allows no read, but there is one here: {reason}")
         self.reads.append(Read(user_line(), reason))
 
-    def run(self, reason: str | None, piece: Piece | None = None) -> None:
-        """Run what is pending, as a read unless `reason` is None. Given `piece`, only if that has not run yet."""
+    def run(self, reason: str, piece: Piece | None = None) -> None:
+        """Run what is pending, as a read. Given `piece`, only if that has not run yet."""
         with self._lock:
             if not (self.piece.node.count and self.piece.open) or piece not in (None, self.piece):
                 return
             if self._fullgraph and reason == FACTORISATION:
                 return
-            if reason is not None:
-                self.note_read(reason)
+            self.note_read(reason)
             try:
                 self._run_piece()
             except Exception as failure:
