@@ -135,14 +135,15 @@ def _end_turns_in_child() -> None:
 os.register_at_fork(after_in_child=_end_turns_in_child)
 
 
+def _jit_module(module: Any, check: bool, fullgraph: bool = False) -> Any:
+    """Pickles of version 0.1.0 call this by its name."""
+    return jitted_module(Jitted(module._orig_mod if hasattr(type(module), "_jitted") else module, check, fullgraph))
+
+
 def _jit(name: str, check: bool, fullgraph: bool, function: Any) -> Any:
     if not callable(function) or isinstance(function, type):
         raise error(TypeError, name, f"expected a function or a module, got {type(function).__name__}")
-    if not is_module(function):
-        return Jitted(function, check, fullgraph)
-    return jitted_module(
-        Jitted(function._orig_mod if hasattr(type(function), "_jitted") else function, check, fullgraph)
-    )
+    return (_jit_module if is_module(function) else Jitted)(function, check, fullgraph)
 
 
 @overload
