@@ -13,7 +13,7 @@ from anfold._core.runtime.arrays import as_numpy, share_numpy
 
 MOST_ULPS = {
     "exp": 1.5, "expm1": 2, "log": 1, "log1p": 3, "tanh": 3, "erf": 3, "sigmoid": 3, "sinh": 3, "cosh": 2, "erfc": 6,
-    "sin": 2.5, "cos": 2.5, "tan": 4, "asin": 4, "acos": 4, "atan": 3,
+    "sin": 2.5, "cos": 2.5, "tan": 4, "asin": 4, "acos": 4, "atan": 3, "exp2": 1.5,
 }  # fmt: skip
 MOST_ULPS_OF_TWO = {"atan2": 4, "pow": 0.501, "rem": 0}
 EXACT = {

@@ -2,9 +2,11 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 import anfold
 from anfold._core.backends.cpu import program
+from anfold._core.runtime import memory
 
 KEYS = {
     "ints": lambda fw: (1, -1),
@@ -163,3 +165,31 @@ def test_an_indexed_write_makes_nothing_as_large_as_the_tensor(part, write):
         write(target, index, new)
     assert max([call.args[0] for call in allocate.call_args_list], default=0) < target.numel()
     assert whole.data_ptr() == address and whole.sum().item() == target[2].sum().item() == 5 * new.numel()
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
+@pytest.mark.parametrize(
+    "write",
+    [
+        "x[i, i] = 7",
+        "x[i, :, j] = fw.arange(50.0)",
+        "x[:, i[:, None], j] += 1",
+        "x.mT[i, j, j] = -1",
+        "x.index_put_((i, j, j), fw.ones(4), accumulate=True)",
+        "x.scatter_(1, i.view(2, 1, 2) % 50, 3.0)",
+        "x.scatter_add_(2, j.view(1, 1, 4), fw.ones(1, 1, 4))",
+        "x[0].fill_diagonal_(5)",
+        "x.requires_grad_()\nwith fw.no_grad(): x[j, i] *= 2",
+    ],
+)
+def test_a_write_of_few_elements_copies_nothing(write, order):
+    def run(fw):
+        x = fw.arange(50.0**3).view(50, 50, 50).clone().permute(order)
+        scope = dict(fw=fw, x=x, i=fw.tensor([3, -1, 3, 9]), j=fw.tensor([4, 0, 4, 2]))
+        with anfold.profiler.profile() as profile:
+            before = memory.pool.live_bytes
+            exec(write, scope)
+        assert profile.peak_memory - before < x.numel()
+        return x.tolist()
+
+    assert run(anfold) == run(torch)

@@ -122,7 +122,7 @@ FEW = frozenset({float32, float64, dtypes.bfloat16, dtypes.int8})  # one of each
 
 PRIMITIVES = [
     *_elementwise("copy neg abs sign floor ceil trunc round relu bitwise_not", 1),
-    *_elementwise("exp expm1 sin cos atan sinh cosh tanh sigmoid erf erfc", 1),
+    *_elementwise("exp exp2 expm1 sin cos atan sinh cosh tanh sigmoid erf erfc", 1),
     *_elementwise("sqrt log log1p", 1, domain=(0.2, 3)),
     *_elementwise("tan asin acos", 1, domain=(-0.9, 0.9)),
     *_elementwise("lgamma", 1, domain=(2.5, 6), derivatives=0),

@@ -18,6 +18,7 @@ void exchange(void* value, int bytes, int distance);
 #define UNARY(name) double name(double); float name##f(float);
 #define BINARY(name) double name(double, double); float name##f(float, float);
 UNARY(fabs) UNARY(sqrt) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(rint) UNARY(exp) UNARY(expm1) UNARY(log)
+UNARY(exp2)
 UNARY(log1p) UNARY(erf) UNARY(erfc) UNARY(lgamma) UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos)
 UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(tanh) BINARY(fmod) BINARY(pow) BINARY(atan2) BINARY(copysign)
 double fma(double, double, double);

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
+from anfold._core.differentiation.mode import mode
 from anfold._core.functions.pointwise import widen
 from anfold._core.functions.selection import check_mask, coordinates
 from anfold._core.ir.dtypes import HALVES, bool_, extremes, int32, int64
@@ -27,17 +29,29 @@ from anfold._core.tensor.arguments import (
     shape_of,
     with_extent,
 )
-from anfold._core.tensor.building import at_least_1d, beside, flattened, fresh, repeated, reshaped, sliced, stretched
+from anfold._core.tensor.building import (
+    at_least_1d,
+    beside,
+    flattened,
+    fresh,
+    iota,
+    repeated,
+    reshaped,
+    sliced,
+    stretched,
+)
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor, apply, apply_in_place
 from anfold._core.tensor.promotion import Operand, constant, convert, element, evaluate
-from anfold._core.tensor.storage import writing
+from anfold._core.tensor.storage import has_windows, writing
 
 __all__ = [
     "gather", "index_add", "index_copy", "index_fill", "index_reduce", "index_select", "masked_scatter", "scatter",
     "scatter_add", "scatter_reduce", "take", "take_along_dim", "unravel_index",
 ]  # fmt: skip
 
+LEAST_SPARSE_SIZE = 1 << 16  # elements; a smaller tensor is copied in the time that a few more ops take
+SPARSE_SHARE = 16  # a write of single elements costs this many times as much for each as a copy
 P = ParamSpec("P")
 
 REDUCTIONS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
@@ -184,7 +198,29 @@ def scatter_into(x: Tensor, scattering: Scattering, op: str) -> Tensor:
         if scattering.is_one_op(x):
             apply_in_place(scattering.op(), op, 1, x, scattering.updates, scattering.places)
             return x
+        axis, along, updates, places, reduce, include_self = scattering
+        if along and include_self and reduce != "mean" and is_sparse_write(x, updates):
+            rank = len(x._shape)
+            index = [iota(extent, x, rank - 1 - other) for other, extent in enumerate(places._shape)]
+            write_elements(x, [*index[:axis], places, *index[axis + 1 :]], updates, REDUCTIONS.get(reduce, ""), op)
+            return x
         return x._assign(scattering.applied_to(x), op)
+
+
+def is_sparse_write(x: Tensor, updates: Tensor) -> bool:
+    """Whether `write_elements` can write `updates` into `x`, and costs less than a new value for all of `x`."""
+    if mode.trace is not None or (mode.grad and (x.requires_grad or updates.requires_grad)):
+        return False
+    few = x._type.size >= max(LEAST_SPARSE_SIZE, SPARSE_SHARE * updates._type.size)
+    return few and x._logical_layout().is_dense() and not has_windows(x._view)
+
+
+def write_elements(x: Tensor, index: Sequence[Tensor], updates: Tensor, combine: str, op: str) -> None:
+    """Scatter into the memory of `x`, as one row. `index` has the checked places along each axis, which broadcast."""
+    layout = x._logical_layout()
+    steps = [places if stride == 1 else places * stride for places, stride in zip(index, layout.strides)]
+    row, places = x.permute(layout.order()).view(-1), stretched(functools.reduce(operator.add, steps), updates._shape)
+    apply_in_place(Scatter(0, False, combine), op, 1, row, updates, places)
 
 
 def _elements(x: Tensor, dim: int, index: Tensor, source: Operand, op: str) -> Scattering:

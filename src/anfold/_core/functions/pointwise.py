@@ -82,6 +82,7 @@ _sign = unary(arithmetic.Sign(), floats=False)
 
 sqrt = unary(transcendental.Sqrt(), doc="The square root of each element.")
 exp = unary(transcendental.Exp(), doc="`e ** x` of each element.")
+exp2 = unary(transcendental.Exp2(), doc="`2 ** x` of each element.")
 expm1 = unary(transcendental.Expm1(), doc="`exp(x) - 1` of each element, precise also near 0.")
 log = unary(transcendental.Log(), doc="The natural logarithm of each element.")
 log1p = unary(transcendental.Log1p(), doc="`log(1 + x)` of each element, precise also near 0.")
@@ -153,12 +154,6 @@ def reciprocal(input: Tensor) -> Tensor:
 def square(input: Tensor) -> Tensor:
     """`x ** 2` of each element."""
     return pow(input, 2)
-
-
-@public
-def exp2(input: Tensor) -> Tensor:
-    """`2 ** x` of each element."""
-    return evaluate(special.exp2, input, floats=True)
 
 
 @public

@@ -209,6 +209,9 @@ def fill_diagonal_(input: Tensor, fill_value: Operand, wrap: bool = False) -> Te
     check_rank(input, 2)
     if len(input._shape) > 2 and len(set(input._shape)) > 1:
         raise refuse(f"all dimensions must be of equal size, got {list(input._shape)}")
+    if len(input._shape) == 2 and not wrap:
+        diagonal(input).fill_(fill_value)
+        return input
     rows, *others = (iota(extent, input, len(input._shape) - 1 - axis) for axis, extent in enumerate(input._shape))
     rows = rows % (input._shape[1] + 1) if wrap else rows
     return input.masked_fill_(functools.reduce(operator.and_, [rows == other for other in others]), fill_value)

@@ -13,7 +13,7 @@ import numpy as np
 from anfold._core.differentiation.mode import mode
 from anfold._core.functions.creation import tensor
 from anfold._core.functions.exchange import item
-from anfold._core.functions.indexing import checked
+from anfold._core.functions.indexing import checked, is_sparse_write, write_elements
 from anfold._core.functions.mutation import overwrite
 from anfold._core.functions.selection import coordinates, true_places
 from anfold._core.functions.shapes import place_in, viewed_as
@@ -23,7 +23,7 @@ from anfold._core.ops.primitives.indexing import Gather, Scatter
 from anfold._core.ops.primitives.movement import Slice
 from anfold._core.runtime.device import CPU
 from anfold._core.tensor.arguments import check_limits, check_same_dtype, joint_shape, refuse, tensors_of, with_extent
-from anfold._core.tensor.building import at_least_1d, beside, fresh, permuted, repeated, reshaped, stretched
+from anfold._core.tensor.building import at_least_1d, beside, fresh, iota, permuted, repeated, reshaped, stretched
 from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor, apply, apply_in_place, pending_select, view
 from anfold._core.tensor.promotion import convert, element
@@ -162,10 +162,22 @@ class Addressing(NamedTuple):
     table_shape: Ints
     axis: int
     places: Tensor
+    indices: dict[int, Tensor]  # by the tensor's own axes, and checked
 
     @property
     def picked_shape(self) -> Ints:
         return check_limits(with_extent(self.table_shape, self.axis, *self.places._shape))
+
+    def along_each_axis(self, shape: Ints) -> list[Tensor]:
+        """The picked elements' places along each axis of a tensor of `shape`, which broadcast to `picked_shape`."""
+        rank, found = len(self.picked_shape), {}
+        after = rank - self.axis - len(self.places._shape)
+        for place, axis in enumerate(self.order):
+            if (index := self.indices.get(axis)) is not None:
+                found[axis] = reshaped(index, index._shape + (1,) * after)
+            else:
+                found[axis] = iota(shape[axis], self.places, (rank if place < self.axis else len(shape)) - 1 - place)
+        return [found[axis] for axis in range(len(shape))]
 
     def table(self, x: Tensor) -> Tensor:
         return reshaped(permuted(x, self.order), self.table_shape)
@@ -181,7 +193,9 @@ def _addressing(shape: Ints, tensors: dict[int, Tensor]) -> Addressing:
     joint = joint_shape(*[index._shape for index in indices.values()], kind=IndexError)
     places = None
     for axis, index in indices.items():
-        index = checked(stretched(index, joint) if 0 in joint else index, shape[axis], "index", wrap=True)
+        index = indices[axis] = checked(
+            stretched(index, joint) if 0 in joint else index, shape[axis], "index", wrap=True
+        )
         places = index if places is None else places * shape[axis] + index
     assert places is not None
     # The indices' axes stay where the indexed ones were if those are neighbours, and else come first.
@@ -191,7 +205,7 @@ def _addressing(shape: Ints, tensors: dict[int, Tensor]) -> Addressing:
     at = ranks.pop() if len(ranks) == 1 else 0
     extents = [shape[axis] for axis in kept]
     merged = math.prod(shape[axis] for axis in indices)
-    return Addressing((*kept[:at], *indices, *kept[at:]), (*extents[:at], merged, *extents[at:]), at, places)
+    return Addressing((*kept[:at], *indices, *kept[at:]), (*extents[:at], merged, *extents[at:]), at, places, indices)
 
 
 def _selected(x: Tensor, places: dict[int, Tensor]) -> Tensor:
@@ -236,12 +250,14 @@ def _put(x: Tensor, tensors: dict[int, Tensor], value: Tensor, accumulate: bool,
     addressing = _addressing(x._shape, tensors)
     updates = stretched(_fitted(value, addressing.picked_shape), addressing.picked_shape)
     scatter = Scatter(addressing.axis, False, "add" if accumulate else "")
-    table = addressing.table(x)
-    if table is x:
+    if len(addressing.indices) == 1:
         apply_in_place(scatter, op, 1, x, updates, addressing.places)
-        return
-    result = reshaped(apply(scatter, table, updates, addressing.places), tuple([x._shape[a] for a in addressing.order]))
-    x._assign(permuted(result, inverse_order(addressing.order)), op)
+    elif is_sparse_write(x, updates):
+        write_elements(x, addressing.along_each_axis(x._shape), updates, scatter.combine, op)
+    else:
+        result = apply(scatter, addressing.table(x), updates, addressing.places)
+        result = reshaped(result, tuple([x._shape[axis] for axis in addressing.order]))
+        x._assign(permuted(result, inverse_order(addressing.order)), op)
 
 
 def _setitem(x: Tensor, key: Any, value: Any) -> None:

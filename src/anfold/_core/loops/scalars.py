@@ -7,7 +7,7 @@ from anfold._core.ir.dtypes import DType, bool_
 # What a backend must implement for `apply`, with the number of operands of each.
 FUNCTIONS = {
     **dict.fromkeys(("neg", "abs", "not", "cast", "sqrt", "floor", "ceil", "trunc", "round", "sigmoid"), 1),
-    **dict.fromkeys(("exp", "expm1", "log", "log1p", "erf", "erfc", "lgamma"), 1),
+    **dict.fromkeys(("exp", "exp2", "expm1", "log", "log1p", "erf", "erfc", "lgamma"), 1),
     **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"), 1),
     **dict.fromkeys(("add", "sub", "mul", "div", "rem", "pow", "atan2", "copysign", "max", "min"), 2),
     **dict.fromkeys(("and", "or", "xor", "shl", "shr", "eq", "ne", "lt", "le", "philox"), 2),

@@ -71,18 +71,34 @@ def _power_of_two(exponent: Register, format: Format) -> Register:
 
 
 def _exp(x: Register, extra: Register | None = None, halved: bool = False) -> Register:
-    # Two factors reach both the subnormal numbers and infinity. Results that are zero skip that slow arithmetic.
+    # Results that are zero skip the slow arithmetic of subnormal numbers.
     format = format_of(x)
     vanishes = x < EXP_RANGE[format][0]
     exponent, tail = _reduce(vanishes.select(0, x).at_most(EXP_RANGE[format][1]), extra)
-    exponent = exponent - 1 if halved else exponent
-    half = exponent >> 1
+    return vanishes.select(0, _scaled(tail, exponent - 1 if halved else exponent))
+
+
+def _scaled(tail: Register, exponent: Register) -> Register:
+    """(1 + tail) 2^exponent. Two factors reach both the subnormal numbers and infinity."""
+    format, half = format_of(tail), exponent >> 1
     scale = _power_of_two(half, format)
-    return vanishes.select(0, tail.multiply_add(scale, scale) * _power_of_two(exponent - half, format))
+    return tail.multiply_add(scale, scale) * _power_of_two(exponent - half, format)
 
 
 def exp(x: Register) -> Register:
     return _exp(x)
+
+
+def exp2(x: Register) -> Register:
+    """Exact at whole numbers."""
+    format = format_of(x)
+    low, high = (limit / math.log(2) for limit in EXP_RANGE[format])
+    vanishes = x < low
+    x = vanishes.select(0, x).at_most(high)
+    shifted = x + format.rounder
+    rest = (x - (shifted - format.rounder)) * math.log(2)
+    tail = (rest * rest).multiply_add(polynomial(rest, EXP_TAIL[format]), rest)
+    return vanishes.select(0, _scaled(tail, bits_of(shifted) - _bits(format.rounder, format)))
 
 
 def _moderate_expm1(x: Register) -> Register:
@@ -181,7 +197,7 @@ def rem(x: Register, y: Register) -> Register:
 
 
 FUNCTIONS: dict[str, Callable[..., Register]] = {
-    **{each.__name__: each for each in (exp, expm1, sinh, cosh, tanh, erf, erfc, log, log1p, pow, rem)},
+    **{each.__name__: each for each in (exp, exp2, expm1, sinh, cosh, tanh, erf, erfc, log, log1p, pow, rem)},
     **{name: getattr(trigonometry, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")},
 }
 

@@ -58,12 +58,6 @@ def log10(x: Term) -> Term:
     return _logarithm(x, 10)
 
 
-@formula
-def exp2(x: Term) -> Term:
-    """Exact at whole numbers."""
-    return x.lift(2).call("pow", x) if x.dtype is float64 else (x.cast(float64) * LOG_2).exp().cast(x.dtype)
-
-
 class Asinh(Differentiated):
     def compute(self, *terms: Term) -> Term:
         size = terms[0].call("abs")

@@ -187,8 +187,12 @@ class Scatter(Indexed):
             return emit(self, base.widen(), updates.widen(), index).cast(base.dtype)
         # Few slices of a large table: only those are widened, and updates of one place share the total of the last.
         places, gather, replace = index.reshape((count,)), Gather(axis, False), Scatter(axis, False, "")
-        latest = emit(Scatter(0, False, ""), emit.full(TensorType(int64, (extent,)), 0), emit.iota(count), places)
-        slots, touched = emit(Gather(0, False), latest, places), emit(gather, base, places).widen()
+        if 0 < count * count <= extent:  # comparing all pairs is less work than clearing a table of the places
+            slots = places.unsqueeze(1).eq(places).select(emit.iota(count), 0).reduce("amax", [1])
+        else:
+            latest = emit(Scatter(0, False, ""), emit.full(TensorType(int64, (extent,)), 0), emit.iota(count), places)
+            slots = emit(Gather(0, False), latest, places)
+        touched = emit(gather, base, places).widen()
         totals = emit(self, touched, updates.widen().reshape(touched.shape), slots)
         return emit(replace, base, emit(gather, totals, slots).cast(base.dtype), places)
 

@@ -38,6 +38,13 @@ class Exp(Transcendental):
         return dout * out
 
 
+class Exp2(Transcendental):
+    reference = np.exp2
+
+    def gradient(self, x: Term, out: Term, dout: Term) -> Term:
+        return dout * out * math.log(2)
+
+
 class Expm1(Transcendental):
     reference = np.expm1
 
