@@ -51,7 +51,7 @@ __all__ = [
 ]  # fmt: skip
 
 LEAST_SPARSE_SIZE = 1 << 16  # elements; a smaller tensor is copied in the time that a few more ops take
-SPARSE_SHARE = 16  # a write of single elements costs this many times as much for each as a copy
+SPARSE_SHARE = 16  # reaching single elements costs this many times as much for each as a copy
 P = ParamSpec("P")
 
 REDUCTIONS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
@@ -199,7 +199,7 @@ def scatter_into(x: Tensor, scattering: Scattering, op: str) -> Tensor:
             apply_in_place(scattering.op(), op, 1, x, scattering.updates, scattering.places)
             return x
         axis, along, updates, places, reduce, include_self = scattering
-        if along and include_self and reduce != "mean" and is_sparse_write(x, updates):
+        if along and include_self and reduce != "mean" and are_few_of(x, updates._shape, updates):
             rank = len(x._shape)
             index = [iota(extent, x, rank - 1 - other) for other, extent in enumerate(places._shape)]
             write_elements(x, [*index[:axis], places, *index[axis + 1 :]], updates, REDUCTIONS.get(reduce, ""), op)
@@ -207,19 +207,23 @@ def scatter_into(x: Tensor, scattering: Scattering, op: str) -> Tensor:
         return x._assign(scattering.applied_to(x), op)
 
 
-def is_sparse_write(x: Tensor, updates: Tensor) -> bool:
-    """Whether `write_elements` can write `updates` into `x`, and costs less than a new value for all of `x`."""
-    if mode.trace is not None or (mode.grad and (x.requires_grad or updates.requires_grad)):
+def are_few_of(x: Tensor, picked: Ints, *others: Tensor) -> bool:
+    """Whether an eager op on elements of the shape `picked` can reach them through `as_row`, and so spare a copy."""
+    if mode.trace is not None or (mode.grad and any(each.requires_grad for each in (x, *others))):
         return False
-    few = x._type.size >= max(LEAST_SPARSE_SIZE, SPARSE_SHARE * updates._type.size)
+    few = x._type.size >= max(LEAST_SPARSE_SIZE, SPARSE_SHARE * math.prod(picked))
     return few and x._logical_layout().is_dense() and not has_windows(x._view)
 
 
-def write_elements(x: Tensor, index: Sequence[Tensor], updates: Tensor, combine: str, op: str) -> None:
-    """Scatter into the memory of `x`, as one row. `index` has the checked places along each axis, which broadcast."""
+def as_row(x: Tensor, index: Sequence[Tensor], picked: Ints) -> tuple[Tensor, Tensor]:
+    """A view of the memory of `x`, and where the elements lie in it that have the places `index` along each axis."""
     layout = x._logical_layout()
     steps = [places if stride == 1 else places * stride for places, stride in zip(index, layout.strides)]
-    row, places = x.permute(layout.order()).view(-1), stretched(functools.reduce(operator.add, steps), updates._shape)
+    return x.permute(layout.order()).view(-1), stretched(functools.reduce(operator.add, steps), picked)
+
+
+def write_elements(x: Tensor, index: Sequence[Tensor], updates: Tensor, combine: str, op: str) -> None:
+    row, places = as_row(x, index, updates._shape)
     apply_in_place(Scatter(0, False, combine), op, 1, row, updates, places)
 
 

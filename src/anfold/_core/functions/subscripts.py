@@ -13,7 +13,7 @@ import numpy as np
 from anfold._core.differentiation.mode import mode
 from anfold._core.functions.creation import tensor
 from anfold._core.functions.exchange import item
-from anfold._core.functions.indexing import checked, is_sparse_write, write_elements
+from anfold._core.functions.indexing import are_few_of, as_row, checked, write_elements
 from anfold._core.functions.mutation import overwrite
 from anfold._core.functions.selection import coordinates, true_places
 from anfold._core.functions.shapes import place_in, viewed_as
@@ -179,6 +179,9 @@ class Addressing(NamedTuple):
                 found[axis] = iota(shape[axis], self.places, (rank if place < self.axis else len(shape)) - 1 - place)
         return [found[axis] for axis in range(len(shape))]
 
+    def table_is_a_copy(self, x: Tensor) -> bool:
+        return len(self.indices) > 1 and x._logical_layout().permute(self.order).reshape(self.table_shape) is None
+
     def table(self, x: Tensor) -> Tensor:
         return reshaped(permuted(x, self.order), self.table_shape)
 
@@ -224,7 +227,9 @@ def _getitem(x: Tensor, key: Any) -> Tensor:
         picked = _selected(picked, tensors)
         return viewed_as(x, shape) if picked is x else picked
     addressing = _addressing(picked._shape, tensors)
-    check_limits(addressing.picked_shape)
+    shape = addressing.picked_shape
+    if addressing.table_is_a_copy(picked) and are_few_of(picked, shape):
+        return apply(Gather(0, False), *as_row(picked, addressing.along_each_axis(picked._shape), shape))
     return apply(Gather(addressing.axis, False), addressing.table(picked), addressing.places)
 
 
@@ -252,7 +257,7 @@ def _put(x: Tensor, tensors: dict[int, Tensor], value: Tensor, accumulate: bool,
     scatter = Scatter(addressing.axis, False, "add" if accumulate else "")
     if len(addressing.indices) == 1:
         apply_in_place(scatter, op, 1, x, updates, addressing.places)
-    elif is_sparse_write(x, updates):
+    elif are_few_of(x, updates._shape, updates):
         write_elements(x, addressing.along_each_axis(x._shape), updates, scatter.combine, op)
     else:
         result = apply(scatter, addressing.table(x), updates, addressing.places)
