@@ -25,20 +25,33 @@ class RefusedError(Exception):
 
 
 class Slot:
-    """One result on a path. Every call that takes the path gets a result of this shape, in this role."""
+    """One result on a path. Every call that takes the path gets a result of this shape, in this role.
 
-    __slots__ = ("device", "dtype", "shape", "strides")
+    Making a tensor takes longer than all the rest of a matched call, so a slot hands out the same `tensor` each time,
+    unless the function has kept that one.
+    """
 
-    def __init__(self, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+    __slots__ = ("device", "dtype", "number", "shape", "strides", "tensor")
+
+    def __init__(
+        self, number: int, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.number = number  # which grows along the path
         self.shape, self.strides, self.dtype, self.device = shape, strides, dtype, device
+        self.tensor: Deferred | None = None
 
 
 class Deferred(torch.Tensor):
-    """A tensor with no memory. When its piece has run, this very object turns into an ordinary tensor."""
+    """A tensor with no memory. If it is kept until its piece runs, this very object turns into an ordinary tensor."""
 
     _slot: Slot
-    _piece: Any = None  # which stays None for the copy that C++ code makes of a deferred tensor that it keeps
+    _paths: Any = None  # its tree, unless it has failed to get a value or is the copy that C++ code has kept of one
     _gradient: torch.Tensor | None = None  # its `.grad`
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._paths is not None and not hasattr(torch.Tensor, name):  # the next call must not find this attribute
+            self._paths.piece.let_go(self)
+        super().__setattr__(name, value)
 
     # Models ask these questions more often than they compute, and PyTorch's way to a mode takes ten times as long.
 
@@ -74,10 +87,10 @@ class Deferred(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached from C++, past the point at which PyTorch would have recorded a gradient."""
-        pieces = [each._piece for each in tensors_in((args, kwargs)) if type(each) is Deferred]
-        if None in pieces:
-            refuse_compiled_code("has kept a pending tensor")
-        return pieces[0].session.from_compiled_code(func, args, kwargs or {})
+        trees = [each._paths for each in tensors_in((args, kwargs)) if type(each) is Deferred]
+        if None in trees:
+            return cls.__torch_function__(func, types, args, kwargs)
+        return trees[0].piece.session.from_compiled_code(func, args, kwargs or {})
 
 
 def refuse_compiled_code(what: str) -> NoReturn:
@@ -98,9 +111,9 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 def make_real(arguments: Any) -> None:
     """Run whatever the deferred tensors among `arguments` wait for."""
     for tensor in tensors_in(arguments):
-        if type(tensor) is Deferred:
-            if tensor._piece is None:
-                refuse_compiled_code("has kept a pending tensor")
-            tensor._piece.session.read("code that jit does not see uses a tensor", tensor._piece)
+        if type(tensor) is Deferred and "_slot" not in vars(tensor):
+            refuse_compiled_code("has kept a pending tensor")
+        if type(tensor) is Deferred and (piece := tensor._paths and tensor._paths.piece):
+            piece.session.read("code that jit does not see uses a tensor", piece)
         if type(tensor) is Deferred:
             raise error(RuntimeError, "jit", "this tensor has no value, since an op that it depends on has failed")

@@ -78,7 +78,7 @@ def set_gradient(session: Session, tensor: torch.Tensor, gradient: Any) -> None:
             raise RefusedError
     if type(tensor) is Deferred:
         tensor._gradient = gradient
-    elif type(tensor) in PLAIN and (not is_pending or gradient._piece is session.piece):
+    elif type(tensor) in PLAIN and (not is_pending or gradient._paths is session.paths):
         session.piece.set_gradient(tensor, gradient._slot if is_pending else gradient)
     else:
         raise RefusedError
@@ -369,7 +369,7 @@ def _hand_to_leaves(session: Session, leaves: Sequence[Slot | Input], gradients:
     piece, theirs, sums = session.piece, Frontier(), Frontier()
     for name, slot in zip(leaves, gradients):
         if type(name) is Slot:
-            if (leaf := piece.alive(name)) is not None and _flag(session, T.requires_grad.__get__, (leaf,), {}):
+            if _flag(session, T.requires_grad.__get__, (leaf := piece.handle(name),), {}):
                 sums.append((leaf, piece.handle(slot)))
         elif not (tensor := piece.inputs[name.index]).requires_grad:  # type: ignore[union-attr]
             continue

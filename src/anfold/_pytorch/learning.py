@@ -44,9 +44,8 @@ def learn(piece: Piece, key: tuple[Any, ...], source: Source | None) -> Step:
     except (RefusedError, StaleError) as refusal:
         step.refusal = functools.partial(type(refusal), str(refusal), *vars(refusal).values())
     session.paths.size += 1
-    if parent.children.setdefault(key, step) is not step:  # another thread has been quicker, and its slots count
-        piece.translation = None
-    return parent.children[key]
+    parent.children[key] = step
+    return step
 
 
 def _translate(piece: Piece, step: Step) -> None:

@@ -24,7 +24,7 @@ from anfold._core.ops.composites.updates import (
     SgdUpdate,
 )
 from anfold._core.tensor.handle import Tensor, apply_all
-from anfold._pytorch.deferred import PLAIN, Deferred, RefusedError, Slot
+from anfold._pytorch.deferred import PLAIN, RefusedError, Slot
 from anfold._pytorch.piece import StaleError
 from anfold._pytorch.session import Session
 from anfold._pytorch.translation import Number, Own, Translation
@@ -201,46 +201,38 @@ def zero_grad(session: Session, optimizer: torch.optim.Optimizer, set_to_none: b
         session.piece.set_gradient(each, None)
 
 
-# Clipping
-
-
-def _total_norm(translation: Translation, tensors: Sequence[Tensor], order: float) -> Tensor:
-    if translation.complex.intersection(map(id, tensors)):
+def _clip(translation: Translation, gradients: Sequence[Tensor], largest: Number, order: str) -> Tensor:
+    if translation.complex.intersection(map(id, gradients)):
         raise RefusedError
-    norms = [anfold.linalg.vector_norm(each, order) for each in tensors]
-    return translation.fresh(anfold.linalg.vector_norm(anfold.stack(norms), order))
-
-
-def _clip(translation: Translation, gradients: Sequence[Tensor], largest: Number, norm: Tensor) -> None:
+    norms = [anfold.linalg.vector_norm(each, float(order)) for each in gradients]
+    norm = translation.fresh(anfold.linalg.vector_norm(anfold.stack(norms), float(order)))
     factor = (largest.tensor.to(norm._dtype) / (norm + 1e-6)).clamp(max=1.0)
     for each in gradients:
         each.mul_(factor)
+    return norm
 
 
-_TOTAL_NORM, _CLIP = Own("get_total_norm", _total_norm), Own("clip_grads_with_norm_", _clip, varying=True)
+_CLIP = Own("clip_grad_norm_", _clip, varying=True)
 
 
-def total_norm(
-    session: Session, tensors: Any, norm_type: Any = 2.0, error_if_nonfinite: bool = False, foreach: Any = None
+def clip(
+    session: Session,
+    parameters: Sequence[Any],
+    max_norm: Any,
+    norm_type: Any = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: Any = None,
 ) -> Any:
-    if error_if_nonfinite or not isinstance(tensors, list | tuple) or not tensors:
+    """`clip_grad_norm_`. The order of the norm travels as text, since it is no number that may vary."""
+    if error_if_nonfinite or not PLAIN.issuperset(map(type, parameters)) or isinstance(max_norm, torch.Tensor):
         raise RefusedError
-    with torch.no_grad():
-        return session.record(_TOTAL_NORM, (tensors, float(norm_type)))
-
-
-def clip_with_norm(session: Session, parameters: Any, max_norm: Any, total_norm: Any, foreach: Any = None) -> None:
-    if (
-        not isinstance(parameters, list | tuple)
-        or Deferred in map(type, parameters)
-        or isinstance(max_norm, torch.Tensor)
-    ):
-        raise RefusedError
-    gradients = [each for each in map(session.piece.gradient_of, parameters) if each is not None]
+    piece = session.piece
+    gradients = [each for each in map(piece.gradient_of, parameters) if each is not None]
     try:
-        with torch.no_grad():
-            step = session.advance(_CLIP, (gradients, float(max_norm), total_norm))
+        step = session.advance(_CLIP, (gradients, float(max_norm), repr(float(norm_type))))
     except StaleError:
         raise RefusedError from None
-    if session.piece.snapshots:
+    norm = piece.built(step.outcome)
+    if piece.snapshots:
         session.finish_writes(step)
+    return norm

@@ -27,8 +27,8 @@ _is_traced = torch.compiler.is_dynamo_compiling  # asked first, so that `torch.c
 
 def _patch(owner: Any, name: str, instead: Callable[..., Any], wrap: Callable[[Any], Any] = lambda f: f) -> None:
     """Inside a jitted call, `instead` gets the session, the original and the arguments."""
-    found = inspect.getattr_static(owner, name)
-    original = found.__func__ if isinstance(found, staticmethod | classmethod) else found
+    original = getattr(owner, name)
+    original = original.__func__ if wrap is classmethod else original
 
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
@@ -71,6 +71,15 @@ def _as_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
         return original(*args, **kwargs)
 
     return call
+
+
+def _clip(session: Session, original: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    listed = [parameters] if isinstance(parameters, torch.Tensor) else [*parameters]  # which may be a generator
+    return (
+        _as_one_call(optimizers.clip)(session, original, listed, *args, **kwargs)
+        if listed
+        else original(parameters, *args, **kwargs)
+    )
 
 
 def _patch_optimizer(cls: Any, stock: optimizers.Stock) -> None:
@@ -169,8 +178,7 @@ def install() -> None:
     for cls, stock in optimizers.STOCK.items():
         _patch_optimizer(cls, stock)
     _patch(torch.optim.Optimizer, "zero_grad", _as_one_call(optimizers.zero_grad))
-    _patch(*private.TOTAL_NORM, _as_one_call(optimizers.total_norm))
-    _patch(*private.CLIP_WITH_NORM, _as_one_call(optimizers.clip_with_norm))
+    _patch(*private.CLIP_BY_NORM, _clip)
     _patch(*private.custom_apply(), _apply, classmethod)
     _patch(*private.CHECKPOINT, _checkpoint)
     _patch(*private.IS_CAUSAL_MASK, _is_causal_mask)

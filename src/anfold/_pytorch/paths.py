@@ -73,8 +73,8 @@ class Step:
     """A call at one place in the tree, and what it was found to give."""
 
     __slots__ = (
-        "acts", "checks", "children", "depth", "endings", "inputs", "key", "numbers", "only", "outcome", "parent",
-        "place", "refusal", "slots", "source", "way", "writes",
+        "acts", "all_slots", "checks", "children", "depth", "endings", "inputs", "key", "likely", "numbers", "only",
+        "outcome", "parent", "place", "refusal", "slots", "source", "way", "writes",
     )  # fmt: skip
 
     def __init__(self, parent: Step | None = None, key: Any = None, source: Source | None = None) -> None:
@@ -91,7 +91,14 @@ class Step:
         self.writes: tuple[int, ...] = ()  # the inputs that it writes to
         self.checks: tuple[Any, ...] = ()  # of indices that are inputs
         self.children: dict[Hashable, Step] = {}
+        self.likely: Step | None = None  # the child that was taken last, which is compared before any is looked up
+        self.all_slots: list[Slot] | None = None  # of the whole path, where pieces have ended here
         self.endings: dict[Hashable, Any] | None = None  # by what was still needed, where pieces have ended here
+
+    def slots_so_far(self) -> list[Slot]:
+        if self.all_slots is None:
+            self.all_slots = [slot for step in self.since(None) for slot in step.slots]
+        return self.all_slots
 
     def root(self) -> Step:
         step = self
@@ -109,9 +116,10 @@ class Step:
 
 
 class Paths:
-    """The tree of one jitted function."""
+    """A tree of one jitted function. It serves one call at a time, so threads that call at once get one each."""
 
     def __init__(self) -> None:
+        self.piece: Any = None  # that is on its way through the tree
         self.forget()
 
     def forget(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import itertools
+import operator
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 from anfold._pytorch import private
 from anfold._pytorch.deferred import PLAIN, Deferred, RefusedError, Slot
 from anfold._pytorch.memory import is_foreign, snapshot, span
-from anfold._pytorch.paths import FLOAT_NUMBER, INPUTS, INT_NUMBER, Fixed, Input, Step
+from anfold._pytorch.paths import FLOAT_NUMBER, INPUTS, INT_NUMBER, Fixed, Input, Paths, Step
 
 # The classes of the arguments that stand for themselves in a key. No value of one equals a value of another.
 _OPTIONS = {str, type(None), type(...), torch.dtype, torch.device, torch.memory_format, torch.layout, Slot}
@@ -24,7 +25,7 @@ WITH_VARYING_NUMBERS = frozenset({*_OPTIONS, object})
 
 _TRUE, _FALSE = (bool, True), (bool, False)
 _EXACT = 2**53  # a float64 holds every int up to here
-_memoryless, _reference, _references = private.memoryless, weakref.ref, private.references
+_references, _tensor_of = private.references, operator.attrgetter("tensor")
 
 
 class StaleError(Exception):
@@ -33,12 +34,13 @@ class StaleError(Exception):
 
 class Piece:
     __slots__ = (
-        "bases", "changes", "counters", "exposed", "grads", "handles", "inputs", "known", "late", "numbers", "session",
-        "siblings", "snapshots", "step", "stops", "translation", "written",
+        "bases", "changes", "counters", "exposed", "grads", "inputs", "known", "late", "loose", "numbers", "paths",
+        "session", "siblings", "snapshots", "step", "stops", "translation", "written",
     )  # fmt: skip
 
-    def __init__(self, session: Any, root: Step) -> None:
-        self.session, self.step = session, root
+    def __init__(self, session: Any, paths: Paths) -> None:
+        self.session, self.paths, self.step = session, paths, paths.start()
+        paths.piece = self
         self.translation: Any = None  # of the path so far, if that has been needed
         self.inputs: list[torch.Tensor] = []  # which it holds, so that their ids stay theirs
         self.known: dict[int, Input] = {}  # by id, apart from the exposed ones
@@ -48,7 +50,7 @@ class Piece:
         self.siblings: dict[int, list[int]] = {}  # all of them, where there are several
         self.written: set[int] = set()
         self.numbers = array.array("d")
-        self.handles: dict[Slot, weakref.ref[Deferred]] = {}
+        self.loose: dict[Slot, weakref.ref[Deferred]] = {}  # the deferred tensors that their slots do not hold
         self.grads: dict[int, tuple[torch.Tensor, Slot]] = {}  # the real tensors whose `.grad` is pending, by id
         self.changes: list[tuple[int, torch.Tensor, Any]] = []  # to a `.grad`: after which call, whose, and from what
         self.stops: list[Any] = []  # the hooks and the contexts of custom functions, in the order of their calls
@@ -63,7 +65,7 @@ class Piece:
         if kind in PLAIN:
             return self.known.get(id(value)) or self.admit(value)
         if kind is Deferred:
-            if value._piece is not self:
+            if value._paths is not self.paths:
                 raise RefusedError("a tensor of another call")
             return value._slot
         if kind in literal:
@@ -180,19 +182,31 @@ class Piece:
 
     # Results
 
-    def new_handle(self, slot: Slot) -> Deferred:
-        tensor: Deferred = _memoryless(Deferred, slot.shape, slot.strides, dtype=slot.dtype, device=slot.device)
-        tensor._slot, tensor._piece = slot, self
-        self.handles[slot] = _reference(tensor)
+    def handle(self, slot: Slot) -> Deferred:
+        """The deferred tensor for a slot."""
+        tensor = slot.tensor
+        if tensor is None and (slot not in self.loose or (tensor := self.loose[slot]()) is None):
+            tensor = private.memoryless(Deferred, slot.shape, slot.strides, dtype=slot.dtype, device=slot.device)
+            vars(tensor).update(_slot=slot, _paths=self.paths)
+            slot.tensor = tensor
         return tensor
 
-    def alive(self, slot: Slot) -> Deferred | None:
-        reference = self.handles.get(slot)
-        return None if reference is None else reference()
+    def let_go(self, tensor: Deferred) -> None:
+        """A deferred tensor that has been changed lives only as long as the function holds it."""
+        tensor._slot.tensor, self.loose[tensor._slot] = None, weakref.ref(tensor)
 
-    def handle(self, slot: Slot) -> Deferred:
-        tensor = self.alive(slot)
-        return self.new_handle(slot) if tensor is None else tensor
+    def take_kept(self) -> dict[Slot, Deferred]:
+        """The deferred tensors that the function still holds. Their slots let go of them."""
+        slots = self.step.slots_so_far()
+        if self.translation is None:  # or else the path may never be taken again, and should stay small
+            tensors = [*map(_tensor_of, slots)]
+            slots = [slots[place] for place in private.held_by_others(tensors)]
+            del tensors
+        for slot in slots:
+            if slot.tensor is not None:
+                self.let_go(slot.tensor)
+        kept = {slot: tensor for slot, reference in self.loose.items() if (tensor := reference()) is not None}
+        return dict(sorted(kept.items(), key=lambda pair: pair[0].number))
 
     def built(self, outcome: Any) -> Any:
         """What a call gives, from what its step remembers."""
@@ -240,9 +254,12 @@ class Piece:
         self.session.spares.clear()
 
     def close(self) -> None:
-        """A deferred tensor that has got no value still refers to its piece, which must then keep nothing alive."""
+        """Once it has run, or has failed to. The traceback of that must keep nothing alive."""
+        for reference in self.loose.values():
+            if type(tensor := reference()) is Deferred:
+                vars(tensor)["_paths"] = None
         self.step, self.translation = Step(), None
-        for each in (self.inputs, self.known, self.snapshots, self.handles, self.grads, self.changes, self.stops):
+        for each in (self.inputs, self.known, self.snapshots, self.loose, self.grads, self.changes, self.stops):
             each.clear()
 
 

@@ -6,7 +6,9 @@ import contextlib
 import functools
 import inspect
 import itertools
+import operator
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -57,8 +59,8 @@ def is_from_extension(function: Any) -> bool:
 
 # What `patches.py` replaces, each as an owner and a name
 
-TOTAL_NORM = torch.nn.utils.clip_grad, "_get_total_norm"
-CLIP_WITH_NORM = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
+_clip: Any = torch.nn.utils.clip_grad.clip_grad_norm_
+CLIP_BY_NORM = _clip.__closure__[_clip.__code__.co_freevars.index("func")], "cell_contents"  # so also where imported
 CHECKPOINT, NO_CONTEXT = (checkpoint, "_checkpoint_without_reentrant_generator"), checkpoint.noop_context_fn
 IS_CAUSAL_MASK = torch.nn.modules.transformer, "_detect_is_causal_mask"
 OPAQUE = [
@@ -180,6 +182,14 @@ _mode_stack: Any = torch.overrides._get_current_function_mode_stack
 _transforms_active, _forward_ad = _C._are_functorch_transforms_active, torch.autograd.forward_ad
 _any_autocast, _is_inference = _C._is_any_autocast_enabled, torch.is_inference_mode_enabled
 _has_autocast, _autocast_dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
+_UNUSUAL = (
+    _any_autocast,
+    _function_modes,
+    _is_inference,
+    _dispatch_modes,
+    _transforms_active,
+    functools.partial(_saved_tensor_hooks, True),
+)
 
 
 class _DispatchMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
@@ -194,7 +204,7 @@ DispatchMode: Any = _DispatchMode
 
 def is_usual() -> bool:
     """Whether the grad mode and the default dtype are all of PyTorch's state that a call reads."""
-    return not (_any_autocast() or _function_modes() or _is_inference() or _is_intercepted())
+    return not any(map(operator.call, _UNUSUAL)) and _forward_ad._current_level < 0
 
 
 def _is_intercepted() -> bool:
@@ -289,7 +299,7 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     """Make the deferred `tensor` stand for `other`, which must not be used again."""
     _C._swap_tensor_impl(tensor, other)
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
-    for name in ("_slot", "_piece", "_gradient"):
+    for name in ("_slot", "_paths", "_gradient"):
         vars(tensor).pop(name, None)
     return tensor
 
@@ -355,6 +365,17 @@ def is_reusable(held: list[torch.Tensor], slot: Slot) -> bool:
     )
 
 
+def held_by_others(tensors: list[Any]) -> list[int]:
+    """The places of the tensors that more than their slot and this list refer to, be it weakly. None counts as one."""
+    counts = map(operator.add, map(references, tensors), map(weakref.getweakrefcount, tensors))
+    return [*itertools.compress(itertools.count(), map(_IN_SLOT.__lt__, counts))]
+
+
+def _count_in_slot() -> int:
+    slot = [torch.empty(0, device="cpu")]
+    return next(map(references, [*slot]))
+
+
 def _count_references() -> tuple[tuple[int, ...], int]:
     """What the counts are for a tensor that nothing else holds. They differ between releases of Python and PyTorch."""
 
@@ -374,6 +395,10 @@ def _count_references() -> tuple[tuple[int, ...], int]:
 
 with without_hooks(), _C._DisableTorchDispatch(), _C._InferenceMode(False):  # whatever modes the user is in
     _UNHELD, STORAGE_REFERENCES = _count_references()
+    _IN_SLOT, _slots = _count_in_slot(), [torch.empty(0, device="cpu") for _ in range(2)]
+    _kept = _slots[1]
+    if held_by_others([*_slots]) != [1]:
+        raise ImportError("reference counts do not show who holds a tensor")
 
 # Autograd
 

@@ -37,8 +37,8 @@ def indices_are_valid(inputs: Sequence[torch.Tensor], checks: Sequence[IndexChec
 
 def run_piece(piece: Piece) -> None:
     """The caller has switched PyTorch's function hooks off."""
-    alive = {slot: tensor for slot, reference in piece.handles.items() if (tensor := reference()) is not None}
     try:
+        alive = piece.take_kept()
         with private.in_plain_modes():
             try:
                 _run(piece, _ending_for(piece, alive), alive)

@@ -62,7 +62,7 @@ class Session(TorchFunctionMode):
 
     def __init__(self, journal: Journal, paths: Paths) -> None:
         self.journal, self.paths = journal, paths
-        self.piece = Piece(self, paths.start())
+        self.piece = Piece(self, paths)
         self.gradients: set[int] = set()  # the ids of the real `.grad`s that the function has asked for
         self.spares: dict[int, list[torch.Tensor]] = {}  # each `.grad` that it has dropped, by its owner's id
         self.ends: list[Step] = []  # of the pieces that have run
@@ -94,8 +94,9 @@ class Session(TorchFunctionMode):
                     raise RefusedError(str(stale)) from None
                 reason = str(stale)
             else:
-                if step.only is not None:
-                    return piece.new_handle(step.only)
+                if (slot := step.only) is not None:
+                    tensor = slot.tensor
+                    return piece.handle(slot) if tensor is None else tensor
                 result = piece.built(step.outcome)
                 if piece.snapshots and step.writes:
                     self.finish_writes(step)
@@ -105,7 +106,7 @@ class Session(TorchFunctionMode):
 
     def advance(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Step:
         """Move along the tree by one call. Nothing has changed if this raises."""
-        piece = self.piece
+        piece, paths = self.piece, self.paths
         key = [func, _has_grad(), _default_dtype(), ()]
         literal = _LITERALS.get(func) or (WITH_VARYING_NUMBERS if type(func) is Own and func.varying else LITERAL)
         self._func = func
@@ -114,7 +115,7 @@ class Session(TorchFunctionMode):
                 key[1], key[3], kwargs = private.unusual_modes(Session, func, kwargs)
             for each in args:
                 kind = type(each)
-                if kind is Deferred and each._piece is piece:
+                if kind is Deferred and each._paths is paths:
                     key.append(each._slot)
                 else:
                     key.append(each if kind in literal else piece.describe(each, literal))
@@ -123,7 +124,9 @@ class Session(TorchFunctionMode):
                 for name, each in kwargs.items():
                     keywords += name, each if type(each) in literal else piece.describe(each, literal)
                 key.append(tuple(keywords))
-            step = piece.step.children.get(tuple(key)) or self._learn(tuple(key))
+            step, whole = piece.step.likely, tuple(key)
+            if step is None or step.key != whole:
+                step = piece.step.likely = piece.step.children.get(whole) or self._learn(whole)
             if step.only is None:
                 self._take_care(piece, step)
             if piece is not self.piece:
@@ -187,9 +190,11 @@ class Session(TorchFunctionMode):
         """An op that C++ has applied to a deferred tensor, without showing it to the mode."""
         with private.without_hooks(), private.with_autograd():
             if func is torch.ops.aten.alias.default and thread.session is self:
-                return self.record(func, args)
+                alias = self.record(func, args)
+                self.piece.let_go(alias)  # C++ goes on to mark it as a view
+                return alias
             pending = [each for each in tensors_in((args, kwargs)) if type(each) is Deferred]
-            self.read("code that jit does not see uses a tensor", pending[0]._piece)
+            self.read("code that jit does not see uses a tensor", pending[0]._paths.piece)
             if _has_grad() and func is not torch.ops.aten.detach.default and any(x.requires_grad for x in pending):
                 refuse_compiled_code(f"called {func} on a pending tensor that requires grad")
         return Deferred.__torch_function__(func, (), args, kwargs)
@@ -206,7 +211,7 @@ class Session(TorchFunctionMode):
                 self.journal.note_read(reason)
             try:
                 with InterruptsHeld(), _Suspension(), private.without_hooks():
-                    self.piece = Piece(self, self.paths.start())
+                    self.piece = Piece(self, self.paths)
                     run_piece(pending)
             except BaseException as failure:
                 if threading.get_ident() != self._thread:
@@ -229,7 +234,7 @@ class Session(TorchFunctionMode):
             self.has_ended, self._failure = True, None
             self.paths.last_ends = self.ends
             self.spares.clear()
-            self.piece.session = None  # which would be a cycle
+            self.piece.session = self.paths.piece = None  # or the tree would keep this call alive
 
 
 class _Suspension:
@@ -318,7 +323,8 @@ def call(journal: Journal, function: Callable[..., Any], args: Sequence[Any], kw
     """Make the call that `journal` is of, with the ops on PyTorch's tensors put off like ours."""
     if private.is_scripting_trace():
         return function(*args, **kwargs)
-    session, outer = Session(journal, journal.remembered("torch", Paths)), thread.session
+    trees: list[Paths] = journal.remembered("torch", list)
+    session, outer = Session(journal, trees.pop() if trees else Paths()), thread.session
     suspend_compile()
     is_unwanted = functools.partial(_has_ended, session)
     try:
@@ -331,6 +337,8 @@ def call(journal: Journal, function: Callable[..., Any], args: Sequence[Any], kw
             session.end()  # an exception undoes nothing
     finally:
         thread.session, session.has_ended = outer, True
+        if session.paths.piece is None:  # which Ctrl-C may have prevented
+            trees.append(session.paths)
         private.remove_modes(is_unwanted)
 
 

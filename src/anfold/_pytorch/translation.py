@@ -242,7 +242,7 @@ class Translation(Tracer):
 
     def _slot_for(self, twin: Tensor) -> Slot:
         dtype, (shape, strides, _), _ = self.described(twin)
-        return Slot(torch.Size(shape), strides, dtype, self.place.theirs)
+        return Slot(len(self.twins), torch.Size(shape), strides, dtype, self.place.theirs)
 
     def _add_view(self, slot: Slot, step: Step, operands: Sequence[Tensor]) -> None:
         """PyTorch will make it by repeating the call, so an index among the operands has to keep its value."""

@@ -23,7 +23,7 @@ class Journal:
 
     def remembered(self, library: str, make: Callable[[], T]) -> T:
         """What a library keeps from one call of the function to the next."""
-        return self._remembered.get(library) or self._remembered.setdefault(library, make())  # type: ignore[no-any-return]
+        return self._remembered.setdefault(library, make())  # type: ignore[no-any-return]
 
 
 Caller: TypeAlias = Callable[[Journal, Callable[..., Any], Sequence[Any], dict[str, Any]], Any]
