@@ -1,18 +1,24 @@
 """Puts the reference interpreter in the place of `jit`'s compiled programs."""
 
+import contextlib
 from unittest import mock
 
 from anfold._core.backends.reference.backend import REFERENCE
 from anfold._core.runtime.backend import Compilation
 from anfold._core.runtime.device import CPU
-from anfold._core.tracing import recording
+
+_COMPILING = ("anfold._core.tracing.recording", "anfold._pytorch.endings", "anfold._pytorch.history")
 
 
-def _program(graph, metas, donated=None, repeated=False):
+def _program(graph, metas, donated=None, *hints):
     """It works on the CPU's arrays, and writes donated ones in place."""
-    request = Compilation(graph, metas, donated or {}, [CPU] * len(graph.outputs), repeated, lambda each: each.graph)
+    request = Compilation(graph, metas, donated or {}, [CPU] * len(graph.outputs), False, lambda each: each.graph)
     return REFERENCE.backend.compile(request)
 
 
+@contextlib.contextmanager
 def interpreted():
-    return mock.patch.object(recording, "compile_graph", _program)
+    with contextlib.ExitStack() as stack:
+        for module in _COMPILING:
+            stack.enter_context(mock.patch(f"{module}.compile_graph", _program))
+        yield

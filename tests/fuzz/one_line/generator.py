@@ -1,0 +1,173 @@
+"""Writes random programs. In a template, {x} and {y} are variables, {p} is a parameter and {label} is new."""
+
+import textwrap
+
+from fuzz.one_line.world import ARGUMENTS, OPTIMIZERS, BackwardError, Call, Program, history
+
+CALLS = 5
+
+COMPUTED = [
+    "{x} - {y} / 2", "{x} * {y}.tanh()", "{x}.sin()", "{x} * k", "{x} + i", "{x}.lerp({y}, k)", "{x}.tanh()",
+    "{x}.clone()", "{x}.flip(0)", "{x}.softmax(1)", "{x} - {y}.mean()", "{x} * {y}[:, i, None].cos()",
+    "({x} - 0.123).relu()", "({x} - 0.123).abs()", "{x}.clamp(-0.9, k + 0.123)", "{x}.cumsum(0) / n",
+    "torch.where({x} > 0.123, {x}, {y})", "torch.cat([{x}[:1], {y}[1:]])", "torch.stack({x}.unbind(1)[::-1], 1)",
+    "torch.zeros_like({x})", "torch.empty(n, 3, dtype={x}.dtype).copy_({x})", "{x}.new_full((n, 3), k)",
+    "torch.tensor(array[:n])", "{x}.t().contiguous().t()", "{x}.sigmoid()", "F.layer_norm({x}, [3], eps=0.1)",
+    "{x} + F.cross_entropy({y}, index % 3)", "state[index] + {x}", "F.gelu({x})", "{x}.roll(i, 1)",
+]  # fmt: skip
+LEARNED = [
+    "layer({x})", "layer({x}).tanh()", "({x} @ weight).tanh()", "{x} * weight[i]", "{x} + table[:n]", "norm({x})",
+    "table[index]", "F.embedding(index, table) * {x}.cos()", "F.linear({x}, weight, {y}[0]).sin()",
+]  # fmt: skip
+VIEWS = [
+    "{x}", "{x}[:]", "{x}.detach()", "{x}.data", "{x}.t().t()", "{x}.reshape(-1).view(n, 3)", "{x}.contiguous()",
+    "{x}[:1].expand(n, 3)", "{x}.reshape(3, n).t()", "table[i : i + n]", "state[i : i + n]", "shared[i : i + n]",
+    "torch.cat([{x}, {y}]).chunk(2)[1]", "torch.cat([{x}, {y}], 1)[:, ::2]", "torch.stack([{x}, {y}])[i % 2]",
+    "{x}.detach().requires_grad_()", "{x}.to(torch.float64)", "{x}[None].squeeze(0)", "table.data[:n]",
+    "kept[-1] if kept and kept[-1].shape == (n, 3) else {x}", "{x} if table.grad is None else table.grad[:n]",
+    "{x}.grad if ({x}.is_leaf or {x}.retains_grad) and {x}.grad is not None else {x}",
+]  # fmt: skip
+DRAWS = [
+    "F.dropout({x}, 0.3)", "F.dropout({x}, k / 2, flag)", "F.dropout({x} * 1, 0.5, inplace=True)",
+    "{x} + torch.randn_like({x})", "{x} * torch.rand(n, 1, dtype={x}.dtype)", "{x}[torch.randperm(n)]",
+    "{x} + torch.rand(n, 3, generator=generator, dtype={x}.dtype)", "{x} * torch.bernoulli({y}.detach().sigmoid())",
+    "{x} + torch.multinomial({y}.detach().softmax(1), 1)", "{x} + torch.randint(3, (n, 3))",
+    "torch.empty_like({x}).uniform_(-k, 1)", "torch.normal({x}.detach(), 0.5)", "F.dropout1d({x}, 0.5)",
+    "F.scaled_dot_product_attention({x}[None], {y}[None].tanh(), {y}[None], dropout_p=0.3)[0]",
+    "F.gumbel_softmax({x})", "torch.distributions.Normal({x}, 0.5).rsample()", "F.rrelu({x} - 0.123, training=True)",
+]  # fmt: skip
+LACKING = [
+    "torch.fft.fft({x}).real / 2", "torch.fft.irfft(torch.fft.rfft({x}) * torch.fft.rfft({y}.tanh()), 3)",
+    "(torch.complex({x}, {y}) * 1j).sin().imag.tanh()", "torch.view_as_real(torch.complex({x}, {y}).conj())[..., 1]",
+    "torch.view_as_complex(torch.stack([{x}, {y}.cos() + 2], 2)).abs()", "torch.special.i0e({x}.cos() + 2)",
+    "F.embedding_bag(index[:, None], table) + {x}", "torch.cummax({x} + table[:n], 0).values",
+    "{x} @ torch.linalg.matrix_exp(weight.tanh() / 3)", "({x}.cos() + 2).polygamma_(1)",
+    "{x} @ torch.linalg.inv(weight.tanh() + 4 * torch.eye(3))", "torch.renorm({x} + 0.123, 2, 0, 0.9)",
+]  # fmt: skip
+READING = [
+    "{x} * {y}.tanh().mean().item()", "{x} + {y}[{y} > 0.123].sum() / 9", "{x}.sin() if {y}.sum() > 0.123 else {x}",
+    "torch.from_numpy({x}.detach().numpy())", "torch.tensor({x}.tolist(), dtype={x}.dtype)",
+]  # fmt: skip
+NESTED = [
+    "Scale.apply({x}, {y}, k)", "Reverse.apply({x})", "Pair.apply({x})[i]", "sum(Pair.apply({x}))",
+    "Halve.apply({x} * 1)", "Halve.apply({x})", "slope({y}.sin().sum(), {x}, create_graph=True)",
+    "slope(({y} * {x}.cos()).sum(), {x}, retain_graph=True)", "slope({y}.sin().sum(), {x})",
+    "{x} * slope({y}.sin().sum(), weight, create_graph=True)[0].tanh()",
+]  # fmt: skip
+WRITES = [
+    "{x}.mul_(k)", "{x}.add_({y}.tanh())", "{x}.copy_({y} * 1)", "{x}[0] = {y}[1] * 2", "{x}[:, i] = k", "{x}.tanh_()",
+    "{x}[1][i] = {y}.mean()", "{x}.t()[i].sub_({y}[:, 0].cos())", "{x}.diagonal().zero_()", "{x} += 1",
+    "{x}.index_add_(0, index % n, {y}.tanh())", "{x}[{y} > 0.123] = k", "{x}.masked_fill_({y} > 0.123, 0.5)",
+    "{x}.data.mul_(0.5)", "{x}.detach().add_(k)", "{x}.data = {y}.detach().cos()", "{x}.clamp_(-0.9, 0.9)",
+    "torch.sin({y}.detach(), out={x})", "{x}.normal_()", "state[i] = {x}[0].detach()", "array[i] += k",
+    "state[:n].lerp_({x}.detach(), k)", "shared[:n].add_({x}.detach().tanh())", "{p}.data.mul_(0.9)",
+    "{p}.sub_({x}.mean().tanh())", "{x}.detach().numpy()[0] = k", "{x}.mul_({y}.cos())",
+]  # fmt: skip
+GRADIENTS = [
+    "backward({x}.sin().sum(), retain_graph=True)", "backward(({x} * {y}).mean(), retain_graph=True)",
+    "backward({x}.sin().sum())", "backward({x}.sum())", "backward({x}, gradient={y}.detach().cos(), retain_graph=True)",
+    "backward({x}.sin().sum(), create_graph=True)", "backward({x}[0, i], retain_graph=flag)",
+    "backward({x}.cos().sum(), inputs=[p for p in (weight, {y}) if p.requires_grad] or None, retain_graph=True)",
+]  # fmt: skip
+HISTORY = [
+    "hook({x}, {label})", "hook({x}, {label}, lambda g: g * k)", "hook({x}, {label}, torch.sin)",
+    "hook({p}, {label}, torch.tanh)", "if handles: handles[-1].remove()", "if handles: handles[0].remove()",
+    "if {x}.requires_grad: {x}.retain_grad()", "if {x}.requires_grad: {x}.retain_grad(), kept.append({x})",
+    "{p}.requires_grad_(flag)", "{p}.requires_grad = not {p}.requires_grad", "layer.requires_grad_(not flag)",
+    "if {x}.is_leaf: {x}.requires_grad_(not flag)", "{x}.detach_()", "norm.train(flag)", "kept.append({x})",
+    "kept.append({x}.sum())", "kept.append({p}.grad) if {p}.grad is not None else None",
+    "handles.append(table.register_post_accumulate_grad_hook(lambda p: note({label}, p.grad.detach().clone())))",
+]  # fmt: skip
+UPDATES = [
+    "optimizer.step()", "optimizer.step(), optimizer.zero_grad()", "optimizer.zero_grad()", "layer.zero_grad()",
+    "optimizer.zero_grad(set_to_none=False)", "optimizer.param_groups[0]['lr'] = k / 9", "{p}.grad = None",
+    "note({label}, nn.utils.clip_grad_norm_(parameters, k + 0.1))", "nn.utils.clip_grad_value_(parameters, 0.3)",
+    "if {p}.grad is not None: {p}.grad.mul_(k)", "table.grad = {x}.detach().repeat(8 // n, 1)",
+    "backward({x}.sin().sum()), optimizer.step(), optimizer.zero_grad()",
+]  # fmt: skip
+LOOKS = [
+    "note({label}, {x}.tolist())", "note({label}, {x}.sum().item())", "note({label}, array.tolist())", "repr({x})",
+    "note({label}, [{x}.requires_grad, {x}.is_leaf, {x}.is_contiguous(), {x}.grad_fn is None])",
+    "note({label}, [p.grad is None for p in parameters])", "note({label}, {x}._base is None)",
+    "note({label}, torch.get_rng_state().sum().item())", "torch.manual_seed(i)",
+]  # fmt: skip
+FAILURES = [
+    "if flag: raise KeyError", "{x} = {x} + table[index + 9 * flag]", "{x} = {x} @ state[: 3 + flag]",
+    "{x} = {x} @ torch.linalg.cholesky(torch.eye(3) * (0.5 - flag) + weight * 0)", "{x} = {x}.view(-1).view(n, 3)",
+    "{x} = F.embedding(index + 9 * flag, table)",
+]  # fmt: skip
+
+VALUES = [(COMPUTED, 5), (LEARNED, 5), (VIEWS, 5), (DRAWS, 2), (LACKING, 1.5), (READING, 1), (NESTED, 2.5)]
+STATEMENTS = [(WRITES, 5), (GRADIENTS, 4), (HISTORY, 4), (UPDATES, 2.5), (LOOKS, 1.5), (FAILURES, 1)]
+
+
+def _block(head, body):
+    return f"{head}:\n{textwrap.indent(body, '    ')}"
+
+
+def _filled(rng, template):
+    x, y = rng.choices("abcd", (1, 1, 3, 3), k=2)
+    parameter = rng.choice(["weight", "table", "layer.weight"])
+    return template.format(x=x, y=y, p=parameter, label=f"'{rng.randrange(1000)}'")
+
+
+def _template(rng, families):
+    (family,) = rng.choices(*zip(*families))
+    return rng.choice(family), family
+
+
+def _checkpointed(rng):
+    inner = [_filled(rng, _template(rng, [*VALUES[:2], (DRAWS, 4), (NESTED[:4], 1)])[0]) for _ in range(2)]
+    function = f"lambda c, d: (lambda c: {inner[1]})({inner[0]})"
+    return _filled(rng, f"checkpoint({function}, {{x}}, {{y}}, use_reentrant={rng.random() < 0.4})")
+
+
+def _line(rng):
+    if rng.random() < 0.5:
+        target, template = rng.choice("abccdd"), _template(rng, VALUES)[0]
+        line = f"{target} = {_checkpointed(rng) if rng.random() < 0.08 else _filled(rng, template)}"
+        if rng.random() < 0.12:  # the same op on other operands is the nearest miss
+            return _block("if flag", line) + "\n" + _block("else", f"{target} = {_filled(rng, template)}")
+        return _block("with torch.no_grad()", line) if rng.random() < 0.06 else line
+    template, family = _template(rng, STATEMENTS)
+    line = _filled(rng, template)
+    if family is WRITES and rng.random() < 0.35:
+        line = _block("with torch.no_grad()", line)
+    if rng.random() < {id(FAILURES): 0.7, id(WRITES): 0.1}.get(id(family), 0):
+        handler = _block("except (RuntimeError, LookupError) as failure", "note('caught', kind_of(failure))")
+        line = _block("try", line) + "\n" + handler
+    return _block("if flag", line) if rng.random() < 0.12 else line
+
+
+def _calls(rng):
+    """Most differ from the first in one or two ways or in none, so that paths are met again."""
+    changes = {
+        "a": lambda: rng.choice(ARGUMENTS),
+        "b": lambda: rng.choice(ARGUMENTS),
+        "n": lambda: rng.choice([2, 4]),
+        "k": lambda: rng.choice([0.5, 1.0, 0.0, 0.25, round(rng.random(), 2)]),
+        "i": lambda: rng.randrange(3),
+        "flag": lambda: rng.random() < 0.5,
+        "grad": lambda: rng.random() < 0.9,
+        "then": lambda: rng.choice(["", "backward", "backward", "backward", "write"]),
+    }
+    first = Call(**{name: change() for name, change in changes.items()})
+    names = [rng.sample([*changes, "k", "flag"], rng.randrange(3)) for _ in range(CALLS - 1)]
+    return first, *[first._replace(**{name: changes[name]() for name in each}) for each in names]
+
+
+def _failures(program):
+    failures = history(program, lambda step: step, lambda part: part)[1]
+    return len(failures) + CALLS * (BackwardError in map(type, failures))
+
+
+def generate(rng):
+    """A line that makes PyTorch raise is mostly left out again, or few programs would get far."""
+    first = [f"{target} = {_filled(rng, rng.choice(LEARNED))}" for target in "cd" if rng.random() < 0.8]
+    program = Program(tuple(first), (), _calls(rng), rng.choice([*OPTIMIZERS]))
+    failures = _failures(program)
+    for half in ["part"] * rng.randint(1, 7) + ["rest"] * rng.randint(0, 6):
+        longer = program._replace(**{half: (*getattr(program, half), _line(rng))})
+        if (count := _failures(longer)) <= failures or rng.random() < 0.12:
+            program, failures = longer, count
+    return program

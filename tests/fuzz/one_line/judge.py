@@ -1,0 +1,117 @@
+"""Runs a program with the one line and without it, and cuts down one that differs."""
+
+import contextlib
+import functools
+
+import numpy as np
+import torch
+from fuzz.interpreting import interpreted
+from fuzz.one_line.world import Call, Program, history
+
+import anfold
+
+TOLERANCE = 1e-7
+COMPILED_EVERY = 20  # nearly every program has kernels of its own, so the other seeds use the reference interpreter
+BACKEND_EVERY = 25  # Dynamo takes ten times as long as all the rest
+
+
+class Mismatch(AssertionError):
+    pass
+
+
+def _unchanged(function):
+    return function
+
+
+def _compiled_by(backend):
+    torch.compiler.reset()
+    return functools.partial(torch.compile, backend=backend)
+
+
+ROUTES = {
+    "step": lambda: (anfold.jit, _unchanged),
+    "part": lambda: (_unchanged, anfold.jit),
+    "backend": lambda: (_unchanged, _compiled_by("anfold")),
+}
+
+
+def _is_close(ours, theirs):
+    if ours == theirs or not all(type(each) in (list, float) for each in (ours, theirs)):
+        return ours == theirs
+    return np.shape(ours) == np.shape(theirs) and np.allclose(ours, theirs, TOLERANCE, TOLERANCE, equal_nan=True)
+
+
+def _compare(got, wanted):
+    (ours, our_failures), (theirs, their_failures) = got, wanted
+    for key in [*theirs, *ours]:
+        if not _is_close(ours.get(key, "missing"), theirs.get(key, "missing")):
+            cause = [*their_failures, *our_failures][-1] if key.endswith("error") else None
+            raise Mismatch(
+                f"{key} is {ours.get(key, 'missing')}, and PyTorch gives {theirs.get(key, 'missing')}"
+            ) from cause
+
+
+def check(program, route, compiled=True):
+    """Raise `Mismatch` if the line changes anything. Unless `compiled`, graphs run on the reference interpreter."""
+    with contextlib.nullcontext() if compiled else interpreted():
+        got = history(program, *ROUTES[route]())
+    try:
+        _compare(got, history(program, _unchanged, _unchanged))
+    except Mismatch:
+        if route != "backend":
+            raise
+        _compare(got, history(program, _unchanged, _compiled_by("eager")))  # what Dynamo changes is not up to us
+
+
+def runs_for(seed):
+    """The routes that a seed's program takes, each with whether it is compiled."""
+    routes = ["step", "part", "backend"] if seed % BACKEND_EVERY == 1 else ["step", "part"]
+    return [(route, seed % COMPILED_EVERY == 0) for route in routes]
+
+
+def failure(program, route, compiled):
+    try:
+        check(program, route, compiled)
+    except Exception as error:
+        return error
+    return None
+
+
+def _smaller(program):
+    """The programs that are one step simpler."""
+    for field in ("calls", "rest", "part"):
+        members = getattr(program, field)
+        for place in reversed(range(len(members))):
+            yield program._replace(**{field: members[:place] + members[place + 1 :]})
+            if field != "calls" and "\n" in members[place]:
+                inner = members[place].split("\n")[1].strip()
+                yield program._replace(**{field: (*members[:place], inner, *members[place + 1 :])})
+    for name, default in Call._field_defaults.items():
+        yield program._replace(calls=tuple(call._replace(**{name: default}) for call in program.calls))
+    yield program._replace(optimizer=Program().optimizer)
+
+
+def shrunk(program, route, compiled):
+    """A program that fails too, and from which nothing more can be taken."""
+    while True:
+        candidates = (each for each in _smaller(program) if each != program and not _is_malformed(each))
+        smaller = next((each for each in candidates if failure(each, route, compiled)), None)
+        if smaller is None:
+            return program
+        program = smaller
+
+
+def _is_malformed(program):
+    return any(line.endswith(":") for line in (*program.part, *program.rest))
+
+
+def as_python(program, route):
+    """A statement that runs in the tests' folder, given `check`, `Program` and `Call`."""
+
+    def shown(call):
+        changed = [f"{name}={value!r}" for name, value in call._asdict().items() if value != Call._field_defaults[name]]
+        return f"Call({', '.join(changed)})"
+
+    fields = [repr([*program.part]), repr([*program.rest]), f"[{', '.join(map(shown, program.calls))}]"]
+    fields += [repr(program.optimizer)] * (program.optimizer != Program().optimizer)
+    return f"check(Program({', '.join(fields)}), {route!r})"
