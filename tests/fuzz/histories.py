@@ -1,11 +1,14 @@
 """Attacks replay: a random function is called many times, in changing ways, eagerly and under one `jit`.
 
 The long run, in the tests' folder: `python -m fuzz.histories --count 10000`. Every value is a float64[4, 3], so a
-program is cheap, any variable fits anywhere, and rounding cannot pass for a wrong match.
+program is cheap, any variable fits anywhere, and rounding cannot pass for a wrong match. With `--library torch` the
+tensors are PyTorch's.
 """
 
 import argparse
 import contextlib
+import functools
+import importlib
 import random
 import sys
 import textwrap
@@ -19,6 +22,7 @@ import anfold
 
 CALLS = 10
 FRESH_CALLS = 2  # the last ones, which a function that remembers nothing must repeat bit for bit
+REFUSED = 3  # the ending of a call that PyTorch refuses, as it does a backward that needs an overwritten tensor
 COMPILED_EVERY = 10  # the other seeds run their graphs on the reference interpreter
 
 # {x} and {y} are variables, {t} is a tensor that may be written, k is a float, and i and j are positions.
@@ -116,8 +120,8 @@ def generate(rng):
     return _block("def function(a, b, flags, fail, k, i, j, index)", body), calls
 
 
-def _backward(x):
-    if x.requires_grad and anfold.is_grad_enabled():
+def _backward(fw, x):
+    if x.requires_grad and fw.is_grad_enabled():
         x.sin().sum().backward(retain_graph=True)
 
 
@@ -126,27 +130,27 @@ def _hook(x, factor, log):
         x.register_hook(lambda gradient: (log.append([factor]), gradient * factor)[1])
 
 
-def _slope(x):
-    return anfold.autograd.grad(x.sin().sum(), x, create_graph=True)[0] if x.requires_grad else x
+def _slope(fw, x):
+    return fw.autograd.grad(x.sin().sum(), x, create_graph=True)[0] if x.requires_grad else x
 
 
 class World:
     """All that a function can reach, and the function."""
 
-    def __init__(self, source):
-        self.rng = np.random.default_rng(0)
+    def __init__(self, source, fw):
+        self.fw, self.rng = fw, np.random.default_rng(0)
         self.array, self.ring, self.state = self.rng.normal(size=(4, 3)), self.new(8, 3), self.new(4, 3)
         self.table, self.weight = self.new(8, 3).requires_grad_(), self.new(3, 3).requires_grad_()
-        self.optimizer = anfold.optim.SGD([self.table, self.weight], 0.1, momentum=0.5)
-        self.pinned, self.generator = anfold.from_numpy(self.array), anfold.Generator()
+        self.optimizer = fw.optim.SGD([self.table, self.weight], 0.1, momentum=0.5)
+        self.pinned, self.generator = fw.from_numpy(self.array), fw.Generator()
         self.kept, self.log = [], []
-        scope = vars(self) | {"fw": anfold, "F": anfold.nn.functional}
-        scope |= {"backward": _backward, "hook": _hook, "slope": _slope}
+        scope = vars(self) | {"F": fw.nn.functional, "hook": _hook}
+        scope |= {"backward": functools.partial(_backward, fw), "slope": functools.partial(_slope, fw)}
         exec(source, scope)
         self.function = scope["function"]
 
     def new(self, *shape):
-        return anfold.tensor(self.rng.normal(size=shape))
+        return self.fw.tensor(self.rng.normal(size=shape))
 
     def argument(self, kind, start, other):
         if kind == "ring":
@@ -164,18 +168,22 @@ class World:
         a = self.argument(call.arguments[0], call.j, None)
         b = self.argument(call.arguments[1], call.i, a)
         try:
-            with anfold.set_grad_enabled(call.grad):
-                results = function(a, b, call.flags, call.fail, call.k, call.i, call.j, anfold.tensor(call.i))
+            with self.fw.set_grad_enabled(call.grad):
+                results = function(a, b, call.flags, call.fail, call.k, call.i, call.j, self.fw.tensor(call.i))
+            if call.backward_outside:
+                _backward(self.fw, results[0])
         except (KeyError, IndexError) as failure:
             return [a, b], isinstance(failure, KeyError)
-        if call.backward_outside:
-            _backward(results[0])
+        except RuntimeError:
+            if self.fw is anfold:
+                raise
+            return [], REFUSED
         return [a, b, *results], 2
 
 
-def _history(source, calls, function_for):
+def _history(source, calls, function_for, fw):
     """Everything that can be seen after each call, and at the end all the results once more."""
-    world, seen, results = World(source), {}, []
+    world, seen, results = World(source, fw), {}, []
 
     def note(label, tensors):
         for place, x in enumerate(tensors):
@@ -185,6 +193,8 @@ def _history(source, calls, function_for):
 
     for number, call in enumerate(calls):
         tensors, seen[f"call {number}: ending"] = world.call(function_for(world.function, number), call)
+        if seen[f"call {number}: ending"] == REFUSED:
+            return seen
         results += tensors[2:]
         note(f"call {number}: argument or result", tensors)
         note(f"call {number}: state", [world.state, world.ring, world.pinned, world.table, world.weight])
@@ -204,9 +214,9 @@ def _compare(got, wanted, tolerance, oracle):
             raise Mismatch(f"{key} is {ours}, and {oracle} gives {theirs}")
 
 
-def check(source, calls, compiled):
+def check(source, calls, compiled, fw=anfold):
     """Raise `Mismatch` if `jit` disagrees with eager mode, or, when it really compiles, with a fresh `jit`."""
-    wanted, current = _history(source, calls, lambda function, _: function), []
+    wanted, current = _history(source, calls, lambda function, _: function, fw), []
     warm = anfold.jit(lambda *args: current[0](*args))
 
     def remembering(function, number):
@@ -217,25 +227,26 @@ def check(source, calls, compiled):
         return remembering(function, number) if number < len(calls) - FRESH_CALLS else anfold.jit(function)
 
     with contextlib.nullcontext() if compiled else interpreted():
-        got = _history(source, calls, remembering)
+        got = _history(source, calls, remembering, fw)
         _compare(got, wanted, 1e-8, "eager mode")
         if compiled:
-            _compare(got, _history(source, calls, forgetting), 0, "a fresh function")
+            _compare(got, _history(source, calls, forgetting, fw), 0, "a fresh function")
 
 
-def check_seed(seed):
-    check(*generate(random.Random(seed)), compiled=seed % COMPILED_EVERY == 0)
+def check_seed(seed, fw=anfold):
+    check(*generate(random.Random(seed)), compiled=seed % COMPILED_EVERY == 0, fw=fw)
 
 
 def main():
     parser = argparse.ArgumentParser(description="Compare many calls of random functions under jit and eagerly.")
     parser.add_argument("--count", type=int, default=1000, help="how many programs")
     parser.add_argument("--start", type=int, default=0, help="the seed of the first")
+    parser.add_argument("--library", choices=("anfold", "torch"), default="anfold", help="whose tensors they are")
     options, compiled, failed = parser.parse_args(), 0, 0
     for done, seed in enumerate(range(options.start, options.start + options.count), 1):
         compiled += seed % COMPILED_EVERY == 0
         try:
-            check_seed(seed)
+            check_seed(seed, importlib.import_module(options.library))
         except Exception:
             failed += 1
             print(f"\n## seed {seed}\n{generate(random.Random(seed))[0]}\n{traceback.format_exc(-4)}", flush=True)
