@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 from fuzz import histories
 from fuzz.interpreting import interpreted
 
@@ -14,6 +15,11 @@ from anfold._core.tracing.paths import PathNode
 def test_histories(first):
     for seed in range(first, first + 20):
         histories.check_seed(seed)
+
+
+def test_histories_on_pytorchs_tensors():
+    for seed in range(30):
+        histories.check_seed(seed, torch)
 
 
 def test_the_interpreter_takes_the_place_of_the_compiler():

@@ -20,7 +20,7 @@ from anfold._pytorch.devices import device_for
 from anfold._pytorch.functions import FACTORISATIONS, OURS, THRESHOLDS, result_type
 from anfold._pytorch.memory import OUR_DTYPES, THEIR_DTYPES
 from anfold._pytorch.paths import Fixed, mapped, members_of
-from anfold._pytorch.translation import Number, Translation, dense_layout
+from anfold._pytorch.translation import Number, Translation, dense_layout, is_cut_off
 from anfold._pytorch.trials import Result, Trial, try_out
 
 MOST_KINDS = 16_384
@@ -166,7 +166,8 @@ def _flag(translation: Translation, func: Any, tensor: Tensor) -> Fixed:
     name = func.__self__.__name__
     if name == "grad_fn" and not tensor.is_leaf:
         raise RefusedError
-    return Fixed({"requires_grad": tensor.requires_grad, "is_leaf": tensor.is_leaf, "retains_grad": False}.get(name))
+    requires_grad = tensor.requires_grad or is_cut_off(tensor)
+    return Fixed({"requires_grad": requires_grad, "is_leaf": tensor.is_leaf, "retains_grad": False}.get(name))
 
 
 def _set_flag(translation: Translation, func: Any, tensor: Tensor, requires_grad: bool = True) -> Tensor | None:
@@ -181,8 +182,8 @@ def _set_flag(translation: Translation, func: Any, tensor: Tensor, requires_grad
 
 
 def _detach_(translation: Translation, func: Any, tensor: Tensor) -> Tensor:
-    if tensor.requires_grad:
-        raise RefusedError
+    if tensor.requires_grad or translation.names[id(tensor)] in (*translation.views, *translation.kinds):
+        raise RefusedError  # PyTorch refuses a view, which any real tensor may be
     return tensor
 
 
@@ -191,8 +192,10 @@ def _alias(translation: Translation, func: Any, tensor: Tensor) -> Tensor:
     is_complex = id(tensor) in translation.complex
     if func is torch.view_as_complex:
         try_out(func, translation.specs(([tensor], {})), translation.modes, translation.place)
-    elif func is torch.view_as_real and not is_complex:
-        raise RefusedError
+    elif func is torch.view_as_real:
+        maker = translation.views.get(translation.names[id(tensor)])  # type: ignore[arg-type]
+        if not is_complex or (maker is not None and maker.key[0] in _CONJUGATING):
+            raise RefusedError
     result = tensor.detach() if func in _DETACHING else tensor.view(tensor._shape)
     if func is torch.view_as_complex or (is_complex and func is not torch.view_as_real):
         translation.complex.add(id(result))
@@ -245,6 +248,7 @@ def _foreach(translation: Translation, func: Any, *args: Any, **kwargs: Any) -> 
     return args[0] if name.endswith("_") else tuple(results)
 
 
+_CONJUGATING = (T.conj, torch.conj, T.adjoint, torch.adjoint, T.H.__get__, T.mH.__get__)
 _DETACHING = (T.detach, torch.detach, T.data.__get__)
 _UNTRIED = (torch.repeat_interleave, T.repeat_interleave)  # made-up counts would fail a check that ends a GPU's context
 _SPECIAL: dict[Any, Any] = {

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +15,10 @@ from torch.utils.checkpoint import CheckpointFunction, get_device_states, set_de
 
 from anfold._core.differentiation.tape import Leaf, TapeNode, Tracked
 from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.storage import Storage
 from anfold._core.tracing.jit import Jitted
 from anfold._pytorch import private
-from anfold._pytorch.deferred import Deferred, RefusedError, tensors_in
+from anfold._pytorch.deferred import Deferred, RefusedError, Slot, tensors_in
 from anfold._pytorch.gradients import Frontier, add_hook
 from anfold._pytorch.paths import Fixed, Input
 from anfold._pytorch.session import Session
@@ -60,7 +61,7 @@ class Context(FunctionCtx):
         if len(results) < count or any(each is not None for each in results[count:]):
             message = f"returned an incorrect number of gradients (expected {count}, got {len(results)})"
             raise RuntimeError(f"function {function.__name__}Backward {message}")
-        return results[:count]
+        return tuple([each if need else None for each, need in zip(results, self.needs_input_grad)])
 
     def run_backward(self, session: Session, douts: Sequence[Any], onward: Sequence[Any], retain: bool) -> Frontier:
         """In a backward that is put off. `onward` has a tensor for each argument that a gradient goes on from."""
@@ -158,14 +159,18 @@ class _Stop(TapeNode):
 
 
 def _attach(translation: Translation, inputs: Sequence[Any], outputs: Sequence[Tensor], saved: Any) -> Any:
-    """The results get their history in place, except those that show another tensor's elements or have one already."""
+    """The results get their history in place, except those that are real or have one already."""
     if translation.complex.intersection(map(id, [*inputs, *outputs])):
         raise RefusedError("complex numbers")
     stop, results = _Stop(translation, inputs, outputs, saved), list[Tensor]()
+    given = {each._storage for each in inputs if each is not None}
     for index, twin in enumerate(outputs):
         name = translation.names[id(twin)]
         is_new = type(name) is not Input and name not in translation.views and twin._edge is None
-        if not is_new or any(twin is each for each in inputs):
+        if isinstance(name, Slot) and name in translation.views and twin._edge is None and twin._storage in given:
+            twin._base, twin._cut_off = None, True
+            translation.attached.add(name)
+        elif not is_new:
             twin = translation.fresh(twin.detach(), twin._logical_layout().order())
         twin._edge = stop, index
         results.append(twin)
@@ -212,6 +217,9 @@ def apply(session: Session, function: Any, args: Sequence[Any], kwargs: dict[str
     ]
     inputs = [each if need else None for each, need in zip(args, needs)]
     outputs = [results[place] for place in context._followed]
+    with session, torch.no_grad():  # an argument that is returned as it is keeps its own history
+        kept = [each for each in args if not any(each is dirty for dirty in context.dirty_tensors)]
+        outputs = [x.view_as(x) if any(x is each for each in kept) else x for x in outputs]
     try:
         if context.dirty_tensors or (piece is not session.piece and Deferred not in map(type, outputs)):
             raise RefusedError
@@ -234,17 +242,40 @@ def _open(translation: Translation) -> Fixed:
     if is_outermost:
         translation.checkpoint = translation.step.depth
         translation.before_checkpoint = len(translation.writes)
+        translation.checkpoint_calls, translation.older = [], {*translation.owners}
     return Fixed(is_outermost)
 
 
-def _close(translation: Translation) -> Tensor | None:
-    """Gives the last result that has a history, if the checkpoint has written to a real tensor."""
-    written = translation.writes[translation.before_checkpoint :]
+def _save_inputs(translation: Translation, inputs: Collection[Storage]) -> None:
+    """PyTorch saves a checkpoint's inputs in the place of what is computed inside it."""
+    calls = {*translation.checkpoint_calls}
+    for storage in {each for call in calls for each in call.saved}:
+        if storage not in translation.older and type(translation.owners.get(storage)) is not Input:
+            translation.savers.pop(storage, None)
+    for call in calls:
+        call.saved = [*inputs, *[each for each in call.saved if each in translation.savers]]
+    for storage in inputs:
+        translation.savers.setdefault(storage, []).extend(calls)
+
+
+def _close(translation: Translation, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Tensor | None:
+    """If the checkpoint has written to a real tensor, gives the one at whose gradient PyTorch would run it again.
+
+    That is the last on the way to its results for which something is saved.
+    """
+    written, number = translation.writes[translation.before_checkpoint :], translation.checkpoint
     translation.checkpoint = None
+    _save_inputs(translation, {each._storage for each in inputs}.difference(written))
     if Input not in [type(translation.owners.get(storage)) for storage in written]:
         return None
-    twins = reversed(translation.twins.values())
-    return next((each for each in twins if each._edge is not None and type(each._edge[0]) is not Leaf), None)
+    twins = {each._edge[0]: each for each in translation.twins.values() if each._edge is not None}
+    waiting: set[Any] = {edge[0] for each in results if (edge := each._grad_edge())} if results else {*twins}
+    while waiting:
+        waiting.remove(node := max(waiting, key=lambda each: each.order))
+        if type(node) is not Leaf and node in twins and node.origin.checkpoint == number and node.origin.saves:
+            return twins[node]
+        waiting.update(edge[0] for edge in node.edges if edge)
+    return None
 
 
 _OPEN, _CLOSE = Own("checkpoint", _open), Own("checkpoint", _close)
@@ -259,7 +290,7 @@ def checkpoint(session: Session, function: Any, keeps_draws: bool, args: Any, kw
     devices = [each for each in tensors_in(args) if each.device.type == "cuda"]
     draws = (torch.get_rng_state(), *get_device_states(*devices)) if keeps_draws else None
     lower = [torch.autocast(kind, dtype) for kind, dtype in private.autocast_state()]
-    is_outermost, piece = False, session.piece
+    is_outermost, piece, writes = None, session.piece, session.writes
     with private.without_top_mode(session), contextlib.suppress(RefusedError):
         is_outermost = session.record(_OPEN, ())
 
@@ -276,7 +307,13 @@ def checkpoint(session: Session, function: Any, keeps_draws: bool, args: Any, kw
     try:
         yield
     finally:
+        results = [*tensors_in(private.result_of_checkpoint())]
         if is_outermost and piece is session.piece:
             with private.without_top_mode(session), contextlib.suppress(RefusedError):
-                if (last := session.record(_CLOSE, ())) is not None:
+                inputs = [each for each in args if type(each) is Deferred or id(each) in piece.known]
+                last = session.record(_CLOSE, (inputs, [each for each in results if type(each) is Deferred]))
+                if last is not None:
                     add_hook(session, last, again)
+        elif is_outermost is not False and session.writes > writes:  # a read has cut it
+            for result in [each for each in results if not each.is_leaf][:1]:
+                result.register_hook(again)  # type: ignore[no-untyped-call]

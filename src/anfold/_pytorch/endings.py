@@ -27,7 +27,7 @@ from anfold._pytorch.memory import THEIR_DTYPES, meta_for, snapshot
 from anfold._pytorch.paths import Input, Step, arguments_of, members_of
 from anfold._pytorch.piece import Piece
 from anfold._pytorch.tracer import Call, CallEntry
-from anfold._pytorch.translation import Name, Translation
+from anfold._pytorch.translation import Name, Translation, is_cut_off
 
 _data_ptr = torch.Tensor.data_ptr
 
@@ -100,6 +100,7 @@ class Ending:
             places.update(zip(computed, self.program.result_places))
         results = {value: number for number, value in enumerate(computed)}
         for segment, sources in plan.segments.items():
+            held = set()
             for value in segment.kept:
                 at, offset, meta = places[value]
                 if at is None:
@@ -109,8 +110,11 @@ class Ending:
                 else:
                     name, kind = names[at], kinds[at]
                     is_saved = translation.twins[name]._storage in segment.saved_by_pytorch
+                    held.add(name)
                     form = Form(kind.shape, kind.strides, kind.dtype)
                     sources.append(functools.partial(_input, name.index, is_saved, form, offset, meta))
+            saved = {translation.owners.get(storage) for storage in segment.saved_by_pytorch} - held
+            segment.watched = [name for name in saved if type(name) is Input or name in plan.roots]
             segment.saved_by_pytorch = ()
         return graph
 
@@ -200,13 +204,14 @@ class _Plan:
     def _need(self, name: Name, with_history: bool) -> None:
         if type(name) is not Slot:
             return
-        with_history = with_history and self._has_ancestors(name)
-        step = self._translation.views.get(name)
-        if with_history:
-            (self._visible if step is None else self._given)[cast("Edge", self._edge_of(name))] = name
+        step, has_ancestors = self._translation.views.get(name), self._has_ancestors(name)
+        if with_history and has_ancestors:
+            is_visible = step is None or name in self._translation.attached
+            (self._visible if is_visible else self._given)[cast("Edge", self._edge_of(name))] = name
         if step is not None:
+            tells_of_base = has_ancestors or is_cut_off(self._translation.twins[name])
             for operand in _operands(step):
-                self._need(operand, with_history)
+                self._need(operand, with_history and tells_of_base)
         elif name not in self._translation.stand_ins:
             self.roots[name] = None
 
@@ -234,7 +239,7 @@ class _Plan:
         if key not in self._done:
             self._done.add(key)
             if step is not None:
-                followed = has_ancestors and with_history
+                followed = has_ancestors and with_history and name not in translation.attached
                 keys = {operand: self._key(operand, followed) for operand in _operands(step)}
                 number = members_of([step.outcome], (Slot, Input)).index(name)
                 self.actions.append(
@@ -242,7 +247,8 @@ class _Plan:
                 )
             elif name in translation.stand_ins and not has_ancestors:
                 self.actions.append(functools.partial(_stand_in, name))
-            if (edge := self._edge_of(name)) is not None and key is name and (step or not has_ancestors):
+            has_no_node = not has_ancestors or (step is not None and name not in translation.attached)
+            if (edge := self._edge_of(name)) is not None and key is name and has_no_node:
                 if not has_ancestors:
                     self.actions.append(lambda results: results[name].requires_grad_())
                 self._add_hooks(edge, name)
@@ -270,6 +276,8 @@ class _Plan:
             edge and (self._key(self._given[edge], True) if edge in self._given else self._at(edge)) for edge in edges
         ]
         keys, types = [*map(self._at, results)], [head.types[index] for _, index in results]
+        for slot in self._translation.attached.intersection(keys):
+            self._key(slot, True)
         hidden = [key for key in keys if type(key) is not Slot or key in self._translation.stand_ins]
         device = self._translation.place.theirs
 
@@ -341,6 +349,8 @@ def _compiled_node(
 ) -> None:
     state = State(segment, None if segment.broken else [source(results) for source in sources], inputs)
     state.results = tuple(outputs)
+    counters = [private.version_counter(results[name]) for name in segment.watched]
+    state.watched = [(each, private.version(each)) for each in counters]
     AnfoldFunction.apply(state, *inputs)  # type: ignore[no-untyped-call]
 
 

@@ -327,6 +327,8 @@ def _backward(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str
         raise RefusedError
     inputs = kwargs["inputs"] = _listed(kwargs["inputs"])  # which may be a generator, and PyTorch may need it too
     _check_only_ours(session, [*roots, *inputs])
+    if not all(_flag(session, T.is_leaf.__get__, (each,), {}) for each in inputs):
+        raise RefusedError("one of its inputs is no leaf")  # which PyTorch makes retain its gradient from then on
     inputs = [*{id(each): each for each in inputs}.values()]
     gradients = session.record(_GRAD, (roots, seeds, inputs, retain, False, True))
     return _accumulate(session, [pair for pair in zip(inputs, gradients) if pair[1] is not None])
@@ -375,6 +377,8 @@ def _hand_to_leaves(session: Session, leaves: Sequence[Slot | Input], gradients:
             continue
         elif not tensor.is_leaf or private.has_gradient_hooks(tensor):
             theirs.append((tensor, piece.handle(slot)))
+        elif private.is_cut_off(tensor):
+            continue
         elif piece.gradient_of(tensor) is None:
             piece.set_gradient(tensor, slot)
         else:

@@ -103,6 +103,7 @@ class Segment:
         self.broken = next((entry.origin.broken for entry in entries if entry.origin.broken), None)
         self.saves = any(entry.origin.saves for entry in entries)
         self.saved_by_pytorch: Collection[Storage] = {each for entry in entries for each in entry.origin.saved}
+        self.watched: Sequence[Any] = ()  # the names of those that Python can see, and that backward does not read
         self.kept: list[Value] = []  # the forward values that its backward starts from
         self.forms: Sequence[Form] = ()  # of the gradients of its inputs
         self._types = [node.types[index] for node, index in self.inputs]
@@ -236,11 +237,12 @@ class Held(NamedTuple):
 class State:
     """What one call has kept for a segment's backward."""
 
-    __slots__ = ("ancestors", "kept", "results", "segment")
+    __slots__ = ("ancestors", "kept", "results", "segment", "watched")
 
     def __init__(self, segment: Segment, kept: list[Array | Held] | None, inputs: Sequence[torch.Tensor]) -> None:
         self.segment, self.kept = segment, kept
         self.results: Any = None
+        self.watched: Sequence[tuple[torch.Tensor, int]] = ()  # the versions of what PyTorch would have saved besides
         self.ancestors = [each if each.is_leaf else _stand_in_for(each) for each in (() if kept is None else inputs)]
 
     def backward(self, douts: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
@@ -255,6 +257,8 @@ class State:
             return [None] * len(segment.forms)
         if self.kept is None:
             raise RuntimeError(segment.broken or FREED)
+        if any(private.version(counter) != version for counter, version in self.watched):
+            raise RuntimeError(OVERWRITTEN)
         kept = [each.as_it_is_now() if isinstance(each, Held) else each for each in self.kept]
         douts = [dout if dout is None else private.plain(dout) for dout in douts]
         metas = [d if d is None else meta_for(d.dtype, d.shape, d.stride(), place.ours) for d in douts]

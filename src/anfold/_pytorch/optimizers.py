@@ -91,9 +91,11 @@ def _update(
     settings: Sequence[Number | Tensor],
     scale: Tensor | None,
     found_inf: Tensor | None,
+    is_fused: bool,
 ) -> None:
     """`states` has a list for the parameters and one for each slot but the count. One count may stand for all."""
     scalars, slots = [*map(_scalar, settings)], ("parameter", *update.slots)
+    translation.call.is_silent = is_fused  # PyTorch's fused updates leave the versions as they are
     skips = None if found_inf is None else found_inf.reshape(()) == 1
     advanced = [count.tensor + 1 if isinstance(count, Number) else count + 1 for count in counts]
     for place, (gradient, *state) in enumerate(zip(gradients, *states)):
@@ -162,7 +164,8 @@ def _record_update(
         counters = []
     lists = [parameters, *[[state[name] for state in states] for name in names]]
     settings = (group["weight_decay"], *stock.settings(group))
-    step = session.advance(_update_with(update), (gradients, lists, counts, settings, scale, found_inf))
+    arguments = (gradients, lists, counts, settings, scale, found_inf, bool(group.get("fused")))
+    step = session.advance(_update_with(update), arguments)
     if counters:
         piece.counters.append((step.depth, counters))
         piece.late.update(map(id, counters))

@@ -140,6 +140,14 @@ def caller_of_patch(patches: str) -> Any:
     return frame.f_code
 
 
+def result_of_checkpoint() -> Any:
+    """What the function of the innermost checkpoint has just returned."""
+    frame: Any = sys._getframe()
+    while frame is not None and (frame.f_code.co_name != "checkpoint" or frame.f_globals is not vars(checkpoint)):
+        frame = frame.f_back
+    return frame and frame.f_locals.get("ret")
+
+
 def running_compiled_call() -> tuple[Any, bool] | None:
     """What `torch.compile` was given for the call that is under way, and whether this is the first question in it."""
     frame: Any = sys._getframe()
@@ -306,6 +314,23 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
 
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def version_counter(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor that always has the version of this one, and keeps neither its elements nor its history alive."""
+    counter = tensor.detach()
+    if not counter.is_inference():
+        counter.data = counter.new_empty(0)
+    return counter
+
+
+def is_view(tensor: Any) -> bool:
+    return bool(tensor._is_view())
+
+
+def is_cut_off(leaf: Any) -> bool:
+    """Whether a leaf is a view taken under `no_grad`. It says that it requires grad, but never gets one."""
+    return leaf._is_view() and leaf._base.requires_grad  # type: ignore[no-any-return]
 
 
 def memory_of(tensor: torch.Tensor) -> int:

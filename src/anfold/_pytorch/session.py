@@ -66,7 +66,7 @@ class Session(TorchFunctionMode):
         self.gradients: set[int] = set()  # the ids of the real `.grad`s that the function has asked for
         self.spares: dict[int, list[torch.Tensor]] = {}  # each `.grad` that it has dropped, by its owner's id
         self.ends: list[Step] = []  # of the pieces that have run
-        self.has_ended = False
+        self.has_ended, self.writes = False, 0  # the count of calls that have written to a real tensor
         self._lock, self._thread = threading.RLock(), threading.get_ident()
         self._func: Any = None  # that is being matched
         self._failure: BaseException | None = None  # of a piece that a fork or another thread has run
@@ -152,6 +152,7 @@ class Session(TorchFunctionMode):
             if piece.siblings:
                 piece.check_writes(step.writes)
             piece.written.update(step.writes)
+            self.writes += 1
 
     def finish_writes(self, step: Step) -> None:
         """A write to memory that others use has to land before Python can look."""

@@ -43,7 +43,7 @@ class CallSource(NamedTuple):
 class Call:
     """What PyTorch's own autograd would know of the call that made some entries of the tape."""
 
-    __slots__ = ("broken", "checkpoint", "saved", "saves", "source", "uncounted")
+    __slots__ = ("broken", "checkpoint", "is_silent", "saved", "saves", "source", "uncounted")
 
     def __init__(self, source: CallSource | None = None, checkpoint: int | None = None) -> None:
         self.source = source
@@ -51,6 +51,7 @@ class Call:
         self.saves = False  # whether PyTorch would save anything for its backward
         self.saved: Sequence[Storage] = ()  # those of its operands and results that it would save
         self.uncounted: Sequence[Storage] = ()  # those that it writes without PyTorch counting that as a new version
+        self.is_silent = False  # whether all its writes are like those through `.data`
         self.broken: str | None = None  # the error that a backward through it would raise
 
 

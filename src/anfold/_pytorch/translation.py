@@ -37,6 +37,9 @@ Name: TypeAlias = Slot | Input
 Way: TypeAlias = "Callable[[Translation, Any, Sequence[Any], dict[str, Any]], Any]"  # also gets the call's function
 
 OVERWRITTEN = "one of the variables needed for gradient computation has been modified by an inplace operation"
+IGNORING_HISTORY = frozenset(
+    [torch.detach, torch.Tensor.detach, *[getattr(torch.Tensor, name).__get__ for name in ("data", "requires_grad")]]
+)
 _NUMBER = TensorType(dtypes.float64, ())
 
 
@@ -90,6 +93,7 @@ class Translation(Tracer):
         self.numbers: list[Value] = []
         self.owners: dict[Storage, Name] = {}  # the tensor that each storage was made for
         self.views: dict[Slot, Step] = {}  # the slots on another tensor's memory, and the calls that have made them
+        self.attached: set[Slot] = set()  # those of them that have their history from a custom function
         self.leaves: dict[TapeNode, Name] = {}  # where the tape ends
         self.complex: set[int] = set()  # the ids of twins whose last axis holds a real and an imaginary part
         self.unversioned: set[int] = set()  # those of twins whose writes PyTorch does not count, as from `.data`
@@ -104,6 +108,8 @@ class Translation(Tracer):
         self.checkpoints: dict[Node, int] = {}  # the nodes inside checkpoints, with the number of each checkpoint
         self.checkpoint: int | None = None  # the open one, whose number is its depth on the path
         self.before_checkpoint = 0  # how many writes came before it
+        self.checkpoint_calls: list[Call] = []  # those of its calls that save something
+        self.older: Collection[Storage] = ()  # the storages from before it
         self.writes: list[Storage] = []  # of all calls so far
         self._checks: list[IndexCheck] = []
 
@@ -128,6 +134,8 @@ class Translation(Tracer):
                 operands = members_of((args, kwargs), Tensor)
                 for operand in operands:  # the history of a view is brought up to date, which is no part of the call
                     operand._grad_edge()
+                if modes.grad and type(step.key[0]) is not Own and step.key[0] not in IGNORING_HISTORY:
+                    _check_not_cut_off(operands)
                 self.call, start = Call(source, self.checkpoint), tick()
                 lower = dict(modes.autocast).get(self.place.theirs.type)
                 mode.autocast = None if lower is None else Autocast(**{self.device.name: OUR_DTYPES[lower]})
@@ -230,6 +238,8 @@ class Translation(Tracer):
             if any(x is root or x._base is root for x in operands):
                 own_edge(root)
         outcome = mapped(result, (Tensor, Fixed), lambda each: each if type(each) is Fixed else named(each))
+        if self.checkpoint is not None and self.call.saves:
+            self.checkpoint_calls.append(self.call)
         for storage in self.call.saved:
             self.savers.setdefault(storage, []).append(self.call)
         self.writes += written
@@ -261,6 +271,7 @@ class Translation(Tracer):
 
     def _account_for_writes(self, written: dict[Storage, None], operands: Sequence[Tensor]) -> None:
         silent = {operand._storage for operand in operands if id(operand) in self.unversioned}
+        silent.update(written if self.call.is_silent else ())
         if not self.frozen.isdisjoint(written):
             raise RefusedError("it writes to a tensor whose aliases could not follow")
         for operand in operands if self.modes.grad else ():
@@ -321,6 +332,18 @@ class Translation(Tracer):
         for name, given in self.given.items() if term.node is None else ():
             if given is term:
                 self._checks.append(IndexCheck(name.index, low, high, ignored))
+
+
+def is_cut_off(twin: Tensor) -> bool:
+    """Whether a twin is a view, taken under `no_grad`, of one with a gradient. PyTorch says that it requires grad."""
+    base = twin if twin._base is None else twin._base
+    return base._cut_off and base._edge is None
+
+
+def _check_not_cut_off(operands: Sequence[Tensor]) -> None:
+    """Such a view would give the result a history that leads nowhere, unless it gets one anyway."""
+    if any(map(is_cut_off, operands)) and all(each._edge is None for each in operands):
+        raise RefusedError("a view that was taken under no_grad")
 
 
 @functools.lru_cache(maxsize=4096)

@@ -2,7 +2,8 @@
 
 import textwrap
 
-from fuzz.one_line.world import ARGUMENTS, OPTIMIZERS, BackwardError, Call, Program, history
+from fuzz.one_line.soundness import failures_in_pytorch
+from fuzz.one_line.world import ARGUMENTS, OPTIMIZERS, BackwardError, Call, Program
 
 CALLS = 5
 
@@ -34,11 +35,11 @@ DRAWS = [
     "{x} + torch.multinomial({y}.detach().softmax(1), 1)", "{x} + torch.randint(3, (n, 3))",
     "torch.empty_like({x}).uniform_(-k, 1)", "torch.normal({x}.detach(), 0.5)", "F.dropout1d({x}, 0.5)",
     "F.scaled_dot_product_attention({x}[None], {y}[None].tanh(), {y}[None], dropout_p=0.3)[0]",
-    "F.gumbel_softmax({x})", "torch.distributions.Normal({x}, 0.5).rsample()", "F.rrelu({x} - 0.123, training=True)",
+    "F.gumbel_softmax({x})", "torch.distributions.Normal({x}, 0.5).rsample()",
 ]  # fmt: skip
 LACKING = [
     "torch.fft.fft({x}).real / 2", "torch.fft.irfft(torch.fft.rfft({x}) * torch.fft.rfft({y}.tanh()), 3)",
-    "(torch.complex({x}, {y}) * 1j).sin().imag.tanh()", "torch.view_as_real(torch.complex({x}, {y}).conj())[..., 1]",
+    "(torch.complex({x}, {y}) * 1j).sin().imag.tanh()", "torch.complex({x}, {y}).conj().imag",
     "torch.view_as_complex(torch.stack([{x}, {y}.cos() + 2], 2)).abs()", "torch.special.i0e({x}.cos() + 2)",
     "F.embedding_bag(index[:, None], table) + {x}", "torch.cummax({x} + table[:n], 0).values",
     "{x} @ torch.linalg.matrix_exp(weight.tanh() / 3)", "({x}.cos() + 2).polygamma_(1)",
@@ -47,6 +48,7 @@ LACKING = [
 READING = [
     "{x} * {y}.tanh().mean().item()", "{x} + {y}[{y} > 0.123].sum() / 9", "{x}.sin() if {y}.sum() > 0.123 else {x}",
     "torch.from_numpy({x}.detach().numpy())", "torch.tensor({x}.tolist(), dtype={x}.dtype)",
+    "F.rrelu({x} - 0.123, training=True)",
 ]  # fmt: skip
 NESTED = [
     "Scale.apply({x}, {y}, k)", "Reverse.apply({x})", "Pair.apply({x})[i]", "sum(Pair.apply({x}))",
@@ -92,9 +94,9 @@ LOOKS = [
     "note({label}, torch.get_rng_state().sum().item())", "torch.manual_seed(i)",
 ]  # fmt: skip
 FAILURES = [
-    "if flag: raise KeyError", "{x} = {x} + table[index + 9 * flag]", "{x} = {x} @ state[: 3 + flag]",
+    "if flag: raise KeyError", "{x} = {x} + table[risky]", "{x} = {x} @ state[: 3 + flag]",
     "{x} = {x} @ torch.linalg.cholesky(torch.eye(3) * (0.5 - flag) + weight * 0)", "{x} = {x}.view(-1).view(n, 3)",
-    "{x} = F.embedding(index + 9 * flag, table)",
+    "{x} = F.embedding(risky, table)",
 ]  # fmt: skip
 
 VALUES = [(COMPUTED, 5), (LEARNED, 5), (VIEWS, 5), (DRAWS, 2), (LACKING, 1.5), (READING, 1), (NESTED, 2.5)]
@@ -105,8 +107,8 @@ def _block(head, body):
     return f"{head}:\n{textwrap.indent(body, '    ')}"
 
 
-def _filled(rng, template):
-    x, y = rng.choices("abcd", (1, 1, 3, 3), k=2)
+def _filled(rng, template, variables="abcccddd"):
+    x, y = rng.choices(variables, k=2)
     parameter = rng.choice(["weight", "table", "layer.weight"])
     return template.format(x=x, y=y, p=parameter, label=f"'{rng.randrange(1000)}'")
 
@@ -117,7 +119,10 @@ def _template(rng, families):
 
 
 def _checkpointed(rng):
-    inner = [_filled(rng, _template(rng, [*VALUES[:2], (DRAWS, 4), (NESTED[:4], 1)])[0]) for _ in range(2)]
+    inner = [
+        _filled(rng, _template(rng, [*VALUES[:2], (DRAWS, 4), (NESTED[:4], 1), (READING[:3], 1)])[0], "cd")
+        for _ in range(2)
+    ]
     function = f"lambda c, d: (lambda c: {inner[1]})({inner[0]})"
     return _filled(rng, f"checkpoint({function}, {{x}}, {{y}}, use_reentrant={rng.random() < 0.4})")
 
@@ -134,7 +139,7 @@ def _line(rng):
     if family is WRITES and rng.random() < 0.35:
         line = _block("with torch.no_grad()", line)
     if rng.random() < {id(FAILURES): 0.7, id(WRITES): 0.1}.get(id(family), 0):
-        handler = _block("except (RuntimeError, LookupError) as failure", "note('caught', kind_of(failure))")
+        handler = _block("except (RuntimeError, LookupError) as failure", "caught(failure)")
         line = _block("try", line) + "\n" + handler
     return _block("if flag", line) if rng.random() < 0.12 else line
 
@@ -157,17 +162,18 @@ def _calls(rng):
 
 
 def _failures(program):
-    failures = history(program, lambda step: step, lambda part: part)[1]
-    return len(failures) + CALLS * (BackwardError in map(type, failures))
+    failures = failures_in_pytorch(program)
+    return None if failures is None else sum(CALLS if type(each) is BackwardError else 1 for each in failures)
 
 
 def generate(rng):
     """A line that makes PyTorch raise is mostly left out again, or few programs would get far."""
-    first = [f"{target} = {_filled(rng, rng.choice(LEARNED))}" for target in "cd" if rng.random() < 0.8]
-    program = Program(tuple(first), (), _calls(rng), rng.choice([*OPTIMIZERS]))
-    failures = _failures(program)
-    for half in ["part"] * rng.randint(1, 7) + ["rest"] * rng.randint(0, 6):
-        longer = program._replace(**{half: (*getattr(program, half), _line(rng))})
-        if (count := _failures(longer)) <= failures or rng.random() < 0.12:
+    lines = [("part", f"{target} = {_filled(rng, rng.choice(LEARNED))}") for target in "cd" if rng.random() < 0.8]
+    lines += [(half, _line(rng)) for half in ["part"] * rng.randint(1, 7) + ["rest"] * rng.randint(0, 6)]
+    program = Program((), (), _calls(rng), rng.choice([*OPTIMIZERS]))
+    failures = _failures(program) or 0
+    for half, line in lines:
+        longer = program._replace(**{half: (*getattr(program, half), line)})
+        if (count := _failures(longer)) is not None and (count <= failures or "except" in line or rng.random() < 0.12):
             program, failures = longer, count
     return program

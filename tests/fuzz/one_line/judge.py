@@ -6,6 +6,7 @@ import functools
 import numpy as np
 import torch
 from fuzz.interpreting import interpreted
+from fuzz.one_line.soundness import failures_in_pytorch
 from fuzz.one_line.world import Call, Program, history
 
 import anfold
@@ -94,15 +95,16 @@ def _smaller(program):
 def shrunk(program, route, compiled):
     """A program that fails too, and from which nothing more can be taken."""
     while True:
-        candidates = (each for each in _smaller(program) if each != program and not _is_malformed(each))
+        candidates = (each for each in _smaller(program) if each != program and _is_sound(each))
         smaller = next((each for each in candidates if failure(each, route, compiled)), None)
         if smaller is None:
             return program
         program = smaller
 
 
-def _is_malformed(program):
-    return any(line.endswith(":") for line in (*program.part, *program.rest))
+def _is_sound(program):
+    is_whole = not any(line.endswith(":") for line in (*program.part, *program.rest))
+    return is_whole and failures_in_pytorch(program) is not None
 
 
 def as_python(program, route):

@@ -52,7 +52,7 @@ class Program(NamedTuple):
     def source(self):
         def function(name, lines):
             body = textwrap.indent("\n".join([*lines, "return c, d"]), "    ")
-            return f"def {name}(a, b, c, d, n, k, i, flag, index):\n{body}\n"
+            return f"def {name}(a, b, c, d, n, k, i, flag, index, risky):\n{body}\n"
 
         return function("part", self.part) + function("rest", self.rest)
 
@@ -133,11 +133,11 @@ def slope(loss, x, **options):
         (gradient,) = torch.autograd.grad(loss, x, allow_unused=True, **options)
     except RuntimeError as failure:
         raise BackwardError from failure
-    return x if gradient is None else gradient
+    return x if gradient is None else gradient.contiguous()  # PyTorch promises no strides
 
 
 class World:
-    def __init__(self, program, wrap_step, wrap_part):
+    def __init__(self, program, wrap_step, wrap_part, checkpoint):
         torch.manual_seed(0)
         self.rng = np.random.default_rng(0)
         self.layer, self.norm = nn.Linear(3, 3, dtype=torch.float64), nn.BatchNorm1d(3, 0.1, dtype=torch.float64)
@@ -146,10 +146,10 @@ class World:
         self.optimizer = OPTIMIZERS[program.optimizer](self.parameters)
         self.state, self.array = self.new(8, 3), self.rng.normal(size=(8, 3))
         self.shared, self.generator = torch.from_numpy(self.array), torch.Generator().manual_seed(1)
-        self.kept, self.handles, self.log = [], [], collections.defaultdict(list)
+        self.kept, self.handles, self.failures, self.log = [], [], [], collections.defaultdict(list)
         scope = vars(self) | {"torch": torch, "nn": nn, "F": F, "np": np, "checkpoint": checkpoint}
-        scope |= {each.__name__: each for each in (Scale, Reverse, Pair, Halve, backward, slope, kind_of)}
-        scope |= {"hook": self.hook, "note": self.note}
+        scope |= {each.__name__: each for each in (Scale, Reverse, Pair, Halve, backward, slope)}
+        scope |= {"hook": self.hook, "note": self.note, "caught": self.caught}
         exec(program.source(), scope)
         part, rest = wrap_part(scope["part"]), scope["rest"]
         self.step = wrap_step(lambda a, b, *values: rest(a, b, *part(a, b, a, b, *values), *values))
@@ -159,6 +159,10 @@ class World:
 
     def note(self, label, value):
         self.log[label].append(value)
+
+    def caught(self, failure):
+        self.failures.append(failure)
+        self.note("caught", kind_of(failure))
 
     def hook(self, x, label, change=None):
         """Hooks on one tensor run in a known order and those on different ones do not, so each has its own log."""
@@ -187,9 +191,10 @@ class World:
         """The tensors that the step was given and gave, and what it or its caller has raised."""
         a = self.argument(call.a, call)
         tensors = [a, self.argument(call.b, call, a)]
+        index = torch.arange(call.n) // 2 + call.i
         try:
             with torch.set_grad_enabled(call.grad):
-                tensors += self.step(*tensors, call.n, call.k, call.i, call.flag, torch.arange(call.n) // 2 + call.i)
+                tensors += self.step(*tensors, call.n, call.k, call.i, call.flag, index, index + 9 * call.flag)
             if call.then == "write":
                 tensors[2].detach().mul_(0.5)
             if call.then:
@@ -213,9 +218,10 @@ def described(x):
     return traits | {"grad": None if x.grad is None else x.grad.tolist()}
 
 
-def history(program, wrap_step, wrap_part):
+def history(program, wrap_step, wrap_part, checkpoint=checkpoint):
     """All that can be seen after each call, by name, and the errors. It ends at a backward that fails."""
-    world, seen, results, failures = World(program, wrap_step, wrap_part), {}, [], []
+    world, seen, results = World(program, wrap_step, wrap_part, checkpoint), {}, []
+    failures = world.failures
 
     def note(label, values):
         for place, value in enumerate(map(described, values)):

@@ -1,0 +1,70 @@
+"""Tells the programs that have a right answer from those that are left out.
+
+PyTorch gives a wrong gradient, without a word, if a tensor that it has saved is changed behind its back: through
+`.data`, through NumPy, or before a checkpoint reads it again. Anfold gives the true gradient or raises. Such a change
+to a parameter is common, and must have the same effect in both. PyTorch also refuses to follow a gradient
+past some writes to views and past `detach_`, where Anfold may be able to.
+"""
+
+import weakref
+
+import torch
+from fuzz.one_line.world import history
+from torch.utils.checkpoint import checkpoint
+
+_LIMITS = ("is a view and", "A view was created in no_grad mode", "has been detached in-place")
+
+
+class _Watch:
+    def __init__(self):
+        self.is_unsound, self._parameters = False, []
+
+    def pack(self, tensor):
+        return weakref.ref(tensor), tensor.detach(), tensor.detach().clone(), tensor._version, not tensor.is_leaf
+
+    def unpack(self, packed):
+        original, tensor, copy, version, had_history = packed
+        if original() is not None and had_history and original().is_leaf:
+            raise RuntimeError("a saved tensor has been detached in-place")
+        if tensor._version != version:
+            raise RuntimeError("a saved tensor has been overwritten")
+        now = tensor if original() is None else original().detach()
+        is_parameter = now.untyped_storage().data_ptr() in [each.data_ptr() for each in self._parameters]
+        self.is_unsound |= not (is_parameter or _are_equal(now, copy))
+        return tensor
+
+    def checkpoint(self, function, *args, use_reentrant):
+        def state():
+            tensors = [*self._parameters, self._scope["state"], self._scope["shared"]]
+            flags = [each.requires_grad for each in tensors] + [self._scope["norm"].training]
+            tensors.append(self._scope["generator"].get_state())
+            return [each.tolist() for each in tensors], self._scope["array"].tolist(), flags
+
+        def checked(*args):
+            states.append(state())
+            self.is_unsound |= states[-1] != states[0]
+            return function(*args)
+
+        states = []
+        return checkpoint(checked, *args, use_reentrant=use_reentrant)
+
+    def enter(self, part):
+        self._scope, self._parameters = part.__globals__, part.__globals__["parameters"]
+        return part
+
+
+def _are_equal(first, second):
+    return first.shape == second.shape and bool(((first == second) | (first != first)).all())
+
+
+def failures_in_pytorch(program):
+    """What the calls of a program raise without the line, or None if it has no right answer."""
+    watch = _Watch()
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(watch.pack, watch.unpack):
+            failures = history(program, lambda step: step, watch.enter, watch.checkpoint)[1]
+    except RuntimeError as failure:  # a view that cannot even be looked at
+        failures = [failure]
+    messages = [f"{each} {each.__cause__}" for each in failures]
+    has_limit = any(limit in message for limit in _LIMITS for message in messages)
+    return None if watch.is_unsound or has_limit else failures

@@ -1,0 +1,49 @@
+"""Programs that `fuzz.one_line` has found to differ with the line, as it has cut them down."""
+
+import pytest
+from fuzz.one_line.judge import check
+from fuzz.one_line.world import Call, Program
+
+BACKWARD, WRITE = Call(then="backward"), Call(then="write")
+
+PROGRAMS = {
+    "a saved result is overwritten by the caller": Program(["c = layer(c).tanh()"], [], [WRITE]),
+    "a saved result is overwritten in the step": Program(["c = layer(a).tanh()"], ["c.normal_()"], [BACKWARD]),
+    "a saved operand is overwritten": Program(["c = c + table[:n]", "d = (c @ weight).tanh()"], [], [WRITE]),
+    "a fused update leaves the versions": Program(
+        ["d = norm(d)", "optimizer.step()"], [], [BACKWARD, BACKWARD], "fused adamw"
+    ),
+    "a view under no_grad requires grad": Program(
+        ["c = layer(a)", "with torch.no_grad(): c = c[:]", "note('', c.requires_grad)"], ["d = c * 2"], [BACKWARD]
+    ),
+    "a view under no_grad gets no gradient": Program(
+        ["with torch.no_grad(): c = table[:n]", "repr(c)"], ["backward((c * layer(a)).sum())"]
+    ),
+    "a view is not detached in place": Program([], ["a.detach_()"], [Call(a="state")]),
+    "an input of backward retains its gradient": Program(
+        ["d = layer(b)", "backward(d.cos().sum(), inputs=[d], retain_graph=True)"], [], [BACKWARD]
+    ),
+    "a custom function gives a view": Program(["d = Reverse.apply(a)"], [], [Call(a="leaf", then="backward")]),
+    "a custom function gives a gradient that is not needed": Program(
+        ["d = Scale.apply(a, layer(b), k)"], [], [BACKWARD]
+    ),
+    "a conjugate has no real view": Program(["c = torch.view_as_real(torch.complex(c, d).conj())[..., 1]"]),
+    "the input of a checkpoint is overwritten": Program(
+        ["d = checkpoint(lambda x: layer(x * 2), b, use_reentrant=False)", "b.mul_(2)"], [], [BACKWARD]
+    ),
+    "the result of a checkpoint is overwritten": Program(
+        ["c = checkpoint(lambda x: layer(x).tanh(), b, use_reentrant=False)"], [], [WRITE]
+    ),
+    "a checkpoint with a read repeats its writes": Program(
+        ["c = checkpoint(lambda x: norm(x * x.mean().item()), a * 2, use_reentrant=False)"], [], [BACKWARD]
+    ),
+    "a checkpoint that saves nothing is not repeated": Program(
+        ["c = checkpoint(lambda x: (norm(x), x + 1)[1], layer(a), use_reentrant=False)"], [], [BACKWARD]
+    ),
+}
+
+
+@pytest.mark.parametrize("route", ["step", "part"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_fuzzed(name, route):
+    check(PROGRAMS[name], route)
