@@ -75,8 +75,7 @@ def run_passes(passes: Sequence[Pass], request: Compilation) -> Any:
     def lowered(given: Compilation) -> tuple[Plan, tuple[Refusal, ...]]:
         return _run(passes[:last], given, _inspected(INPUT, given.graph)), tuple(given.refusals)
 
-    (plan, request.refusals[:]), remake = rebound(request, lowered)
-    plan.remake = remake
+    (plan, request.refusals[:]), _ = rebound(request, lowered)
     return _run(passes[last:], request, plan)
 
 

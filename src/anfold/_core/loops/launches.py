@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.layout import Ints, Layout
@@ -116,12 +116,9 @@ class Band:
     units: int = 1
     grain: int = 1
     column_grain: int = 0
+    column_tasks: int = 1
     threads: int = 1
     private_bytes: int = 0  # of each thread's allocation
-
-    @property
-    def column_tasks(self) -> int:
-        return -(-self.launches[0].shape[-1] // self.column_grain) if self.column_grain else 1
 
     @property
     def tasks(self) -> int:
@@ -133,6 +130,10 @@ class Result(NamedTuple):
     layout: Layout
 
 
+def itself(number: int) -> int:
+    return number
+
+
 @dataclass(eq=False, slots=True)
 class Plan:
     inputs: list[Allocation]
@@ -142,7 +143,7 @@ class Plan:
     bands: list[Band] = field(default_factory=list)
     outputs: list[Allocation] = field(default_factory=list)  # the buffers that each call makes
     arena_bytes: int = 0
-    remake: Callable[[], Any] | None = None  # if it was rebound: makes its request again, so neither need be kept
+    typical: Callable[[int], int] = itself  # see `Compilation.typical`
     prologue: list[Launch] = field(default_factory=list)  # of a loop's step: runs once, and writes the last inputs
 
     @property

@@ -19,7 +19,7 @@ from anfold._core.ops.primitives.sources import Constant
 from anfold._core.runtime.arrays import ArrayMeta
 from anfold._core.runtime.backend import Compilation
 from anfold._core.support.lru import LruCache
-from anfold._core.support.recipes import Recipe, UnrecordableError, recording
+from anfold._core.support.recipes import Recipe, present_value, recording
 from anfold._core.support.settings import settings
 
 PLAIN_RUNS = 2  # recording takes longer than a plain run, so it waits for a sign that more sizes will come
@@ -51,6 +51,8 @@ class _Recorded(NamedTuple):
     firsts: list[int]  # for each input, the first place among the numbers at which it stands
     places: list[tuple[int, int]]  # every such place, with its input
     recipe: Recipe
+    typical: list[int]  # what `Compilation.typical` gave, in order
+    settings: Hashable
 
     def numbers_for(self, inputs: Sequence[Any]) -> list[Any]:
         numbers = self.numbers.copy()
@@ -58,11 +60,17 @@ class _Recorded(NamedTuple):
             numbers[place] = inputs[which]
         return numbers
 
+    def with_choices(self, request: Compilation) -> Compilation:
+        """A request for which the passes choose as the recipe does, unless the settings have changed since."""
+        numbers = iter(self.typical if self.settings == settings.snapshot() else ())
+        return dataclasses.replace(request, typical=functools.partial(next, numbers))
+
     def request_for(self, inputs: Sequence[Any]) -> Compilation:
         rest, model = iter(self.numbers_for(inputs)), self.model
         new = {part: _with_numbers(part, tuple([next(rest) for _ in _numbers_of(part)])) for part in self.parts}
         metas = [ArrayMeta(meta.type.dtype, new[meta.layout], meta.device) for meta in model.metas]
-        return dataclasses.replace(model, graph=_substituted(model.graph, new), metas=metas, refusals=[])
+        graph = _substituted(model.graph, new)
+        return self.with_choices(dataclasses.replace(model, graph=graph, metas=metas, refusals=[]))
 
 
 _kinds: LruCache[_Kind] = LruCache(4096)  # by the hash of their structure, so that one that never returns costs little
@@ -91,9 +99,9 @@ def rebound(request: Compilation, run: Callable[[Compilation], T]) -> tuple[T, R
     kind.credit -= 1
     try:
         new = _record(request, run, parts, numbers, sorted(kind.changed))
-    except Exception as failure:  # also the user's error, which a plain run words properly
+    except Exception:  # also the user's error, which a plain run words properly
         result, kind.credit = run(request), 0
-        if settings.verify and not isinstance(failure, UnrecordableError):
+        if settings.verify:
             raise
         return result, None
     _keep(structure, [new, *known][:MOST_RECIPES])
@@ -117,7 +125,7 @@ def _follow(
     for each in known:
         inputs = [numbers[place] for place in each.firsts]
         if each.numbers_for(inputs) == numbers and (result := each.recipe.follow(inputs)) is not None:
-            if settings.verify and _contents(result) != _contents(run(request)):
+            if settings.verify and _contents(result) != _contents(run(each.with_choices(request))):
                 raise MalformedError(f"rebinding to {inputs} does not give what the passes give")
             return result, functools.partial(each.request_for, inputs)
     return None
@@ -181,9 +189,16 @@ def _record(
     firsts = {which: place for place, which in reversed(inputs)}
     # A copy of the graph, whose values do not lead to whatever emitted them.
     model = dataclasses.replace(request, graph=_substituted(request.graph, {part: part for part in parts}))
+    noted: list[int] = []
+
+    def typical(number: int) -> int:
+        noted.append(present_value(number))
+        return noted[-1]
+
     with recording(list(distinct)) as recorder:
-        recorded = _Recorded(model, parts, numbers, [firsts[n] for n in range(len(firsts))], inputs, recorder.recipe)
-        recorder.finish(run(recorded.request_for(recorder.inputs)))
+        starts = [firsts[n] for n in range(len(firsts))]
+        recorded = _Recorded(model, parts, numbers, starts, inputs, recorder.recipe, noted, settings.snapshot())
+        recorder.finish(run(dataclasses.replace(recorded.request_for(recorder.inputs), typical=typical)))
     return recorded
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from anfold._core.ir.graph import Graph
 from anfold._core.ir.layout import Layout
-from anfold._core.loops.launches import Launch, Plan
+from anfold._core.loops.launches import Launch, Plan, itself
 from anfold._core.runtime import background, memory
 from anfold._core.runtime.arrays import Array, ArrayMeta
 from anfold._core.runtime.device import Device
@@ -55,6 +55,9 @@ class Compilation:
     threads: int | None = None  # if its work is to be cut for another number than the settings have
     blank: frozenset[int] = frozenset()  # the donated inputs whose old elements are never read and do not matter
     lender: Lender | None = None
+    # For a choice that affects only speed, and is safe either way, a pass asks about `typical(size)` and not `size`.
+    # That is the size itself, or what it was in a similar graph whose choices this one is to share.
+    typical: Callable[[int], int] = itself
 
     @property
     def layouts(self) -> list[Layout]:
@@ -71,7 +74,7 @@ class Pass(NamedTuple):
     name: str
     run: Callable[[Any, Compilation], Any]
     off: Callable[[Any, Compilation], Any] | None  # runs in its place when it is disabled; None if it cannot be
-    rebinds: bool = False  # for a repeated program, the plan up to here is rebound to new sizes
+    rebinds: bool = False  # for a backend that does not rebind its finished programs: the plan up to here is
 
 
 def required(name: str, run: Callable[[Any, Compilation], Any]) -> Pass:

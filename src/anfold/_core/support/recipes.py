@@ -11,6 +11,7 @@ no harm to a cache, but code that acts on a miss must use `exact_dict`, and must
 
 from __future__ import annotations
 
+import array
 import contextlib
 import contextvars
 import dataclasses
@@ -21,6 +22,8 @@ import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 Slots = list[Any]
@@ -30,10 +33,6 @@ Step = tuple[int, Callable[..., Any], Picker, Any]  # a slot, a function, its op
 _ANY = object()  # what a step expects if it asks no question
 _PLAIN = frozenset({int, bool, float, bytes, str, type(None)})
 _recording = contextvars.ContextVar("recording", default=False)
-
-
-class UnrecordableError(Exception):
-    """Raised by code that must not be given varying numbers."""
 
 
 class Recipe:
@@ -64,12 +63,22 @@ class Recipe:
     def _ask_first(self, question: int) -> None:
         """Move a question that has turned numbers away to the front, with the steps that it needs."""
         if question not in self._asked_first:
-            steps, places, needed = self.arithmetic, range(len(self.slots)), {question}
-            for slot, _, operands, _ in reversed(steps):
-                if slot in needed:
-                    needed.update(operands(places))
-            self.arithmetic = sorted(steps, key=lambda step: step[0] not in needed)
+            needed = self._needed_for({question})
+            self.arithmetic = sorted(self.arithmetic, key=lambda step: step[0] not in needed)
             self._asked_first.add(question)
+
+    def drop_unused(self) -> None:
+        """Keep only the arithmetic that a question or the result depends on."""
+        places, questions = range(len(self.slots)), [step[0] for step in self.arithmetic if step[3] is not _ANY]
+        needed = self._needed_for({*questions, *[slot for _, _, parts in self.building for slot in parts(places)]})
+        self.arithmetic = [step for step in self.arithmetic if step[0] in needed]
+
+    def _needed_for(self, needed: set[int]) -> set[int]:
+        places = range(len(self.slots))
+        for slot, _, operands, _ in reversed(self.arithmetic):
+            if slot in needed:
+                needed.update(operands(places))
+        return needed
 
 
 class Recorder:
@@ -98,6 +107,7 @@ class Recorder:
         """Add the steps that build `result`, of tuples, lists and dataclasses. All that can change is built anew."""
         picker = self._picker([self._built_in(result)], [result])
         self.recipe.building.append((self._new_slot(), operator.itemgetter(0), picker))
+        self.recipe.drop_unused()
 
     def close(self) -> None:
         """Caches may still hold a `Varying`. From now on it equals only itself, and any other use of it fails."""
@@ -305,7 +315,34 @@ def one_step(function: F) -> F:
 
 
 # For results that are only computed with. The builtins would ask which operand wins, and so fit fewer numbers.
-least, most, gcd = one_step(min), one_step(max), one_step(math.gcd)
+least, most, gcd, total = one_step(min), one_step(max), one_step(math.gcd), one_step(sum)
+
+
+def present_value(number: int) -> int:
+    """The plain number, without any question. The recipe will use this one whatever its inputs are."""
+    return cast("int", number.value if type(number) is Varying else number)  # type: ignore[comparison-overlap, attr-defined]
+
+
+def insist(condition: object) -> None:
+    """Let a recipe apply only where `condition` is as it is now. To find out what it is asks that question."""
+    bool(condition)
+
+
+def word_array(words: Sequence[Any]) -> array.array[int]:
+    """Words of 64 bits. A recipe copies those that are always the same, and fills in only the others."""
+    places = [place for place, word in enumerate(words) if type(word) is Varying] if is_recording() else []
+    if not places:
+        return array.array("q", words)
+    fixed = array.array("q", [0 if type(word) is Varying else word for word in words])
+    distinct: dict[Any, int] = {}
+    which = np.array([distinct.setdefault(words[place], len(distinct)) for place in places])
+    return one_step(functools.partial(_filled, fixed, np.array(places), which))(tuple(distinct))
+
+
+def _filled(fixed: array.array[int], places: Any, which: Any, values: tuple[int, ...]) -> array.array[int]:
+    words = fixed[:]
+    np.frombuffer(words, np.int64)[places] = np.array(values, np.int64)[which]
+    return words
 
 
 def exact_dict() -> dict[Any, Any]:

@@ -36,6 +36,8 @@ def _lay_out(graph: Graph, request: Compilation) -> Graph:
 def _lower(graph: Graph, request: Compilation) -> Plan:
     plan = lower(graph, Target(host.panel_columns, functools.partial(shared.plan_branch, request)))
     plan.threads = request.threads or settings.threads
+    if request.repeated:  # the few launches of an eager op leave little to choose
+        plan.typical = request.typical
     return plan
 
 
@@ -49,7 +51,7 @@ PASSES = (
     shared.ORDER_COLLECTIVES,
     required("lay_out", _lay_out),
     *shared.FUSION_PASSES,
-    Pass("lower", _lower, None, rebinds=True),
+    required("lower", _lower),
     required("plan_loops", plan_loops),
     switched("hoist_invariants", lambda plan, request, on: hoist_invariants(plan, request.invariant if on else ())),
     switched("update_in_place", lambda plan, request, on: donate(plan, shared.donated_homes(plan, request), on)),
@@ -71,10 +73,6 @@ class CpuBackend(HostMemory):
         return f"{host.cpu}, {8 * host.vector_bytes}-bit vectors"
 
     def compile(self, request: Compilation) -> CpuProgram:
-        """A whole step is rebound to new sizes only up to `lower`, since nearly every size groups it differently.
-
-        For the few launches of an eager op the later passes decide alike too, and the finished code is rebound.
-        """
         plans: list[Plan] = []  # made for this very request
 
         def code_for(given: Compilation) -> Code:
@@ -83,8 +81,8 @@ class CpuBackend(HostMemory):
                 plans.append(plan)
             return write_code(plan, given.donated, given.repeated)
 
-        code, remake = (code_for(request), plans[0].remake) if request.repeated else rebound(request, code_for)
-        if remake is None or (plans and settings.verify):
+        code, remake = rebound(request, code_for)
+        if remake is None:
             return CpuProgram(code, request.donated, functools.partial(Planned, plans[0], request.refusals))
         return CpuProgram(code, request.donated, functools.partial(_planned, remake))
 

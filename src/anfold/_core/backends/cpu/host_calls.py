@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from anfold._core.backends.cpu.arguments import place_of
@@ -10,13 +11,18 @@ from anfold._core.loops.launches import Launch, Operand
 from anfold._core.ops.primitives.collectives import AllGather, CollectiveCall
 from anfold._core.ops.primitives.control import Foreign, Host
 from anfold._core.passes.lowering.lower import bind_foreign
+from anfold._core.support.recipes import is_recording
 
 
+@dataclass(eq=False)
 class HostCall:
     """Runs an op in Python, on a call's buffers."""
 
-    def __init__(self, launch: Launch) -> None:
-        self._run = _at_addresses(launch) if isinstance(launch.kernel, Foreign) else _on_views(launch)
+    launch: Launch
+
+    def __post_init__(self) -> None:
+        if not is_recording():  # an op binds itself to plain sizes, each time that the recipe is followed
+            self._run = (_at_addresses if isinstance(self.launch.kernel, Foreign) else _on_views)(self.launch)
 
     def __call__(self, bases: Sequence[int], owner: object) -> None:
         self._run(bases, owner)

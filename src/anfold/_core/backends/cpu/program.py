@@ -27,7 +27,7 @@ from anfold._core.runtime.memory import Buffer, GuardedBuffer, allocate
 from anfold._core.support import interrupts
 from anfold._core.support.errors import error
 from anfold._core.support.observers import observers
-from anfold._core.support.recipes import UnrecordableError, is_recording, one_step
+from anfold._core.support.recipes import one_step
 
 LEAST_BACKGROUND_COST = 200_000  # cycles, which are many times what it costs to hand them over
 
@@ -54,29 +54,27 @@ class Code(NamedTuple):
 
 def write_code(plan: Plan, donated: Mapping[int, int], repeated: bool = False) -> Code:
     kernels = [launch.kernel for launch in plan.launches if not isinstance(launch.kernel, Op)]
-    if is_recording() and len(kernels) < len(plan.launches):
-        raise UnrecordableError("an op for the host binds itself to its operands' sizes")
     load_kernels(kernels)  # one request for those of all tables, so that the new ones compile in parallel
     outputs, in_place = [], set(donated.values())
     for number, (allocation, layout) in enumerate(plan.results):
         assert allocation.slot is not None
         meta = None if number in in_place else _meta_of(allocation.dtype, layout)
         outputs.append(_Output(allocation.slot, layout.offset * allocation.dtype.itemsize, meta))
-    steps = tuple(_steps(plan.bands, {plan.inputs[place] for place in donated if not plan.inputs[place].blank}))
+    steps = tuple(_steps(plan, {plan.inputs[place] for place in donated if not plan.inputs[place].blank}))
     last = steps[-1] if repeated and steps else None
-    tail = _start_of_tail(plan.bands, last) if isinstance(last, Table) else None
+    tail = _start_of_tail(plan, last) if isinstance(last, Table) else None
     sizes = tuple([allocation.nbytes for allocation in plan.outputs])
     return Code(plan.arena_bytes, sizes, tuple(outputs), steps, tail, len(plan.inputs))
 
 
-def _start_of_tail(bands: Sequence[Band], table: Table) -> int | None:
+def _start_of_tail(plan: Plan, table: Table) -> int | None:
     """The table has the last bands. Where those begin that neither can fail nor need Python, if they are worth it."""
-    tail = list(itertools.takewhile(lambda band: not any(map(_needs_caller, band.launches)), reversed(bands)))
-    cost = sum(launch.cost for band in tail if band.threads > 1 for launch in band.launches)
+    tail = list(itertools.takewhile(lambda band: not any(map(_needs_caller, band.launches)), reversed(plan.bands)))
+    cost = sum(plan.typical(launch.cost) for band in tail if plan.typical(band.threads) > 1 for launch in band.launches)
     if cost < LEAST_BACKGROUND_COST:
         return None
-    before = len(ends := list(table.band_ends())) - len(tail)  # negative if a pause has cut the tail
-    return ends[before - 1] if before > 0 else _FIRST_BAND
+    before = len(table.band_ends) - len(tail)  # negative if a pause has cut the tail
+    return table.band_ends[before - 1] if before > 0 else _FIRST_BAND
 
 
 def _needs_caller(launch: Launch) -> bool:
@@ -236,20 +234,20 @@ def _leave(table: Table, bases: array.array[int], kept: object, writes: Callable
     background.start(begin, background.Work(finish, writes))
 
 
-def _steps(all_bands: Sequence[Band], state: set[Allocation]) -> Iterator[Table | HostCall | None]:
+def _steps(plan: Plan, state: set[Allocation]) -> Iterator[Table | HostCall | None]:
     """The plan as a sequence of native calls and of ops that need Python.
 
     A None between two of them is a pause in which Ctrl-C is delivered. There are pauses only until the first write to
     `state`, the donated inputs that are not blank, so that an interrupted call has changed nothing.
     """
     cost, untouched = 0, True
-    for on_host, group in itertools.groupby(all_bands, _is_on_host):
+    for on_host, group in itertools.groupby(plan.bands, _is_on_host):
         bands: list[Band] = []
         for band in group:
             if untouched and cost > PAUSE_COST:
                 yield from [write_table(bands), None] if bands else [None]
                 bands, cost = [], 0
-            cost += sum(launch.cost for launch in band.launches)
+            cost += sum(plan.typical(launch.cost) for launch in band.launches)
             if untouched and state:
                 untouched = state.isdisjoint([o.allocation for x in band.launches for o in x.operands if o.writes])
             if on_host:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from anfold._core.backends.cpu.arguments import encode
@@ -17,7 +17,7 @@ from anfold._core.loops.kernels import Repeat
 from anfold._core.loops.launches import Band, Launch, Plan
 from anfold._core.loops.scalars import Check
 from anfold._core.support.errors import Source
-from anfold._core.support.recipes import most, one_step
+from anfold._core.support.recipes import most, one_step, word_array
 
 ALL_COLUMNS = 1 << 60
 
@@ -30,6 +30,7 @@ class Table:
     """
 
     words: array.array[int]
+    band_ends: tuple[int, ...]  # counted in words
     checks: tuple[tuple[Check, Source | None] | HostCall, ...]
     threads: int
     pool: Pool
@@ -38,12 +39,6 @@ class Table:
 
     def __post_init__(self) -> None:
         self.address = _address_of(self.words)
-
-    def band_ends(self) -> Iterator[int]:
-        end: int = TableWord.HEADER
-        while end < len(self.words):
-            end += self.words[end + BandWord.WORDS]
-            yield end
 
     def take_times(self) -> list[int]:
         """The nanoseconds that all threads have spent in each launch of the first band since this was last asked."""
@@ -61,8 +56,8 @@ def write_table(bands: Sequence[Band], timed: bool = False) -> Table:
 
 
 @one_step
-def _packed(words: tuple[int, ...]) -> array.array[int]:
-    return array.array("q", words)
+def _column_grain(grain: int) -> int:
+    return grain or ALL_COLUMNS
 
 
 @one_step
@@ -80,19 +75,20 @@ class _Writer:
         native = [Band([launch]) if (launch := shortcut(band.launches[0])) else band for band in bands]
         kernels = [launch.kernel for band in native for launch in band.launches if not isinstance(launch.kernel, Op)]
         self._libraries = load_kernels(kernels)
-        words = [TableWord.HEADER, self.pool.address, self.pool.run_address]
+        words, ends = [TableWord.HEADER, self.pool.address, self.pool.run_address], []
         for band, original in zip(native, bands):
             words += self._band(band)
+            ends.append(len(words))
             if band is not original:
                 self.checks.append(HostCall(original.launches[0]))
         words[TableWord.WORDS] = len(words)
         threads = most((self.threads, *[band.threads for band in bands]))
         kept = (*self._libraries.values(), *self._branch_tables)
-        return Table(_packed(tuple(words)), tuple(self.checks), threads, self.pool, kept)
+        return Table(word_array(words), tuple(ends), tuple(self.checks), threads, self.pool, kept)
 
     def _band(self, band: Band) -> list[int]:
         stages = [word for launch in band.launches for word in self._stage(launch, band.units)]
-        columns = (band.column_tasks, band.column_grain or ALL_COLUMNS)
+        columns = (band.column_tasks, _column_grain(band.column_grain))
         header = (len(band.launches), band.tasks, band.threads, band.units, band.grain, *columns, band.private_bytes)
         return [BandWord.HEADER + len(stages), *header, self.timed, *stages]
 
@@ -123,7 +119,7 @@ class _Writer:
             self._branch_tables.append(table)
             words += [table.address, len(self.checks)]
             self.checks += table.checks
-            self.threads = max(self.threads, table.threads)
+            self.threads = most(self.threads, table.threads)
         return words
 
 

@@ -35,7 +35,7 @@ def donate(plan: Plan, homes: Mapping[int, Result], in_place: bool = True) -> Pl
         for operand in launch.operands:
             uses.setdefault(operand.allocation, []).append((place, operand))
     last_check = max((place for place, launch in enumerate(plan.launches) if launch.may_fail), default=-1)
-    to_come = itertools.accumulate(launch.cost for launch in reversed(plan.launches))
+    to_come = itertools.accumulate(plan.typical(launch.cost) for launch in reversed(plan.launches))
     last_pause = max(last_check, sum(cost > PAUSE_COST for cost in to_come) - 2)
     for output, home in homes.items():
         new, plan.results[output] = plan.results[output], home
@@ -44,7 +44,8 @@ def donate(plan: Plan, homes: Mapping[int, Result], in_place: bool = True) -> Pl
         fits = new.allocation.slot is None and new.allocation.size == home.layout.size and home.layout.is_dense()
         if in_place and fits and new.layout.same_places(home.layout):
             first, writer = uses[new.allocation][0]
-            late = home.allocation.blank or first > (last_pause if new.allocation.size <= SMALL_STATE else last_check)
+            is_small = plan.typical(new.allocation.size) <= SMALL_STATE
+            late = home.allocation.blank or first > (last_pause if is_small else last_check)
             if late and _read_in_time(uses.get(home.allocation, []), first, writer, plan.launches[first]):
                 for _, operand in uses[new.allocation]:
                     operand.allocation = home.allocation

@@ -2,7 +2,10 @@
 
 import bisect
 import collections
+import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from anfold._core.ir.layout import Ints
 from anfold._core.loops.launches import Allocation, Band, Launch, Plan
@@ -10,6 +13,13 @@ from anfold._core.passes.lowering.slabs import keeps_to_its_part
 from anfold._core.runtime.memory import ALIGNMENT
 from anfold._core.support.recipes import most, one_step
 from anfold._core.support.settings import settings
+
+
+@dataclass(eq=False)
+class _Stacking:
+    """Which allocation lies above which. That keeps them apart whatever their lengths are."""
+
+    pairs: list[tuple[int, int]]  # (lower, upper), from the bottom up; the number after the last stands for the floor
 
 
 def plan_memory(plan: Plan, reuse: bool = True) -> Plan:
@@ -25,13 +35,12 @@ def plan_memory(plan: Plan, reuse: bool = True) -> Plan:
     steps = [_temporaries(band.launches) for band in plan.bands]
     bands_using = collections.Counter(allocation for step in steps for allocation in step)
     for band, step in zip(plan.bands, steps):
-        if reuse and len(band.launches) > 1 and band.grain * band.threads <= band.units:
-            _privatize(band, [allocation for allocation in step if bands_using[allocation] == 1])
+        if reuse and len(band.launches) > 1 and plan.typical(band.grain * band.threads - band.units) <= 0:
+            _privatize(plan, band, [allocation for allocation in step if bands_using[allocation] == 1])
     private = most((0, *[band.private_bytes * band.threads for band in plan.bands]))
     shared = [[allocation for allocation in step if not allocation.slab] for step in steps]
-    plan.arena_bytes = _pack(
-        shared, {allocation: allocation.nbytes for step in shared for allocation in step}, private, reuse
-    )
+    sizes = {allocation: allocation.nbytes for step in shared for allocation in step}
+    plan.arena_bytes = _pack(plan, shared, sizes, private, reuse)
     return plan
 
 
@@ -61,60 +70,70 @@ def _temporaries(launches: Iterable[Launch]) -> list[Allocation]:
     )
 
 
-def _privatize(band: Band, candidates: Iterable[Allocation]) -> None:
+def _privatize(plan: Plan, band: Band, candidates: Iterable[Allocation]) -> None:
     fits = dict.fromkeys(candidates, True)
     for launch in band.launches:
         for operand in launch.operands:
             if operand.allocation is not None and operand.allocation in fits:
                 fits[operand.allocation] &= keeps_to_its_part(band, launch, operand)
     sizes = {allocation: allocation.nbytes // band.units * band.grain for allocation, fit in fits.items() if fit}
-    band.private_bytes = _pack(
-        [[s for s in _temporaries([launch]) if s in sizes] for launch in band.launches], sizes, 0, True
-    )
+    steps = [[each for each in _temporaries([launch]) if each in sizes] for launch in band.launches]
+    band.private_bytes = _pack(plan, steps, sizes, 0, True)
     for allocation in sizes:
         allocation.slab = allocation.nbytes // band.units
 
 
-def _pack(steps: Sequence[Sequence[Allocation]], sizes: Mapping[Allocation, int], start: int, reuse: bool) -> int:
+def _pack(
+    plan: Plan, steps: Sequence[Sequence[Allocation]], sizes: Mapping[Allocation, int], start: int, reuse: bool
+) -> int:
     """Set offsets from `start` so that allocations which are alive at the same step never overlap, and give the end."""
     if not sizes:
         return start
     numbers, guard = {allocation: number for number, allocation in enumerate(sizes)}, ALIGNMENT * settings.guard_bytes
     lengths = tuple([-(-size // ALIGNMENT) * ALIGNMENT + guard for size in sizes.values()])
-    offsets = _offsets(tuple([tuple(map(numbers.__getitem__, step)) for step in steps if step]), lengths, start, reuse)
+    numbered = tuple([tuple(map(numbers.__getitem__, step)) for step in steps if step])
+    offsets = _stacked(_stacking(numbered, tuple(map(plan.typical, lengths)), reuse), lengths, start)
     for allocation, number in numbers.items():
         allocation.offset = offsets[number]
     return offsets[-1]
 
 
 @one_step
-def _offsets(steps: tuple[Ints, ...], lengths: Ints, start: int, reuse: bool) -> list[int]:
-    """An offset for each of `lengths`, which `steps` name by their place, and then the end."""
-    last = {number: step for step, numbers in enumerate(steps) for number in numbers}
-    gaps: list[tuple[int, int]] = []  # (start, end), sorted and never touching
-    offsets, end = [-1] * len(lengths), start
+def _stacking(steps: tuple[Ints, ...], lengths: Ints, reuse: bool) -> _Stacking:
+    """Put each allocation, which `steps` name by its place in `lengths`, into the smallest gap that fits it."""
+    last, floor = {number: step for step, numbers in enumerate(steps) for number in numbers}, len(lengths)
+    alive = [(0, 0, floor)]  # the start, end and number of each, in the order of memory
+    gaps: list[tuple[int, int]] = []  # (start, end), sorted
+    placed: dict[int, tuple[int, int, int]] = {}
+    pairs: list[tuple[int, int, int]] = []
     for step, numbers in enumerate(steps):
-        for number in sorted([n for n in numbers if offsets[n] < 0], key=lengths.__getitem__, reverse=True):
-            length = lengths[number]
+        for number in sorted([n for n in numbers if n not in placed], key=lengths.__getitem__, reverse=True):
+            length = lengths[number] or 1
             fitting = [(high - low, low, high) for low, high in gaps if high - low >= length]
-            gap = min(fitting)[1:] if fitting else gaps[-1] if gaps and gaps[-1][1] == end else None
-            offsets[number] = gap[0] if gap else end
-            end = max(end, offsets[number] + length)
-            if gap:
-                place = bisect.bisect_left(gaps, gap)
-                gaps[place : place + 1] = [(gap[0] + length, gap[1])] if gap[0] + length < gap[1] else []
+            _, low, high = min(fitting) if fitting else (0, alive[-1][1], 0)
+            if fitting:
+                at = bisect.bisect_left(gaps, (low, high))
+                gaps[at : at + 1] = [(low + length, high)] if low + length < high else []
+            placed[number] = low, low + length, number
+            at = bisect.bisect_left(alive, placed[number])
+            pairs.append((low, alive[at - 1][2], number))
+            pairs += [(above, number, upper) for above, _, upper in alive[at : at + 1]]
+            alive.insert(at, placed[number])
         for number in numbers:
-            if reuse and last[number] == step and lengths[number]:
-                _free(gaps, offsets[number], offsets[number] + lengths[number])
-    return [*offsets, end]
+            if reuse and last[number] == step:
+                del alive[at := bisect.bisect_left(alive, placed[number])]
+                low, high = alive[at - 1][1], alive[at][0] if at < len(alive) else math.inf
+                within = slice(bisect.bisect_left(gaps, (low, 0)), bisect.bisect_left(gaps, (high, 0)))
+                gaps[within] = [(low, alive[at][0])] if at < len(alive) else []
+    return _Stacking([(lower, upper) for _, lower, upper in sorted(pairs)])
 
 
-def _free(gaps: list[tuple[int, int]], low: int, high: int) -> None:
-    first = last = bisect.bisect_left(gaps, (low, high))
-    if first and gaps[first - 1][1] == low:
-        first -= 1
-        low = gaps[first][0]
-    if last < len(gaps) and gaps[last][0] == high:
-        high = gaps[last][1]
-        last += 1
-    gaps[first:last] = [(low, high)]
+@one_step
+def _stacked(stacking: _Stacking, lengths: Ints, start: int) -> list[int]:
+    """The lowest offsets from `start` that keep the order of `stacking`, and then the end."""
+    offsets, lengths = [start] * (len(lengths) + 1), (*lengths, 0)
+    for lower, upper in stacking.pairs:
+        if offsets[upper] < (end := offsets[lower] + lengths[lower]):
+            offsets[upper] = end
+    offsets[-1] = max(map(operator.add, offsets, lengths))
+    return offsets

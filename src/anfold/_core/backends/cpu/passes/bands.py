@@ -6,13 +6,14 @@ time: what one launch writes is still in the core's cache when the next reads it
 
 import collections
 import math
+from collections.abc import Callable
 
 from anfold._core.backends.cpu.passes.tasks import CACHE_BYTES, PARALLEL_COST, cut_into_tasks
 from anfold._core.ir.op import Op
 from anfold._core.loops.kernels import Multiply, Pack
 from anfold._core.loops.launches import Allocation, Band, Launch, Operand, Plan
 from anfold._core.passes.lowering.slabs import bytes_cut, slab_of
-from anfold._core.support.recipes import gcd
+from anfold._core.support.recipes import gcd, insist, total
 
 FINE_UNITS = 8  # for each thread; a band with fewer units cannot be cut to suit the cache
 MOST_LAUNCHES = 96  # in a band, since everything that they share stays alive until it ends
@@ -20,8 +21,9 @@ MINOR_SHARE = 16  # a launch this many times cheaper than its neighbour does not
 LARGE_PRODUCT = 1_000_000  # cycles
 MOST_PUT_OFF = 32  # small launches that may wait for a band to end
 MAJOR_WEIGHT = 4  # a large one counts as this many, since its operands stay alive meanwhile
+DRIFT = 3  # the bands that were formed for some sizes serve for others whose work differs by up to this factor
 
-
+_Typical = Callable[[int], int]
 _Use = tuple[Launch, Operand]
 
 
@@ -71,19 +73,20 @@ def form_bands(plan: Plan, join: bool = True) -> Plan:
     A launch joins the band before it if each unit needs only the same unit of the others. One that cannot join goes
     before the band if it does not depend on it, and else waits until the band has ended.
     """
-    waiting = collections.deque(plan.launches)
+    waiting, cost = collections.deque(plan.launches), total(tuple([launch.cost for launch in plan.launches]))
+    insist(plan.typical(cost) // DRIFT <= cost <= plan.typical(cost) * DRIFT)
     while waiting:
         band = Band([waiting.popleft()])
         band.units = band.launches[0].units
-        ahead = _grow(band, waiting, plan.threads) if join and waiting and band.units > 1 else []
+        ahead = _grow(band, waiting, plan) if join and waiting and plan.typical(band.units) > 1 else []
         plan.bands += [*(Band([launch], launch.units) for launch in ahead), band]
     for band in plan.bands:
         cut_into_tasks(band, plan.threads)
     return plan
 
 
-def _grow(band: Band, waiting: collections.deque[Launch], threads: int) -> list[Launch]:
-    members, put_off = _Hazards(), _Hazards()
+def _grow(band: Band, waiting: collections.deque[Launch], plan: Plan) -> list[Launch]:
+    members, put_off, typical = _Hazards(), _Hazards(), plan.typical
     members.add(band.launches[0])
     ahead: list[Launch] = []
     later: list[Launch] = []
@@ -95,17 +98,19 @@ def _grow(band: Band, waiting: collections.deque[Launch], threads: int) -> list[
         waiting.popleft()
         blocked = members.guards(launch) or put_off.guards(launch) or put_off.conflicts(launch)
         conflicts = [] if blocked else members.conflicts(launch)
-        related = not blocked and (conflicts or _shares(launch, members) or (_fits(launch, band) and _is_light(band)))
-        if related and (units := _units_with(band, launch, conflicts, threads)):
+        related = not blocked and (
+            conflicts or _shares(launch, members) or (_fits(launch, band, typical) and _is_light(band, typical))
+        )
+        if related and (units := _units_with(band, launch, conflicts, plan)):
             band.launches.append(launch)
             band.units = units
             members.add(launch)
-        elif not blocked and not conflicts and _is_minor(launch, band):
+        elif not blocked and not conflicts and _is_minor(launch, band, typical):
             ahead.append(launch)
         else:
             later.append(launch)
             put_off.add(launch)
-            patience -= 1 if launch.cost < PARALLEL_COST else MAJOR_WEIGHT
+            patience -= 1 if typical(launch.cost) < PARALLEL_COST else MAJOR_WEIGHT
     ahead = _without_early_packs(ahead, members, later)
     waiting.extendleft(reversed(later))
     return ahead
@@ -125,24 +130,25 @@ def _without_early_packs(ahead: list[Launch], members: _Hazards, later: list[Lau
     return kept[::-1]
 
 
-def _is_minor(launch: Launch, band: Band) -> bool:
+def _is_minor(launch: Launch, band: Band, typical: _Typical) -> bool:
     """Whether `launch` loses little by running alone before this band, instead of starting one of its own."""
-    return launch.units == 1 or launch.cost < min(PARALLEL_COST, band.launches[-1].cost // MINOR_SHARE)
+    limit = min(PARALLEL_COST, typical(band.launches[-1].cost) // MINOR_SHARE)
+    return typical(launch.units) == 1 or typical(launch.cost) < limit
 
 
-def _is_light(band: Band) -> bool:
+def _is_light(band: Band, typical: _Typical) -> bool:
     """A wait at the end of a band is nothing beside a large product, whose tasks an unrelated launch may shrink.
 
     That does not harm a product whose units are whole matrices of a batch, such as attention's heads.
     """
     products = [launch for launch in band.launches if isinstance(launch.kernel, Multiply)]
-    return all(launch.cost < LARGE_PRODUCT or _fits(launch, band) for launch in products)
+    return all(typical(launch.cost) < LARGE_PRODUCT or _fits(launch, band, typical) for launch in products)
 
 
-def _fits(launch: Launch, band: Band) -> bool:
+def _fits(launch: Launch, band: Band, typical: _Typical) -> bool:
     """Whether `launch` falls into the band's units as it is, and no product has its rows cut more finely by that."""
     whole = math.prod(launch.shape[: launch.details[0]]) if isinstance(launch.kernel, Multiply) else launch.units
-    return whole % band.units == 0
+    return typical(whole) % typical(band.units) == 0
 
 
 def _shares(launch: Launch, members: _Hazards) -> bool:
@@ -155,10 +161,9 @@ def _shares(launch: Launch, members: _Hazards) -> bool:
     return False
 
 
-def _units_with(band: Band, launch: Launch, conflicts: list[tuple[_Use, Operand]], threads: int) -> int | None:
+def _units_with(band: Band, launch: Launch, conflicts: list[tuple[_Use, Operand]], plan: Plan) -> int | None:
     """The units of `band` once `launch` has joined it, unless that is unsafe or would leave the work too coarse."""
-    own = launch.units
-    units = gcd(band.units, own)
+    typical, threads, units = plan.typical, plan.threads, gcd(band.units, launch.units)
     for old, new in conflicts:
         first, second = slab_of(*old), slab_of(launch, new)
         if (
@@ -169,11 +174,14 @@ def _units_with(band: Band, launch: Launch, conflicts: list[tuple[_Use, Operand]
         ):
             return None
         units = gcd(units, first.parts, second.parts)
-    if units == 1:
+    usual = typical(units)
+    if usual == 1:
         return None
-    if units < FINE_UNITS * threads and launch.cost + band.launches[0].cost >= PARALLEL_COST:
-        uneven = -(-units // threads) * threads > units * 1.15
-        coarser = [each for each in (*band.launches, launch) if each.units > units]
-        if uneven or (units < max(band.units, own) and max(map(bytes_cut, coarser), default=0) > CACHE_BYTES * units):
+    if usual < FINE_UNITS * threads and typical(launch.cost) + typical(band.launches[0].cost) >= PARALLEL_COST:
+        uneven = -(-usual // threads) * threads > usual * 1.15
+        coarser = [typical(bytes_cut(each)) for each in (*band.launches, launch) if typical(each.units) > usual]
+        shrinks = usual < max(typical(band.units), typical(launch.units))
+        if uneven or (shrinks and max(coarser, default=0) > CACHE_BYTES * usual):
             return None
+    insist(units > max(1, min(usual, FINE_UNITS * threads) // DRIFT))  # a common divisor may be one by chance
     return units

@@ -18,40 +18,41 @@ def fetch_ahead(plan: Plan) -> Plan:
     """
     for band in plan.bands:
         products = [place for place, launch in enumerate(band.launches) if type(launch.kernel) is Multiply]
-        if products and band.tasks > 1 and not band.column_grain:
-            count, first_touched = len(band.launches), _first_touched(band)
+        if products and plan.typical(band.tasks) > 1 and not plan.typical(band.column_grain):
+            count, first_touched = len(band.launches), _first_touched(plan, band)
             for place, following in zip(products, [*products[1:], products[0] + count]):
                 launch, room, fetches = band.launches[place], MOST_BYTES, []
                 for later in range(place + 1, following + 1):
                     for operand, nbytes in first_touched[later % count]:
-                        if nbytes * band.grain <= room:
-                            room -= nbytes * band.grain
+                        if (needed := plan.typical(nbytes) * plan.typical(band.grain)) <= room:
+                            room -= needed
                             fetches.append(Fetch(operand, nbytes, launch.rows // band.units, later >= count))
                 launch.fetches = tuple(fetches)
     return plan
 
 
-def _first_touched(band: Band) -> list[list[tuple[Operand, int]]]:
+def _first_touched(plan: Plan, band: Band) -> list[list[tuple[Operand, int]]]:
     """For each launch, the shared operands that none before it has used, each with its bytes for a unit."""
     seen, found = set(), list[list[tuple[Operand, int]]]()
     for launch in band.launches:
         found.append([])
         for operand in launch.operands:
             allocation = operand.allocation
-            is_new = allocation is not None and not allocation.slab and allocation not in seen
-            if is_new and (nbytes := _unit_bytes(band, launch, operand)):
+            is_new = allocation is not None and allocation not in seen and not plan.typical(allocation.slab)
+            if is_new and (nbytes := _unit_bytes(plan, band, launch, operand)) is not None:
                 seen.add(allocation)
                 found[-1].append((operand, nbytes))
     return found
 
 
-def _unit_bytes(band: Band, launch: Launch, operand: Operand) -> int:
-    """Zero unless the units take large parts one after the other, and use most of each."""
+def _unit_bytes(plan: Plan, band: Band, launch: Launch, operand: Operand) -> int | None:
+    """None unless the units take large parts one after the other, and use most of each."""
     assert operand.allocation is not None
-    if operand.allocation.nbytes * band.grain < LEAST_BYTES * band.units:
-        return 0
+    typical, units, grain = plan.typical, plan.typical(band.units), plan.typical(band.grain)
+    if typical(operand.allocation.nbytes) * grain < LEAST_BYTES * units:
+        return None
     slab = slab_of(launch, operand)
-    if slab is None or slab.parts % band.units or 2 * reach(operand.layout) < slab.pitch:
-        return 0
+    if slab is None or typical(slab.parts) % units or 2 * typical(reach(operand.layout)) < typical(slab.pitch):
+        return None
     nbytes = slab.pitch // band.units * operand.allocation.dtype.itemsize
-    return nbytes if nbytes * band.grain >= LEAST_BYTES else 0
+    return nbytes if typical(nbytes) * grain >= LEAST_BYTES else None

@@ -11,7 +11,7 @@ from anfold._core.ir.graph import Graph, GraphEmitter, Node, build_graph, rewrit
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.types import TensorType, Types
 from anfold._core.loops.kernels import Repeat
-from anfold._core.loops.launches import Allocation, Launch, Operand, Plan
+from anfold._core.loops.launches import Allocation, Launch, Operand, Plan, itself
 from anfold._core.ops.composites.recurrence import Recurrence
 from anfold._core.ops.lowered.physical import Looped
 from anfold._core.runtime.arrays import meta_of
@@ -141,6 +141,7 @@ def _plan_step(loop: Recurrence, types: Types, weights: range, threads: int, req
                 invariant=weights,
                 threads=threads,
                 blank=frozenset(),
+                typical=itself,
             )
         ),
     )

@@ -25,7 +25,9 @@ def overwrite_operands(plan: Plan) -> Plan:
                 if (each := operand.allocation) and each.slot is None and each not in results:
                     uses.setdefault(each, []).append((band, launch, operand))
     stored = {
-        each: found for each, found in uses.items() if found[0][0] is not found[-1][0] and each.nbytes >= LEAST_BYTES
+        each: found
+        for each, found in uses.items()
+        if found[0][0] is not found[-1][0] and plan.typical(each.nbytes) >= LEAST_BYTES
     }
     for new in list(stored):
         band, launch, written = stored[new][0]

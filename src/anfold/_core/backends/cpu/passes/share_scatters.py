@@ -33,17 +33,18 @@ def share_scatters(plan: Plan) -> Plan:
     Each destination has one owner, which takes its updates in their order, so the bits do not depend on the number of
     shares. A hash serves better than ranges, since the busy destinations of real data tend to be neighbours.
     """
-    plan.launches = [each for launch in plan.launches for each in _shared(launch, plan.threads) or [launch]]
+    plan.launches = [each for launch in plan.launches for each in _shared(launch, plan) or [launch]]
     return plan
 
 
-def _shared(launch: Launch, threads: int) -> list[Launch] | None:
+def _shared(launch: Launch, plan: Plan) -> list[Launch] | None:
     """The launches that take the place of `launch`, if it is a scatter that gains by it."""
-    nest = launch.kernel
-    if not isinstance(nest, Nest) or not nest.inner or launch.rows >= threads or launch.cost < PARALLEL_COST:
+    nest, threads = launch.kernel, plan.threads
+    if not isinstance(nest, Nest) or not nest.inner:
         return None
+    usual = dataclasses.replace(launch, shape=tuple(map(plan.typical, launch.shape)), cost=plan.typical(launch.cost))
     store = next((each for each in nest.body if each.action == "store" and len(each.operands) == 2), None)
-    if store is None:
+    if store is None or usual.rows >= threads or usual.cost < PARALLEL_COST:
         return None
     target, index = launch.operands[store.detail], _statements_for(nest, store.operands[1])
     assert target.allocation is not None and target.pitch is not None
@@ -51,10 +52,10 @@ def _shared(launch: Launch, threads: int) -> list[Launch] | None:
     axes = [axis for axis in range(len(launch.shape)) if any(each.layout.strides[axis] for each in read)]
     if not axes or not nest.outer <= axes[-1] < nest.outer + nest.inner:  # a vector's lanes must have one owner
         return None
-    shares = min(threads // math.gcd(threads, launch.rows), MOST_SHARES)
+    shares = min(threads // math.gcd(threads, usual.rows), MOST_SHARES)
     group = GROUP_BYTES // math.gcd(GROUP_BYTES, target.pitch * store.dtype.itemsize)
-    destinations = target.allocation.size // reach(target.layout)
-    if destinations < LEAST_GROUPS * shares * group or not _pays(launch, axes[-1], shares, threads):
+    destinations = plan.typical(target.allocation.size // reach(target.layout))
+    if destinations < LEAST_GROUPS * shares * group or not _pays(usual, axes[-1], shares, threads):
         return None
     places = packed(launch.shape, axes)
     owners = Allocation(uint8, reach(places) + FILTER_STEPS)

@@ -1,12 +1,13 @@
 """Cuts a band into the tasks that threads claim."""
 
 import math
+from typing import NamedTuple
 
 from anfold._core.backends.cpu.target import TILE_ROWS
 from anfold._core.loops.kernels import SQUARE, Multiply, Nest, Schedule, TileMultiply, Transpose
 from anfold._core.loops.launches import Band
 from anfold._core.passes.lowering.slabs import bytes_cut
-from anfold._core.support.recipes import gcd, least, most, one_step
+from anfold._core.support.recipes import least, most, one_step, total
 
 PARALLEL_COST = 24_000  # cycles; sharing less work than this costs more than it saves
 TASK_COST = 12_000  # the least worth claiming as a task
@@ -19,47 +20,78 @@ COLUMN_STEP = 32  # columns are cut at multiples of every vector and panel
 IDLE_PARTS = 32  # threads that idle for less than one such part of a band count as balanced
 
 
+class _Work(NamedTuple):
+    """All that the cut of a band depends on. A number is zero where the band has nothing of that kind."""
+
+    units: int
+    cost: int
+    shared_bytes: int  # the most that a launch touches, if there are several to hand it on
+    product_rows: int
+    transposed_rows: int
+    rows: int  # of the first launch
+    columns: int  # of a lone launch that can be cut across them
+    serial_inside: bool  # the first launch is a loop without a reduction
+    flat: bool  # some launch's units are single elements
+    starts_with_product: bool
+    tiled_rows: int  # of a product on a matrix unit
+
+
 def cut_into_tasks(band: Band, threads: int) -> None:
     """Choose how much of the band one task does."""
-    first, cost = band.launches[0], sum(launch.cost for launch in band.launches)
-    sharing = threads if cost >= PARALLEL_COST else 1
-    tasks = least(sharing * TASKS_PER_THREAD, cost // TASK_COST) if sharing > 1 else 1
-    if len(band.launches) > 1:
-        tasks = most(tasks, most(tuple(map(bytes_cut, band.launches))) // CACHE_BYTES)
-    products = [launch for launch in band.launches if isinstance(launch.kernel, Multiply)]
-    lone = len(band.launches) == 1 and first.splits_columns and not first.is_flat
-    # Each task of a product reads all of one operand, and that should be the smaller.
-    by_columns = lone and bool(products) and first.shape[-1] > first.rows
-    if products:
-        rows = most(tuple([launch.rows for launch in products]))
-        tasks = least(tasks, first.shape[-1] // PRODUCT_COLUMNS if by_columns else rows // PRODUCT_ROWS)
-    for launch in band.launches:
-        if isinstance(launch.kernel, Transpose):
-            tasks = least(tasks, launch.rows // TRANSPOSED_ROWS)
-    tasks = most(1, -(-tasks // sharing)) * sharing
-    if by_columns or (lone and first.rows < sharing):
-        rows = 1 if by_columns else first.rows
-        serial_inside = isinstance(first.kernel, Nest) and first.kernel.schedule is Schedule.MAP
-        pieces = -(-(sharing if serial_inside else tasks) // rows)
-        band.column_grain = -(-first.shape[-1] // (pieces * COLUMN_STEP)) * COLUMN_STEP
-        tasks = rows
-    band.grain = -(-band.units // tasks) if band.column_grain or sharing == 1 else _even_grain(band, tasks, sharing)
-    band.threads = least(sharing, band.tasks)
+    first, *others = launches = band.launches
 
+    def rows_of(kind: type) -> tuple[int, ...]:
+        return tuple([launch.rows for launch in launches if isinstance(launch.kernel, kind)]) or (0,)
 
-def _even_grain(band: Band, tasks: int, threads: int) -> int:
-    """The grain, for about this many tasks, that leaves the threads least idle and cuts no vector or tile in two."""
-    flat = any(launch.is_flat and launch.units == band.units for launch in band.launches)
-    step = COLUMN_STEP if flat else TILE_ROWS if isinstance(band.launches[0].kernel, Multiply) else 2
-    smallest = 4 * step  # a smaller grain would change too much by rounding
-    tiled = next((launch for launch in band.launches if isinstance(launch.kernel, TileMultiply)), None)
-    if tiled:  # a part of a square takes as long as all of it
-        smallest = step = math.lcm(COLUMN_STEP if flat else 1, SQUARE // gcd(SQUARE, tiled.rows // band.units))
-    return _least_idle(band.units, step, smallest, tasks, threads)
+    work = _Work(
+        band.units,
+        total(tuple([launch.cost for launch in launches])),
+        most(tuple(map(bytes_cut, launches))) if others else 0,
+        most(rows_of(Multiply)),
+        least(rows_of(Transpose)),
+        first.rows,
+        first.shape[-1] if not others and first.splits_columns and not first.is_flat else 0,
+        isinstance(first.kernel, Nest) and first.kernel.schedule is Schedule.MAP,
+        any(launch.is_flat and launch.units == band.units for launch in launches),
+        isinstance(first.kernel, Multiply),
+        rows_of(TileMultiply)[0],
+    )
+    cut = _cut(work, threads)
+    band.grain, band.threads = cut[0], cut[1]
+    if not others:
+        band.column_grain, band.column_tasks = cut[2], cut[3]
 
 
 @one_step
-def _least_idle(units: int, step: int, smallest: int, tasks: int, threads: int) -> int:
+def _cut(work: _Work, threads: int) -> tuple[int, int, int, int]:
+    """The band's grain and threads, and the grain and the number of tasks across its columns."""
+    sharing = threads if work.cost >= PARALLEL_COST else 1
+    tasks = min(sharing * TASKS_PER_THREAD, work.cost // TASK_COST) if sharing > 1 else 1
+    tasks = max(tasks, work.shared_bytes // CACHE_BYTES)
+    # Each task of a product reads all of one operand, and that should be the smaller.
+    by_columns = 0 < work.product_rows < work.columns
+    if work.product_rows:
+        tasks = min(tasks, work.columns // PRODUCT_COLUMNS if by_columns else work.product_rows // PRODUCT_ROWS)
+    if work.transposed_rows:
+        tasks = min(tasks, work.transposed_rows // TRANSPOSED_ROWS)
+    tasks, column_grain, column_tasks = max(1, -(-tasks // sharing)) * sharing, 0, 1
+    if by_columns or (work.columns and work.rows < sharing):
+        rows = 1 if by_columns else work.rows
+        pieces = -(-(sharing if work.serial_inside else tasks) // rows)
+        column_grain = -(-work.columns // (pieces * COLUMN_STEP)) * COLUMN_STEP
+        tasks, column_tasks = rows, -(-work.columns // column_grain)
+    grain = -(-work.units // tasks) if column_grain or sharing == 1 else _even_grain(work, tasks, sharing)
+    return grain, min(sharing, -(-work.units // grain) * column_tasks), column_grain, column_tasks
+
+
+def _even_grain(work: _Work, tasks: int, threads: int) -> int:
+    """The grain, for about this many tasks, that leaves the threads least idle and cuts no vector or tile in two."""
+    units, step = work.units, COLUMN_STEP if work.flat else TILE_ROWS if work.starts_with_product else 2
+    smallest = 4 * step  # a smaller grain would change too much by rounding
+    if work.tiled_rows:  # a part of a square takes as long as all of it
+        whole_squares = SQUARE // math.gcd(SQUARE, work.tiled_rows // units)
+        smallest = step = math.lcm(COLUMN_STEP if work.flat else 1, whole_squares)
+
     def grain_for(count: int) -> int:
         grain = -(-units // count)
         return -(-grain // step) * step if grain >= smallest else grain
