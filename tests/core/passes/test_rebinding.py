@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from fuzz.tuning import guard_bytes, tuned
 
 import anfold
 from anfold import nn
@@ -13,6 +14,7 @@ from anfold._core.backends.cpu import backend
 from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.ir.graph import build_graph
 from anfold._core.passes import rebinding
+from anfold._core.passes.lowering import plan_memory
 from anfold._core.runtime.arrays import as_numpy, share_numpy
 from anfold._core.support.recipes import exact_dict, least, recording
 from anfold._core.support.settings import settings
@@ -102,3 +104,42 @@ def test_bits_do_not_depend_on_earlier_sizes(jit):
         step = jit(lambda x: anfold.autograd.grad(layer(x).square().mean(), layer.linear1.weight)[0])
         found.append({length: step(data[:length]).tolist() for length in order})
     assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("threads", [1, 3, 16])
+def test_choices_that_were_made_for_other_sizes_give_the_same_bits(threads):
+    """Under the small tuning these sizes differ in their bands, private memory, shared scatters and fetches."""
+    anfold.manual_seed(0)
+    first, second, rng = nn.Linear(24, 40), nn.Linear(40, 8), random.Random(threads)
+    sizes = [(rng.randint(20, 90), rng.randint(50, 400)) for _ in range(30)]
+    batches = [(anfold.randn(nodes, 24), anfold.randint(nodes, (2, edges))) for nodes, edges in sizes]
+
+    def gradients(x, edges):
+        hidden = first(x).tanh()
+        near = anfold.zeros_like(hidden).index_add(0, edges[1], hidden[edges[0]])
+        return anfold.autograd.grad(second(near).softmax(-1).square().mean(), [first.weight, second.bias])
+
+    def bits(forget):
+        step, found = anfold.jit(gradients), []
+        for batch in batches:
+            if forget:
+                rebinding.clear()
+            found.append([each.tolist() for each in step(*batch)])
+        return found
+
+    with tuned(threads), guard_bytes():
+        assert bits(forget=False) == bits(forget=True)
+
+
+def test_a_stacking_keeps_allocations_apart_at_any_lengths():
+    rng = random.Random(0)
+    for _ in range(300):
+        count = rng.randint(1, 12)
+        spans = [sorted(rng.choices(range(8), k=2)) for _ in range(count)]
+        steps = tuple(tuple(n for n in range(count) if step in spans[n]) for step in range(8))
+        usual, other = (tuple(rng.choices([0, 1, 2, 5, 9, 30], k=count)) for _ in range(2))
+        *offsets, end = plan_memory._stacked(plan_memory._stacking(steps, usual, True), other, 7)
+        for step in range(8):
+            alive = sorted((offsets[n], other[n]) for n in range(count) if spans[n][0] <= step <= spans[n][1])
+            edges = [7, *[edge for start, length in alive for edge in (start, start + length)], end]
+            assert edges == sorted(edges)

@@ -318,9 +318,9 @@ def one_step(function: F) -> F:
 least, most, gcd, total = one_step(min), one_step(max), one_step(math.gcd), one_step(sum)
 
 
-def present_value(number: int) -> int:
+def present_value(number: Any) -> Any:
     """The plain number, without any question. The recipe will use this one whatever its inputs are."""
-    return cast("int", number.value if type(number) is Varying else number)  # type: ignore[comparison-overlap, attr-defined]
+    return number.value if type(number) is Varying else number
 
 
 def insist(condition: object) -> None:

@@ -2,7 +2,6 @@
 
 import bisect
 import collections
-import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -122,9 +121,10 @@ def _stacking(steps: tuple[Ints, ...], lengths: Ints, reuse: bool) -> _Stacking:
         for number in numbers:
             if reuse and last[number] == step:
                 del alive[at := bisect.bisect_left(alive, placed[number])]
-                low, high = alive[at - 1][1], alive[at][0] if at < len(alive) else math.inf
-                within = slice(bisect.bisect_left(gaps, (low, 0)), bisect.bisect_left(gaps, (high, 0)))
-                gaps[within] = [(low, alive[at][0])] if at < len(alive) else []
+                low, above = alive[at - 1][1], alive[at : at + 1]
+                joined = [(low, high) for high, _, _ in above]  # no gap is kept above the last
+                end = bisect.bisect_left(gaps, (above[0][0], 0)) if above else len(gaps)
+                gaps[bisect.bisect_left(gaps, (low, 0)) : end] = joined
     return _Stacking([(lower, upper) for _, lower, upper in sorted(pairs)])
 
 
