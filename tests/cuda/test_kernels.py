@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from core.ops.samples import SAMPLES, type_of
 
+import anfold
 from anfold._core.backends.cuda import blas, machine_code
+from anfold._core.backends.cuda.passes import order_scatters
 from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.ir import dtypes
@@ -155,6 +157,34 @@ def test_cross_entropy_reads_half_precision_scores_once(classes, pitch):
     assert ("WIDTH = 8" in program.source_of(launch)) == (pitch % 8 == 0)
 
 
+@pytest.mark.parametrize("rotation", ["slices", "chunks"])
+def test_a_rotary_embedding_and_its_gradient_are_one_kernel_each(rotation):
+    def step(x, cos, sin, dy):
+        x = x.detach().requires_grad_()
+        q = x.transpose(0, 1)
+        first, second = q.chunk(2, -1) if rotation == "chunks" else (q[..., :8], q[..., 8:])
+        y = (q * cos + anfold.cat((-second, first), -1) * sin).bfloat16()
+        return y.detach(), *anfold.autograd.grad(y, x, dy.transpose(0, 1))
+
+    x, dy, cos, sin = (*anfold.randn(2, 5, 3, 16).bfloat16(), *anfold.randn(2, 5, 16))
+    compiled = anfold.jit(step)
+    wanted, found = compiled(x, cos, sin, dy), compiled(*[each.cuda() for each in (x, cos, sin, dy)])
+    assert all(got.cpu().equal(expected) for got, expected in zip(found, wanted))
+    assert len(anfold.explain(compiled).kernels) <= 2
+
+
+def test_an_activation_is_computed_again_for_its_gradient():
+    def step(x, weight):
+        weight = weight.detach().requires_grad_()
+        h = x @ weight
+        y = 0.5 * h * (1 + anfold.tanh(0.8 * (h + 0.04 * h**3)))
+        return anfold.autograd.grad((y @ weight).square().sum(), weight)[0]
+
+    operands, compiled = anfold.randn(2, 8, 8) / 2, anfold.jit(step)
+    anfold.testing.assert_close(compiled(*operands.cuda()).cpu(), step(*operands), rtol=1e-4, atol=1e-4)
+    assert sum("tanh" in kernel.ops for kernel in anfold.explain(compiled).kernels) == 2
+
+
 def test_moments_of_parts_take_one_pass():
     x = normal(8, 512, 64) + 10_000
     x[0, :, 0], x[1, 0, 1], x[2, 7, 2] = 3.1, math.inf, -math.inf
@@ -192,6 +222,36 @@ def test_a_scatter_with_another_output(deterministic):
     program = agree([(f"{n} wide", messages, [normal(5, n), normal(90, n), index]) for n in (16, 7)])
     sources = [program.source_of(each) for each in program.plan.launches if "exp" in each.origin.ops]
     assert [source.count("add_atomically") for source in sources] == [not deterministic] * 2
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_scatters_in_the_order_of_their_targets(monkeypatch, deterministic):
+    def layers(emit, h, weight, source, target):
+        for _ in range(2):
+            messages = emit(named("gather", 0, False), h, source) * weight
+            h = emit(named("scatter", 0, False, "add"), h, messages, target) / 64
+        return [h]
+
+    monkeypatch.setattr(order_scatters, "LEAST_ELEMENTS", 0)
+    settings.gpu = GpuFlags(deterministic=deterministic)
+    source, target = (np.random.default_rng(0).random((2, 333)) ** 3 * 37).astype(np.int64)
+    program = agree([(str(n), layers, [normal(37, n), normal(333, 1), source, target]) for n in (64, 67)])
+    assert sum(launch.origin.name == "order" for launch in program.plan.launches) == 2
+    assert sum(launch.kernel.reordered for launch in nests_of(program)) == 4
+
+
+@pytest.mark.parametrize("combine", ["", "add", "max"])
+def test_an_ordered_scatter_has_the_bits_of_a_serial_one(monkeypatch, combine):
+    settings.gpu = GpuFlags(deterministic=True)
+    index, found = np.random.default_rng(0).integers(0, 9, (3, 100)), []
+    for least in (128, math.inf):
+        monkeypatch.setattr(order_scatters, "LEAST_SERIAL_STEPS", least)
+        for shape, axis in (((9,), 0), ((9, 12), 0), ((2, 9, 200), 1)):
+            arrays = [normal(*shape), normal(*shape[:axis], 3, 100, *shape[axis + 1 :]), index]
+            program = agree([case(named("scatter", axis, False, combine), *arrays)])
+            assert any(launch.kernel.reordered for launch in nests_of(program)) == (least == 128)
+            found.append(as_numpy(moved(program([moved(copy_from_numpy(x), CUDA) for x in arrays])[0], CPU)).tobytes())
+    assert found[:3] == found[3:]
 
 
 def products(dtypes):

@@ -16,6 +16,16 @@ SMALL = {
     "backends.cpu.passes.share_sorts": dict(LEAST_LENGTH=3),
     "backends.cpu.passes.transpose": dict(LEAST_ELEMENTS=8),
     "backends.cpu.passes.overwrite": dict(LEAST_BYTES=1),
+    "backends.cuda.division": dict(ENOUGH_BLOCKS=1, FEW_STEPS=2),
+    "backends.cuda.passes.moments_in_one_pass": dict(LEAST_ELEMENTS=0),
+    "backends.cuda.passes.order_scatters": dict(
+        LEAST_WIDTH=1, LEAST_ELEMENTS=0, LEAST_PER_TARGET=0, LEAST_SERIAL_STEPS=2
+    ),
+    "backends.cuda.passes.place_reductions": dict(
+        STRIPS=1, LEAST_STRIPS=2, LEAST_STRIP_ROWS=1, SMALL_OPERAND=0, BLOCK_ELEMENTS=4
+    ),
+    "backends.cuda.passes.place_routines": dict(FLOPS_PER_COPY=0, FLOPS_PER_LAUNCH=0),
+    "passes.fusion.cluster": dict(LARGE_KERNEL=24),
     "passes.graph.recompute": dict(LEAST_ELEMENTS=2, LEAST_PAUSE=2),
     "backends.cpu.program": dict(PAUSE_COST=200),
     "passes.lowering.donate": dict(PAUSE_COST=200, SMALL_STATE=8),

@@ -26,7 +26,7 @@ float fmaf(float, float, float);
 }
 
 template <typename T> T __shfl_xor_sync(unsigned, T x, int distance) { exchange(&x, sizeof x, distance); return x; }
-template <typename T> void atomicAdd(T* place, T x) { *place += x; }
+template <typename T> T atomicAdd(T* place, T x) { T old = *place; *place += x; return old; }
 template <typename T> T atomicCAS(T* place, T expected, T x) { T old = *place; if (old == expected) *place = x; return old; }
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

@@ -50,6 +50,7 @@ class Nest:
     body: tuple[Statement, ...]
     # If set, this inner loop takes only the steps at which the last access, a byte, is the step of the last outer loop.
     filtered: int | None = None
+    reordered: bool = False  # the inner loops take their steps in the order that the last statement loads
     _hash: int = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

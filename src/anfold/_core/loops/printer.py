@@ -8,6 +8,7 @@ from anfold._core.loops.scalars import Statement
 def format_nest(nest: Nest) -> str:
     notes = [f"{nest.outer} outer", f"{nest.inner} inner", *["scalar"] * (not nest.vector), *["long"] * nest.long]
     notes += [f"inner {nest.filtered} filtered by a{len(nest.accesses) - 1}"] * (nest.filtered is not None)
+    notes += [f"in the order of a{len(nest.accesses) - 1}"] * nest.reordered
     lines = [f"for {nest.schedule.value}  # {', '.join(notes)}"]
     lines += [f"    {_format_statement(nest, number, statement)}" for number, statement in enumerate(nest.body)]
     return "\n".join(lines)

@@ -144,7 +144,8 @@ def _describe(request: Compilation) -> tuple[Hashable, list[Sized], list[Any]] |
     graph, parts = request.graph, dict[Any, int]()
     places = {value: place for place, value in enumerate(graph.inputs)}
     structure: list[Any] = [settings.snapshot(), request.repeated, request.threads, tuple(request.invariant)]
-    structure += *request.donated.items(), request.blank, request.gpu_flags
+    structure += *request.donated.items(), request.blank, request.gpu_flags, request.lender is None
+    structure += *[meta.device for meta in request.metas], *request.result_devices
     for meta in request.metas:
         structure += parts.setdefault(meta.type, len(parts)), parts.setdefault(meta.layout, len(parts))
     for node in graph.nodes:

@@ -19,7 +19,7 @@ from anfold._core.passes.graph.split_batch_norm import split_batch_norm
 from anfold._core.passes.layout.pull_views import pull_views
 from anfold._core.passes.lowering.plan_memory import plan_memory
 from anfold._core.runtime.arrays import meta_of
-from anfold._core.runtime.backend import Compilation, optional, required, switched
+from anfold._core.runtime.backend import Compilation, Pass, optional, required, switched
 from anfold._core.support.errors import error
 
 # On the graph as it was recorded, with its composites whole.
@@ -34,14 +34,16 @@ GRAPH_PASSES = (
 
 ORDER_COLLECTIVES = required("order_collectives", lambda graph, _: order_collectives(graph))
 
-# Between `lay_out` and `lower`.
-FUSION_PASSES = (
-    optional(pull_views),
-    switched("fuse", lambda graph, request, on: outline(graph, cluster(graph, request.refusals, on))),
-    switched("scatter_in_place", lambda graph, request, on: protect(graph, request.donated, on)),
-)
-
 PLAN_MEMORY = switched("plan_memory", lambda plan, _, on: plan_memory(plan, on))
+
+
+def fusion_passes(memory_bound: bool) -> tuple[Pass, ...]:
+    """Those between `lay_out` and `lower`. `cluster` says what `memory_bound` changes."""
+    return (
+        optional(pull_views),
+        switched("fuse", lambda graph, request, on: outline(graph, cluster(graph, request.refusals, on, memory_bound))),
+        switched("scatter_in_place", lambda graph, request, on: protect(graph, request.donated, on)),
+    )
 
 
 def donated_homes(plan: Plan, request: Compilation) -> dict[int, Result]:

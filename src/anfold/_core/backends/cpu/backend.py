@@ -50,7 +50,7 @@ PASSES = (
     optional(overlap_gradients),
     shared.ORDER_COLLECTIVES,
     required("lay_out", _lay_out),
-    *shared.FUSION_PASSES,
+    *shared.fusion_passes(memory_bound=False),
     required("lower", _lower),
     required("plan_loops", plan_loops),
     switched("hoist_invariants", lambda plan, request, on: hoist_invariants(plan, request.invariant if on else ())),

@@ -11,8 +11,10 @@ from anfold._core.backends.cuda.passes.call_libraries import call_libraries
 from anfold._core.backends.cuda.passes.gather_before_widening import gather_before_widening
 from anfold._core.backends.cuda.passes.hoist_scalars import hoist_scalars
 from anfold._core.backends.cuda.passes.moments_in_one_pass import moments_in_one_pass
+from anfold._core.backends.cuda.passes.order_scatters import order_scatters
 from anfold._core.backends.cuda.passes.place_reductions import place_reduction
 from anfold._core.backends.cuda.passes.place_routines import RoutinePlacer
+from anfold._core.backends.cuda.passes.swap_halves import swap_halves
 from anfold._core.backends.cuda.passes.update_in_place import update_in_place
 from anfold._core.backends.cuda.passes.use_tensor_cores import use_tensor_cores
 from anfold._core.backends.cuda.program import CudaProgram
@@ -38,7 +40,13 @@ def _no_panels(dtype: DType) -> int:
 
 
 def _lower(graph: Graph, request: Compilation) -> Plan:
-    return lower(graph, Target(_no_panels, functools.partial(shared.plan_branch, request)))
+    plan = lower(graph, Target(_no_panels, functools.partial(shared.plan_branch, request)))
+    plan.typical = request.typical
+    return plan
+
+
+def _order_scatters(plan: Plan, request: Compilation) -> Plan:
+    return order_scatters(plan, request.gpu_flags.deterministic)
 
 
 # There is no `overlap_gradients`. A collective that goes through the host works on copies of its operands, which are
@@ -50,14 +58,16 @@ PASSES = (
     optional(use_tensor_cores),
     required("expand", lambda graph, _: expand(graph, keep_standalone=False)),
     optional(gather_before_widening),
+    optional(swap_halves),
     shared.ORDER_COLLECTIVES,
     required("lay_out", _lay_out),
-    *shared.FUSION_PASSES,
+    *shared.fusion_passes(memory_bound=True),
     required("lower", _lower),
-    optional(hoist_scalars)._replace(rebinds=True),
+    optional(hoist_scalars),
+    Pass("order_scatters", _order_scatters, lambda plan, _: plan),
     switched("update_in_place", update_in_place),
     switched("batch_launches", lambda plan, _, on: batch_launches(plan, on)),
-    shared.PLAN_MEMORY,
+    shared.PLAN_MEMORY._replace(rebinds=True),
 )
 
 

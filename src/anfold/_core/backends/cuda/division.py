@@ -50,14 +50,21 @@ def divide(launch: Launch, nest: Nest, deterministic: bool) -> Division:
         return Division(_others(launch, along), along, width, team, held=True)
     if any(statement.action == "reduce" for statement in nest.body) and _count(launch, inner) > FEW_STEPS:
         return _divide_columns(launch, nest, inner)
-    # A store that neither combines nor has an index is another output of a scatter's kernel, and cannot collide.
-    stores = [each for each in nest.body if each.action == "store" and (each.function or each.operands[1:])]
-    sums = bool(stores) and all(store.function == "add" and store.dtype in ATOMIC_TYPES for store in stores)
-    atomic = nest.schedule is Schedule.MAP and bool(inner) and sums and not deterministic
+    atomic = adds_atomically(nest, deterministic)
+    if nest.reordered:
+        return Division(_others(launch, inner), inner, _width(launch, nest), atomic=atomic)
     along = () if atomic else inner
     free = _others(launch, along)
     few = along and _count(launch, free) < ENOUGH_BLOCKS * WARP
     return Division(free, along, 1 if few else _width(launch, nest), atomic=atomic)
+
+
+def adds_atomically(nest: Nest, deterministic: bool) -> bool:
+    """Whether the nest is a scatter whose ordered loops may run all at once."""
+    # A store that neither combines nor has an index is another output of a scatter's kernel, and cannot collide.
+    stores = [each for each in nest.body if each.action == "store" and (each.function or each.operands[1:])]
+    sums = bool(stores) and all(store.function == "add" and store.dtype in ATOMIC_TYPES for store in stores)
+    return nest.schedule is Schedule.MAP and bool(nest.inner) and sums and not deterministic
 
 
 def partial_results(launch: Launch, nest: Nest) -> Operand | None:

@@ -9,13 +9,17 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from anfold._core.backends.cuda.builder import STATUS, Builder, Kernel, Place, place_of
+from anfold._core.backends.cuda import elements
+from anfold._core.backends.cuda.builder import STATUS, Builder, Kernel, Place, place_of, register_type
 from anfold._core.backends.cuda.division import STRIP_BLOCK, divide, partial_results
 from anfold._core.backends.cuda.statements import Statements
 from anfold._core.ir.layout import Ints
 from anfold._core.loops.kernels import LONG_ROW, Nest, Schedule, Varies, stages
 from anfold._core.loops.launches import Launch, Operand
 from anfold._core.support.lru import LruCache
+
+RUN = 32  # updates of a reordered scatter that one thread adds up
+AT_ONCE = 8  # of them, whose loads wait for memory together
 
 
 class Options(NamedTuple):
@@ -91,6 +95,8 @@ class _Generator:
         out.define(counter, "own", f"threadIdx.x / {spacing * team} * {spacing} + threadIdx.x % {spacing}")
         if strips := _count_strips(self.launch, self.nest):
             return self.in_strips(strips)
+        if self.nest.reordered:
+            return self.by_target()
         self.reach_point(f"{counter}(block) * {self.slots} + own")
         if self.division.held:
             self.reach_step("member")
@@ -166,7 +172,58 @@ class _Generator:
             code.finish_total(number, self.slots, team, for_all=False)
             with out.block("if (within && own == 0)"):
                 code.store_partial(number, "strip")
-        return out.finish(strips * tiles, threads, resident=2 if threads <= STRIP_BLOCK else 1)
+        two_fit = self.nest.schedule is Schedule.ROWS and threads <= STRIP_BLOCK
+        return out.finish(strips * tiles, threads, resident=1 + two_fit)
+
+    def by_target(self) -> Kernel:
+        """For a scatter whose order brings equal targets together. Each thread starts at its own place in that order.
+
+        Without atomics there is one for each place, and the first of a target's takes all of that target's updates.
+        """
+        out, code, counter, order = self.out, self.code, self.counter, len(self.body) - 1
+        store = next(n for n, each in enumerate(self.body) if each.action == "store" and each.operands[1:])
+        run, index = RUN if self.division.atomic else 1, self.body[store].operands[1]
+        points, steps = self.size(self.points), out.define(counter, "steps", self.size(self.steps))
+        out.define(counter, "slot", f"{counter}(block) * THREADS + own")
+        out.define(counter, "first", f"slot / {points} * {run}")
+        out.line(f"if (first >= {steps}) return;")
+        self.indices("point", f"slot % {points}", self.division.free)
+        if self.division.atomic:
+            self.add_runs(store, order)
+        else:
+            out.line(
+                f"const auto target = [&]({counter} at) {{ return {code.element(index, code.element(order, 'at'))}; }};"
+            )
+            out.line("if (first > 0 && target(first - 1) == target(first)) return;")
+            with out.block(f"for ({counter} step = first; step < steps && target(step) == target(first); step++)"):
+                self.indices("rest", code.element(order, "step"), self.division.along)
+                code.compute(self.needed(self.at_steps + self.at_end))
+        return out.finish(-(-self.points * -(-self.steps // run) // self.division.threads))
+
+    def add_runs(self, store: int, order: int) -> None:
+        """Compute a few updates at once, add them up, and give the sum to its target whenever the target changes."""
+        out, code, (_, dtype, (value, index), _, _) = self.out, self.code, self.body[store]
+        type, total = register_type(dtype), code.name(store, "t")
+
+        def flush(condition: str) -> None:
+            with out.block(f"if ({condition})"):
+                out.define("i64", code.name(index), "current")
+                code.store(store, total, [index], "add")
+
+        code.start_total(store)
+        out.line("i64 current = -1;")
+        with out.block(f"for ({self.counter} step = first; step < first + {RUN} && step < steps; step += {AT_ONCE})"):
+            out.line(f"{type} updates[{AT_ONCE}][WIDTH]; i64 targets[{AT_ONCE}];")
+            with out.block(f"EACH_OF({AT_ONCE})"):
+                self.indices("rest", code.element(order, "lesser(step + turn, steps - 1)"), self.division.along)
+                code.compute(self.needed([value, index]))
+                out.line(f"targets[turn] = {code.name(index)}; EACH_LANE updates[turn][lane] = {code.name(value)};")
+            with out.block(f"EACH_OF({AT_ONCE}) if (step + turn < steps)"):
+                flush("current >= 0 && current != targets[turn]")
+                added = elements.compute("add", dtype, total, "updates[turn][lane]")
+                out.line(f"EACH_LANE {total} = current == targets[turn] ? {added} : updates[turn][lane];")
+                out.line("current = targets[turn];")
+        flush("true")
 
     def held_row(self) -> None:
         out, code = self.out, self.code

@@ -13,3 +13,7 @@ class Affine(Routine):
 
 class Cudnn(Routine):
     """Its operands are row-major and aligned."""
+
+
+class Grouping(Routine):
+    """The places of an index's elements, with those of equal ones next to each other. A last operand is scratch."""

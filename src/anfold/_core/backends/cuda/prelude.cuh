@@ -11,6 +11,7 @@ typedef unsigned long long u64;
 #define INLINE static __device__ __forceinline__
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define EACH_LANE _Pragma("unroll") for (int lane = 0; lane < WIDTH; lane++)
+#define EACH_OF(count) _Pragma("unroll") for (int turn = 0; turn < count; turn++)
 #define SEVERAL_AT_ONCE _Pragma("unroll 4")  // lets a loop's loads wait for memory together
 
 template <int PLACES, int NUMBERS> struct Arguments {
@@ -223,6 +224,26 @@ INLINE void merge_runs(const T* keys, const i64* source, i64* target, i64 total,
     }
     const i64 rank = lesser(own, other) + (place - own) + (low - other) - first;
     if (rank >= 0 && rank < count) target[row / length * count + rank] = index;
+}
+
+// One stage of a counting sort that only makes equal keys adjacent, so no stage cares in which order its threads come.
+// `counts` first says how often each key occurs, and then where its next place is. One more says how much is allotted.
+template <int STAGE, int ALLOTTED> INLINE void group(const i64* keys, i32* order, i32* counts, i64 length, i64 targets) {
+    const i64 point = i64(blockIdx.x) * BLOCK + threadIdx.x;
+    if (STAGE == 0 && point <= targets) counts[point] = 0;
+    if (STAGE == 1 && point < length) atomicAdd(counts + keys[point], 1);
+    if (STAGE == 2 && point * ALLOTTED < targets) {
+        const i64 first = point * ALLOTTED, end = lesser(first + ALLOTTED, targets);
+        i32 total = 0;
+        for (i64 key = first; key < end; key++) total += counts[key];
+        i32 place = atomicAdd(counts + targets, total);
+        for (i64 key = first; key < end; key++) {
+            const i32 count = counts[key];
+            counts[key] = place;
+            place += count;
+        }
+    }
+    if (STAGE == 3 && point < length) order[atomicAdd(counts + keys[point], 1)] = point;
 }
 
 // A tiled product of [batch, rows, depth] and [batch, depth, columns] at any strides, into row-major memory.

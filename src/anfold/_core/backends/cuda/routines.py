@@ -1,9 +1,11 @@
-"""Launches of the prelude's own kernels: sorting, and the products that cuBLASLt does not take."""
+"""Launches of the prelude's own kernels: sorting, grouping, and the products that cuBLASLt does not take."""
 
 from anfold._core.backends.cuda.builder import BLOCK, TILE, Builder, Kernel, Place, memory_type, place_of, register_type
 from anfold._core.ir.dtypes import int64
 from anfold._core.loops.kernels import Sort
 from anfold._core.loops.launches import Launch
+
+ALLOTTED = 16  # groups for which one thread finds room, since all threads ask for it at one address
 
 
 def generate_sort(launch: Launch, sort: Sort) -> list[Kernel]:
@@ -19,6 +21,18 @@ def generate_sort(launch: Launch, sort: Sort) -> list[Kernel]:
         arguments += map(out.number, (rows * length, length, 1 << number, *ranks))
         out.line(f"merge_runs<{type}, {int(sort.descending)}>({', '.join(arguments)});")
         kernels.append(out.finish(-(-rows * length // BLOCK)))
+    return kernels
+
+
+def generate_grouping(launch: Launch) -> list[Kernel]:
+    """A launch for each stage of a counting sort."""
+    (keys, _, counts), kernels = launch.operands, []
+    length, targets = keys.layout.size, counts.layout.size - 1
+    for stage, threads in enumerate((targets + 1, length, -(-targets // ALLOTTED), length)):
+        out = Builder()
+        arguments = [*map(out.pointer, ("i64", "i32", "i32"), map(place_of, launch.operands))]
+        out.line(f"group<{stage}, {ALLOTTED}>({', '.join([*arguments, out.number(length), out.number(targets)])});")
+        kernels.append(out.finish(-(-threads // BLOCK)))
     return kernels
 
 

@@ -132,6 +132,11 @@ class Statements:
         packed = self.width > 1 and is_packed(self.launch.operands[detail], self.width)
         return f"Pack<{memory_type(dtype)}, WIDTH>" if packed and not any(map(self.is_vector, index)) else None
 
+    def element(self, number: int, place: str) -> str:
+        """What a load would give from this many elements past its first."""
+        _, dtype, _, _, detail = self.body[number]
+        return f"(({memory_type(dtype)}*){self._places[detail]})[{place}]"
+
     def address(self, number: int, index: Sequence[int] = ()) -> str:
         _, dtype, _, _, detail = self.body[number]
         offset = self.offset(number, index, self.pack_type(number, index) is not None)

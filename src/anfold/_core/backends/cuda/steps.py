@@ -17,8 +17,8 @@ from anfold._core.backends.cuda.builder import STATUS, Kernel, Place, joined, pl
 from anfold._core.backends.cuda.driver import Gpu
 from anfold._core.backends.cuda.machine_code import load_kernels
 from anfold._core.backends.cuda.nests import Options, generate_nest
-from anfold._core.backends.cuda.ops import MatrixProduct
-from anfold._core.backends.cuda.routines import generate_product, generate_sort
+from anfold._core.backends.cuda.ops import Grouping, MatrixProduct
+from anfold._core.backends.cuda.routines import generate_grouping, generate_product, generate_sort
 from anfold._core.communication import nccl
 from anfold._core.loops.kernels import Branch, Nest, Sort
 from anfold._core.loops.launches import Launch, Plan
@@ -93,6 +93,8 @@ class Steps:
             return [self._library(launch, kernel.call)]
         if isinstance(kernel, MatrixProduct):
             return self._noted(launches, [generate_product(launch)])
+        if isinstance(kernel, Grouping):
+            return self._noted(launches, generate_grouping(launch))
         if isinstance(kernel, Sort):
             return self._noted(launches, generate_sort(launch, kernel))
         raise error(NotImplementedError, launch.origin.name, "cannot run in a program that uses a GPU")

@@ -23,6 +23,8 @@ MOST_NODES = 96  # a larger kernel takes long to compile and spills registers
 MOST_OPERANDS = 24  # beyond this the hardware prefetchers lose track of the streams
 MOST_COPIES = 4  # kernels that may each compute the same cheap value
 MOST_RECOMPUTED = 4  # ops in a chain that is computed again rather than stored
+MOST_OF_A_FUNCTION = 24  # the same for a function of one value, where arithmetic is cheap: enough for GELU in pieces
+LARGE_KERNEL = 1 << 24  # points
 MOST_REORDERED = 64  # kernels that one merge may move, which keeps clustering linear
 SIBLING_DISTANCE = 256  # nodes between two readers of one value; merging further ones would keep results alive longer
 LARGE_DOMAIN = 1 << 17  # points, beside which one launch more or less is nothing
@@ -52,7 +54,7 @@ class Region:
     inlined: int = 0  # how many nodes lie in those of its members that are fused already
 
 
-def cluster(graph: Graph, refusals: list[Refusal], fuse: bool = True) -> list[Region]:
+def cluster(graph: Graph, refusals: list[Refusal], fuse: bool = True, memory_bound: bool = False) -> list[Region]:
     """Group the nodes into regions, in an order in which they can run.
 
     First, from the end, each pointwise node moves into its readers if it then need not be stored. Then regions merge
@@ -60,23 +62,31 @@ def cluster(graph: Graph, refusals: list[Refusal], fuse: bool = True) -> list[Re
 
     A pointwise kernel that is fused already, such as an optimiser's update, merges only with pointwise readers of its
     results. Its producers differ from one parameter to the next, and each would make it another kernel to compile.
+
+    A `memory_bound` device waits far longer for memory than for arithmetic. There a whole activation function is
+    computed again for its gradient, and large kernels merge before small ones can come between them.
     """
-    state = _Clustering(graph, refusals)
+    state = _Clustering(graph, refusals, memory_bound)
     state.absorb_producers(fuse)
     if fuse:
+        if memory_bound:
+            state.merge_with_producers(LARGE_KERNEL)
         state.merge_with_producers()
         state.merge_siblings()
     return sorted(set(state.home.values()), key=lambda region: region.position)
 
 
 class _Clustering:
-    def __init__(self, graph: Graph, refusals: list[Refusal]) -> None:
+    def __init__(self, graph: Graph, refusals: list[Refusal], memory_bound: bool) -> None:
         self.nodes = [node for node in graph.nodes if not isinstance(node.op, Generated)]
         self.users = graph.users()
         self.kept = {value for node in self.nodes for value in _kept_operands(node)}
         self.refusals = refusals
         self.home: dict[Node, Region] = {}  # of the nodes whose results may be stored
         self.roots: dict[Region, list[Node]] = {}
+        self.memory_bound = memory_bound
+        # Several kernels may each compute these, whatever that costs.
+        self.functions_of_one = _functions_of_one_value(self.nodes) if memory_bound else set()
 
     def absorb_producers(self, fuse: bool) -> None:
         hosts: dict[Node, list[Region]] = {}
@@ -87,7 +97,8 @@ class _Clustering:
             readers = self.users[output]
             regions = list({region: None for user in readers for region in hosts[user]})
             chain[node] = max([0, *map(chain.__getitem__, readers)]) + (len(regions) > 1)
-            domains = self.domains_with(node, regions) if fuse and chain[node] <= MOST_RECOMPUTED else None
+            is_short = chain[node] <= (MOST_OF_A_FUNCTION if node in self.functions_of_one else MOST_RECOMPUTED)
+            domains = self.domains_with(node, regions) if fuse and is_short else None
             if domains:
                 for region, domain in zip(regions, domains):
                     region.nodes[node], region.domain = None, domain
@@ -112,7 +123,9 @@ class _Clustering:
         if not isinstance(loop, Loop) or not loop.is_pointwise or output in self.kept:
             return None
         size, own = output.type.size, domain_of(loop)
-        if len(regions) > 1 and (len(regions) > MOST_COPIES or not _cheaper_than_storing(node)):
+        if len(regions) > MOST_COPIES and not (self.memory_bound and _widens(node)):
+            return None
+        if len(regions) > 1 and node not in self.functions_of_one and not _cheaper_than_storing(node):
             return None
         for user in self.users[output]:
             if not isinstance(user.op, Loop):
@@ -128,12 +141,16 @@ class _Clustering:
             domains.append(domain)
         return domains
 
-    def merge_with_producers(self) -> None:
+    def merge_with_producers(self, least_points: int = 0) -> None:
+        """Where one of the two has at least so many points. Only a round for all of them notes its refusals."""
         for node in self.nodes:
             if node in self.home and isinstance(node.op, Loop):
                 for value in sorted(self.stored_reads(node, node.op), key=lambda v: -self.home[v.node].position):  # type: ignore[index]
                     assert value.node is not None
-                    if reason := self.merge(self.home[value.node], self.home[node]):
+                    pair = self.home[value.node], self.home[node]
+                    if least_points and not any(each.domain and each.domain.size >= least_points for each in pair):
+                        continue
+                    if (reason := self.merge(*pair)) and not least_points:
                         self.refusals.append(Refusal(_label(value.node), _label(node), node.source, reason))
 
     def stored_reads(self, root: Node, loop: Loop) -> list[Value]:
@@ -327,6 +344,34 @@ def _cheaper_than_storing(node: Node) -> bool:
         return False  # the wider operand would be stored in its place
     full = {value for value, view in zip(node.inputs, loop.views) if reach(view) == size and not _is_light(value)}
     return len(full) <= 1
+
+
+def _functions_of_one_value(nodes: Iterable[Node]) -> set[Node]:
+    """The elementwise nodes that a few ops make of one stored value, which is no wider than theirs, and of numbers."""
+    origins: dict[Value, tuple[Value, int]] = {}  # that value, and the longest chain of ops from it
+    for node in nodes:
+        loop = node.op
+        if isinstance(loop, Loop) and isinstance(loop.op, Elementwise) and not loop.has_effect:
+            large = [(x, size) for x, size in zip(node.inputs, loop.in_order) if x.type.size != 1]
+            found = [origins.get(x, (x, 0)) for x, _ in large]
+            in_step = all(size == x.type.size and not is_generated(x) for x, size in large)
+            if in_step and len({origin for origin, _ in found}) == 1:
+                origins[node.output] = found[0][0], 1 + max(depth for _, depth in found)
+    return {
+        x.node
+        for x, (origin, depth) in origins.items()
+        if x.node and depth <= MOST_OF_A_FUNCTION and _is_stored_anyway(origin, x)
+    }
+
+
+def _is_stored_anyway(origin: Value, x: Value) -> bool:
+    computed = origin.node is not None and isinstance(origin.node.op, Loop)
+    return not computed and origin.dtype.itemsize <= x.dtype.itemsize
+
+
+def _widens(node: Node) -> bool:
+    is_cast = isinstance(node.op, Loop) and isinstance(node.op.op, Cast)
+    return is_cast and node.inputs[0].dtype.itemsize < node.output.dtype.itemsize
 
 
 def _is_light(value: Value) -> bool:

@@ -192,10 +192,11 @@ class _Lowering:
             self.launches.append(Launch(Branch(), (), operands, origin, 0, branches=plans))
         elif op.results[0].size:
             assert isinstance(inner, Argsort)
-            self.launches.append(_sort(inner, op.sizes, operands, origin))
+            self.launches.append(sort_launch(inner, op.sizes, operands, origin))
 
 
-def _sort(op: Argsort, sizes: Ints, operands: list[Operand], origin: Origin) -> Launch:
+def sort_launch(op: Argsort, sizes: Ints, operands: list[Operand], origin: Origin) -> Launch:
+    """The operands are the keys and the order."""
     keys, order = operands
     dtype, size, length = keys.type.dtype, keys.layout.size, keys.layout.shape[-1]
     rows, (first, count) = size // length, sizes or (0, length)

@@ -32,7 +32,7 @@ def batch_launches(plan: Plan, gather: bool = True) -> Plan:
     until another needs it done. No check moves and no write to state moves forward, so these keep their order.
     """
     state = set(plan.inputs)
-    small = {launch for launch in plan.launches if gather and _can_wait(launch, state)}
+    small = {launch for launch in plan.launches if gather and _can_wait(plan, launch, state)}
     uses = collections.Counter(launch.kernel for launch in small)
     filling: dict[object, _Batch] = {}
     writers: dict[Allocation | None, _Batch] = {}
@@ -63,10 +63,10 @@ def batch_launches(plan: Plan, gather: bool = True) -> Plan:
     return plan
 
 
-def _can_wait(launch: Launch, state: set[Allocation]) -> bool:
+def _can_wait(plan: Plan, launch: Launch, state: set[Allocation]) -> bool:
     if not isinstance(launch.kernel, Nest) or launch.checks:
         return False
-    if (points := math.prod(launch.shape)) <= SMALL_POINTS:
+    if (points := plan.typical(math.prod(launch.shape))) <= SMALL_POINTS:
         return True
     read = {operand.allocation for operand in launch.operands if not operand.writes}
     if any(operand.writes and operand.allocation in read & state for operand in launch.operands):
