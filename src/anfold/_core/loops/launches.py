@@ -143,7 +143,7 @@ class Plan:
     bands: list[Band] = field(default_factory=list)
     outputs: list[Allocation] = field(default_factory=list)  # the buffers that each call makes
     arena_bytes: int = 0
-    typical: Callable[[int], int] = itself  # see `Compilation.typical`
+    typical: Callable[[int], int] = field(default=itself, compare=False)  # see `Compilation.typical`
     prologue: list[Launch] = field(default_factory=list)  # of a loop's step: runs once, and writes the last inputs
 
     @property

@@ -224,6 +224,7 @@ def _contents(result: object) -> object:
         if declared is None or (declared.eq and declared.frozen):
             return x
         number = None if declared.frozen else numbers.setdefault(id(x), len(numbers))
-        return type(x), number, [contents(getattr(x, each.name)) for each in dataclasses.fields(x) if each.init]
+        fields = [each for each in dataclasses.fields(x) if each.init and each.compare]
+        return type(x), number, [contents(getattr(x, each.name)) for each in fields]
 
     return contents(result)
