@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -88,8 +89,8 @@ def _kinds_of(operands: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(
         [
             _tensor_kind(each._type, each._layout, each._grad_edge() is not None)
-            if (cls := type(each)) is Tensor
-            else (each if -LARGEST_AXIS <= each <= LARGEST_AXIS else range)
+            if (cls := each.__class__) is Tensor
+            else (operator.index(each) if -LARGEST_AXIS <= each <= LARGEST_AXIS else range)
             if cls is int
             else _kinds_of(each)
             if cls is tuple or cls is list or cls is torch.Size
@@ -106,8 +107,8 @@ def _kinds_of(operands: Iterable[Any]) -> tuple[Any, ...]:
 @functools.lru_cache(maxsize=8192)
 def _tensor_kind(type: TensorType, layout: Layout | None, followed: bool) -> str:
     """A string, which remembers its hash."""
-    extents = [min(extent, 2) for extent in type.shape]
-    strides = layout and (layout.order(), layout.is_dense(), [min(stride, 2) for stride in layout.strides])
+    extents = [min(2, extent) for extent in type.shape]
+    strides = layout and (layout.order(), layout.is_dense(), [min(2, stride) for stride in layout.strides])
     return f"{type.dtype.name} {extents} {strides} {followed}"
 
 

@@ -42,6 +42,11 @@ def _check_usual(*tensors: Any) -> None:
             raise RefusedError(type(each).__name__)
 
 
+@handles(torch.rand, torch.randn, torch.randint, torch.randperm)
+def _draw(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    raise RefusedError
+
+
 @handles(torch.rand_like, torch.randn_like, torch.randint_like)
 def _draw_like(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if not args or len([*tensors_in((args, kwargs))]) != 1:

@@ -1,134 +1,146 @@
-"""How a piece ends: the program that computes what is still needed, and how its results go back to PyTorch."""
+"""How a piece ends: the program that computes what is still needed, and where its inputs and results lie."""
 
 from __future__ import annotations
 
 import array
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 import torch
 
 from anfold._core.compiler.pipeline import compile_graph
-from anfold._core.differentiation.tape import Edge, Leaf, TapeNode
-from anfold._core.ir.extents import known
+from anfold._core.ir.dtypes import float64
 from anfold._core.ir.graph import Graph, Value
 from anfold._core.ir.layout import Layout
-from anfold._core.ir.printer import format_graph
-from anfold._core.runtime.arrays import Array, ArrayMeta, copy_from_numpy, meta_of
-from anfold._core.runtime.backend import Program, ResultPlace
+from anfold._core.runtime.arrays import Array, ArrayMeta, meta_of
+from anfold._core.runtime.backend import Program
 from anfold._core.runtime.device import CPU
 from anfold._pytorch import private
 from anfold._pytorch.deferred import Deferred, Slot
 from anfold._pytorch.devices import device_for
-from anfold._pytorch.history import AnfoldFunction, Form, Held, Segment, State, partition, stand_in, stand_in_of_type
-from anfold._pytorch.memory import THEIR_DTYPES, meta_for, snapshot
-from anfold._pytorch.paths import Input, Step, arguments_of, members_of
+from anfold._pytorch.handover import Handover, Results
+from anfold._pytorch.history import Form, Held, Segment
+from anfold._pytorch.memory import meta_for, snapshot
+from anfold._pytorch.paths import Input, Step
 from anfold._pytorch.piece import Piece
-from anfold._pytorch.tracer import Call, CallEntry
-from anfold._pytorch.translation import Name, Translation, is_cut_off
+from anfold._pytorch.tracer import Call, Resizing, Sketch
+from anfold._pytorch.translation import Translation
 
 _data_ptr = torch.Tensor.data_ptr
 
 
-class Results:
-    """The tensors of one run of an ending, by slot, by edge of the tape, or by whatever else an action needs."""
+class Blueprint:
+    """What a translation comes to if these slots are still needed. That translation cannot go on afterwards.
 
-    def __init__(self, piece: Piece, alive: dict[Slot, Deferred]) -> None:
-        self.piece, self.alive = piece, alive
-        self.tensors: dict[Any, Any] = {}
-        self.fixed: list[Array] = []  # the program's inputs that are not PyTorch's
-        self.arrays: Sequence[Array] = ()  # its results that are not PyTorch's
+    The graph takes PyTorch's tensors, then the tables, then an empty tensor for each root. It gives the new values of
+    the inputs that are written, then the roots, and then the values that a later backward starts from.
+    """
 
-    def __getitem__(self, key: Any) -> Any:
-        return self.piece.inputs[key.index] if type(key) is Input else self.tensors[key]
-
-    def settle(self, slot: Slot, tensor: torch.Tensor) -> None:
-        """If the function holds a deferred tensor for this slot, that very object becomes the real one."""
-        handle = self.alive.get(slot)
-        self.tensors[slot] = tensor if handle is None else private.become(handle, tensor)
-
-
-Action = Callable[[Results], None]
-
-
-class Ending:
-    """All that is the same whenever a piece ends at one step while the same slots are needed."""
-
-    def __init__(self, translation: Translation, wanted: Sequence[Slot], prints: bool) -> None:
-        self.place, self.foreign = translation.place, translation.foreign
+    def __init__(self, translation: Translation, wanted: Sequence[Slot]) -> None:
+        self.place, self.foreign, self.slots = (
+            translation.place,
+            translation.foreign,
+            {slot.number: slot for slot in translation.slots},
+        )
         with translation.active(True):
             translation.call = Call()
-            plan = _Plan(translation, wanted)
+            handover = Handover(translation, wanted)
             written = {
                 name: translation.term(storage.value)
                 for storage in dict.fromkeys(translation.writes)
                 if type(name := translation.owners.get(storage)) is Input
             }
-            values = [translation.term(translation.twins[slot]._read()) for slot in plan.roots]
-            plan.cut_tape()
-        self.size = len(translation.emit.nodes) // (1 if plan.segments else 4)  # what it keeps alive, in steps' worth
-        self._roots, self._actions = [*plan.roots], plan.actions
-        self._counted = [name.index for name in written if translation.twins[name]._storage in translation.counted]
-        graph = self._compile(translation, plan, written, values)
-        self.printed = format_graph(graph) if prints else None
-
-    def _compile(self, translation: Translation, plan: _Plan, written: dict[Input, Value], roots: list[Value]) -> Graph:
-        """The program's inputs are PyTorch's tensors, then our own arrays, then the empty tensors for its results."""
-        kept = [*dict.fromkeys(value for segment in plan.segments for value in segment.kept)]
-        computed = [value for value in kept if value.node is not None]
-        nodes, outputs = translation.nodes_for([*written.values(), *roots, *computed])
+            roots = [translation.term(translation.twins[slot]._read()) for slot in handover.roots]
+            handover.cut_tape()
+        self.roots, self.actions, self.segments = handover.roots, handover.actions, handover.segments
+        self.counted = [name.index for name in written if translation.twins[name]._storage in translation.counted]
+        kept = [*dict.fromkeys(value for segment in self.segments for value in segment.kept)]
+        self.computed = {value: number for number, value in enumerate([x for x in kept if x.node is not None])}
+        nodes, outputs = translation.nodes_for([*written.values(), *roots, *self.computed])
         read = {value for node in nodes for value in node.inputs}.union(outputs, kept)
-        names = [name for name, value in translation.given.items() if value in read or name in written]
-        tables = [table for table in plan.tables if table[0] in read]
-        kinds, device = [translation.kinds[name] for name in names], translation.device
-        metas = [meta_for(*kind[:3], device_for(kind.device).ours) for kind in kinds]
-        metas += [meta_of(v.dtype, Layout.dense(known(v.shape)), CPU) if a is None else a.meta for v, a in tables]
-        blanks = [meta_for(slot.dtype, slot.shape, slot.strides, device) for slot in self._roots]
-        inputs = [*[translation.given[name] for name in names], *[value for value, _ in tables]]
-        self._inputs, self._tables = [name.index for name in names], [table for _, table in tables]
-        graph = Graph((*inputs, *[Value(translation.emit, m.type, None) for m in blanks]), nodes, outputs)
-        self.program: Program | None = None
-        places = {value: ResultPlace(number, 0, metas[number]) for number, value in enumerate(inputs)}
-        if nodes or outputs:
-            blank = {len(inputs) + number: len(written) + number for number in range(len(blanks))}
-            numbers = {name: number for number, name in enumerate(names)}
-            donated = {numbers[name]: number for number, name in enumerate(written)} | blank
-            lender = self.place.lender
-            self.program = compile_graph(graph, metas + blanks, donated, True, frozenset(blank), lender)
-            places.update(zip(computed, self.program.result_places))
-        results = {value: number for number, value in enumerate(computed)}
-        for segment, sources in plan.segments.items():
-            held = set()
-            for value in segment.kept:
-                at, offset, meta = places[value]
-                if at is None:
-                    sources.append(functools.partial(_result, results[value]))
-                elif at >= len(names):
-                    sources.append(functools.partial(_constant, at - len(names), offset, meta))
-                else:
-                    name, kind = names[at], kinds[at]
-                    is_saved = translation.twins[name]._storage in segment.saved_by_pytorch
-                    held.add(name)
-                    form = Form(kind.shape, kind.strides, kind.dtype)
-                    sources.append(functools.partial(_input, name.index, is_saved, form, offset, meta))
-            saved = {translation.owners.get(storage) for storage in segment.saved_by_pytorch} - held
-            segment.watched = [name for name in saved if type(name) is Input or name in plan.roots]
-            segment.saved_by_pytorch = ()
-        return graph
+        self.inputs = [name for name, value in translation.given.items() if value in read or name in written]
+        kinds, tables = [translation.kinds[x] for x in self.inputs], [x for x in handover.tables if x[0] in read]
+        self.forms = [Form(tuple(kind.shape), kind.strides, kind.dtype) for kind in kinds]
+        self.devices = [device_for(kind.device).ours for kind in kinds]
+        given = [*[translation.given[name] for name in self.inputs], *[value for value, _ in tables]]
+        blanks = [Value(translation.emit, value.type, None) for value in roots]
+        self.sketch = Sketch(Graph((*given, *blanks), nodes, outputs), tables)
+        self.blank = frozenset(range(len(given), len(given) + len(roots)))
+        numbers = {name: number for number, name in enumerate(self.inputs)}
+        self.donated = {place: n for n, place in enumerate([*map(numbers.__getitem__, written), *sorted(self.blank)])}
+        self._types = handover.types
 
-    def run(self, piece: Piece, alive: dict[Slot, Deferred], spares: dict[Slot, torch.Tensor]) -> Results:
+    def sketches(self) -> list[Sketch]:
+        return [self.sketch, *filter(None, [segment.usual_sketch() for segment in self.segments])]
+
+    def forms_and_types(self) -> list[Any]:
+        return [*self.forms, *self._types, *[form for segment in self.segments for form in segment.forms]]
+
+    def printed(self, sizes: Resizing) -> list[Any]:
+        """Two blueprints for which this is equal do the same."""
+        return [*[each.printed(sizes) for each in self.sketches()], *[sizes[x] for x in self.forms_and_types()]]
+
+
+class Ending:
+    """All that is the same whenever a piece ends at one step while the same slots are needed.
+
+    The blueprint is that step's own, or else a stencil's. Then `sizes` fits it to the step, and `translated` gives the
+    step's own for the rare backward that the stencil does not cover.
+    """
+
+    def __init__(
+        self, blueprint: Blueprint, end: Step, sizes: Resizing, translated: Callable[[], Blueprint] | None = None
+    ) -> None:
+        self.place, self.foreign, self.sizes = blueprint.place, blueprint.foreign, sizes
+        self._slots, self._actions, self._counted = blueprint.slots, blueprint.actions, blueprint.counted
+        self._inputs, slots = [name.index for name in blueprint.inputs], end.slots_so_far()
+        self._roots = {root: slots[root.number] for root in blueprint.roots}
+        graph, self._tables = blueprint.sketch.resized(sizes)
+        forms = [sizes[form] for form in blueprint.forms]
+        metas = [meta_for(dtype, *layout, device) for (*layout, dtype), device in zip(forms, blueprint.devices)]
+        metas += [_vector(end.numbers) if table is None else table.meta for table in self._tables]
+        metas += [meta_for(slot.dtype, slot.shape, slot.strides, self.place.ours) for slot in self._roots.values()]
+        self.program: Program | None = None
+        self.printed: list[Any] | None = None  # its blueprint, for `check=True`
+        if blueprint.sketch.graph.nodes or blueprint.sketch.graph.outputs:
+            self.program = compile_graph(graph, metas, blueprint.donated, True, blueprint.blank, self.place.lender)
+        self.segments: list[tuple[Segment, list[Callable[[Results], Any]], list[Any]]] = []
+        for number, segment in enumerate(blueprint.segments):
+            if translated is not None:
+                segment = segment.resized(sizes, lambda number=number: translated().segments[number])  # type: ignore[misc]
+            self.segments.append((segment, *self._sources(blueprint, segment, forms, metas)))
+
+    def _sources(
+        self, blueprint: Blueprint, segment: Segment, forms: Sequence[Form], metas: Sequence[ArrayMeta]
+    ) -> tuple[list[Callable[[Results], Any]], list[Any]]:
+        """What gives each value that a segment keeps, and the tensors that only PyTorch would have saved."""
+        sources: list[Callable[[Results], Any]] = []
+        inputs, held = {value: number for number, value in enumerate(blueprint.sketch.graph.inputs)}, set()
+        for value in segment.kept:
+            if self.program is not None and value in blueprint.computed:
+                at, offset, meta = self.program.result_places[blueprint.computed[value]]
+            else:
+                at, offset, meta = inputs[value], 0, metas[inputs[value]]
+            if at is None:
+                sources.append(functools.partial(_result, blueprint.computed[value]))
+            elif at >= len(forms):
+                sources.append(functools.partial(_constant, at - len(forms), offset, meta))
+            else:
+                held.add(name := blueprint.inputs[at])
+                is_saved = name in segment.saved_by_pytorch
+                sources.append(functools.partial(_input, name.index, is_saved, forms[at], offset, meta))
+        return sources, [name for name in segment.saved_by_pytorch - held if type(name) is Input or name in self._roots]
+
+    def run(self, piece: Piece, alive: dict[int, Deferred], spares: dict[Slot, torch.Tensor]) -> Results:
         """Compute the results. Nothing has changed if this raises. `spares` are tensors that slots may move into."""
-        results, blanks, device = Results(piece, alive), [], self.place.theirs
-        for slot in self._roots:
+        results, blanks, device = Results(piece, self, alive), [], self.place.theirs
+        for slot in self._roots.values():
             blank = spares.get(slot)
-            blanks.append(
-                torch.empty_strided(slot.shape, slot.strides, dtype=slot.dtype, device=device)
-                if blank is None
-                else blank
-            )
-        results.fixed = [table or copy_from_numpy(np.frombuffer(piece.numbers)) for table in self._tables]
+            if blank is None:
+                blank = torch.empty_strided(slot.shape, slot.strides, dtype=slot.dtype, device=device)
+            blanks.append(blank)
+        results.fixed = [table or _array_of(piece.numbers) for table in self._tables]
         if self.program is not None:
             tensors = piece.inputs
             if piece.snapshots:
@@ -139,17 +151,28 @@ class Ending:
             results.arrays = self.program.run_at(addresses, self.place.lender)
         if self._counted:
             private.increment_versions([*map(piece.inputs.__getitem__, self._counted)])
-        if alive:
-            for slot, blank in zip(self._roots, blanks):
-                results.settle(slot, blank)
-        else:
-            results.tensors.update(zip(self._roots, blanks))
+        results.tensors.update(zip(self._roots, blanks))
+        for slot in [self._slots[number] for number in alive]:
+            if slot in self._roots:
+                results.settle(slot, results.tensors[slot])
         return results
 
     def hand_back(self, results: Results) -> None:
-        """Give the results their views and their history."""
+        """Give the results their views and their history, and their owners the gradients."""
         for action in self._actions:
             action(results)
+        tensors, slots = results.tensors, self._slots
+        for owner, slot in results.piece.grads.values():
+            owner.grad = tensors[slots[slot.number]]
+
+
+def _array_of(numbers: array.array[float]) -> Array:
+    return Array(CPU.backend.borrow(numbers, numbers.buffer_info()[0], 8 * len(numbers)), 0, _vector(len(numbers)))
+
+
+@functools.lru_cache(maxsize=256)
+def _vector(count: int) -> ArrayMeta:
+    return meta_of(float64, Layout.dense((count,)))
 
 
 def _result(number: int, results: Results) -> Array:
@@ -169,190 +192,3 @@ def _input(index: int, is_saved: bool, form: Form, offset: int, meta: ArrayMeta,
     elif not (tensor.requires_grad and tensor.is_leaf):  # it may yet get a history that leads here, which is a cycle
         tensor = tensor.detach()
     return Held(tensor, private.version(tensor), form, offset, meta)
-
-
-class _Plan:
-    """Works out which slots need memory of their own, and the actions that give PyTorch all the rest."""
-
-    def __init__(self, translation: Translation, wanted: Sequence[Slot]) -> None:
-        self.roots: dict[Slot, None] = {}
-        self.actions: list[Action] = []
-        self.segments: dict[Segment, list[Callable[[Results], Any]]] = {}  # with what gives each kept value
-        self._translation, self._wanted = translation, wanted
-        self._visible: dict[Edge, Slot] = {}  # the edges of roots, which the segments' nodes have to give
-        self._given: dict[Edge, Name] = {}  # those of views and leaves, which PyTorch has a history for by itself
-        self._done: set[Any] = set()
-        self._hooks: dict[Edge, list[int]] = {}
-        for number, stop in enumerate(translation.stops):
-            if type(stop) is tuple:
-                self._hooks.setdefault(stop, []).append(number)
-        for slot in wanted:
-            self._need(slot, True)
-        self._parts = partition(self._visible, self._given, self._hooks) if self._visible else []
-        for nodes, _ in self._parts:
-            for edge in [edge for node in nodes for edge in node.edges if edge and type(edge[0]) is Leaf]:
-                self._given[edge] = name = translation.leaves[edge[0]]
-                self._need(name, False)
-
-    def _edge_of(self, name: Name) -> Edge | None:
-        return self._translation.twins[name]._grad_edge()
-
-    def _has_ancestors(self, name: Name) -> bool:
-        edge = self._edge_of(name)
-        return edge is not None and type(edge[0]) is not Leaf
-
-    def _need(self, name: Name, with_history: bool) -> None:
-        if type(name) is not Slot:
-            return
-        step, has_ancestors = self._translation.views.get(name), self._has_ancestors(name)
-        if with_history and has_ancestors:
-            is_visible = step is None or name in self._translation.attached
-            (self._visible if is_visible else self._given)[cast("Edge", self._edge_of(name))] = name
-        if step is not None:
-            tells_of_base = has_ancestors or is_cut_off(self._translation.twins[name])
-            for operand in _operands(step):
-                self._need(operand, with_history and tells_of_base)
-        elif name not in self._translation.stand_ins:
-            self.roots[name] = None
-
-    def cut_tape(self) -> None:
-        """Every value has been read from its twin by now, so this can seal the graph."""
-        translation = self._translation
-        for entry in [node for nodes, _ in self._parts for node in nodes if type(node) is CallEntry]:
-            entry.saved = [translation.pending(translation.term(value)) for value in entry.saved or ()]
-        self.tables = translation.seal(translation.numbers)
-        for slot in self._wanted:
-            if not self._has_ancestors(slot):
-                self._key(slot, True)
-        for nodes, results in self._parts:
-            self._add_node(nodes, results)
-        for slot in self._wanted:
-            self._key(slot, True)
-
-    def _key(self, name: Name, with_history: bool) -> Any:
-        """Where `Results` has a tensor, after the actions that this adds for it."""
-        if type(name) is not Slot:
-            return name
-        translation, has_ancestors = self._translation, self._has_ancestors(name)
-        step = translation.views.get(name)
-        key = (name, False) if step is not None and has_ancestors and not with_history else name
-        if key not in self._done:
-            self._done.add(key)
-            if step is not None:
-                followed = has_ancestors and with_history and name not in translation.attached
-                keys = {operand: self._key(operand, followed) for operand in _operands(step)}
-                number = members_of([step.outcome], (Slot, Input)).index(name)
-                self.actions.append(
-                    functools.partial(_view, step, keys, followed if has_ancestors else step.key[1], number, key)
-                )
-            elif name in translation.stand_ins and not has_ancestors:
-                self.actions.append(functools.partial(_stand_in, name))
-            has_no_node = not has_ancestors or (step is not None and name not in translation.attached)
-            if (edge := self._edge_of(name)) is not None and key is name and has_no_node:
-                if not has_ancestors:
-                    self.actions.append(lambda results: results[name].requires_grad_())
-                self._add_hooks(edge, name)
-        return key
-
-    def _add_hooks(self, edge: Edge, key: Any) -> None:
-        for number in self._hooks.get(edge, ()):
-            self.actions.append(functools.partial(_hook, number, key))
-
-    def _add_node(self, nodes: Sequence[TapeNode], results: Sequence[Edge]) -> None:
-        head = nodes[-1]
-        make: Callable[[Results, list[Any], list[torch.Tensor]], object]
-        if type(head) is CallEntry:
-            segment = Segment(self._translation, nodes, results, self._given)
-            edges: Sequence[Edge | None] = segment.inputs
-            segment.forms, segment.inputs = [*map(self._form_of, segment.inputs)], []
-            make = functools.partial(_compiled_node, segment, self.segments.setdefault(segment, []))
-        else:
-            stop: Any = head
-            edges, results = stop.edges, [(stop, index) for index in range(len(stop.types))]
-            for name in stop.saved:
-                self._key(name, (edge := self._edge_of(name)) is None or edge[0].order < stop.order or edge[0] is stop)
-            make = functools.partial(_custom_node, stop.number, stop.origin.broken)
-        inputs = [
-            edge and (self._key(self._given[edge], True) if edge in self._given else self._at(edge)) for edge in edges
-        ]
-        keys, types = [*map(self._at, results)], [head.types[index] for _, index in results]
-        for slot in self._translation.attached.intersection(keys):
-            self._key(slot, True)
-        hidden = [key for key in keys if type(key) is not Slot or key in self._translation.stand_ins]
-        device = self._translation.place.theirs
-
-        def act(found: Results) -> None:
-            for key, each in zip(keys, types):
-                if type(key) is not Slot:
-                    found.tensors[key] = stand_in_of_type(each, device)
-                elif key in hidden:
-                    _stand_in(key, found)
-            sources = [key and found[key] for key in inputs]
-            frozen = [each for each in sources if each is not None and not each.requires_grad]
-            for each in frozen:  # what counts is whether it required grad at the op
-                each.requires_grad_(True)
-            make(found, sources, [found[key] for key in keys])
-            for each in frozen:
-                each.requires_grad_(False)
-
-        self.actions.append(act)
-        for edge, key in zip(results, keys):
-            self._add_hooks(edge, key)
-
-    def _at(self, edge: Edge) -> Any:
-        """The key of a segment's result. It must not be the edge itself, which would keep the whole tape alive."""
-        return self._visible.get(edge) or (edge[0].order, edge[1])
-
-    def _form_of(self, edge: Edge) -> Form:
-        """That of the gradient along an edge. One that has its owner's strides becomes `.grad` without a copy."""
-        name = self._given.get(edge) or self._visible.get(edge)
-        if name is None:
-            type = edge[0].types[edge[1]]
-            return Form(*Layout.dense(known(type.shape))[:2], THEIR_DTYPES[type.dtype])
-        dtype, layout, _ = self._translation.described(self._translation.twins[name])
-        return Form(*Layout.dense(layout.shape, layout.order())[:2], dtype)
-
-
-def _operands(step: Step) -> list[Name]:
-    return members_of(arguments_of(step.key, lambda item: item[0] if type(item) is tuple else item), (Slot, Input))
-
-
-def _view(step: Step, keys: dict[Name, Any], followed: bool, number: int, key: Any, results: Results) -> None:
-    """PyTorch makes the view itself, by the call that the function has made."""
-    made = results.tensors.get(call := (step, followed, *keys.values()))
-    if made is None:
-        args, kwargs = arguments_of(step.key, lambda item: results[keys[item[0] if type(item) is tuple else item]])
-        with torch.set_grad_enabled(followed):
-            made = results.tensors[call] = members_of([step.key[0](*args, **kwargs)], torch.Tensor)
-        operands = members_of((args, kwargs), torch.Tensor)
-        made[:] = [each.view_as(each) if any(each is x for x in operands) else each for each in made]
-    if type(key) is Slot:
-        results.settle(key, made[number])
-    else:
-        results.tensors[key] = made[number]
-
-
-def _stand_in(slot: Slot, results: Results) -> None:
-    results.settle(slot, stand_in(slot.shape, slot.dtype, slot.device))
-
-
-def _hook(number: int, key: Any, results: Results) -> None:
-    results[key].register_hook(results.piece.stops[number])
-
-
-def _compiled_node(
-    segment: Segment,
-    sources: Sequence[Callable[[Results], Any]],
-    results: Results,
-    inputs: list[torch.Tensor],
-    outputs: list[torch.Tensor],
-) -> None:
-    state = State(segment, None if segment.broken else [source(results) for source in sources], inputs)
-    state.results = tuple(outputs)
-    counters = [private.version_counter(results[name]) for name in segment.watched]
-    state.watched = [(each, private.version(each)) for each in counters]
-    AnfoldFunction.apply(state, *inputs)  # type: ignore[no-untyped-call]
-
-
-def _custom_node(number: int, broken: str | None, results: Results, inputs: list[Any], outputs: list[Any]) -> None:
-    results.piece.stops[number].attach(inputs, outputs, broken)

@@ -8,6 +8,8 @@ has the ancestors that it would have had in PyTorch and no others, and what was 
 from __future__ import annotations
 
 import array
+import copy
+import itertools
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -25,12 +27,11 @@ from anfold._core.ops.primitives.movement import Movement
 from anfold._core.runtime.arrays import Array, ArrayMeta
 from anfold._core.runtime.backend import Program
 from anfold._core.support.settings import settings
-from anfold._core.tensor.storage import Storage
 from anfold._pytorch import private
 from anfold._pytorch.deferred import RefusedError
 from anfold._pytorch.devices import TorchDevice
 from anfold._pytorch.memory import THEIR_DTYPES, borrowed, copy_out, meta_for
-from anfold._pytorch.tracer import Call, CallEntry, Tracer
+from anfold._pytorch.tracer import Call, CallEntry, Resizing, Sketch, Tracer
 from anfold._pytorch.translation import OVERWRITTEN, Translation
 from anfold._pytorch.trials import WithHistory
 from anfold._pytorch.walking import Walk, repeat, to_repeat
@@ -102,13 +103,15 @@ class Segment:
         self.place: TorchDevice = translation.place
         self.broken = next((entry.origin.broken for entry in entries if entry.origin.broken), None)
         self.saves = any(entry.origin.saves for entry in entries)
-        self.saved_by_pytorch: Collection[Storage] = {each for entry in entries for each in entry.origin.saved}
-        self.watched: Sequence[Any] = ()  # the names of those that Python can see, and that backward does not read
+        self.saved_by_pytorch = {translation.owners.get(each) for entry in entries for each in entry.origin.saved}
         self.kept: list[Value] = []  # the forward values that its backward starts from
         self.forms: Sequence[Form] = ()  # of the gradients of its inputs
         self._types = [node.types[index] for node, index in self.inputs]
         self._results = [index for _, index in results]
+        self._result_types = [node.types[index] for node, index in results]
         self._entries: list[_Saved] = []
+        self._sketches: dict[tuple[bool, ...], tuple[Sketch, list[int]]] = {}  # by the results that gradients reach
+        self._sizes, self._translated = Resizing(), cast("Callable[[], Segment] | None", None)
         self._programs: dict[Hashable, tuple[Program, list[int], list[Array]] | None] = {}
         if not self.broken:
             self._note(translation, entries)
@@ -176,12 +179,24 @@ class Segment:
     def _compile(
         self, kept: Sequence[ArrayMeta], douts: Sequence[ArrayMeta | None]
     ) -> tuple[Program, list[int], list[Array]]:
-        tracer, metas = Tracer(self.place.ours), [*kept, *filter(None, douts)]
-        given = [tracer.placeholder(meta.type) for meta in metas]
+        flows = tuple([meta is not None for meta in douts])
+        if flows not in self._sketches and self._translated is not None:
+            return self._translated()._compile(kept, douts)
+        sketch, reached = self._sketches.get(flows) or self._sketch(flows)
+        graph, tables = cast("tuple[Graph, list[Array]]", sketch.resized(self._sizes))
+        metas = [*kept, *filter(None, douts), *[table.meta for table in tables]]
+        donated = {len(metas) + number: number for number in range(len(reached))}
+        metas += [meta_for(self.forms[n].dtype, *self.forms[n][:2], self.place.ours) for n in reached]
+        return compile_graph(graph, metas, donated, True, frozenset(donated), self.place.lender), reached, tables
+
+    def _sketch(self, flows: Sequence[bool]) -> tuple[Sketch, list[int]]:
+        tracer = Tracer(self.place.ours)
+        kept = [tracer.placeholder(value.type) for value in self.kept]
+        douts = [tracer.placeholder(type) for type in itertools.compress(self._result_types, flows)]
         with tracer.active():
-            leaves, results, saved = self._tape(given[: len(kept)])
+            leaves, results, saved = self._tape(kept)
             walk, found = Walk(tracer, saved), dict[TapeNode, Any]()
-            for edge, gradient in zip([edge for edge, meta in zip(results, douts) if meta], given[len(kept) :]):
+            for edge, gradient in zip(itertools.compress(results, flows), douts):
                 walk.send(edge, Tracked(gradient))
             for node, gradients in walk:
                 if type(node) is Leaf:
@@ -190,17 +205,29 @@ class Segment:
                     walk.pass_through(cast("CallEntry", node), gradients)
         reached = [number for number, leaf in enumerate(leaves) if leaf in found]
         values = [tracer.term(found[leaves[number]].value) for number in reached]
-        tables = cast("list[tuple[Value, Array]]", tracer.seal(()))
-        blanks = [meta_for(self.forms[n].dtype, *self.forms[n][:2], tracer.device) for n in reached]
-        inputs = [*map(tracer.term, given), *[value for value, _ in tables]]
-        donated = {len(inputs) + number: number for number in range(len(blanks))}
-        graph = Graph((*inputs, *[Value(tracer.emit, meta.type, None) for meta in blanks]), *tracer.nodes_for(values))
-        metas += [table.meta for _, table in tables] + blanks
-        program = compile_graph(graph, metas, donated, True, frozenset(donated), self.place.lender)
-        return program, reached, [table for _, table in tables]
+        tables = tracer.seal(())
+        inputs = [*map(tracer.term, kept + douts), *[value for value, _ in tables]]
+        blanks = [Value(tracer.emit, value.type, None) for value in values]
+        return Sketch(Graph((*inputs, *blanks), *tracer.nodes_for(values)), tables), reached
+
+    def usual_sketch(self) -> Sketch | None:
+        """That of a backward which reaches all the results."""
+        flows = (True,) * len(self._results)
+        if flows not in self._sketches and not self.broken:
+            self._sketches[flows] = self._sketch(flows)
+        return None if self.broken else self._sketches[flows][0]
+
+    def resized(self, sizes: Resizing, translated: Callable[[], Segment]) -> Segment:
+        """A stencil's segment for other sizes. For all but its usual backward, it is `translated` after all."""
+        segment = copy.copy(self)
+        segment.forms, segment._programs = [sizes[form] for form in self.forms], {}
+        segment._sizes, segment._translated = sizes, translated
+        return segment
 
     def as_tape(self, kept: Sequence[Array]) -> tuple[list[Leaf], list[Edge]]:
         """A tape of our own on real values, for the derivatives that no program is built for."""
+        if self._translated is not None:
+            return self._translated().as_tape(kept)
         leaves, results, saved = self._tape(kept)
         entries = {edge[0] for edge in results}
         while entries:
@@ -230,8 +257,8 @@ class Held(NamedTuple):
             raise RuntimeError(f"{OVERWRITTEN}: a tensor of shape {list(tensor.shape)}")
         if tensor.stride() == strides and tensor.shape == shape and tensor.dtype is dtype:
             return self
-        copy = torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device).copy_(tensor.detach())
-        return self._replace(tensor=copy)
+        moved = torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device).copy_(tensor.detach())
+        return self._replace(tensor=moved)
 
 
 class State:

@@ -9,16 +9,20 @@ from typing import Any
 import torch
 
 from anfold._core.support.collector import collector_paused
-from anfold._core.support.errors import Source
+from anfold._core.support.errors import user_line
 from anfold._pytorch import private
 from anfold._pytorch.computing import with_ours
 from anfold._pytorch.deferred import RefusedError, Slot
 from anfold._pytorch.devices import HOST, TorchDevice, device_for
 from anfold._pytorch.foreign import in_pytorch
-from anfold._pytorch.functions import READING
+from anfold._pytorch.functions import OURS, READING
 from anfold._pytorch.paths import Input, Step, arguments_of, members_of, name_of
 from anfold._pytorch.piece import Piece, StaleError
+from anfold._pytorch.stencils import Fitting, place_in_outline
+from anfold._pytorch.tracer import DRAWS, NEEDS_VALUES
 from anfold._pytorch.translation import Own, Translation
+
+_FOR_ALL_SIZES = (DRAWS, NEEDS_VALUES)
 
 
 def translation_of(piece: Piece, place: TorchDevice) -> Translation:
@@ -33,17 +37,27 @@ def translation_of(piece: Piece, place: TorchDevice) -> Translation:
     return translation
 
 
-@collector_paused()
-def learn(piece: Piece, key: tuple[Any, ...], source: Source | None) -> Step:
-    parent, session = piece.step, piece.session
-    step = Step(parent, key, source)
+def learn(piece: Piece, key: tuple[Any, ...]) -> Step:
+    parent, journal = piece.step, piece.session.journal
+    step = Step(parent, key)
     step.inputs, step.numbers = len(piece.inputs), len(piece.numbers)
-    try:
-        with private.without_hooks():
-            _translate(piece, step)
-    except (RefusedError, StaleError) as refusal:
-        step.refusal = functools.partial(type(refusal), str(refusal), *vars(refusal).values())
-    session.paths.size += 1
+    outline = place_in_outline(step, parent)
+    piece.fitting = piece.fitting or Fitting()
+    if outline.refusal is not None:
+        step.refusal = outline.refusal
+    elif piece.translation is None and piece.fitting.fill_in(step):
+        step.source = outline.source
+        journal.fitted += 1
+    else:
+        step.source = outline.source = outline.source or user_line()
+        try:
+            with collector_paused(), private.without_hooks():
+                _translate(piece, step)
+        except (RefusedError, StaleError) as refusal:
+            step.refusal = functools.partial(type(refusal), str(refusal), *vars(refusal).values())
+            if str(refusal) in _FOR_ALL_SIZES and step.key[0] in OURS:
+                outline.refusal = step.refusal
+    piece.paths.size += 1
     parent.children[key] = step
     return step
 

@@ -73,12 +73,13 @@ class Step:
     """A call at one place in the tree, and what it was found to give."""
 
     __slots__ = (
-        "acts", "all_slots", "checks", "children", "depth", "endings", "inputs", "key", "likely", "numbers", "only",
-        "outcome", "parent", "place", "refusal", "slots", "source", "way", "writes",
+        "acts", "all_slots", "checks", "children", "depth", "endings", "inputs", "ints", "key", "likely", "numbers",
+        "only", "outcome", "outline", "parent", "place", "refusal", "slots", "source", "way", "writes",
     )  # fmt: skip
 
-    def __init__(self, parent: Step | None = None, key: Any = None, source: Source | None = None) -> None:
-        self.parent, self.key, self.source = parent, key, source
+    def __init__(self, parent: Step | None = None, key: Any = None) -> None:
+        self.parent, self.key = parent, key
+        self.source: Source | None = None
         self.depth: int = parent.depth + 1 if parent else 0
         self.inputs = self.numbers = 0  # how many of each the path has, with those of this call
         self.place: Any = parent and parent.place  # the device of the path, which its first call decides
@@ -91,6 +92,8 @@ class Step:
         self.writes: tuple[int, ...] = ()  # the inputs that it writes to
         self.checks: tuple[Any, ...] = ()  # of indices that are inputs
         self.children: dict[Hashable, Step] = {}
+        self.outline: Any = None  # its key without the ints, as `stencils.py` knows it
+        self.ints: list[int] = []
         self.likely: Step | None = None  # the child that was taken last, which is compared before any is looked up
         self.all_slots: list[Slot] | None = None  # of the whole path, where pieces have ended here
         self.endings: dict[Hashable, Any] | None = None  # by what was still needed, where pieces have ended here
@@ -125,18 +128,11 @@ class Paths:
     def forget(self) -> None:
         self.root, self.size = Step(), 0
         self.last_ends: list[Step] = []  # of the pieces of the last call
-        self.outlines: set[int] = set()  # of the paths that have ended, without their sizes
 
     def start(self) -> Step:
         if self.size > MOST_STEPS:
             self.forget()
         return self.root
-
-    def is_novel(self, end: Step) -> bool:
-        """Whether a path differs in more than its sizes from all that were asked about before."""
-        known = len(self.outlines)
-        self.outlines.add(hash(tuple([step.key[:2] for step in end.since(None)])))
-        return len(self.outlines) > known
 
 
 def arguments_of(key: tuple[Any, ...], resolve: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:

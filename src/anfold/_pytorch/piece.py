@@ -34,14 +34,15 @@ class StaleError(Exception):
 
 class Piece:
     __slots__ = (
-        "bases", "changes", "counters", "exposed", "grads", "inputs", "known", "late", "loose", "numbers", "paths",
-        "session", "siblings", "snapshots", "step", "stops", "translation", "written",
+        "bases", "changes", "counters", "exposed", "fitting", "grads", "inputs", "known", "late", "loose", "numbers",
+        "paths", "session", "siblings", "snapshots", "step", "stops", "translation", "written",
     )  # fmt: skip
 
     def __init__(self, session: Any, paths: Paths) -> None:
         self.session, self.paths, self.step = session, paths, paths.start()
         paths.piece = self
         self.translation: Any = None  # of the path so far, if that has been needed
+        self.fitting: Any = None  # the stencils that it has tried
         self.inputs: list[torch.Tensor] = []  # which it holds, so that their ids stay theirs
         self.known: dict[int, Input] = {}  # by id, apart from the exposed ones
         self.exposed: dict[int, Input] = {}
@@ -195,8 +196,8 @@ class Piece:
         """A deferred tensor that has been changed lives only as long as the function holds it."""
         tensor._slot.tensor, self.loose[tensor._slot] = None, weakref.ref(tensor)
 
-    def take_kept(self) -> dict[Slot, Deferred]:
-        """The deferred tensors that the function still holds. Their slots let go of them."""
+    def take_kept(self) -> dict[int, Deferred]:
+        """The deferred tensors that the function still holds, by the numbers of their slots, which let go of them."""
         slots = self.step.slots_so_far()
         if self.translation is None:  # or else the path may never be taken again, and should stay small
             tensors = [*map(_tensor_of, slots)]
@@ -205,8 +206,8 @@ class Piece:
         for slot in slots:
             if slot.tensor is not None:
                 self.let_go(slot.tensor)
-        kept = {slot: tensor for slot, reference in self.loose.items() if (tensor := reference()) is not None}
-        return dict(sorted(kept.items(), key=lambda pair: pair[0].number))
+        kept = {slot.number: tensor for slot, reference in self.loose.items() if (tensor := reference()) is not None}
+        return {number: kept[number] for number in sorted(kept)}
 
     def built(self, outcome: Any) -> Any:
         """What a call gives, from what its step remembers."""
@@ -258,7 +259,7 @@ class Piece:
         for reference in self.loose.values():
             if type(tensor := reference()) is Deferred:
                 vars(tensor)["_paths"] = None
-        self.step, self.translation = Step(), None
+        self.step, self.translation, self.fitting = Step(), None, None
         for each in (self.inputs, self.known, self.snapshots, self.loose, self.grads, self.changes, self.stops):
             each.clear()
 

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
+from anfold._core.ir.verifier import MalformedError
 from anfold._core.support.collector import collector_paused
 from anfold._core.support.errors import error
 from anfold._core.support.settings import settings
 from anfold._pytorch import private
 from anfold._pytorch.deferred import Deferred, Slot
-from anfold._pytorch.endings import Ending, Results
+from anfold._pytorch.endings import Blueprint, Ending
 from anfold._pytorch.learning import difference, translation_of
 from anfold._pytorch.piece import Piece
-from anfold._pytorch.tracer import CallSource
+from anfold._pytorch.stencils import Fitting, note_translation, translated
+from anfold._pytorch.tracer import CallSource, Resizing
 from anfold._pytorch.translation import IndexCheck, Translation
 
 _LISTED = 64  # up to this many indices, Python finds the extremes sooner than PyTorch does
@@ -52,51 +53,61 @@ def run_piece(piece: Piece) -> None:
         piece.close()
 
 
-def _ending_for(piece: Piece, alive: dict[Slot, Deferred]) -> Ending:
-    step, journal = piece.step, piece.session.journal
-    wanted = (*alive, *[slot for _, slot in piece.grads.values()])
+def _wanted(piece: Piece, alive: dict[int, Deferred]) -> tuple[Slot, ...]:
+    return (*[tensor._slot for tensor in alive.values()], *[slot for _, slot in piece.grads.values()])
+
+
+def _ending_for(piece: Piece, alive: dict[int, Deferred]) -> Ending:
+    step, wanted = piece.step, _wanted(piece, alive)
     key = (wanted, settings.snapshot(), step.place.switches())
     ending: Ending | None = step.endings and step.endings.get(key)  # type: ignore[assignment]
-    if ending and not journal.checks:
-        return ending
-    with collector_paused():
-        fresh = Ending(translation_of(piece, step.place), [*dict.fromkeys(wanted)], journal.checks)
-    if ending:
-        if ending.printed != fresh.printed:
+    if not ending:
+        with collector_paused():
+            ending = _new_ending(piece, [*dict.fromkeys(wanted)])
+        step.endings = {**(step.endings or {}), key: ending}
+    if piece.session.journal.checks:
+        printed = translated(step, [*dict.fromkeys(wanted)]).printed(Resizing())
+        if printed != (ending.printed or printed):
             raise error(RuntimeError, "jit", "the check has failed: a call matched a path whose graph is another")
-        return ending
-    step.endings = {**(step.endings or {}), key: fresh}
-    paths = piece.session.paths
-    paths.size += fresh.size
-    if fresh.program is not None:
-        journal.built, journal.novel = True, paths.is_novel(step) or journal.novel
+        ending.printed = printed
+    return ending
+
+
+def _new_ending(piece: Piece, wanted: Sequence[Slot]) -> Ending:
+    step, paths, journal = piece.step, piece.paths, piece.session.journal
+    fitted = None if piece.translation else (piece.fitting or Fitting()).ending(step, wanted)
+    if fitted is None:
+        blueprint = Blueprint(translation_of(piece, step.place), wanted)
+        ending, is_novel = Ending(blueprint, step, Resizing()), not step.outline.ends
+        paths.size += note_translation(step, wanted, blueprint) + len(blueprint.sketch.graph.nodes) * bool(
+            blueprint.segments
+        )
+    else:
+        (ending, blueprint), is_novel = fitted, False
+        if settings.verify and blueprint.printed(ending.sizes) != translated(step, wanted).printed(Resizing()):
+            raise MalformedError("a stencil does not give what the translation gives")
+    paths.size += len(blueprint.sketch.graph.nodes) // 4
+    if ending.program is not None:
+        journal.built, journal.novel = True, journal.novel or is_novel
         if paths.last_ends and journal.departure is None:
             earlier = paths.last_ends[journal.pieces :]
             journal.departure = difference(step, earlier[0] if earlier else None)
-    return fresh
+    return ending
 
 
-def _run(piece: Piece, ending: Ending, alive: dict[Slot, Deferred], until: float = float("inf")) -> None:
+def _run(piece: Piece, ending: Ending, alive: dict[int, Deferred], until: float = float("inf")) -> None:
     """Only the calls before the depth `until` have an effect."""
-    session, gradients = piece.session, [(tensor, tensor._gradient) for tensor in alive.values()]
-    results = ending.run(piece, alive, _spares_for(piece))
-    ending.hand_back(results)
+    journal, gradients = piece.session.journal, [(tensor, tensor._gradient) for tensor in alive.values()]
+    ending.hand_back(ending.run(piece, alive, _spares_for(piece)))
     for depth, counters in piece.counters:
         if depth < until:
             private.advance(counters)
-    _set_gradients(piece, results, gradients)
-    if ending.program is not None:
-        session.journal.programs.append(ending.program)
-        session.journal.inside += ending.foreign
-
-
-def _set_gradients(piece: Piece, results: Results, others: Sequence[tuple[torch.Tensor, Any]]) -> None:
-    tensors = results.tensors
-    for owner, slot in piece.grads.values():
-        owner.grad = tensors[slot]
-    for owner, gradient in others:
-        if gradient is not None and type(gradient) is not Deferred and type(owner) is not Deferred:
+    for owner, gradient in gradients:
+        if gradient is not None and Deferred not in (type(gradient), type(owner)):
             owner.grad = gradient
+    if ending.program is not None:
+        journal.programs.append(ending.program)
+        journal.inside += ending.foreign
 
 
 def _spares_for(piece: Piece) -> dict[Slot, torch.Tensor]:
@@ -112,7 +123,7 @@ def _spares_for(piece: Piece) -> dict[Slot, torch.Tensor]:
     return found
 
 
-def _run_what_is_left(piece: Piece, alive: dict[Slot, Deferred], failure: Exception) -> None:
+def _run_what_is_left(piece: Piece, alive: dict[int, Deferred], failure: Exception) -> None:
     """After a check has failed in a program, which has then written nothing.
 
     PyTorch would have stopped at that call. So the writes before it are made, and none after it. A tensor gets its
@@ -126,8 +137,8 @@ def _run_what_is_left(piece: Piece, alive: dict[Slot, Deferred], failure: Except
         piece.undo_changes(min(failed))
         translation = Translation(piece.step.root(), piece.step.place)
         translation.skip_failed(piece.step, failed)
-        alive = {slot: tensor for slot, tensor in alive.items() if slot in translation.twins}
-        ending = Ending(translation, [*dict.fromkeys([*alive, *[slot for _, slot in piece.grads.values()]])], False)
+        alive = {number: tensor for number, tensor in alive.items() if tensor._slot in translation.twins}
+        ending = Ending(Blueprint(translation, [*dict.fromkeys(_wanted(piece, alive))]), piece.step, Resizing())
         try:
             return _run(piece, ending, alive, min(failed))
         except Exception as later:

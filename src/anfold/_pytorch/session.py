@@ -15,7 +15,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from anfold._core.differentiation.mode import mode
-from anfold._core.support.errors import user_line
 from anfold._core.support.interrupts import InterruptsHeld
 from anfold._core.tracing.foreign import Journal
 from anfold._pytorch import private
@@ -141,7 +140,7 @@ class Session(TorchFunctionMode):
         if self.piece.step.depth >= MOST_CALLS:
             raise StaleError(f"{MOST_CALLS:,} calls are pending")
         with _Suspension():
-            return learn(self.piece, key, user_line())
+            return learn(self.piece, key)
 
     def _take_care(self, piece: Piece, step: Step) -> None:
         if step.refusal is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -16,18 +16,60 @@ from anfold._core.ir.extents import Shape, known
 from anfold._core.ir.graph import Graph, GraphEmitter, Node, Value, inferred, live_nodes
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.op import Op
+from anfold._core.ir.printer import format_graph
 from anfold._core.ir.types import TensorType
 from anfold._core.ops.lowered.transfer import Transfer
 from anfold._core.ops.primitives.movement import Slice
+from anfold._core.ops.primitives.sources import Constant
+from anfold._core.passes.rebinding import with_parts
 from anfold._core.runtime.arrays import Array, ArrayMeta, copy_from_numpy, meta_of, on_host
 from anfold._core.runtime.device import CPU, Device
 from anfold._core.support.errors import Source
+from anfold._core.support.recipes import exact_dict
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.storage import Storage
 from anfold._core.tracing.positions import moving_starts
 from anfold._pytorch.deferred import RefusedError
 
+DRAWS, NEEDS_VALUES = "it draws random numbers", "it needs values"
 _ELEMENT = Slice((0,), (0,))
+
+
+# An input that no tensor gives, and its elements: an array, the bits of each, or None for the numbers of the call.
+Table: TypeAlias = tuple[Value, Array | tuple[bytes, ...] | None]
+
+
+class Resizing(dict[Any, Any]):
+    """Gives the types, sizes and so on for new sizes, by those of a stencil. What holds no size stays as it is."""
+
+    def __missing__(self, part: Any) -> Any:
+        return part
+
+
+class Sketch(NamedTuple):
+    """A graph, and those of its inputs that no tensor gives."""
+
+    graph: Graph
+    tables: Sequence[Table]
+
+    def parts(self) -> list[Any]:
+        """All that may depend on a size."""
+        parts: list[Any] = [elements for _, elements in self.tables if type(elements) is tuple]
+        parts += [value.type for value in self.graph.inputs]
+        for node in self.graph.nodes:
+            parts += node.sizes, *[value.type for value in node.outputs], *[node.op] * (type(node.op) is Constant)
+        return parts
+
+    def resized(self, new: Resizing) -> tuple[Graph, list[Array | None]]:
+        arrays = [
+            copy_from_numpy(np.frombuffer(b"".join(new[each]), value.dtype.numpy)) if type(each) is tuple else each
+            for value, each in self.tables
+        ]
+        return with_parts(self.graph, new) if new else self.graph, cast("list[Array | None]", arrays)
+
+    def printed(self, new: Resizing) -> str:
+        graph, arrays = self.resized(new)
+        return f"{format_graph(graph)}\n{[each and on_host(each).tobytes() for each in arrays]}"
 
 
 class CallSource(NamedTuple):
@@ -78,19 +120,21 @@ class Tracer:
         self.terms: list[Value] = []  # for each of `values`
         self.call = Call()
         self.written: list[Storage] = []  # by the present call
-        self._constants: dict[DType, dict[bytes, Pending]] = {}
+        self._constants: dict[DType, list[tuple[bytes, Pending]]] = {}
+        self._known_constants: dict[Hashable, Pending] = exact_dict()
         self._tables: list[tuple[Value, Array]] = []
         self._source: CallSource | None = None
-        self._reached: dict[Hashable, set[int]] = {}
+        self._reached: dict[Hashable, bool] = exact_dict()
 
     @contextlib.contextmanager
     def active(self, grad: bool = False) -> Iterator[None]:
-        before = mode.trace, mode.grad, mode.autocast, mode.random_state
+        before = mode.trace, mode.grad, mode.autocast, mode.random_state, mode.constant
         try:
             mode.trace, mode.grad, mode.autocast, mode.random_state = self, grad, None, _refuse_draw  # type: ignore[assignment]
+            mode.constant = self._constant
             yield
         finally:
-            mode.trace, mode.grad, mode.autocast, mode.random_state = before
+            mode.trace, mode.grad, mode.autocast, mode.random_state, mode.constant = before
 
     def pending(self, term: Value) -> Pending:
         value = object.__new__(Pending)
@@ -109,13 +153,16 @@ class Tracer:
         if value.buffer is self.piece:
             return self.terms[value.offset]
         if not value.type.shape:
-            return self.terms[self._constant(value).offset]
+            return self.terms[self._constant(on_host(value).tobytes(), value.type.dtype).offset]
         self._tables.append((Value(self.emit, value.type, None), value))
         return self._tables[-1][0]
 
-    def _constant(self, value: Array) -> Pending:
-        found, bits = self._constants.setdefault(value.type.dtype, {}), on_host(value).tobytes()
-        return found.get(bits) or found.setdefault(bits, self.placeholder(value.type))
+    def _constant(self, bits: bytes, dtype: DType) -> Pending:
+        value = self._known_constants.get((dtype, bits))
+        if value is None:
+            value = self._known_constants[dtype, bits] = self.placeholder(TensorType(dtype, ()))
+            self._constants.setdefault(dtype, []).append((bits, value))
+        return value
 
     def mark(self, source: CallSource | None) -> None:
         """Give the nodes to come the source of a call."""
@@ -134,11 +181,10 @@ class Tracer:
             terms.update(zip(node.outputs, self.add(node.op, [terms[x] for x in node.inputs], node.sizes, types)))
         return [self.pending(terms[value]) for value in graph.outputs]
 
-    def seal(self, numbers: Sequence[Value]) -> list[tuple[Value, Array | None]]:
+    def seal(self, numbers: Sequence[Value]) -> list[Table]:
         """Take the constants from one vector for each dtype, and `numbers` from one more. No op may follow.
 
-        Gives the inputs that the graph has beside the caller's: the vector of numbers with None, and the others with
-        their arrays.
+        Gives the inputs that the graph has beside the caller's.
         """
         first: list[Node] = []
 
@@ -150,10 +196,11 @@ class Tracer:
                 first.append(node)
             return vector
 
-        tables: list[tuple[Value, Array | None]] = [*self._tables, *[(vector_of(numbers), None) for _ in numbers[:1]]]
-        for dtype, found in self._constants.items():
-            vector = vector_of([self.terms[value.offset] for value in found.values()])
-            tables.append((vector, copy_from_numpy(np.frombuffer(b"".join(found), dtype.numpy))))
+        tables: list[Table] = [*self._tables, *[(vector_of(numbers), None) for _ in numbers[:1]]]
+        for found in self._constants.values():
+            tables.append(
+                (vector_of([self.terms[value.offset] for _, value in found]), tuple([bits for bits, _ in found]))
+            )
         self.emit.nodes[:0] = first
         return tables
 
@@ -179,9 +226,6 @@ class Tracer:
         entry.origin = self.call
         return results, entry
 
-    def constant(self, shared: Array) -> Tensor:
-        return Tensor._wrap(self._constant(shared))
-
     def write(self, storage: Storage, value: Array) -> None:
         storage.value = value if value.buffer is self.piece else self.pending(self.term(value))
         self.written.append(storage)
@@ -202,11 +246,11 @@ class Tracer:
         pass
 
     def run(self, reason: str) -> None:
-        raise RefusedError("it needs values")
+        raise RefusedError(NEEDS_VALUES)
 
     def settle(self, value: Array, reason: str) -> None:
         self.run(reason)
 
 
 def _refuse_draw() -> Array:
-    raise RefusedError("it draws random numbers")
+    raise RefusedError(DRAWS)

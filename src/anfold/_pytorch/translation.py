@@ -87,6 +87,7 @@ class Translation(Tracer):
         self.step, self.place = root, place
         self.modes = Modes(False, torch.float32, ())  # of the present call
         self.twins: dict[Name, Tensor] = {}
+        self.slots: list[Slot] = []
         self.names: dict[int, Name] = {}  # by the id of a twin
         self.kinds: dict[Input, Kind] = {}
         self.given: dict[Input, Value] = {}  # the graph's input for each
@@ -111,7 +112,8 @@ class Translation(Tracer):
         self.checkpoint_calls: list[Call] = []  # those of its calls that save something
         self.older: Collection[Storage] = ()  # the storages from before it
         self.writes: list[Storage] = []  # of all calls so far
-        self._checks: list[IndexCheck] = []
+        self.given_back: Any = None  # by the last call
+        self.checks: list[IndexCheck] = []  # of the present call
 
     # Calls
 
@@ -119,18 +121,19 @@ class Translation(Tracer):
         for step in end.since(self.step):
             self.translate(step, step.way)
 
-    def translate(self, step: Step, way: Way) -> None:
+    def translate(self, step: Step, way: Way, key: tuple[Any, ...] | None = None) -> None:
         """Make the call of `step` on twins. The first time, fill in what it gives.
 
-        After a `RefusedError` the translation can only go on if `written` is empty.
+        A stencil gives the `key` in another form. After a `RefusedError`, it can only go on if `written` is empty.
         """
         self.modes = modes = Modes(*step.key[1:4])
         source, nodes, numbers = CallSource(step.source, step.depth), len(self.emit.nodes), len(self.numbers)
-        self.call, self.written, self._checks = Call(source), [], []
+        self.call, self.written, self.checks = Call(source), [], []
         self.mark(source)
+        slots = len(self.slots)
         try:
             with self.active(modes.grad):
-                args, kwargs = arguments_of(step.key, self._resolve)
+                args, kwargs = arguments_of(key or step.key, self._resolve)
                 operands = members_of((args, kwargs), Tensor)
                 for operand in operands:  # the history of a view is brought up to date, which is no part of the call
                     operand._grad_edge()
@@ -145,7 +148,7 @@ class Translation(Tracer):
                 self._conclude(step, operands, result, start)
         except Exception as failure:
             self.emit.nodes[nodes:] = [node for node in self.emit.nodes[nodes:] if not node.op.has_effect]
-            del self.numbers[numbers:]
+            del self.numbers[numbers:], self.slots[slots:]
             for marked in (self.complex, self.unversioned, self.copied_views, self.only_history):
                 marked.intersection_update(self.names)  # the ids of this call's twins will be used again
             if isinstance(failure, RefusedError):
@@ -229,6 +232,7 @@ class Translation(Tracer):
                 self.stand_ins.add(slot)
             own_edge(twin)
             slots.append(slot)
+            self.slots.append(slot)
             return slot
 
         for storage in written if self.modes.grad else ():
@@ -238,13 +242,14 @@ class Translation(Tracer):
             if any(x is root or x._base is root for x in operands):
                 own_edge(root)
         outcome = mapped(result, (Tensor, Fixed), lambda each: each if type(each) is Fixed else named(each))
+        self.given_back = outcome
         if self.checkpoint is not None and self.call.saves:
             self.checkpoint_calls.append(self.call)
         for storage in self.call.saved:
             self.savers.setdefault(storage, []).append(self.call)
         self.writes += written
         if step.way is None:
-            step.outcome, step.slots, step.checks = outcome, tuple(slots), tuple(self._checks)
+            step.outcome, step.slots, step.checks = outcome, tuple(slots), tuple(self.checks)
             step.writes = tuple([n.index for each in written if type(n := self.owners.get(each)) is Input])
             step.acts = bool(written) or type(step.key[0]) is Own
             if type(outcome) is Slot and slots and not step.writes and not step.checks:
@@ -252,7 +257,7 @@ class Translation(Tracer):
 
     def _slot_for(self, twin: Tensor) -> Slot:
         dtype, (shape, strides, _), _ = self.described(twin)
-        return Slot(len(self.twins), torch.Size(shape), strides, dtype, self.place.theirs)
+        return Slot(len(self.slots), torch.Size(shape), strides, dtype, self.place.theirs)
 
     def _add_view(self, slot: Slot, step: Step, operands: Sequence[Tensor]) -> None:
         """PyTorch will make it by repeating the call, so an index among the operands has to keep its value."""
@@ -331,7 +336,7 @@ class Translation(Tracer):
             term = term.node.inputs[0]
         for name, given in self.given.items() if term.node is None else ():
             if given is term:
-                self._checks.append(IndexCheck(name.index, low, high, ignored))
+                self.checks.append(IndexCheck(name.index, low, high, ignored))
 
 
 def is_cut_off(twin: Tensor) -> bool:

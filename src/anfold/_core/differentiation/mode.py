@@ -99,6 +99,7 @@ class Mode(threading.local):
     call: object = None  # stands for the innermost jitted call that is under way
     detect_anomaly: bool = False
     random_state: Callable[[], Array] | None = None  # gives a state for each draw, in the place of our generators
+    constant: Callable[[bytes, DType], Array] | None = None  # gives each number, for a trace that keeps them itself
 
 
 mode = Mode()

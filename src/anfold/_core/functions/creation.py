@@ -258,6 +258,8 @@ def _number(value: Any) -> Any:
     """A number that decides a shape."""
     if isinstance(value, Tensor):
         return number_of(value, "size")
+    if value.__class__ is int:
+        return value
     return float(value) if number_dtype(value, "size").is_floating_point else int(value)
 
 
@@ -268,7 +270,11 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, **options: Unpack[Opt
     The dtype defaults to int64 if all three are ints.
     """
     start, end, step = bounds = [_number(value) for value in ((0, start, step) if end is None else (start, end, step))]
-    if not all(map(math.isfinite, bounds)) or step == 0 or (end - start) * step < 0:
+    if (
+        not all(math.isfinite(each) for each in bounds if isinstance(each, float))
+        or step == 0
+        or (end - start) * step < 0
+    ):
         raise refuse(f"cannot count from {start} to {end} in steps of {step}")
     whole = not any(isinstance(value, float) for value in bounds)
 

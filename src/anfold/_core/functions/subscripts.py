@@ -40,7 +40,7 @@ _Plan = tuple[Slice | None, Ints, Ints, dict[int, Tensor]]  # a slice with its s
 
 def _entry(part: Any) -> Any:
     """One part of a key as an int, a slice, None, ..., a bool or a tensor."""
-    if type(part) in (int, slice, bool) or part is None or part is ...:
+    if part.__class__ in (int, slice, bool) or part is None or part is ...:
         return part
     if isinstance(part, list | tuple | range | np.ndarray | np.bool_):
         part = tensor(part)
@@ -64,7 +64,7 @@ def _entry(part: Any) -> Any:
 def _axes_used(entry: Any) -> int:
     if isinstance(entry, Tensor):
         return len(entry._shape) if entry._dtype is bool_ else 1
-    return type(entry) in (int, slice)
+    return entry.__class__ in (int, slice)
 
 
 def _entries(key: Any, rank: int) -> list[Any]:
@@ -89,9 +89,18 @@ def _bounds(part: slice, extent: int) -> Ints:
         raise refuse(
             f"the step of a slice must be greater than zero, got {part.step}. To reverse, use flip", ValueError
         )
-    start, stop, step = part.indices(extent)
-    length = len(range(start, stop, step))
+    step = 1 if part.step is None else operator.index(part.step)
+    start, stop = _clipped(part.start, 0, extent), _clipped(part.stop, extent, extent)
+    length = max(0, (stop - start + step - 1) // step)
     return start, length, step if length > 1 else 1
+
+
+def _clipped(bound: Any, missing: int, extent: int) -> int:
+    """As in `slice.indices`, which would tie a recipe to the present sizes."""
+    if bound is None:
+        return missing
+    place: int = bound if bound.__class__ is int else operator.index(bound)
+    return max(0, place + extent) if place < 0 else min(place, extent)
 
 
 def _basic_view(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
@@ -130,7 +139,7 @@ def _plan(old: Ints, key: Any, x: Any) -> _Plan:
     shape: list[int] = []
     tensors: dict[int, Tensor] = {}
     for entry in _entries(key, len(old)):
-        if type(entry) is int:
+        if entry.__class__ is int:
             axes.append(axis)
             dropped.append(axis)
             sizes += (place_in(entry, old[axis], axis), 1, 1)

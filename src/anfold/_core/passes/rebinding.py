@@ -69,7 +69,7 @@ class _Recorded(NamedTuple):
         rest, model = iter(self.numbers_for(inputs)), self.model
         new = {part: _with_numbers(part, tuple([next(rest) for _ in _numbers_of(part)])) for part in self.parts}
         metas = [ArrayMeta(meta.type.dtype, new[meta.layout], meta.device) for meta in model.metas]
-        graph = _substituted(model.graph, new)
+        graph = with_parts(model.graph, new)
         return self.with_choices(dataclasses.replace(model, graph=graph, metas=metas, refusals=[]))
 
 
@@ -189,7 +189,7 @@ def _record(
     inputs = [(place, distinct.setdefault(numbers[place], len(distinct))) for place in places]
     firsts = {which: place for place, which in reversed(inputs)}
     # A copy of the graph, whose values do not lead to whatever emitted them.
-    model = dataclasses.replace(request, graph=_substituted(request.graph, {part: part for part in parts}))
+    model = dataclasses.replace(request, graph=with_parts(request.graph, {part: part for part in parts}))
     noted: list[int] = []
 
     def typical(number: int) -> int:
@@ -203,7 +203,8 @@ def _record(
     return recorded
 
 
-def _substituted(graph: Graph, new: dict[Any, Any]) -> Graph:
+def with_parts(graph: Graph, new: dict[Any, Any]) -> Graph:
+    """A copy of a graph in which each type, each tuple of sizes and each constant is what `new` has for it."""
     emit = GraphEmitter()
     values: dict[Value, Value] = {value: emit.input(new[value.type]) for value in graph.inputs}
     for node in graph.nodes:

@@ -20,7 +20,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -81,6 +81,24 @@ class Recipe:
         return needed
 
 
+class Stage(NamedTuple):
+    """A part of a recipe. The stages are followed in order, on one copy of the recipe's slots."""
+
+    arithmetic: Sequence[Step]
+    building: Sequence[tuple[int, Callable[[Any], Any], Picker]]
+    result: Picker
+
+    def follow(self, slots: Slots) -> Any:
+        """The result, or None if the code would take another path."""
+        for slot, function, operands, expected in self.arithmetic:
+            slots[slot] = result = function(*operands(slots))
+            if expected is not _ANY and result != expected:
+                return None
+        for slot, make, parts in self.building:
+            slots[slot] = make(parts(slots))
+        return self.result(slots)[0]
+
+
 class Recorder:
     """Writes a recipe. Its `inputs` are to be given to the code."""
 
@@ -108,6 +126,13 @@ class Recorder:
         picker = self._picker([self._built_in(result)], [result])
         self.recipe.building.append((self._new_slot(), operator.itemgetter(0), picker))
         self.recipe.drop_unused()
+
+    def finish_stage(self, result: object) -> Stage:
+        """Like `finish`, for code whose result so far is needed before its later inputs are known."""
+        picker, recipe = self._picker([self._built_in(result)], [result]), self.recipe
+        stage = Stage(recipe.arithmetic, recipe.building, picker)
+        recipe.arithmetic, recipe.building = [], []
+        return stage
 
     def close(self) -> None:
         """Caches may still hold a `Varying`. From now on it equals only itself, and any other use of it fails."""

@@ -38,7 +38,7 @@ def refuse(message: str, kind: type[Exception] = RuntimeError) -> Exception:
 
 
 def integer(value: Any, what: str) -> int:
-    if type(value) is int:
+    if value.__class__ is int:  # which a size that a recipe varies claims to be too
         return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise refuse(f"{what} must be an int, got {type(value).__name__}", TypeError)

@@ -86,6 +86,8 @@ def constant(number: Number, dtype: DType) -> Tensor:
 
     Under `jit` it is an input of the program, so another number builds no other graph.
     """
+    if mode.constant is not None:
+        return Tensor._wrap(mode.constant(_encoded(number, dtype), dtype))
     key = (dtype, number, number == 0 and math.copysign(1, number))
     tensor = _scalars.get(key)
     if tensor is None:

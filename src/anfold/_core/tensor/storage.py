@@ -12,6 +12,7 @@ import numpy as np
 from anfold._core.compiler.eager import copy_into
 from anfold._core.differentiation.mode import Pending, mode, run_pending, value_of
 from anfold._core.differentiation.tape import Tracked, apply_now, eager, frozen, owned
+from anfold._core.ir.dtypes import encode, int64
 from anfold._core.ir.emitter import Term
 from anfold._core.ir.extents import Shape, known
 from anfold._core.ir.layout import Layout
@@ -124,10 +125,17 @@ def with_moving_starts(step: Step, shape: Shape) -> Sequence[Step]:
     steps = []
     for at, axis in sorted(enumerate(op.axes), key=lambda pair: -pair[1]):  # so that no axis moves before its turn
         (start, length, stride), dropped = sizes[3 * at : 3 * at + 3], axis in op.dropped
-        index = np.array(start, np.int64) if dropped else np.arange(length, dtype=np.int64) * stride + start
-        place = copy_from_numpy(index) if moving[at] else None
+        place = _places(start, None if dropped else length, stride) if moving[at] else None
         steps.append(Step(None, Slice((axis,), (axis,) * dropped), (start, length, stride), None, place))
     return steps
+
+
+def _places(start: int, length: int | None, stride: int) -> Array:
+    """The indices of a slice, or without a length the one index."""
+    if mode.constant is None:
+        return copy_from_numpy(np.array(start if length is None else np.arange(length) * stride + start, np.int64))
+    first = Tracked(mode.constant(encode(start, int64), int64))
+    return (first if length is None else cast("Tracked", eager(Iota(), sizes=(length,)) * stride + first)).value
 
 
 def look(base: Tracked, step: Step) -> Tracked:

@@ -19,7 +19,7 @@ class Journal:
         self.built = self.novel = False  # whether it has built a graph, and one that is new in more than its sizes
 
         # Counts of the other library's calls, by which `jit` judges whether it is of any help.
-        self.calls = self.translated = self.compiled = self.pieces = self.elements = 0
+        self.calls = self.fitted = self.translated = self.compiled = self.pieces = self.elements = 0
 
     def remembered(self, library: str, make: Callable[[], T]) -> T:
         """What a library keeps from one call of the function to the next."""

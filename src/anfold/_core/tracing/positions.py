@@ -8,20 +8,20 @@ from anfold._core.ir.extents import Shape, known
 FEW_STARTS = 3  # a slice that fits in no more places than this, such as 1:-1, gets a graph for each
 
 
-def moving_starts(reached: dict[Hashable, set[int]], site: Any, starts: Shape) -> list[bool]:
+def moving_starts(reached: dict[Hashable, bool], site: Any, starts: Shape) -> list[bool]:
     """A start is built in if it can have few values, or is 0, or follows one that is, as in a loop over an axis.
 
-    So is that of a slice to the end, whose length says where it starts. `reached` has, for each axis that the present
-    call has sliced, the starts that would be built in. Earlier calls have no say: an index and a slice fuse
+    So is that of a slice to the end, whose length says where it starts. `reached` has each shape, axis and start that
+    would follow a slice of the present call. Earlier calls have no say: an index and a slice fuse
     differently, so the bits would depend on those calls.
     """
     op, shape, lengths, strides = site
     moving = []
     for axis, start, length, stride in zip(op.axes, known(starts), lengths, strides):
-        span, known_starts = (length - 1) * stride + 1, reached.setdefault((shape, axis), {0})
+        span = (length - 1) * stride + 1
         is_tail = length > 1 and start + span + stride > shape[axis]
-        fixed = start in known_starts or is_tail or shape[axis] - span < FEW_STARTS
-        if fixed:
-            known_starts.update((start, start + 1, start + span))
+        fixed = start == 0 or (shape, axis, start) in reached or is_tail or shape[axis] - span < FEW_STARTS
+        for each in (start, start + 1, start + span) if fixed else ():
+            reached[shape, axis, each] = True
         moving.append(not fixed)
     return moving

@@ -73,7 +73,7 @@ class Recording:
         self.piece = self._new_piece()
         paths.calls += not later
         self._later, self._ends = later, list[PathNode]()  # where each of its pieces has ended
-        self._reached: dict[Hashable, set[int]] = {}  # for each axis that was sliced, the starts that are built in
+        self._reached: dict[Hashable, bool] = {}  # for each axis that was sliced, the starts that are built in
         self._constants = self._effects = 0  # Python numbers among the inputs; writes and slices
         self._failure: BaseException | None = None  # of a piece that a fork or another thread ran
 

@@ -1,0 +1,236 @@
+"""Makes a known order of calls with new sizes cheap.
+
+A path's *outline* is its keys without their ints. Once an outline has come with several sizes, it is translated with
+the ints that changed as `Varying` ones (see `support/recipes.py`). That leaves a *stencil*: for each call, the
+arithmetic that gives the sizes of its results and every question that the translation has asked; and for the end, a
+blueprint. A later path whose ints give the same answers gets its steps and its ending from the stencil.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from anfold._core.support.errors import Source
+from anfold._core.support.recipes import Stage, recording
+from anfold._pytorch.deferred import RefusedError, Slot
+from anfold._pytorch.endings import Blueprint, Ending
+from anfold._pytorch.paths import Fixed, Step, mapped, members_of
+from anfold._pytorch.tracer import Resizing
+from anfold._pytorch.translation import Translation
+
+PLAIN_RUNS = 2  # translations of an outline before its first stencil, which waits for a sign that more sizes will come
+SPARE_STENCILS = 6  # that an outline may have beyond the number of times that its stencils have served
+MOST_STENCILS = 32  # that are tried at one call
+
+_Size = torch.Size
+
+
+class Outline:
+    """A place in the tree of outlines."""
+
+    __slots__ = ("children", "ends", "refusal", "source", "stencils")
+
+    def __init__(self) -> None:
+        self.children: dict[Hashable, Outline] = {}
+        self.stencils: list[Stencil] = []  # those that come through here, the newest first
+        self.ends: dict[Hashable, _Seen] | None = None  # by the numbers of the slots that were needed
+        self.source: Source | None = None  # the user's line
+        self.refusal: Any = None  # as that of a step, if it holds for all sizes
+
+
+def place_in_outline(step: Step, parent: Step) -> Outline:
+    """Give a new step its outline and its ints."""
+    flat: list[Any] = []
+    step.ints = []
+    _split(step.key, flat, step.ints)
+    above: Outline = parent.outline or Outline()
+    parent.outline, whole = above, tuple(flat)
+    outline = step.outline = above.children.get(whole) or above.children.setdefault(whole, Outline())
+    return outline
+
+
+def _split(items: Iterable[Any], flat: list[Any], ints: list[int]) -> None:
+    for item in items:
+        kind = type(item)
+        if kind is int:
+            flat.append(int)
+            ints.append(item)
+        elif kind is tuple or kind is _Size:
+            flat.append(~len(item))
+            _split(item, flat, ints)
+        else:
+            flat.append(item.number if kind is Slot else item)
+
+
+def _with_ints(items: Iterable[Any], ints: Iterator[Any]) -> tuple[Any, ...]:
+    """A `torch.Size` would ask a varying number for its value, so it becomes a tuple."""
+    return tuple(
+        [
+            next(ints)
+            if type(x) is int
+            else _with_ints(x, ints)
+            if type(x) in (tuple, _Size)
+            else tuple
+            if x is _Size
+            else x
+            for x in items
+        ]
+    )
+
+
+class _Seen:
+    """The paths of one outline that have ended with the same slots needed."""
+
+    def __init__(self, ints: list[int]) -> None:
+        self.first, self.changed = ints, set[int]()  # the places at which later ones differed from the first
+        self.plain_runs, self.credit = 0, SPARE_STENCILS
+
+
+class _Call(NamedTuple):
+    model: Step
+    binds: Sequence[tuple[int, int]]  # the places among its ints at which an input of the recipe first stands
+    stage: Stage  # which gives all its ints, the shape and strides of each new slot, and its checks
+
+
+class Stencil:
+    def __init__(self, end: Step, wanted: Sequence[Slot], seen: _Seen) -> None:
+        steps = end.since(None)
+        ints = [each for step in steps for each in step.ints]
+        inputs = {value: number for number, value in enumerate(dict.fromkeys(ints[at] for at in sorted(seen.changed)))}
+        translation, unbound, start = Translation(end.root(), end.place), set(inputs), 0
+        self.seen, self.outline, self.calls = seen, end.outline, list[_Call]()
+        with recording([*inputs]) as recorder:
+            for step in steps:
+                given, binds = list[Any](step.ints), []
+                for place, value in enumerate(step.ints):
+                    if start + place in seen.changed:
+                        given[place] = recorder.inputs[inputs[value]]
+                        binds += [(place, inputs[value])] * (value in unbound)
+                        unbound.discard(value)
+                start += len(given)
+                translation.translate(step, step.way, _with_ints(step.key, iter(given)))
+                if members_of([translation.given_back], Fixed) != members_of([step.outcome], Fixed):
+                    raise RefusedError  # which also asks whether a plain result such as a size is still the same
+                forms = tuple([translation.described(translation.twins[slot])[1][:2] for slot in step.slots])
+                self.calls.append(
+                    _Call(step, binds, recorder.finish_stage((tuple(given), forms, tuple(translation.checks))))
+                )
+            self.blueprint = blueprint = Blueprint(translation, wanted)
+            parts = [*blueprint.forms_and_types(), *[part for each in blueprint.sketches() for part in each.parts()]]
+            self._parts = tuple(dict.fromkeys(parts))
+            self._last, self.slots = recorder.finish_stage(self._parts), recorder.recipe.slots
+        self.wanted = tuple([slot.number for slot in wanted])
+
+    def sizes(self, slots: list[Any]) -> Resizing | None:
+        """For the blueprint, once all the calls have been followed."""
+        parts = _followed(self._last, slots)
+        return None if parts is None else Resizing(zip(self._parts, parts))
+
+
+def _followed(stage: Stage, slots: list[Any]) -> Any:
+    try:
+        return stage.follow(slots)
+    except (ArithmeticError, ValueError, LookupError):  # on ints that do not belong together
+        return None
+
+
+class Fitting:
+    """The stencils that one piece has tried, each with how far it has been followed. None if it does not fit."""
+
+    def __init__(self) -> None:
+        self._tried: dict[Stencil, tuple[int, list[Any]] | None] = {}
+
+    def _follow(self, stencil: Stencil, end: Step) -> Any:
+        """What the stencil gives for the call of `end`, if it fits the whole path."""
+        state = self._tried.get(stencil, ())
+        if state is None:
+            return None
+        depth, slots = state or (0, stencil.slots.copy())
+        self._tried[stencil], found = None, None
+        for step in [end] if depth == end.depth - 1 else end.since(None)[min(depth, end.depth - 1) :]:
+            _, binds, stage = stencil.calls[step.depth - 1]
+            ints = step.ints
+            for place, number in binds:
+                slots[number] = ints[place]
+            found = _followed(stage, slots)
+            if found is None or [*found[0]] != ints:
+                return None
+        self._tried[stencil] = end.depth, slots
+        return found
+
+    def fill_in(self, step: Step) -> bool:
+        """Give a new step all that a translation would, if a stencil fits it."""
+        for stencil in step.outline.stencils:
+            if found := self._follow(stencil, step):
+                model, (_, forms, step.checks) = stencil.calls[step.depth - 1].model, found
+                step.way, step.place, step.writes, step.acts = model.way, model.place, model.writes, model.acts
+                step.slots = tuple(map(_resized, model.slots, forms))
+                if model.only is not None:
+                    step.only = step.outcome = step.slots[0]
+                else:
+                    step.outcome = _outcome_like(model, step)
+                return True
+        return False
+
+    def ending(self, end: Step, wanted: Sequence[Slot]) -> tuple[Ending, Blueprint] | None:
+        numbers = tuple([slot.number for slot in wanted])
+        for stencil in end.outline.stencils:
+            if stencil.outline is end.outline and stencil.wanted == numbers and self._follow(stencil, end):
+                sizes = stencil.sizes(self._tried[stencil][1])  # type: ignore[index]
+                if sizes is not None:
+                    stencil.seen.credit += 1
+                    exact = functools.cache(functools.partial(translated, end, wanted))
+                    return Ending(stencil.blueprint, end, sizes, exact), stencil.blueprint
+        return None
+
+
+def _outcome_like(model: Step, step: Step) -> Any:
+    """A call mostly gives new slots or its operands. A backward also names the leaves that it has reached."""
+    slots = {slot.number: slot for slot in (*members_of(step.key, Slot), *step.slots)}
+
+    def like(part: Slot | Fixed) -> Any:
+        return part if isinstance(part, Fixed) else slots.get(part.number) or step.slots_so_far()[part.number]
+
+    return mapped(model.outcome, (Slot, Fixed), like)
+
+
+def _resized(slot: Slot, form: tuple[tuple[int, ...], tuple[int, ...]]) -> Slot:
+    """A slot whose sizes are the same serves both paths."""
+    shape, strides = form
+    if shape == slot.shape and strides == slot.strides:
+        return slot
+    return Slot(slot.number, _Size(shape), strides, slot.dtype, slot.device)
+
+
+def translated(end: Step, wanted: Sequence[Slot]) -> Blueprint:
+    translation = Translation(end.root(), end.place)
+    translation.catch_up(end)
+    return Blueprint(translation, wanted)
+
+
+def note_translation(end: Step, wanted: Sequence[Slot], blueprint: Blueprint) -> int:
+    """Count a path that has had to be translated, and perhaps make a stencil of it. Gives the size of what is kept."""
+    steps, outline = end.since(None), end.outline
+    ints, outline.ends = [each for step in steps for each in step.ints], outline.ends or {}
+    seen = outline.ends.setdefault(tuple([slot.number for slot in wanted]), _Seen(ints))
+    seen.changed.update(place for place, (first, now) in enumerate(zip(seen.first, ints)) if first != now)
+    if seen.plain_runs < PLAIN_RUNS or not seen.changed or seen.credit <= 0:
+        seen.plain_runs += 1
+        return 0
+    seen.credit -= 1
+    try:
+        stencil, fitting = Stencil(end, wanted, seen), Fitting()
+        sizes = fitting._follow(stencil, end) and stencil.sizes(fitting._tried[stencil][1])  # type: ignore[index]
+        is_sound = sizes is not None and stencil.blueprint.printed(sizes) == blueprint.printed(Resizing())
+    except (RefusedError, TypeError, ValueError, AssertionError):  # from code that takes only plain numbers
+        is_sound = False
+    if not is_sound:
+        seen.credit = 0
+        return 0
+    for step in steps:
+        step.outline.stencils = [stencil, *step.outline.stencils][:MOST_STENCILS]
+    return len(steps) + len(blueprint.sketch.graph.nodes)
