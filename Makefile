@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-newest lint check-gpu
+.PHONY: demo test test-newest test-arm lint check-gpu
 
 demo: .venv/installed
 	$(BIN)/anfold demo
@@ -18,6 +18,17 @@ INTERPRETER_TESTS := tests/autograd/test_backward.py tests/core/support/test_ref
 
 test-newest: $(NEWEST)/installed
 	$(NEWEST)/bin/python -m pytest -n 2 $(INTERPRETER_TESTS)
+
+# The tests of generated code, on Debian's Python for aarch64 in an emulator. This target needs Debian's qemu-user and
+# mmdebstrap, and takes about a quarter of an hour.
+ARM := build/arm
+ARM_TESTS := tests/core/compiler/test_programs.py tests/core/loops \
+	$(addprefix tests/core/ops/test_values.py::test_,each_dtype elementwise_on_every_pair_of_special_values) \
+	$(addprefix tests/core/backends/test_,elements.py products.py scatters.py sort.py transposes.py)
+
+test-arm: $(ARM)/installed
+	PYTHONPATH=src:$(ARM)/packages qemu-aarch64 -cpu cortex-a72 -L $(ARM)/root $(ARM)/root/usr/bin/python3 \
+		-m pytest -p no:cacheprovider $(ARM_TESTS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -43,4 +54,11 @@ $(BIN)/pip:
 $(NEWEST)/installed: pyproject.toml
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(NEWEST) --channel conda-forge python pip
 	$(NEWEST)/bin/pip install --quiet --disable-pip-version-check --editable . pytest pytest-xdist
+	@touch $@
+
+$(ARM)/installed: pyproject.toml | $(BIN)/pip
+	rm -rf $(ARM) && mkdir -p $(ARM)
+	mmdebstrap --quiet --variant=extract --architectures=arm64 --include=python3,libstdc++6 bookworm $(ARM)/root
+	$(BIN)/pip install --quiet --disable-pip-version-check --target $(ARM)/packages --python-version 3.11 \
+		--only-binary :all: $(foreach glibc,2014 _2_27 _2_28 _2_34,--platform manylinux$(glibc)_aarch64) . pytest
 	@touch $@

@@ -1,8 +1,10 @@
 """Code for other processors than this one: run where that is possible, and at least compiled."""
 
 import os
+import re
 from pathlib import Path
 
+import llvmlite.binding as llvm
 import pytest
 from core.ops.samples import PRIMITIVES, graph_of
 from robustness.processes import run_python
@@ -13,6 +15,7 @@ from anfold._core.backends.cpu.target import Processor, host
 from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.ir.dtypes import bfloat16, float16, float32, float64, int8
 from anfold._core.ir.op import Op
+from anfold._core.loops.kernels import Multiply
 from anfold._core.runtime.arrays import share_numpy
 
 OTHERS = {
@@ -68,3 +71,23 @@ def test_kernels_run_with_sse2_alone():
         """,
         PYTHONPATH=os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]),
     )
+
+
+def assembly(module, processor):
+    with machine_code._target_machine(processor) as machine, llvm.parse_assembly(str(module)) as parsed:
+        manager, options = machine_code._passes(processor)
+        manager.run(parsed, llvm.create_pass_builder(machine, options))
+        return machine.emit_assembly(parsed)
+
+
+def test_the_tile_for_neon_has_24_sums_in_registers():
+    text = assembly(machine_code.generate(Multiply(float32), OTHERS["neon"]), OTHERS["neon"])
+    blocks = re.split(r"\n\.LBB", text[text.index("tile6x2:") : text.index("tile4x1:")])
+    step = next(block for block in blocks if block.count("fmla") == 24)
+    assert len(set(re.findall(r"fmla\s+(v\d+)", step))) == 24 and not re.search(r"q\d+, \[sp", step)
+
+
+def test_workers_pause_on_arm():
+    scheduler = machine_code.new_module(OTHERS["neon"])
+    generate_scheduler(scheduler, OTHERS["neon"])
+    assert "isb" in assembly(scheduler, OTHERS["neon"])

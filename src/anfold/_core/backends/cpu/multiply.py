@@ -84,7 +84,7 @@ class _Next(NamedTuple):
 
 def generate_multiply(module: Module, kernel: Multiply, processor: Processor) -> None:
     element = memory_type(kernel.dtype)
-    vector = element.times(processor.vector_bytes // kernel.dtype.itemsize)
+    vector = element.times(processor.tile_vector_bytes // kernel.dtype.itemsize)
     for height in TILE_HEIGHTS:
         for vectors in range(1, TILE_VECTORS + 1):
             _tile_function(module.function(f"tile{height}x{vectors}", VOID, TILE_TYPES), height, vectors, vector)

@@ -36,6 +36,7 @@ SPINS = 150_000  # a few milliseconds, which is longer than the Python of most s
 # does so only when a worker has clearly been stopped, since it may not get its core back for milliseconds.
 WORKER_SPINS_PER_YIELD = 256
 CALLER_SPINS_PER_YIELD = 32_768
+FULL_BARRIER = 15  # the only operand that Arm defines for `isb`
 
 
 class TableWord(enum.IntEnum):
@@ -127,6 +128,8 @@ def _pause(function: Function, spins: Variable, per_yield: int, processor: Proce
     spins.set(spins.get() + 1)
     if processor.is_x86:
         function.call("llvm.x86.sse2.pause", VOID)
+    elif processor.is_arm:  # `yield` takes no time on most cores, so spin loops wait with an instruction barrier
+        function.call("llvm.aarch64.isb", VOID, function.constant(I32, FULL_BARRIER))
     with function.when((spins.get() % per_yield).eq(0)):
         function.call("sched_yield", I32)
 

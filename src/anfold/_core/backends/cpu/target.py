@@ -25,6 +25,10 @@ class Processor(NamedTuple):
         return self.triple.startswith("x86")
 
     @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
     def has_fast_bfloat16(self) -> bool:
         """AMD's AVX512-BF16 multiplies at twice the rate of float32. Intel's is no faster than float32."""
         return self.has("avx512bf16") and self.cpu.startswith("znver")
@@ -33,8 +37,13 @@ class Processor(NamedTuple):
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
 
+    @property
+    def tile_vector_bytes(self) -> int:
+        """NEON has 32 registers, so a vector of the tile takes two of them, and its sums take 24."""
+        return 2 * self.vector_bytes if self.is_arm else self.vector_bytes
+
     def panel_columns(self, dtype: DType) -> int:
-        return TILE_VECTORS * self.vector_bytes // dtype.itemsize
+        return TILE_VECTORS * self.tile_vector_bytes // dtype.itemsize
 
 
 def _detect() -> Processor:
