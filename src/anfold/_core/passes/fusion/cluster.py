@@ -270,10 +270,9 @@ def _start_of_read(region: Region, value: Value | None) -> int:
 
     Merging those would save no reading, and would keep the operands of all of them alive at once.
     """
-    if region.domain is None or region.domain.size < LARGE_DOMAIN:
-        return 0
     loops = [(node.inputs, node.op.views) for node in region.nodes if isinstance(node.op, Loop)]
-    return next((view.offset for inputs, views in loops for x, view in zip(inputs, views) if x is value), 0)
+    start = next((view.offset for inputs, views in loops for x, view in zip(inputs, views) if x is value), 0)
+    return start if start and region.domain and region.domain.size >= LARGE_DOMAIN else 0
 
 
 def _has_check(region: Region) -> bool:

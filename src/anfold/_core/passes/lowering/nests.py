@@ -44,10 +44,9 @@ class Loops(NamedTuple):
 def choose_loops(domain: Ints, axes: Ints, reduces: bool, scans: bool) -> Loops:
     free = [axis for axis in range(len(domain)) if axis not in axes]
     lane: int | None = len(domain) - 1
-    longer = [axis for axis in free[-2:] if domain[axis] >= 2 * LEAST_LANES]
     if not domain or (lane in axes and not reduces):
         lane = None
-    elif domain[-1] <= FEW_LANES and longer:
+    elif domain[-1] <= FEW_LANES and (longer := [axis for axis in free[-2:] if domain[axis] >= 2 * LEAST_LANES]):
         if not axes:  # the short axis goes inside, so that each cache line is visited once, and by one thread
             return Loops(
                 Schedule.COLUMNS, tuple(a for a in free[:-1] if a != longer[-1]), (len(domain) - 1,), longer[-1]
@@ -177,7 +176,7 @@ class _Lowering:
         steps = math.prod(shape[max(len(outer), 1) : -1]) * (
             -(-shape[-1] // LEAST_LANES) if schedule is Schedule.ROWS else 1
         )
-        long = schedule is not Schedule.MAP and (steps > LONG_ROW or not self.reduces)
+        long = schedule is not Schedule.MAP and (not self.reduces or steps > LONG_ROW)
         nest = Nest(
             schedule,
             max(len(outer), 1),

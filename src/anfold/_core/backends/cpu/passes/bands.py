@@ -183,5 +183,5 @@ def _units_with(band: Band, launch: Launch, conflicts: list[tuple[_Use, Operand]
         shrinks = usual < max(typical(band.units), typical(launch.units))
         if uneven or (shrinks and max(coarser, default=0) > CACHE_BYTES * usual):
             return None
-    insist(units > max(1, min(usual, FINE_UNITS * threads) // DRIFT))  # a common divisor may be one by chance
+    insist(units > min(usual // 2, threads))  # a common divisor may be one by chance
     return units
