@@ -23,7 +23,7 @@ BATCH, VOCABULARY, LENGTHS, RATE = 16, 8000, (16, 96), 1e-4
 
 def bert():
     sizes = dict(hidden_size=256, intermediate_size=1024, num_attention_heads=4, num_hidden_layers=4)
-    return transformers.BertForSequenceClassification(transformers.BertConfig(VOCABULARY, **sizes))
+    return transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=VOCABULARY, **sizes))
 
 
 def texts(count):

@@ -31,6 +31,9 @@ PROGRAMS = {
     "the input of a checkpoint is overwritten": Program(
         ["d = checkpoint(lambda x: layer(x * 2), b, use_reentrant=False)", "b.mul_(2)"], [], [BACKWARD]
     ),
+    "the input of a checkpoint round a custom function is overwritten": Program(
+        ["c = checkpoint(lambda x, y: Scale.apply(x + 1, y + 1, k), layer(a), b, use_reentrant=False)", "b.mul_(2)"], [], [BACKWARD]
+    ),
     "the result of a checkpoint is overwritten": Program(
         ["c = checkpoint(lambda x: layer(x).tanh(), b, use_reentrant=False)"], [], [WRITE]
     ),

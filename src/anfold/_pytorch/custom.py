@@ -20,6 +20,7 @@ from anfold._core.tracing.jit import Jitted
 from anfold._pytorch import private
 from anfold._pytorch.deferred import Deferred, RefusedError, Slot, tensors_in
 from anfold._pytorch.gradients import Frontier, add_hook
+from anfold._pytorch.history import Versions
 from anfold._pytorch.paths import Fixed, Input
 from anfold._pytorch.session import Session
 from anfold._pytorch.translation import Name, Own, Translation
@@ -79,15 +80,15 @@ class Context(FunctionCtx):
             vars(self).clear()  # what it holds would be computed for nothing
         return frontier
 
-    def attach(self, inputs: Sequence[Any], outputs: Sequence[torch.Tensor], broken: str | None = None) -> None:
+    def attach(self, inputs: Sequence[Any], outputs: Sequence[torch.Tensor], broken: str | None, watched: Versions) -> None:
         """Give real results a node of PyTorch's, whose backward is the custom function's."""
-        _node_class(getattr(self, "_function", None)).apply([self, outputs, broken], *inputs)
+        _node_class(getattr(self, "_function", None)).apply([self, outputs, broken, watched], *inputs)
 
 
 @functools.lru_cache(maxsize=256)
 def _node_class(function: Any) -> Any:
     def forward(node: Any, held: list[Any], *inputs: Any) -> Any:
-        node.context, outputs, node.broken = held
+        node.context, outputs, node.broken, node.watched = held
         node.set_materialize_grads(False)
         node.save_for_backward(*node.context.to_save)
         node.mark_dirty(*node.context.dirty_tensors)
@@ -98,6 +99,7 @@ def _node_class(function: Any) -> Any:
     def backward(node: Any, *douts: torch.Tensor | None) -> Any:
         if node.broken:
             raise RuntimeError(node.broken)
+        node.watched.check()
         node.context.to_save = node.saved_tensors
         try:
             compiles = issubclass(function, CheckpointFunction) and not torch.is_grad_enabled()
@@ -228,7 +230,7 @@ def apply(session: Session, function: Any, args: Sequence[Any], kwargs: dict[str
         session.piece.stops.append(context)
     except RefusedError:
         session.read(f"{function.__name__}.apply runs in PyTorch")
-        outputs = session.in_pytorch(_node_class(function).apply, [context, outputs, None], *inputs)
+        outputs = session.in_pytorch(_node_class(function).apply, [context, outputs, None, Versions(())], *inputs)
     for place, output in zip(context._followed, outputs):
         results[place] = output
     return tuple(results) if isinstance(returned, tuple) else results[0]

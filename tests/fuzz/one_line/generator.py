@@ -15,10 +15,17 @@ COMPUTED = [
     "torch.zeros_like({x})", "torch.empty(n, 3, dtype={x}.dtype).copy_({x})", "{x}.new_full((n, 3), k)",
     "torch.tensor(array[:n])", "{x}.t().contiguous().t()", "{x}.sigmoid()", "F.layer_norm({x}, [3], eps=0.1)",
     "{x} + F.cross_entropy({y}, index % 3)", "state[index] + {x}", "F.gelu({x})", "{x}.roll(i, 1)",
+    "{x} * ({y} > 0.123)", "{x} + {y}.detach().mul(3.3).add(0.123).long() % 2", "k - {x}",
+    "torch.as_tensor(array[:n]) * {x}.cos()", "copy.deepcopy({x}.detach())", "torch._foreach_mul([{x}, {y}], k)[1]",
+    "({x} + table[:n]).max(1, keepdim=True).values - {y}", "{x}.gather(1, (index % 3)[:, None].expand(n, 3))",
+    "{x} * torch.tensor(k)", "F.normalize({x} + 0.123)",
+    "torch.einsum('ij,kj,kl->il', {x}.tanh(), {y}.tanh(), {x}) / n",
+    "F.scaled_dot_product_attention({x}[None, None], {y}[None, None].tanh(), {y}[None, None])[0, 0]",
 ]  # fmt: skip
 LEARNED = [
     "layer({x})", "layer({x}).tanh()", "({x} @ weight).tanh()", "{x} * weight[i]", "{x} + table[:n]", "norm({x})",
     "table[index]", "F.embedding(index, table) * {x}.cos()", "F.linear({x}, weight, {y}[0]).sin()",
+    "F.conv1d({x}.t()[None], weight[..., None], layer.bias)[0].t().tanh()", "{x} * weight.t()[i].cos()",
 ]  # fmt: skip
 VIEWS = [
     "{x}", "{x}[:]", "{x}.detach()", "{x}.data", "{x}.t().t()", "{x}.reshape(-1).view(n, 3)", "{x}.contiguous()",
@@ -27,6 +34,11 @@ VIEWS = [
     "{x}.detach().requires_grad_()", "{x}.to(torch.float64)", "{x}[None].squeeze(0)", "table.data[:n]",
     "kept[-1] if kept and kept[-1].shape == (n, 3) else {x}", "{x} if table.grad is None else table.grad[:n]",
     "{x}.grad if ({x}.is_leaf or {x}.retains_grad) and {x}.grad is not None else {x}",
+    "{x}.unfold(0, 1, 1)[..., 0]", "table[index[0]].expand(n, 3)", "torch.stack([{x}, {y}])[index[0] % 2]",
+    "table.split(n)[1]", "{x}.view_as({y})", "{x}.as_strided((n, 3), {x}.stride())", "nn.Parameter({x}.detach())",
+    "{x}.clone().unsqueeze_(0).squeeze_(0)", "{x}.clone().t_().t_()", "{x}.flatten().unflatten(0, (n, 3))",
+    "{x}.narrow(0, 0, n)", "torch.broadcast_tensors({x}[0], {y})[0]", "+{x}", "{x}.double().cpu()",
+    "F.dropout({x}, 0.5, False)",
 ]  # fmt: skip
 DRAWS = [
     "F.dropout({x}, 0.3)", "F.dropout({x}, k / 2, flag)", "F.dropout({x} * 1, 0.5, inplace=True)",
@@ -55,6 +67,10 @@ NESTED = [
     "Halve.apply({x} * 1)", "Halve.apply({x})", "slope({y}.sin().sum(), {x}, create_graph=True)",
     "slope(({y} * {x}.cos()).sum(), {x}, retain_graph=True)", "slope({y}.sin().sum(), {x})",
     "{x} * slope({y}.sin().sum(), weight, create_graph=True)[0].tanh()",
+    "torch.func.grad(lambda v: (v * {y}).sin().sum())({x})", "torch.vmap(torch.sin)({x})",
+    "torch.autograd.functional.hvp(lambda v: v.sin().sum(), {x}, {y}.detach())[1].contiguous()",
+    "inferred(lambda: {x}.sin() * weight[i]).clone()", "in_thread(lambda: {x}.detach().cos())",
+    "slope(slope({y}.sin().sum(), {x}, create_graph=True).square().sum(), {x}, retain_graph=True)",
 ]  # fmt: skip
 WRITES = [
     "{x}.mul_(k)", "{x}.add_({y}.tanh())", "{x}.copy_({y} * 1)", "{x}[0] = {y}[1] * 2", "{x}[:, i] = k", "{x}.tanh_()",
@@ -64,12 +80,19 @@ WRITES = [
     "torch.sin({y}.detach(), out={x})", "{x}.normal_()", "state[i] = {x}[0].detach()", "array[i] += k",
     "state[:n].lerp_({x}.detach(), k)", "shared[:n].add_({x}.detach().tanh())", "{p}.data.mul_(0.9)",
     "{p}.sub_({x}.mean().tanh())", "{x}.detach().numpy()[0] = k", "{x}.mul_({y}.cos())",
+    "F.relu({x}.sub_(0.123), inplace=True)", "{x}[index[0] % n].mul_(k)", "{x}[index % n] = {y}.detach()[0] * 1",
+    "torch._foreach_add_([{x}, state[:n]], k)", "{x}.scatter_(1, (index % 3)[:, None], k)", "{x}.unbind()[1].zero_()",
+    "{p}.data = {p}.data * 0.9", "nn.init.uniform_({x})", "{x}.fill_({y}.detach().mean())",
+    "{x}.detach().share_memory_()", "F.dropout({x}, 0.5, inplace=True)", "{x}[1:] = {x}[:-1].clone()",
+    "{x}.set_({y}.detach().cos())",
 ]  # fmt: skip
 GRADIENTS = [
     "backward({x}.sin().sum(), retain_graph=True)", "backward(({x} * {y}).mean(), retain_graph=True)",
     "backward({x}.sin().sum())", "backward({x}.sum())", "backward({x}, gradient={y}.detach().cos(), retain_graph=True)",
     "backward({x}.sin().sum(), create_graph=True)", "backward({x}[0, i], retain_graph=flag)",
     "backward({x}.cos().sum(), inputs=[p for p in (weight, {y}) if p.requires_grad] or None, retain_graph=True)",
+    "backward(({x}.sum(), {y}.sin().sum())[flag] * k, retain_graph=True)",
+    "note({label}, slope({x}.sin().sum(), table, retain_graph=True).detach())",
 ]  # fmt: skip
 HISTORY = [
     "hook({x}, {label})", "hook({x}, {label}, lambda g: g * k)", "hook({x}, {label}, torch.sin)",
@@ -79,6 +102,10 @@ HISTORY = [
     "if {x}.is_leaf: {x}.requires_grad_(not flag)", "{x}.detach_()", "norm.train(flag)", "kept.append({x})",
     "kept.append({x}.sum())", "kept.append({p}.grad) if {p}.grad is not None else None",
     "handles.append(table.register_post_accumulate_grad_hook(lambda p: note({label}, p.grad.detach().clone())))",
+    "hook({x}, {label}, lambda g: g * g.sum().tanh().item())", "hook({x}[:], {label}, torch.neg)",
+    "layer.register_full_backward_hook(lambda module, given, got: note({label}, got[0]))",
+    "layer.register_forward_hook(lambda module, given, got: got * 0.5)",
+    "if {x}.grad_fn: {x}.grad_fn.register_prehook(lambda gradients: note({label}, 1))", "kept.clear()",
 ]  # fmt: skip
 UPDATES = [
     "optimizer.step()", "optimizer.step(), optimizer.zero_grad()", "optimizer.zero_grad()", "layer.zero_grad()",
@@ -86,12 +113,18 @@ UPDATES = [
     "note({label}, nn.utils.clip_grad_norm_(parameters, k + 0.1))", "nn.utils.clip_grad_value_(parameters, 0.3)",
     "if {p}.grad is not None: {p}.grad.mul_(k)", "table.grad = {x}.detach().repeat(8 // n, 1)",
     "backward({x}.sin().sum()), optimizer.step(), optimizer.zero_grad()",
+    "optimizer.step(lambda: backward(layer({x}.detach()).sin().sum()))", "if {x}.is_leaf: {x}.grad = None",
+    "if weight.grad is not None: table.grad = weight.grad.repeat(3, 1)[:8]",
+    "layer.load_state_dict({{name: each * 0.9 for name, each in layer.state_dict().items()}})",
+    "note({label}, [each.tolist() for state in optimizer.state.values() for _, each in sorted(state.items())][-1:])",
 ]  # fmt: skip
 LOOKS = [
     "note({label}, {x}.tolist())", "note({label}, {x}.sum().item())", "note({label}, array.tolist())", "repr({x})",
     "note({label}, [{x}.requires_grad, {x}.is_leaf, {x}.is_contiguous(), {x}.grad_fn is None])",
     "note({label}, [p.grad is None for p in parameters])", "note({label}, {x}._base is None)",
     "note({label}, torch.get_rng_state().sum().item())", "torch.manual_seed(i)",
+    "note({label}, [{x} is {y}, {x}.data_ptr() == {y}.data_ptr(), {x}.storage_offset()])",
+    "note({label}, str({x}.stride()))", "note({label}, {x}.detach().clone())",
 ]  # fmt: skip
 FAILURES = [
     "if flag: raise KeyError", "{x} = {x} + table[risky]", "{x} = {x} @ state[: 3 + flag]",

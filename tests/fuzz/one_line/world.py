@@ -5,8 +5,10 @@ can be deleted, and rounding cannot pass for a fault.
 """
 
 import collections
+import copy
 import textwrap
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -136,6 +138,16 @@ def slope(loss, x, **options):
     return x if gradient is None else gradient.contiguous()  # PyTorch promises no strides
 
 
+def inferred(function):
+    with torch.inference_mode():
+        return function()
+
+
+def in_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
 class World:
     def __init__(self, program, wrap_step, wrap_part, checkpoint):
         torch.manual_seed(0)
@@ -147,8 +159,8 @@ class World:
         self.state, self.array = self.new(8, 3), self.rng.normal(size=(8, 3))
         self.shared, self.generator = torch.from_numpy(self.array), torch.Generator().manual_seed(1)
         self.kept, self.handles, self.failures, self.log = [], [], [], collections.defaultdict(list)
-        scope = vars(self) | {"torch": torch, "nn": nn, "F": F, "np": np, "checkpoint": checkpoint}
-        scope |= {each.__name__: each for each in (Scale, Reverse, Pair, Halve, backward, slope)}
+        scope = vars(self) | {"torch": torch, "nn": nn, "F": F, "copy": copy, "checkpoint": checkpoint}
+        scope |= {each.__name__: each for each in (Scale, Reverse, Pair, Halve, backward, slope, inferred, in_thread)}
         scope |= {"hook": self.hook, "note": self.note, "caught": self.caught}
         exec(program.source(), scope)
         part, rest = wrap_part(scope["part"]), scope["rest"]
