@@ -19,6 +19,17 @@ PROGRAMS = {
     "a view under no_grad gets no gradient": Program(
         ["with torch.no_grad(): c = table[:n]", "repr(c)"], ["backward((c * layer(a)).sum())"]
     ),
+    "a known call follows a new one with a bad index": Program(
+        ["if flag:\n    try: d + table[risky]\n    except IndexError: pass", "d = c * weight[i]"],
+        [],
+        [Call(), Call(n=2, flag=True)],
+    ),
+    "a parameter gets new data after a view of it was saved": Program(
+        ["c = c * weight.t()[i].cos() + layer(layer(a))", "for p in parameters: p.data = p.data * 0.9"], [], [BACKWARD]
+    ),
+    "a parameter gets new data after it was saved itself": Program(
+        ["c = layer(a) @ weight", "weight.data = weight.data * 0.9"], [], [BACKWARD]
+    ),
     "a view is not detached in place": Program([], ["a.detach_()"], [Call(a="state")]),
     "an input of backward retains its gradient": Program(
         ["d = layer(b)", "backward(d.cos().sum(), inputs=[d], retain_graph=True)"], [], [BACKWARD]
@@ -32,7 +43,9 @@ PROGRAMS = {
         ["d = checkpoint(lambda x: layer(x * 2), b, use_reentrant=False)", "b.mul_(2)"], [], [BACKWARD]
     ),
     "the input of a checkpoint round a custom function is overwritten": Program(
-        ["c = checkpoint(lambda x, y: Scale.apply(x + 1, y + 1, k), layer(a), b, use_reentrant=False)", "b.mul_(2)"], [], [BACKWARD]
+        ["c = checkpoint(lambda x, y: Scale.apply(x + 1, y + 1, k), layer(a), b, use_reentrant=False)", "b.mul_(2)"],
+        [],
+        [BACKWARD],
     ),
     "the result of a checkpoint is overwritten": Program(
         ["c = checkpoint(lambda x: layer(x).tanh(), b, use_reentrant=False)"], [], [WRITE]

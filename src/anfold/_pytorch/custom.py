@@ -80,7 +80,9 @@ class Context(FunctionCtx):
             vars(self).clear()  # what it holds would be computed for nothing
         return frontier
 
-    def attach(self, inputs: Sequence[Any], outputs: Sequence[torch.Tensor], broken: str | None, watched: Versions) -> None:
+    def attach(
+        self, inputs: Sequence[Any], outputs: Sequence[torch.Tensor], broken: str | None, watched: Versions
+    ) -> None:
         """Give real results a node of PyTorch's, whose backward is the custom function's."""
         _node_class(getattr(self, "_function", None)).apply([self, outputs, broken, watched], *inputs)
 
@@ -255,7 +257,7 @@ def _save_inputs(translation: Translation, inputs: Collection[Storage]) -> None:
         if storage not in translation.older and type(translation.owners.get(storage)) is not Input:
             translation.savers.pop(storage, None)
     for call in calls:
-        call.saved = [*inputs, *[each for each in call.saved if each in translation.savers]]
+        call.saved = call.saved_itself = [*inputs, *[each for each in call.saved if each in translation.savers]]
     for storage in inputs:
         translation.savers.setdefault(storage, []).extend(calls)
 

@@ -143,8 +143,10 @@ class Piece:
             raise StaleError("a tensor overlaps one that was written")
 
     def roll_back(self) -> None:
-        """Forget the inputs and numbers of a call that has not been put off."""
+        """Forget the inputs, the numbers and the translation of a call that has not been put off."""
         count = self.step.inputs
+        if self.translation is not None and self.translation.step.depth > self.step.depth:
+            self.translation = None
         del self.numbers[self.step.numbers :]
         while len(self.inputs) > count:
             tensor = self.inputs.pop()

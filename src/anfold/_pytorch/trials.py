@@ -46,6 +46,7 @@ class Trial(NamedTuple):
     results: Sequence[Result]
     written: Sequence[int]
     saved: Sequence[int]
+    saved_itself: Sequence[int]  # those of them that it has saved as they are, and not as a view
     saves: bool  # whether it has saved anything for backward, be it none of these tensors
 
 
@@ -103,8 +104,10 @@ def _made_up(device: TorchDevice, regular: bool, spec: Spec) -> torch.Tensor:
 def _observed(func: Callable[..., Any], arguments: Any, device: torch.device, backward: bool) -> Trial:
     operands, saved = members_of(arguments, torch.Tensor), list[torch.Tensor]()
     before = [(private.version(each), each.shape, each.stride(), each.data_ptr()) for each in operands]
+    itself = list[int]()
 
     def pack(tensor: torch.Tensor) -> torch.Tensor:
+        itself.extend([place for place, each in enumerate(operands) if each is tensor])
         saved.append(tensor.detach())
         return saved[-1]
 
@@ -132,6 +135,7 @@ def _observed(func: Callable[..., Any], arguments: Any, device: torch.device, ba
         [Result(spec, _order(spec.layout), at if at < len(operands) else None) for spec, at in zip(specs, firsts)],
         [place for place, each in enumerate(operands) if private.version(each) != before[place][0]],
         [place for place, memory in enumerate(memories) if memory in kept],
+        itself,
         bool(saved),
     )
 
