@@ -30,6 +30,11 @@ PROGRAMS = {
     "a parameter gets new data after it was saved itself": Program(
         ["c = layer(a) @ weight", "weight.data = weight.data * 0.9"], [], [BACKWARD]
     ),
+    "a second derivative needs an overwritten tensor": Program(
+        ["c = b.sin().sum()"],
+        ["c = slope(c, b, create_graph=True)", "nn.init.uniform_(b)"],
+        [Call(b="leaf", then="backward")],
+    ),
     "a view is not detached in place": Program([], ["a.detach_()"], [Call(a="state")]),
     "an input of backward retains its gradient": Program(
         ["d = layer(b)", "backward(d.cos().sum(), inputs=[d], retain_graph=True)"], [], [BACKWARD]

@@ -128,8 +128,8 @@ class Ending:
                 sources.append(functools.partial(_constant, at - len(forms), offset, meta))
             else:
                 held.add(name := blueprint.inputs[at])
-                is_saved = name in segment.saved_by_pytorch
-                sources.append(functools.partial(_input, name.index, is_saved, forms[at], offset, meta))
+                is_saved, itself = name in segment.saved_by_pytorch, name in segment.saved_itself
+                sources.append(functools.partial(_input, name.index, is_saved, itself, forms[at], offset, meta))
         return sources, [name for name in segment.saved_by_pytorch - held if type(name) is Input or name in self._roots]
 
     def run(self, piece: Piece, alive: dict[int, Deferred], spares: dict[Slot, torch.Tensor]) -> Results:
@@ -184,11 +184,13 @@ def _constant(number: int, offset: int, meta: ArrayMeta, results: Results) -> Ar
     return Array(table.buffer, table.offset + offset, meta)
 
 
-def _input(index: int, is_saved: bool, form: Form, offset: int, meta: ArrayMeta, results: Results) -> Held:
+def _input(
+    index: int, is_saved: bool, itself: bool, form: Form, offset: int, meta: ArrayMeta, results: Results
+) -> Held:
     """The user may write to an input that PyTorch would not have saved, so backward gets a copy of that."""
     tensor = results.piece.inputs[index]
     if not is_saved:
         tensor = results.piece.snapshots[index] if index in results.piece.snapshots else snapshot(tensor)
-    elif not (tensor.requires_grad and tensor.is_leaf):  # it may yet get a history that leads here, which is a cycle
-        tensor = tensor.detach()
+    elif not (itself and tensor.requires_grad and tensor.is_leaf):
+        tensor = tensor.detach()  # any other tensor may yet get a history that leads here, which is a cycle
     return Held(tensor, private.version(tensor), form, offset, meta)

@@ -19,8 +19,10 @@ from anfold._core.differentiation.engine import leading_to
 from anfold._core.differentiation.mode import grad_mode
 from anfold._core.differentiation.tape import Edge, Leaf, TapeNode, Tracked
 from anfold._core.ir.graph import Node, Value
+from anfold._core.ops.primitives.movement import Movement
 from anfold._core.runtime.arrays import Array
 from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.storage import Storage
 from anfold._pytorch import private
 from anfold._pytorch.deferred import PLAIN, Deferred, RefusedError, Slot
 from anfold._pytorch.history import FREED
@@ -144,6 +146,7 @@ class _Backward(Walk):
     def __init__(self, translation: Translation, wanted: Callable[[Edge], bool] = bool) -> None:
         super().__init__(translation, self._saved_by, wanted)
         self._translation, self._calls = translation, list[Call]()
+        self._first_node = len(translation.emit.nodes)
         self._again: dict[int, dict[Value, Array]] = {}  # what each checkpoint has computed anew
         self.hooks: dict[TapeNode, list[tuple[int, int]]] = {}  # which result of a node has which stop
         for number, stop in enumerate(translation.stops):
@@ -169,6 +172,15 @@ class _Backward(Walk):
         for call in self._calls:
             if call.saves:
                 call.broken = FREED
+
+    def saved_again(self) -> list[Storage]:
+        """What the calls on its way have saved and its own ops read, which a higher derivative needs in its turn."""
+        translation, read = self._translation, set[Value]()
+        for value in [value for node in translation.emit.nodes[self._first_node :] for value in node.inputs]:
+            read.add(value)
+            while value.node is not None and isinstance(value.node.op, Movement):
+                read.add(value := value.node.inputs[0])
+        return [each for call in self._calls for each in call.saved if translation.term(each.value) in read]
 
     def _saved_by(self, entry: CallEntry, gradient: Tracked) -> Sequence[Array]:
         """A checkpoint's values are computed again, from operands that wait for the gradient and so are not merged."""
@@ -277,7 +289,8 @@ def _grad(
         raise RefusedError
     if not retain:
         backward.release()
-    translation.call.saves = create
+    if create:
+        translation.call.saves, translation.call.saved = True, backward.saved_again()
     return tuple([(g := found.get(edge)) and _gradient_for(translation, x, g) for x, edge in zip(inputs, edges)])
 
 

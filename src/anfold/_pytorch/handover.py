@@ -15,7 +15,16 @@ from anfold._core.ir.types import TensorType
 from anfold._core.runtime.arrays import Array
 from anfold._pytorch import private
 from anfold._pytorch.deferred import Deferred, Slot
-from anfold._pytorch.history import AnfoldFunction, Form, Segment, State, partition, stand_in, stand_in_of_type
+from anfold._pytorch.history import (
+    AnfoldFunction,
+    Form,
+    Segment,
+    State,
+    Versions,
+    partition,
+    stand_in,
+    stand_in_of_type,
+)
 from anfold._pytorch.memory import THEIR_DTYPES
 from anfold._pytorch.paths import Input, Step, arguments_of, members_of
 from anfold._pytorch.piece import Piece
@@ -154,7 +163,9 @@ class Handover:
             edges, results = stop.edges, [(stop, index) for index in range(len(stop.types))]
             for name in stop.saved:
                 self._key(name, (edge := self._edge_of(name)) is None or edge[0].order < stop.order or edge[0] is stop)
-            make = functools.partial(_custom_node, stop.number, stop.origin.broken)
+            saved = {*map(self._translation.owners.get, stop.origin.saved)}  # with the inputs of a checkpoint round it
+            watched = [name for name in saved.difference(stop.saved) if type(name) is Input or name in self.roots]
+            make = functools.partial(_custom_node, stop.number, stop.origin.broken, watched)
         inputs = [
             edge and (self._key(self._given[edge], True) if edge in self._given else self._at(edge)) for edge in edges
         ]
@@ -235,10 +246,11 @@ def _compiled_node(number: int, results: Results, inputs: list[torch.Tensor], ou
     segment, sources, watched = results.ending.segments[number]
     state = State(segment, None if segment.broken else [source(results) for source in sources], inputs)
     state.results = tuple(outputs)
-    counters = [private.version_counter(results[name]) for name in watched]
-    state.watched = [(each, private.version(each)) for each in counters]
+    state.watched = Versions([results[name] for name in watched])
     AnfoldFunction.apply(state, *inputs)  # type: ignore[no-untyped-call]
 
 
-def _custom_node(number: int, broken: str | None, results: Results, inputs: list[Any], outputs: list[Any]) -> None:
-    results.piece.stops[number].attach(inputs, outputs, broken)
+def _custom_node(
+    number: int, broken: str | None, watched: list[Any], results: Results, inputs: list[Any], outputs: list[Any]
+) -> None:
+    results.piece.stops[number].attach(inputs, outputs, broken, Versions([results[name] for name in watched]))

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import array
 import copy
+import functools
 import itertools
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -104,6 +105,7 @@ class Segment:
         self.broken = next((entry.origin.broken for entry in entries if entry.origin.broken), None)
         self.saves = any(entry.origin.saves for entry in entries)
         self.saved_by_pytorch = {translation.owners.get(each) for entry in entries for each in entry.origin.saved}
+        self.saved_itself = {translation.owners.get(each) for entry in entries for each in entry.origin.saved_itself}
         self.kept: list[Value] = []  # the forward values that its backward starts from
         self.forms: Sequence[Form] = ()  # of the gradients of its inputs
         self._types = [node.types[index] for node, index in self.inputs]
@@ -261,6 +263,23 @@ class Held(NamedTuple):
         return self._replace(tensor=moved)
 
 
+class Versions:
+    """Notices a later write to any of some tensors, without keeping their elements alive."""
+
+    __slots__ = ("_counters", "_others")
+
+    def __init__(self, tensors: Iterable[torch.Tensor], others: Versions | None = None) -> None:
+        self._counters = [(private.version_counter(each), private.version(each)) for each in tensors]
+        self._others = others
+
+    def check(self) -> None:
+        for counter, version in self._counters:
+            if private.version(counter) != version:
+                raise RuntimeError(OVERWRITTEN)
+        if self._others is not None:
+            self._others.check()
+
+
 class State:
     """What one call has kept for a segment's backward."""
 
@@ -269,7 +288,7 @@ class State:
     def __init__(self, segment: Segment, kept: list[Array | Held] | None, inputs: Sequence[torch.Tensor]) -> None:
         self.segment, self.kept = segment, kept
         self.results: Any = None
-        self.watched: Sequence[tuple[torch.Tensor, int]] = ()  # the versions of what PyTorch would have saved besides
+        self.watched = Versions(())  # of what PyTorch would have saved besides
         self.ancestors = [each if each.is_leaf else _stand_in_for(each) for each in (() if kept is None else inputs)]
 
     def backward(self, douts: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
@@ -284,8 +303,7 @@ class State:
             return [None] * len(segment.forms)
         if self.kept is None:
             raise RuntimeError(segment.broken or FREED)
-        if any(private.version(counter) != version for counter, version in self.watched):
-            raise RuntimeError(OVERWRITTEN)
+        self.watched.check()
         kept = [each.as_it_is_now() if isinstance(each, Held) else each for each in self.kept]
         douts = [dout if dout is None else private.plain(dout) for dout in douts]
         metas = [d if d is None else meta_for(d.dtype, d.shape, d.stride(), place.ours) for d in douts]
@@ -294,7 +312,8 @@ class State:
             arrays = [borrowed(x.tensor, x.offset, x.meta) if isinstance(x, Held) else x for x in kept]
             with untraced():
                 tape = segment.as_tape(arrays)
-            gradients = _differentiated(place, *tape, self.ancestors, segment.forms, douts)
+            read = Versions([each.tensor for each in kept if isinstance(each, Held)], self.watched)
+            gradients = _differentiated(place, *tape, self.ancestors, segment.forms, read, douts)
         else:
             program, reached, tables = compiled
             gradients, device = [None] * len(segment.forms), place.theirs
@@ -342,9 +361,11 @@ def _differentiated(
     results: Sequence[Edge | None],
     ancestors: Sequence[torch.Tensor],
     forms: Sequence[Form],
+    read: Versions,
     douts: Sequence[torch.Tensor | None],
 ) -> list[torch.Tensor | None]:
     """Walk a tape of our own op by op. In grad mode the gradients get a node that walks the longer tape in its turn."""
+    read.check()
     again, seeds = torch.is_grad_enabled(), list[tuple[Edge, Tracked]]()
     sources, all_leaves, all_forms = [*ancestors], [*leaves], [*forms]
     for edge, dout in zip(results, douts):
@@ -362,7 +383,7 @@ def _differentiated(
         gradients = [None if each is None else copy_out(each.value, form, place) for each, form in zip(tracked, forms)]
     if again:
         edges = [each.edge for each in tracked if each]
-        state = [gradients, lambda douts: _differentiated(place, all_leaves, edges, sources, all_forms, douts)]
+        state = [gradients, functools.partial(_differentiated, place, all_leaves, edges, sources, all_forms, read)]
         _Differentiated.apply(state, *sources)  # type: ignore[no-untyped-call]
     return gradients
 

@@ -111,10 +111,10 @@ UPDATES = [
     "optimizer.step()", "optimizer.step(), optimizer.zero_grad()", "optimizer.zero_grad()", "layer.zero_grad()",
     "optimizer.zero_grad(set_to_none=False)", "optimizer.param_groups[0]['lr'] = k / 9", "{p}.grad = None",
     "note({label}, nn.utils.clip_grad_norm_(parameters, k + 0.1))", "nn.utils.clip_grad_value_(parameters, 0.3)",
-    "if {p}.grad is not None: {p}.grad.mul_(k)", "table.grad = {x}.detach().repeat(8 // n, 1)",
+    "if {p}.grad is not None: {p}.grad.mul_(k)", "table.grad = {x}.detach().repeat(12, 1)[:12]",
     "backward({x}.sin().sum()), optimizer.step(), optimizer.zero_grad()",
     "optimizer.step(lambda: backward(layer({x}.detach()).sin().sum()))", "if {x}.is_leaf: {x}.grad = None",
-    "if weight.grad is not None: table.grad = weight.grad.repeat(3, 1)[:8]",
+    "if weight.grad is not None: table.grad = weight.grad.repeat(4, 1)",
     "layer.load_state_dict({{name: each * 0.9 for name, each in layer.state_dict().items()}})",
     "note({label}, [each.tolist() for state in optimizer.state.values() for _, each in sorted(state.items())][-1:])",
 ]  # fmt: skip
@@ -124,7 +124,7 @@ LOOKS = [
     "note({label}, [p.grad is None for p in parameters])", "note({label}, {x}._base is None)",
     "note({label}, torch.get_rng_state().sum().item())", "torch.manual_seed(i)",
     "note({label}, [{x} is {y}, {x}.data_ptr() == {y}.data_ptr(), {x}.storage_offset()])",
-    "note({label}, str({x}.stride()))", "note({label}, {x}.detach().clone())",
+    "note({label}, strides_of({x}))", "note({label}, {x}.detach().clone())",
 ]  # fmt: skip
 FAILURES = [
     "if flag: raise KeyError", "{x} = {x} + table[risky]", "{x} = {x} @ state[: 3 + flag]",
@@ -190,6 +190,8 @@ def _calls(rng):
         "then": lambda: rng.choice(["", "backward", "backward", "backward", "write"]),
     }
     first = Call(**{name: change() for name, change in changes.items()})
+    if rng.random() < 0.25:  # after a few sizes, later ones are fitted to what those have taught
+        return tuple(first._replace(n=n, i=changes["i"]()) for n in [*rng.sample(range(2, 7), 5), rng.randint(1, 6)])
     names = [rng.sample([*changes, "k", "flag"], rng.randrange(3)) for _ in range(CALLS - 1)]
     return first, *[first._replace(**{name: changes[name]() for name in each}) for each in names]
 
@@ -205,8 +207,14 @@ def generate(rng):
     lines += [(half, _line(rng)) for half in ["part"] * rng.randint(1, 7) + ["rest"] * rng.randint(0, 6)]
     program = Program((), (), _calls(rng), rng.choice([*OPTIMIZERS]))
     failures = _failures(program) or 0
-    for half, line in lines:
-        longer = program._replace(**{half: (*getattr(program, half), line)})
-        if (count := _failures(longer)) is not None and (count <= failures or "except" in line or rng.random() < 0.12):
+    waiting = [lines]
+    while waiting:  # halving takes fewer runs than going line by line
+        longer, group = program, waiting.pop()
+        for half, line in group:
+            longer = longer._replace(**{half: (*getattr(longer, half), line)})
+        may_fail = len(group) == 1 and ("except" in line or rng.random() < 0.12)
+        if (count := _failures(longer)) is not None and (count <= failures or may_fail):
             program, failures = longer, count
+        elif len(group) > 1:
+            waiting += [group[len(group) // 2 :], group[: len(group) // 2]]
     return program

@@ -17,6 +17,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+ROWS = 12  # of the tables, which hold two of the largest variables
+
 OPTIMIZERS = {
     "sgd": lambda parameters: torch.optim.SGD(parameters, 0.1),
     "momentum": lambda parameters: torch.optim.SGD(parameters, 0.1, 0.5, weight_decay=0.1, nesterov=True),
@@ -153,14 +155,17 @@ class World:
         torch.manual_seed(0)
         self.rng = np.random.default_rng(0)
         self.layer, self.norm = nn.Linear(3, 3, dtype=torch.float64), nn.BatchNorm1d(3, 0.1, dtype=torch.float64)
-        self.weight, self.table = nn.Parameter(self.new(3, 3)), nn.Parameter(self.new(8, 3))
+        self.weight, self.table = nn.Parameter(self.new(3, 3)), nn.Parameter(self.new(ROWS, 3))
         self.parameters = [self.weight, self.table, *self.layer.parameters(), *self.norm.parameters()]
         self.optimizer = OPTIMIZERS[program.optimizer](self.parameters)
-        self.state, self.array = self.new(8, 3), self.rng.normal(size=(8, 3))
+        self.state, self.array = self.new(ROWS, 3), self.rng.normal(size=(ROWS, 3))
         self.shared, self.generator = torch.from_numpy(self.array), torch.Generator().manual_seed(1)
         self.kept, self.handles, self.failures, self.log = [], [], [], collections.defaultdict(list)
         scope = vars(self) | {"torch": torch, "nn": nn, "F": F, "copy": copy, "checkpoint": checkpoint}
-        scope |= {each.__name__: each for each in (Scale, Reverse, Pair, Halve, backward, slope, inferred, in_thread)}
+        scope |= {
+            each.__name__: each
+            for each in (Scale, Reverse, Pair, Halve, backward, slope, inferred, in_thread, strides_of)
+        }
         scope |= {"hook": self.hook, "note": self.note, "caught": self.caught}
         exec(program.source(), scope)
         part, rest = wrap_part(scope["part"]), scope["rest"]
@@ -206,7 +211,7 @@ class World:
         index = torch.arange(call.n) // 2 + call.i
         try:
             with torch.set_grad_enabled(call.grad):
-                tensors += self.step(*tensors, call.n, call.k, call.i, call.flag, index, index + 9 * call.flag)
+                tensors += self.step(*tensors, call.n, call.k, call.i, call.flag, index, index + ROWS * call.flag)
             if call.then == "write":
                 tensors[2].detach().mul_(0.5)
             if call.then:
@@ -222,10 +227,14 @@ def kind_of(failure):
     return next(each.__name__ for each in type(failure).__mro__ if not each.__module__.startswith("anfold"))
 
 
+def strides_of(x):
+    return str([stride for stride, extent in zip(x.stride(), x.shape) if extent > 1])
+
+
 def described(x):
     if not isinstance(x, torch.Tensor):
         return x
-    traits = {"type": type(x).__name__, "dtype": str(x.dtype), "strides": str(x.stride())}
+    traits = {"type": type(x).__name__, "dtype": str(x.dtype), "strides": strides_of(x)}
     traits |= {"requires_grad": x.requires_grad, "is_leaf": x.is_leaf, "value": x.tolist()}
     return traits | {"grad": None if x.grad is None else x.grad.tolist()}
 
