@@ -33,3 +33,14 @@ def simulator(gpu):
     gpu.blas.computed.clear()
     gpu.dnn.computed.clear()
     return gpu
+
+
+@pytest.fixture
+def where(gpu, monkeypatch):
+    """PyTorch's name of the device whose tensors `jit` compiles for the GPU. On the simulator that is the CPU."""
+    if gpu:
+        importlib.import_module("simulator.pytorch").install(monkeypatch, gpu)
+        return "cpu"
+    if not importlib.import_module("torch").cuda.is_available():
+        pytest.skip("needs PyTorch for CUDA")
+    return "cuda"

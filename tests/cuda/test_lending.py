@@ -61,7 +61,7 @@ def lender(gpu, request):
 
 @pytest.fixture
 def where(gpu):
-    """The device on which PyTorch keeps the tensors that count as the GPU's."""
+    """The device on which PyTorch keeps the tensors that count as the GPU's. `jit` has no part in these tests."""
     return "cpu" if gpu else "cuda"
 
 
@@ -79,7 +79,7 @@ def floats_at(address, layout, where):
     return torch.frombuffer(memory, dtype=torch.float32).as_strided(layout.shape, layout.strides)
 
 
-class TorchWork(Foreign):
+class LentWork(Foreign):
     """A function of one float32 tensor, whose result has its shape."""
 
     function: object
@@ -121,7 +121,7 @@ def test_a_step_with_foreign_work_is_one_graph(gpu, lender, where):
         return hidden.T @ weight, weight - rate * hidden @ x, hidden.sum()
 
     def step(emit, x, weight, numbers, _):
-        work = TorchWork(lambda h: torch.nn.functional.dropout(h.cumsum(0), 0.5), where)
+        work = LentWork(lambda h: torch.nn.functional.dropout(h.cumsum(0), 0.5), where)
         hidden, rate = emit(work, (x @ weight).transpose()), numbers.slice(0, 1, 1).reshape(()).cast(x.dtype)
         return [hidden.transpose() @ weight, weight - rate * (hidden @ x), hidden.sum([0, 1])]
 
@@ -181,7 +181,7 @@ def test_results_on_either_device_and_state_on_the_cpu(lender, where):
 
 
 def test_foreign_work_that_waits_is_not_recorded(lender, where):
-    class Reading(TorchWork):
+    class Reading(LentWork):
         waits = True
 
     x = torch.ones(4, device=where)
@@ -193,7 +193,7 @@ def test_foreign_work_that_waits_is_not_recorded(lender, where):
 
 def test_a_capture_that_fails_is_warned_of(lender, where, monkeypatch):
     x = torch.ones(4, device=where)
-    program = compiled(lambda emit, x: [emit(TorchWork(torch.neg, where), x * 2.0)], lender, [x], {0: 0})
+    program = compiled(lambda emit, x: [emit(LentWork(torch.neg, where), x * 2.0)], lender, [x], {0: 0})
     monkeypatch.setattr(lender, "capture", lambda work: 1 / 0)
     with pytest.warns(UserWarning, match="launch by launch") as caught:
         for _ in range(3):

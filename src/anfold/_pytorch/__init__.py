@@ -15,7 +15,7 @@ from anfold._core.tracing.foreign import Caller
 def load() -> Caller:
     """A release of PyTorch that has other internals keeps its work, so a program still runs, and is right."""
     try:
-        from anfold._pytorch import draws, gradients, patches, session  # noqa: F401  # the first two add handlers
+        from anfold._pytorch import attention, draws, gradients, patches, session  # noqa: F401  # for their handlers
 
         patches.install()
     except (AttributeError, ImportError) as cause:

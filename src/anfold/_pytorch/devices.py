@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import functools
+import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from anfold._core.runtime.backend import Lender
 from anfold._core.runtime.device import CPU, CUDA, Device
+from anfold._core.support.collector import collector_paused
 from anfold._core.support.errors import PerformanceWarning
 from anfold._core.support.settings import GpuFlags
 from anfold._pytorch import private
 from anfold._pytorch.deferred import RefusedError
-from anfold._pytorch.masks import keep_mask
 
 HOST = torch.device("cpu")
+LARGE_BYTES = 16 << 20  # of a block that is worth emptying PyTorch's cache for, which waits for the GPU
+
+T = TypeVar("T")
 
 
 class TorchDevice:
@@ -42,15 +46,44 @@ class TorchDevice:
             return torch.empty(0, dtype=dtype, device=HOST)
         return torch.from_numpy(np.zeros(count * dtype.itemsize, np.uint8)).view(dtype)
 
-    def keep_mask(self, like: torch.Tensor, drop: float, in_place: bool) -> torch.Tensor:
-        """Draw the elements that dropout keeps of a tensor with the shape, strides and dtype of the empty `like`."""
-        return keep_mask(like.shape, like.stride(), 1 - drop)
+    def trying(self) -> contextlib.AbstractContextManager[None]:
+        """For a trial call."""
+        return contextlib.nullcontext()
+
+    def watched(self, function: Callable[[], T]) -> tuple[T, bool]:
+        """What `function` gives, and whether it has made the host wait for this device."""
+        return function(), False
+
+    def obstacle(self) -> str | None:
+        """Why no program can be run just now."""
+        return None
+
+    def running(self, starts: Mapping[int, Any]) -> contextlib.AbstractContextManager[None]:
+        """For a program with draws. Each *series* of them, which is numbered, starts from a state of the generator."""
+        raise NotImplementedError
 
     @contextlib.contextmanager
     def in_order(self) -> Iterator[None]:
         """For ops on our own tensors, which come after PyTorch's work so far and before its later work."""
         yield
         self.ours.backend.synchronize()
+
+
+class Draw:
+    """A call that draws random numbers, at one size. `make` makes it on made-up tensors."""
+
+    def __init__(self, make: Callable[[], object]) -> None:
+        self.make = make
+        self.offset: int | None = None  # how far it moves a GPU's generator, once that is known
+
+
+class _Stream:
+    """What the programs on one stream share. They run one at a time, and leave nothing in their graphs' memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.side: Any = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self.memory: Any = torch.cuda.MemPool()
+        self.generators: dict[int, torch.Generator] = collections.defaultdict(lambda: torch.Generator(device))
 
 
 class Gpu(TorchDevice):
@@ -61,6 +94,10 @@ class Gpu(TorchDevice):
     def __init__(self, theirs: torch.device) -> None:
         super().__init__(theirs)
         self.lender = self
+        self._streams: dict[int, _Stream] = collections.defaultdict(lambda: _Stream(theirs))
+        self._lock = threading.RLock()  # held while a program draws
+        self._series: dict[int, torch.Generator] = {}  # of that program
+        self._has_tried_large = False
         self.ours.backend.take(theirs.index)
 
     def switches(self) -> GpuFlags:
@@ -69,12 +106,34 @@ class Gpu(TorchDevice):
         deterministic = torch.are_deterministic_algorithms_enabled()
         return GpuFlags(deterministic, precision, private.allows_tf32("conv"), cudnn.enabled, cudnn.deterministic)
 
+    def obstacle(self) -> str | None:
+        if torch.cuda.current_device() != self.theirs.index:
+            return f"{self.theirs} is not the current device"
+        return "a CUDA graph is being captured" if torch.cuda.is_current_stream_capturing() else None
+
     def zeros(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+        self._has_tried_large |= count * dtype.itemsize >= LARGE_BYTES
         return torch.zeros(count, dtype=dtype, device=self.theirs)
 
-    def keep_mask(self, like: torch.Tensor, drop: float, in_place: bool) -> torch.Tensor:
-        like = torch.empty_like(like, device=self.theirs)
-        return like.bernoulli_(1 - drop).bool() if in_place else torch.native_dropout(like, drop, True)[1]
+    @contextlib.contextmanager
+    def trying(self) -> Iterator[None]:
+        """cuDNN would time all its kernels for a convolution that never runs again."""
+        before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+        try:
+            yield
+        finally:
+            torch.backends.cudnn.benchmark = before
+
+    def watched(self, function: Callable[[], T]) -> tuple[T, bool]:
+        before = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                torch.cuda.set_sync_debug_mode("warn")
+                result = function()
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+        return result, any("called a synchronizing" in str(each.message) for each in caught)
 
     @contextlib.contextmanager
     def in_order(self) -> Iterator[None]:
@@ -82,32 +141,84 @@ class Gpu(TorchDevice):
         with super().in_order():
             yield
 
+    # Draws. A state of the generator is a seed and an offset, and a draw adds an amount to that offset which its
+    # sizes decide. So the generator is moved when a draw is put off, and the program draws from others.
+
+    @property
+    def _generator(self) -> torch.Generator:
+        return torch.cuda.default_generators[self.theirs.index]
+
+    def generator_state(self) -> Any:
+        generator = self._generator
+        return generator.initial_seed(), generator.get_offset()
+
+    def skip(self, draw: Draw) -> None:
+        """Leave the generator where this draw would."""
+        generator = self._generator
+        start = generator.get_offset()
+        if draw.offset is None:
+            draw.make()
+            draw.offset = generator.get_offset() - start
+        generator.set_offset(start + draw.offset)
+
+    @contextlib.contextmanager
+    def running(self, starts: Mapping[int, Any]) -> Iterator[None]:
+        with self._lock:
+            generators = self._streams[self.stream()].generators
+            for number, (seed, offset) in starts.items():
+                generators[number].manual_seed(seed).set_offset(offset)
+            try:
+                self._series = {number: generators[number] for number in starts}
+                yield
+            finally:
+                self._series = {}
+
+    @contextlib.contextmanager
+    def drawing(self, series: int | None) -> Iterator[None]:
+        """Inside, PyTorch's draws continue a series of the running program, or else leave no trace."""
+        generator = self._generator
+        before = generator.graphsafe_get_state()
+        try:
+            generator.graphsafe_set_state(generator.clone_state() if series is None else self._series[series])
+            yield
+        finally:
+            generator.graphsafe_set_state(before)
+
+    # What a program borrows
+
     def stream(self) -> int:
         return int(private.current_stream(self.theirs.index))
 
     def allocate(self, nbytes: int) -> tuple[object, int]:
+        if self._has_tried_large and nbytes >= LARGE_BYTES:  # PyTorch would keep the memory of the trials for good
+            self._has_tried_large = False
+            torch.cuda.empty_cache()
         block = torch.empty(nbytes, dtype=torch.uint8, device=self.theirs)
         return block, block.data_ptr()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        shared, current = self._streams[self.stream()], torch.cuda.current_stream(self.theirs)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._side_stream):
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                work()
-            finally:
-                graph.capture_end()
+        for generator in self._series.values():
+            graph.register_generator_state(generator)
+        shared.side.wait_stream(current)  # a capture begins by writing the seeds that queued graphs still have to read
+        try:
+            with torch.cuda.stream(shared.side), collector_paused():
+                graph.capture_begin(shared.memory.id, capture_error_mode="relaxed")
+                try:
+                    work()
+                finally:
+                    self._end_capture(graph, shared)
+        finally:
+            current.wait_stream(shared.side)
         return graph.replay
 
-    @functools.cached_property
-    def _side_stream(self) -> Any:
-        return torch.cuda.Stream(self.theirs)  # type: ignore[no-untyped-call]
-
-    @functools.cached_property
-    def _pool(self) -> Any:
-        """All graphs share their temporary memory, since one runs at a time and leaves nothing there."""
-        self._memory = torch.cuda.MemPool()
-        return self._memory.id
+    def _end_capture(self, graph: torch.cuda.CUDAGraph, shared: _Stream) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            private.end_spoiled_capture(self.theirs, shared.memory.id, self._series.values())
+            raise
 
 
 known: dict[torch.device, TorchDevice | str] = {HOST: TorchDevice(HOST)}  # or why a device is left to PyTorch
@@ -118,10 +229,23 @@ def device_for(theirs: torch.device) -> TorchDevice:
         theirs = HOST
     elif theirs.type == "cuda" and theirs.index is None:
         theirs = torch.device("cuda", torch.cuda.current_device())
-    found = known.get(theirs) or known.setdefault(theirs, _open(theirs))
+    found = known.get(theirs)
+    if found is None and theirs.type == "cuda" and theirs.index != torch.cuda.current_device():
+        raise RefusedError(f"{theirs} is not the current device")
+    if found is None and theirs.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RefusedError("a CUDA graph is being captured")
+    found = found or known.setdefault(theirs, _open(theirs))
     if isinstance(found, str):
         raise RefusedError(found)
     return found
+
+
+def obstacle() -> str | None:
+    """Why all calls have to be left to PyTorch just now."""
+    for device in known.values():
+        if not isinstance(device, str) and (reason := device.obstacle()):
+            return reason
+    return None
 
 
 def _open(theirs: torch.device) -> TorchDevice | str:

@@ -1,39 +1,49 @@
-"""Random numbers inside a jitted call. They are PyTorch's own, and are drawn when the function asks for them.
+"""Random numbers inside a jitted call. They are PyTorch's own, and its generator moves when the function asks for them.
 
 Most draws need only the sizes of their operands. Those are made at once, and the result is an input of the program.
+On a GPU dropout draws inside the program. Draws that follow each other in the generator form a *series*, and the piece
+notes the state at which each series starts. So a new seed, another draw or a checkpoint's replay cuts nothing.
 """
 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.nn import functional as F
 
+from anfold._core.ir import dtypes
+from anfold._core.ir.extents import Shape
+from anfold._core.ir.layout import Ints, Layout, inverse_order
+from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.composites import nonlinearities
-from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.handle import Tensor, apply
 from anfold._core.tensor.promotion import arranged_like
 from anfold._pytorch import private
 from anfold._pytorch.deferred import PLAIN, Deferred, RefusedError, tensors_in
-from anfold._pytorch.devices import device_for
+from anfold._pytorch.devices import Draw, Gpu, device_for
+from anfold._pytorch.foreign import TorchWork
+from anfold._pytorch.masks import keep_mask
 from anfold._pytorch.session import Session, handles
 from anfold._pytorch.translation import Number, Own, Translation
-from anfold.nn.functional._attention import attention_with_kept
 from anfold.nn.functional._checks import number
 
 T: Any = torch.Tensor
 
 
+def strides_of(tensor: torch.Tensor) -> Ints:
+    return tensor._slot.strides if type(tensor) is Deferred else tensor.stride()
+
+
 def _like(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
     """An empty tensor with the shape, strides and dtype of one that may be deferred."""
-    strides = tensor._slot.strides if type(tensor) is Deferred else tensor.stride()
-    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device or tensor.device)
+    return torch.empty_strided(tensor.shape, strides_of(tensor), dtype=tensor.dtype, device=device or tensor.device)
 
 
-def _check_usual(*tensors: Any) -> None:
+def check_usual(*tensors: Any) -> None:
     """Nothing may be drawn for a call that PyTorch then has to make after all."""
     if not private.is_usual():
         private.unusual_modes(Session, None, None)
@@ -51,7 +61,7 @@ def _draw(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, An
 def _draw_like(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if not args or len([*tensors_in((args, kwargs))]) != 1:
         raise RefusedError
-    _check_usual(args[0])
+    check_usual(args[0])
     return func(_like(args[0]), *args[1:], **kwargs)
 
 
@@ -78,6 +88,83 @@ def _normal(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, 
         return noise + args[0]
 
 
+def record_draw(session: Session, place: Gpu, call: Own, args: Sequence[Any], draw: Draw) -> Any:
+    """Put off a call that makes this draw. It gets the number of its series after `args`."""
+    if session.piece.step.parent is None and (reason := place.obstacle()):  # a generator has no state in a capture
+        raise RefusedError(reason)
+    state, piece = place.generator_state(), session.piece
+    series = next(reversed(piece.series), -1) + (state != piece.drawn_to)
+    result = session.record(call, (*args, series))
+    session.piece.series.setdefault(series, state)
+    session.in_pytorch(place.skip, draw)
+    session.piece.drawn_to = place.generator_state()
+    return result
+
+
+class _Dropping(NamedTuple):
+    """All but the sizes that decides how a GPU's threads share out the numbers for a dropout."""
+
+    dtype: torch.dtype
+    order: Ints  # of the tensor's axes in memory
+    is_dense: bool
+    rate: float
+    in_place: bool
+
+    def kept(self, shape: Ints, device: torch.device) -> torch.Tensor:
+        """With its axes as they lie. No kernel gives only the mask, so this drops from a tensor that holds anything."""
+        gaps = 1 if self.is_dense or self.in_place else 2
+        like = torch.empty((*shape, gaps), dtype=self.dtype, device=device)[..., 0].permute(inverse_order(self.order))
+        kept = like.bernoulli_(1 - self.rate) if self.in_place else torch.native_dropout(like, self.rate, True)[1]
+        return kept.permute(self.order)
+
+
+class DropoutMask(TorchWork):
+    """The elements that dropout keeps. The sizes are its shape."""
+
+    dropping: _Dropping
+    series: int
+    has_effect = True
+
+    def infer(self, inputs: Types, sizes: Shape) -> Types:
+        return (TensorType(dtypes.bool_, sizes),)
+
+    def count_results(self) -> int:
+        return 1
+
+    def compute(self, operands: list[torch.Tensor], shapes: Sequence[Ints]) -> Sequence[torch.Tensor]:
+        with cast("Gpu", self.place).drawing(self.series):
+            return [self.dropping.kept(shapes[0], self.place.theirs)]
+
+
+_mask_op = functools.lru_cache(maxsize=256)(DropoutMask)  # a plan is only used again for the same instance
+
+
+@functools.lru_cache(maxsize=256)
+def _mask_call(dropping: _Dropping) -> Own:
+    def draw(translation: Translation, beside: Tensor, sizes: Ints, series: int) -> Tensor:
+        kept = apply(_mask_op(translation.place, dropping, operator.index(series)), sizes=sizes)
+        return translation.fresh(kept.permute(inverse_order(dropping.order)), dropping.order)
+
+    return Own("dropout", draw)
+
+
+@functools.lru_cache(maxsize=4096)
+def _mask_draw(place: Gpu, shape: Ints, strides: Ints, dtype: torch.dtype, *options: Any) -> tuple[Own, Ints, Draw]:
+    layout = Layout(tuple(shape), strides)
+    dropping = _Dropping(dtype, layout.order(), layout.is_dense(), *options)
+    sizes = layout.permute(dropping.order).shape
+    return _mask_call(dropping), sizes, Draw(functools.partial(dropping.kept, sizes, place.theirs))
+
+
+def kept_of(session: Session, beside: Any, shape: Ints, strides: Ints, dtype: Any, rate: float, in_place: bool) -> Any:
+    """Draw the elements that dropout keeps of a tensor of this kind, on the device of `beside`."""
+    place = device_for(beside.device)
+    if isinstance(place, Gpu):
+        call, sizes, draw = _mask_draw(place, shape, strides, dtype, rate, in_place)
+        return record_draw(session, place, call, (beside, sizes), draw)
+    return keep_mask(shape, _dense_strides(shape, strides), 1 - rate)
+
+
 def _drop(translation: Translation, x: Tensor, kept: Tensor, scale: Number) -> Tensor:
     if not x._dtype.is_floating_point or id(x) in translation.complex:
         raise RefusedError
@@ -93,12 +180,11 @@ def _dropout(session: Session, input: Any, p: Any = 0.5, training: bool = True, 
         raise RefusedError
     if not (training and p):
         return input
-    _check_usual(input)
+    check_usual(input)
     if p == 1 or not input.numel() or not input.dtype.is_floating_point:
         raise RefusedError
-    like = _dense_like(input.shape, input._slot.strides if type(input) is Deferred else input.stride(), input.dtype)
-    kept = device_for(input.device).keep_mask(like, p, inplace)
-    result = _put_off(session, _DROP, (input, kept, 1 / (1 - p)), lambda: input * kept * (1 / (1 - p)))
+    kept = kept_of(session, input, input.shape, strides_of(input), input.dtype, p, inplace)
+    result = put_off(session, _DROP, (input, kept, 1 / (1 - p)), lambda: input * kept * (1 / (1 - p)))
     if inplace:
         with session:
             return input.copy_(result)
@@ -106,11 +192,11 @@ def _dropout(session: Session, input: Any, p: Any = 0.5, training: bool = True, 
 
 
 @functools.lru_cache(maxsize=1024)
-def _dense_like(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty_like(torch.empty_strided(shape, strides, dtype=dtype, device="meta"))
+def _dense_strides(shape: Ints, strides: Ints) -> Ints:
+    return torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
 
 
-def _put_off(session: Session, call: Own, args: Sequence[Any], otherwise: Callable[[], Any]) -> Any:
+def put_off(session: Session, call: Own, args: Sequence[Any], otherwise: Callable[[], Any]) -> Any:
     """The numbers have been drawn, so a call that is refused now must not go to PyTorch as it came."""
     try:
         return session.record(call, args)
@@ -135,65 +221,8 @@ def _channel_dropout(session: Session, func: Any, args: Sequence[Any], kwargs: d
     if kwargs or args[0].ndim < 2 or not args[0].numel() or not (args[2] and 0 < args[1] < 1):
         raise RefusedError
     input, p, _ = args
-    _check_usual(input)
+    check_usual(input)
     shape = (*input.shape[:2], *[1] * (input.ndim - 2))
     noise = torch.feature_dropout(torch.ones(shape, dtype=input.dtype, device=input.device), p, True)
     with session:
         return input * noise if func is torch.feature_dropout else input.mul_(noise)
-
-
-# Attention
-
-
-@autocasting
-def scaled_dot_product_attention(*args: Any) -> Tensor:
-    """Autocast goes by a function's name."""
-    return attention_with_kept(*args)
-
-
-def _attend(translation: Translation, *args: Any) -> Tensor:
-    translation.call.saves = True
-    return translation.fresh(scaled_dot_product_attention(*args))
-
-
-_ATTEND = Own("scaled_dot_product_attention", _attend)
-
-
-def attention_arguments(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> tuple[Any, ...]:
-    return query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-
-
-@handles(F.scaled_dot_product_attention)
-def _attention(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    query, key, value, mask, p, is_causal, scale, shares = attention_arguments(*args, **kwargs)
-    if not p:
-        return session.record(func, args, kwargs)
-    _check_usual(*tensors_in((query, key, value, mask)))
-    place, batch = device_for(query.device), query.shape[:-2]
-    if place.queues or not 0 < p < 1 or query.ndim < 2 or (is_causal and mask is not None):
-        raise RefusedError("it draws random numbers")
-    if any(
-        x.ndim != query.ndim or x.shape[: len(batch) - shares] != batch[: len(batch) - shares] for x in (key, value)
-    ):
-        raise RefusedError("it draws random numbers")
-    kept = place.keep_mask(torch.empty((*query.shape[:-1], key.shape[-2]), device="meta"), p, False)
-    arguments = (query, key, value, mask, kept, p, is_causal, scale, shares)
-    return _put_off(session, _ATTEND, arguments, lambda: _with_mask(*arguments))
-
-
-def _with_mask(query: Any, key: Any, value: Any, mask: Any, kept: Any, p: float, *options: Any) -> torch.Tensor:
-    """Attention to the rows of an identity matrix gives the weights."""
-    is_causal, scale, shares = options
-    rows = torch.eye(key.shape[-2], dtype=key.dtype, device=key.device).expand(*value.shape[:-1], -1)
-    weights = F.scaled_dot_product_attention(query, key, rows, mask, 0.0, is_causal, scale=scale, enable_gqa=shares)
-    value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3) if shares else value
-    return (weights * kept / (1 - p)) @ value  # type: ignore[no-any-return]

@@ -10,53 +10,88 @@ from typing import Any
 import torch
 
 from anfold._core.ir.emitter import Gradients, Use, Zero
-from anfold._core.ir.extents import Shape, known
-from anfold._core.ir.layout import Layout
+from anfold._core.ir.extents import Shape
+from anfold._core.ir.layout import Ints, Layout
 from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.primitives.control import Foreign
 from anfold._core.tensor.handle import Tensor, apply_all
 from anfold._pytorch import private
 from anfold._pytorch.computing import note_saved
 from anfold._pytorch.deferred import RefusedError
+from anfold._pytorch.devices import TorchDevice
 from anfold._pytorch.functions import FACTORISATIONS
 from anfold._pytorch.memory import THEIR_DTYPES, geometry
 from anfold._pytorch.paths import Modes, mapped, members_of, name_of
 from anfold._pytorch.translation import Number, Translation
-from anfold._pytorch.trials import Spec, check_types_follow, in_modes, try_out
+from anfold._pytorch.trials import Spec, check_on_host, check_types_follow, in_modes, try_out
 
 T: Any = torch.Tensor
 _BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _ALSO = frozenset({T.real.__get__, T.imag.__get__, T.T.__get__, T.mT.__get__, T.H.__get__, T.mH.__get__})
-_NEVER = frozenset({T.cpu, T.cuda, T.pin_memory, T.as_strided, torch.as_strided, T.detach_, *FACTORISATIONS})
+_NEVER = frozenset(
+    {T.cpu, T.cuda, T.pin_memory, T.record_stream, T.as_strided, torch.as_strided, T.detach_, *FACTORISATIONS}
+)
 
 Compute = Callable[[list[torch.Tensor]], Sequence[torch.Tensor | None]]
 
 
-class TorchCall(Foreign):
-    """Results of these types, which `compute` makes from PyTorch's tensors. None stands for zeros."""
+class TorchWork(Foreign):
+    """A node whose results PyTorch computes. They are then copied into the program's memory."""
+
+    place: TorchDevice
+
+    def compute(self, operands: list[torch.Tensor], shapes: Sequence[Ints]) -> Sequence[torch.Tensor | None]:
+        """The results, which have these shapes. None stands for zeros."""
+        raise NotImplementedError
+
+    def count_results(self) -> int:
+        raise NotImplementedError
+
+    def bind_at(self, types: Types, layouts: Sequence[Layout]) -> Callable[[Sequence[int]], None]:
+        forms = [
+            (THEIR_DTYPES[type.dtype], layout.span()[1] * type.dtype.itemsize if layout.size else 0, *layout[:2])
+            for type, layout in zip(types, layouts)
+        ]
+        first, device = len(types) - self.count_results(), self.place.theirs
+        shapes = [layout.shape for layout in layouts[first:]]
+
+        def run(addresses: Sequence[int]) -> None:
+            with private.without_hooks(), private.without_autocast(), torch.inference_mode(False), torch.no_grad():
+                tensors = [private.tensor_at(at, device, *form) for at, form in zip(addresses, forms)]
+                for target, result in zip(tensors[first:], self.compute(tensors[:first], shapes), strict=True):
+                    target.zero_() if result is None else target.copy_(result)
+
+        return run
+
+
+class TorchCall(TorchWork):
+    """Any call of PyTorch's. Its gradient is another such node, and so on to any order."""
 
     label: str
-    compute: Compute
+    function: Compute
     results: Types
-    device: torch.device
+    reads: bool  # whether the host waits for the device on the way
+
+    @property
+    def waits(self) -> bool:  # type: ignore[override]
+        return self.reads
 
     def infer(self, inputs: Types, sizes: Shape) -> Types:
         return self.results
 
-    def bind_at(self, types: Types, layouts: Sequence[Layout]) -> Callable[[Sequence[int]], None]:
-        places = [*zip(types, layouts), *[(type, Layout.dense(known(type.shape))) for type in self.results]]
-        forms = [
-            (THEIR_DTYPES[type.dtype], layout.span()[1] * type.dtype.itemsize if layout.size else 0, *layout[:2])
-            for type, layout in places
-        ]
+    def count_results(self) -> int:
+        return len(self.results)
 
-        def run(addresses: Sequence[int]) -> None:
-            with private.without_hooks(), private.without_autocast(), torch.inference_mode(False), torch.no_grad():
-                tensors = [private.tensor_at(at, self.device, *form) for at, form in zip(addresses, forms)]
-                for target, result in zip(tensors[len(types) :], self.compute(tensors[: len(types)]), strict=True):
-                    target.zero_() if result is None else target.copy_(result)
+    def compute(self, operands: list[torch.Tensor], shapes: Sequence[Ints]) -> Sequence[torch.Tensor | None]:
+        return self.function(operands)
 
-        return run
+    def backward(self, use: Use) -> Gradients:
+        flows = [not isinstance(dout, Zero) for dout in use.douts]
+        results = tuple([term.type for term, wanted in zip(use.inputs, use.wants) if wanted])
+        function = functools.partial(_gradients, self.function, tuple(use.wants), flows)
+        op = TorchCall(self.place, f"the gradient of {self.label}", function, results, self.reads)
+        found = iter(use.emit.apply(op, [*use.inputs, *[dout for dout, flow in zip(use.douts, flows) if flow]]))
+        return [next(found) if wanted else None for wanted in use.wants]
 
 
 class _Function:
@@ -98,18 +133,6 @@ class _NumberSpec(Spec):
         self.kind = kind
 
 
-class DifferentiableCall(TorchCall):
-    """Its gradient is another such node, and so on to any order."""
-
-    def backward(self, use: Use) -> Gradients:
-        flows = [not isinstance(dout, Zero) for dout in use.douts]
-        results = tuple([term.type for term, wanted in zip(use.inputs, use.wants) if wanted])
-        compute = functools.partial(_gradients, self.compute, tuple(use.wants), flows)
-        op = DifferentiableCall(f"the gradient of {self.label}", compute, results, self.device)
-        found = iter(use.emit.apply(op, [*use.inputs, *[dout for dout, flow in zip(use.douts, flows) if flow]]))
-        return [next(found) if wanted else None for wanted in use.wants]
-
-
 def _gradients(
     compute: Compute, wants: Sequence[bool], flows: Sequence[bool], operands: list[torch.Tensor]
 ) -> Sequence[torch.Tensor | None]:
@@ -139,7 +162,10 @@ def in_pytorch(translation: Translation, func: Any, args: Sequence[Any], kwargs:
     specs = translation.specs((args, kwargs))
     if func is not torch.ctc_loss or place.queues:  # it reads its lengths, which decide no type
         check_types_follow(func, specs)
-    trial = try_out(func, specs, translation.modes, place, backward=True)
+    if place.queues:
+        check_on_host(func, specs, translation.modes)
+    trial, waits = place.watched(lambda: try_out(func, specs, translation.modes, place, backward=True))
+    waits |= name_of(func).startswith("torch.linalg")  # the solvers also wait in ways that PyTorch does not report
     if not (trial.results or trial.written) or members_of([trial.returned], (int, float, str)):
         raise RefusedError
     template = mapped(
@@ -150,9 +176,7 @@ def in_pytorch(translation: Translation, func: Any, args: Sequence[Any], kwargs:
     written = [next(at for at, each in enumerate(given) if each is operands[n]) for n in trial.written]
     forms = [geometry(result.spec.dtype, *result.spec.layout[:2]) for result in trial.results]
     results: list[TensorType] = [type for type, _ in forms] + [operands[n]._type for n in trial.written]
-    op = DifferentiableCall(
-        name_of(func), _Function(func, template, written, translation.modes), tuple(results), place.theirs
-    )
+    op = TorchCall(place, name_of(func), _Function(func, template, written, translation.modes), tuple(results), waits)
     twins = apply_all(op, *[each.tensor if type(each) is Number else each for each in given])
     translation.foreign.append(op.label)
     for number, twin in zip(trial.written, twins[len(forms) :]):

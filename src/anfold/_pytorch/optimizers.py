@@ -25,6 +25,7 @@ from anfold._core.ops.composites.updates import (
 )
 from anfold._core.tensor.handle import Tensor, apply_all
 from anfold._pytorch.deferred import PLAIN, RefusedError, Slot
+from anfold._pytorch.devices import device_for
 from anfold._pytorch.piece import StaleError
 from anfold._pytorch.session import Session
 from anfold._pytorch.translation import Number, Own, Translation
@@ -155,7 +156,8 @@ def _record_update(
             _make_state(stock, optimizer, group, init_group, [p for p, state in zip(parameters, states) if not state])
         counts = counters = [state["step"] for state in states]
     scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
-    if counters and found_inf is None and all(type(each) is torch.Tensor and each.is_cpu for each in counters):
+    is_beside = (group.get("fused") or group.get("capturable")) and device_for(parameters[0].device).queues
+    if counters and found_inf is None and not is_beside and all(type(x) is torch.Tensor and x.is_cpu for x in counters):
         if id(counters[0]) in piece.late or (id(counters[0]) in piece.known):
             raise StaleError("an optimiser steps again")
         counts = [*map(torch.Tensor.item, counters)]

@@ -49,6 +49,12 @@ def _read_first(reason: str) -> Callable[..., Any]:
     return call
 
 
+def _choose_device(session: Session, original: Any, index: int) -> Any:
+    if index >= 0 and torch.cuda.is_initialized() and index != torch.cuda.current_device():  # type: ignore[no-untyped-call]
+        session.read("the current device changes")
+    return original(index)
+
+
 def _in_pytorch(reason: str) -> Callable[..., Any]:
     def call(session: Session, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         session.read(f"{reason} runs in PyTorch")
@@ -173,6 +179,10 @@ def install() -> None:
         (concurrent.futures.ThreadPoolExecutor, "submit"),
     ):
         _patch(owner, name, _read_first("work is handed to another thread"))
+    for owner, name, reason in private.ORDERING:
+        _patch(owner, name, _read_first(reason))
+    for owner, name in private.CHOOSING_DEVICE:
+        _patch(owner, name, _choose_device)
     for owner, name, reason in private.OPAQUE:
         _patch(owner, name, _in_pytorch(reason))
     for cls, stock in optimizers.STOCK.items():

@@ -34,8 +34,8 @@ class StaleError(Exception):
 
 class Piece:
     __slots__ = (
-        "bases", "changes", "counters", "exposed", "fitting", "grads", "inputs", "known", "late", "loose", "numbers",
-        "paths", "session", "siblings", "snapshots", "step", "stops", "translation", "written",
+        "bases", "changes", "counters", "drawn_to", "exposed", "fitting", "grads", "inputs", "known", "late", "loose",
+        "numbers", "paths", "series", "session", "siblings", "snapshots", "step", "stops", "translation", "written",
     )  # fmt: skip
 
     def __init__(self, session: Any, paths: Paths) -> None:
@@ -57,6 +57,8 @@ class Piece:
         self.stops: list[Any] = []  # the hooks and the contexts of custom functions, in the order of their calls
         self.counters: list[tuple[int, list[torch.Tensor]]] = []  # that a call advances by one, once it has run
         self.late: set[int] = set()  # their ids
+        self.series: dict[int, Any] = {}  # the state of a GPU's generator at the start of each series of draws
+        self.drawn_to: Any = None  # and after the last draw
 
     # Describing arguments
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 import torch
@@ -19,6 +20,7 @@ from anfold._pytorch.stencils import Fitting, note_translation, translated
 from anfold._pytorch.tracer import CallSource, Resizing
 from anfold._pytorch.translation import IndexCheck, Translation
 
+_WITHOUT_DRAWS = contextlib.nullcontext()
 _LISTED = 64  # up to this many indices, Python finds the extremes sooner than PyTorch does
 
 
@@ -98,7 +100,9 @@ def _new_ending(piece: Piece, wanted: Sequence[Slot]) -> Ending:
 def _run(piece: Piece, ending: Ending, alive: dict[int, Deferred], until: float = float("inf")) -> None:
     """Only the calls before the depth `until` have an effect."""
     journal, gradients = piece.session.journal, [(tensor, tensor._gradient) for tensor in alive.values()]
-    ending.hand_back(ending.run(piece, alive, _spares_for(piece)))
+    with ending.place.running(piece.series) if piece.series else _WITHOUT_DRAWS:
+        results = ending.run(piece, alive, _spares_for(piece))
+    ending.hand_back(results)
     for depth, counters in piece.counters:
         if depth < until:
             private.advance(counters)

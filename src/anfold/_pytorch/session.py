@@ -19,6 +19,7 @@ from anfold._core.support.interrupts import InterruptsHeld
 from anfold._core.tracing.foreign import Journal
 from anfold._pytorch import private
 from anfold._pytorch.deferred import Deferred, RefusedError, refuse_compiled_code, tensors_in
+from anfold._pytorch.devices import obstacle
 from anfold._pytorch.functions import ARITHMETIC, METADATA, PICKING, READING, THRESHOLDS, body_of
 from anfold._pytorch.learning import learn
 from anfold._pytorch.paths import Paths, Step, name_of
@@ -110,6 +111,8 @@ class Session(TorchFunctionMode):
         literal = _LITERALS.get(func) or (WITH_VARYING_NUMBERS if type(func) is Own and func.varying else LITERAL)
         self._func = func
         try:
+            if piece.step.parent is None and (reason := obstacle()):
+                raise RefusedError(reason)
             if not _is_usual():
                 key[1], key[3], kwargs = private.unusual_modes(Session, func, kwargs)
             for each in args:
@@ -177,6 +180,9 @@ class Session(TorchFunctionMode):
             reason += f" ({cause})" if cause and not is_reading else ""
             if self.piece.concerns(tensors, harmless or is_reading):
                 self.read(reason)
+                self.confirm()
+            elif is_reading and not all(each.is_cpu for each in tensors):
+                self.confirm()
             elif not (harmless or is_reading) and any(each.ndim or each.requires_grad for each in tensors):
                 self.journal.note_read(reason)
         return self.in_pytorch(func, *args, **kwargs)
@@ -217,6 +223,11 @@ class Session(TorchFunctionMode):
                 if threading.get_ident() != self._thread:
                     self._failure = failure
                 raise
+
+    def confirm(self) -> None:
+        """Before PyTorch looks at values, which knows nothing of a check of ours that has failed on a GPU."""
+        if self.journal.programs and not obstacle():
+            self.journal.programs[-1].confirm()
 
     def read_quietly(self, reason: str) -> None:
         """For a caller that would swallow an error, which the jitted call then raises when it ends."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -164,6 +164,12 @@ class Tracer:
             value = self._known_constants[dtype, bits] = self.placeholder(TensorType(dtype, ()))
             self._constants.setdefault(dtype, []).append((bits, value))
         return value
+
+    def constants_among(self, terms: Collection[Value]) -> dict[Value, bytes]:
+        """Those that are the same on every call, with their elements."""
+        scalars = {self.terms[x.offset]: bits for found in self._constants.values() for bits, x in found}
+        tables = {term: on_host(table).tobytes() for term, table in self._tables if term in terms}
+        return {term: scalars[term] for term in terms if term in scalars} | tables
 
     def mark(self, source: CallSource | None) -> None:
         """Give the nodes to come the source of a call."""

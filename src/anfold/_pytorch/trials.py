@@ -17,8 +17,10 @@ import torch
 from anfold._core.ir.layout import Ints, Layout
 from anfold._pytorch import private
 from anfold._pytorch.deferred import RefusedError
-from anfold._pytorch.devices import TorchDevice
+from anfold._pytorch.devices import HOST, TorchDevice
 from anfold._pytorch.paths import Modes, mapped, members_of
+
+MOST_ELEMENTS_ON_HOST = 1 << 24  # of the operands of a GPU's call that is tried on the CPU first
 
 _META = torch.device("meta")
 _NAMESPACES_WITH_EFFECTS = ("c10d", "_c10d", "profiler", "symm_mem", "fsdp")
@@ -81,16 +83,38 @@ def try_out(
 
     With `backward`, a call is refused too if it gives an operand a sparse gradient.
     """
-    with in_modes(modes, device.theirs.type):
+    specs = members_of(arguments, Spec)
+    if device.queues and any(map(_may_index, specs)) and not all(spec.layout.size for spec in specs):
+        raise RefusedError("an operand is empty")  # it has no element 0, and a failed check would end the GPU's context
+    with in_modes(modes, device.theirs.type), device.trying():
         for regular in (False, True):
             with contextlib.suppress(Exception):
-                made_up = mapped(arguments, Spec, functools.partial(_made_up, device, regular))
-                return _observed(func, made_up, device.theirs, backward)
+                tensors = mapped(arguments, Spec, functools.partial(made_up, device, regular))
+                return _observed(func, tensors, device.theirs, backward)
     raise RefusedError("it refused a trial call")
 
 
-def _made_up(device: TorchDevice, regular: bool, spec: Spec) -> torch.Tensor:
+def _may_index(spec: Spec) -> bool:
+    return bool(spec.layout.size) and not (spec.dtype.is_floating_point or spec.dtype.is_complex)
+
+
+def check_on_host(func: Callable[..., Any], arguments: Any, modes: Modes) -> None:
+    """Refuse a call whose integers may not be zeros, as pivots may not. Where a CPU raises, a GPU ends its context."""
+    specs = members_of(arguments, Spec)
+    if any(map(_may_index, specs)) and sum(spec.layout.size for spec in specs) <= MOST_ELEMENTS_ON_HOST:
+        try:
+            with in_modes(modes._replace(grad=False), HOST.type):
+                args, kwargs = mapped(arguments, Spec, functools.partial(made_up, TorchDevice(HOST), False))
+                func(*args, **kwargs)
+        except NotImplementedError:  # it has no kernel for a CPU
+            pass
+        except Exception:
+            raise RefusedError("it refused a trial call") from None
+
+
+def made_up(device: TorchDevice, regular: bool, spec: Spec) -> torch.Tensor:
     shape, strides, _ = spec.layout
+    regular = regular and not (device.queues and _may_index(spec))
     memory = device.zeros(Layout(shape, strides).span()[1] if spec.layout.size else 0, spec.dtype)
     tensor = (memory.fill_(1) if regular else memory).as_strided(shape, strides).detach()
     if regular and tensor.ndim > 1 and tensor.is_floating_point():  # which makes matrices positive definite
@@ -147,12 +171,12 @@ def _order(layout: Layout) -> Ints | None:
 
 
 class _OnlyComputing(private.DispatchMode):  # type: ignore[misc]
-    """Stops a call before any op of it that draws random numbers or acts on the world."""
+    """Stops a call before any op of it that draws random numbers, checks values or acts on the world."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise RefusedError("it draws random numbers")
-        if func.namespace.startswith(_NAMESPACES_WITH_EFFECTS):
+        if func.namespace.startswith(_NAMESPACES_WITH_EFFECTS) or "assert" in func.name():
             raise RefusedError
         return func(*args, **kwargs or {})
 

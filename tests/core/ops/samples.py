@@ -10,7 +10,6 @@ from anfold._core.ir import dtypes
 from anfold._core.ir.dtypes import ALL, FLOATS, NUMBERS, bool_, float32, float64, int64
 from anfold._core.ir.emitter import named
 from anfold._core.ir.graph import build_graph
-from anfold._core.ir.layout import Layout
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType
 from anfold._core.ops.composites.convolution import Sliding
@@ -82,16 +81,16 @@ class NumpyWork(Foreign):
     rule: Callable
 
     def infer(self, inputs, sizes):
-        return self.rule(inputs)
+        vars(self)["results"] = len(results := self.rule(inputs))
+        return results
 
     def bind_at(self, types, layouts):
-        vars(self)["layouts"] = layouts
-        results = self.rule(types)
-        places = [*zip(types, layouts), *[(type, Layout.dense(type.shape)) for type in results]]
+        count = len(types) - self.results
+        vars(self)["layouts"], places = layouts[:count], [*zip(types, layouts)]
 
         def run(addresses):
             arrays = [elements_at(address, *place) for address, place in zip(addresses, places, strict=True)]
-            for out, result in zip(arrays[len(types) :], self.function(*arrays[: len(types)]), strict=True):
+            for out, result in zip(arrays[count:], self.function(*arrays[:count]), strict=True):
                 out[...] = result
 
         return run

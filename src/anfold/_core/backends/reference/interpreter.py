@@ -41,7 +41,8 @@ def _evaluate(node: Node, inputs: Arrays) -> Arrays:
     if isinstance(op, Foreign):
         operands = [np.array(array, order="C") for array in inputs]
         results = [np.empty(known(value.shape), value.dtype.numpy) for value in node.outputs]
-        run = op.bind_at(tuple(value.type for value in node.inputs), [Layout.dense(x.shape) for x in operands])
+        types = tuple(value.type for value in node.inputs + node.outputs)
+        run = op.bind_at(types, [Layout.dense(x.shape) for x in operands + results])
         run([array.ctypes.data for array in operands + results])
         return results
     wide = [array.astype(widened(value.dtype).numpy, copy=False) for array, value in zip(inputs, node.inputs)]

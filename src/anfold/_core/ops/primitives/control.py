@@ -134,7 +134,7 @@ class Foreign(Host):
     def bind_at(self, types: Types, layouts: Sequence[Layout]) -> Callable[[Sequence[int]], None]:
         """The function that fills the outputs, given the addresses of the first elements of the inputs and outputs.
 
-        The inputs have these types and lie at these layouts, whose strides are not negative. The outputs are row-major.
+        These have those types and lie at those layouts. No stride is negative, and the outputs are row-major.
         On a GPU the function only queues work on the lender's stream, and is not called again once that is recorded.
         """
         raise NotImplementedError

@@ -53,8 +53,8 @@ def lower(graph: Graph, target: Target) -> Plan:
 def bind_foreign(launch: Launch) -> Callable[[Sequence[int]], None]:
     """The function of a foreign op's launch, which takes its operands' addresses and raises with its node's source."""
     assert isinstance(launch.kernel, Foreign)
-    inputs, (source, *_) = [o for o in launch.operands if not o.writes], launch.origin.lines or (None,)
-    work = launch.kernel.bind_at(tuple([o.type for o in inputs]), [o.layout._replace(offset=0) for o in inputs])
+    operands, (source, *_) = launch.operands, launch.origin.lines or (None,)
+    work = launch.kernel.bind_at(tuple([o.type for o in operands]), [o.layout._replace(offset=0) for o in operands])
 
     def run(addresses: Sequence[int]) -> None:
         try:

@@ -1,0 +1,120 @@
+"""Attention inside a jitted call. On a GPU it is the kernel that PyTorch would choose, and otherwise our own op."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+from anfold._core.ir.layout import dense_strides
+from anfold._core.tensor.autocasting import autocasting
+from anfold._core.tensor.handle import Tensor
+from anfold._pytorch.attention_kernels import Options, choose
+from anfold._pytorch.deferred import RefusedError, tensors_in
+from anfold._pytorch.devices import Gpu, device_for
+from anfold._pytorch.draws import check_usual, kept_of, put_off, record_draw, strides_of
+from anfold._pytorch.paths import Fixed
+from anfold._pytorch.patterns import CAUSAL, finder_for
+from anfold._pytorch.session import Session, handles
+from anfold._pytorch.translation import Own, Translation
+from anfold.nn.functional._attention import attention_with_kept
+
+
+def _arguments(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> tuple[Any, ...]:
+    return query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+
+
+@handles(F.scaled_dot_product_attention)
+def _attention(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    query, key, value, mask, p, is_causal, scale, shares = arguments = _arguments(*args, **kwargs)
+    if (
+        isinstance(place := device_for(query.device), Gpu)
+        and (result := _with_kernel(session, place, arguments)) is not None
+    ):
+        return result
+    if not p:
+        return session.record(func, args, kwargs)
+    check_usual(*tensors_in((query, key, value, mask)))
+    batch = query.shape[:-2]
+    if not 0 < p < 1 or query.ndim < 2 or (is_causal and mask is not None):
+        raise RefusedError("it draws random numbers")
+    if any(
+        x.ndim != query.ndim or x.shape[: len(batch) - shares] != batch[: len(batch) - shares] for x in (key, value)
+    ):
+        raise RefusedError("it draws random numbers")
+    shape, dtype = (*query.shape[:-1], key.shape[-2]), torch.promote_types(query.dtype, torch.float32)
+    kept = kept_of(session, query, shape, dense_strides(shape), dtype, p, False)
+    arguments = (query, key, value, mask, kept, p, is_causal, scale, shares)
+    return put_off(session, _COMPOSED, arguments, lambda: _with_mask(*arguments))
+
+
+# PyTorch's kernels
+
+
+def _with_kernel(session: Session, place: Gpu, arguments: Sequence[Any]) -> Any:
+    """None if PyTorch would compose attention of other ops."""
+    operands, options = arguments[:4], Options(*arguments[4:])
+    followed, finder = session.record(_EXAMINE, operands)
+    forms = [x if x is None else (x.dtype, x.shape, strides_of(x), flag) for x, flag in zip(operands, followed)]
+    pattern = finder.pattern_for(session.piece.numbers) if finder and not options.is_causal else None
+    try:
+        choice = session.in_pytorch(choose, place, forms, options) if options.rate or not pattern else None
+        if pattern:  # kernels draw differently, so dropout must stay with the one that it was given to
+            instead = options._replace(is_causal=pattern == CAUSAL)
+            plainer = session.in_pytorch(choose, place, [*forms[:3], None], instead)
+            if not options.rate or (choice and plainer and choice.op is plainer.op):
+                choice, operands = plainer, (*operands[:3], None)
+    except RefusedError:
+        if options.rate:
+            raise
+        return None
+    if choice is None:
+        return None
+    if choice.draw is None:
+        return session.record(choice.call, (operands, choice.sizes, None))
+    return record_draw(session, place, choice.call, (operands, choice.sizes), choice.draw)
+
+
+def _examine(translation: Translation, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Fixed:
+    """Which operands require grad, and what finds the pattern of the mask."""
+    followed = tuple([x is not None and x.requires_grad for x in (query, key, value, mask)])
+    return Fixed((followed, None if mask is None else finder_for(translation, query, key, mask)))
+
+
+_EXAMINE = Own("scaled_dot_product_attention", _examine)
+
+# Our own op, with PyTorch's mask for dropout
+
+
+@autocasting
+def scaled_dot_product_attention(*args: Any) -> Tensor:
+    """Autocast goes by a function's name."""
+    return attention_with_kept(*args)
+
+
+def _compose(translation: Translation, *args: Any) -> Tensor:
+    translation.call.saves = True
+    return translation.fresh(scaled_dot_product_attention(*args))
+
+
+_COMPOSED = Own("scaled_dot_product_attention", _compose)
+
+
+def _with_mask(query: Any, key: Any, value: Any, mask: Any, kept: Any, p: float, *options: Any) -> torch.Tensor:
+    """Attention to the rows of an identity matrix gives the weights."""
+    is_causal, scale, shares = options
+    rows = torch.eye(key.shape[-2], dtype=key.dtype, device=key.device).expand(*value.shape[:-1], -1)
+    weights = F.scaled_dot_product_attention(query, key, rows, mask, 0.0, is_causal, scale=scale, enable_gqa=shares)
+    value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3) if shares else value
+    return (weights * kept / (1 - p)) @ value  # type: ignore[no-any-return]
