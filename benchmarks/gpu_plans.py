@@ -3,7 +3,8 @@
     python gpu_plans.py [WORKLOAD ...] [--kernels]
 
 It prints the launches, the bytes that generated kernels read and write, and the flops of the libraries by dtype. The
-libraries are taken to accept every request. `--kernels` adds a line for each kind of launch, the heaviest first.
+libraries are taken to accept every request, and what PyTorch computes is a launch with no bytes. The workloads are
+the yardstick's six and the full-size models of `transformers`. `--kernels` adds a line for each kind of launch.
 """
 
 import argparse
@@ -20,12 +21,15 @@ from anfold._core.backends.cuda.backend import PASSES
 from anfold._core.backends.registry import register
 from anfold._core.compiler.report import bytes_moved
 from anfold._core.ops.lowered.routines import Routine
+from anfold._core.ops.primitives.control import Foreign
 from anfold._core.runtime.arrays import Array, meta_of
-from anfold._core.runtime.backend import HostMemory
+from anfold._core.runtime.backend import HostMemory, ResultPlace
 from anfold._core.runtime.device import CUDA
 from anfold._core.runtime.memory import allocate
+from anfold._core.tensor import autocasting
 
 sys.path.insert(0, str(Path(__file__).parent / "yardstick"))
+import full_models
 import measure
 import workloads
 
@@ -36,16 +40,20 @@ class PlannedProgram:
     """Gives results of the right types and strides, whose memory is never touched."""
 
     def __init__(self, request, ran):
-        self.request, self.ran, self.refusals = request, ran, request.refusals
-        self.plan = request.run_passes(request)
+        self.ran, self.refusals = ran, request.refusals
+        self.plan, self.homes = request.run_passes(request), {output: n for n, output in request.donated.items()}
+        results = zip(self.plan.results, request.result_devices)
+        self.results = [(allocation, meta_of(allocation.dtype, layout, on)) for (allocation, layout), on in results]
+        self.result_places = [ResultPlace(None, 0, x[1]) for n, x in enumerate(self.results) if n not in self.homes]
+
+    def run_at(self, addresses, lender=None):
+        self.ran.append(self.plan)
+        new = [result for number, result in enumerate(self.results) if number not in self.homes]
+        return [Array(allocate(allocation.nbytes), 0, meta) for allocation, meta in new]
 
     def __call__(self, inputs):
-        self.ran.append(self.plan)
-        kept = {output: inputs[place] for place, output in self.request.donated.items()}
-        return [
-            kept.get(number) or Array(allocate(allocation.nbytes), 0, meta_of(allocation.dtype, layout, device))
-            for number, ((allocation, layout), device) in enumerate(zip(self.plan.results, self.request.result_devices))
-        ]
+        new = iter(self.run_at(None))
+        return [inputs[self.homes[n]] if n in self.homes else next(new) for n in range(len(self.results))]
 
     start = __call__
 
@@ -90,6 +98,26 @@ def own_step(name):
     return anfold.jit(step), [anfold.tensor(array).cuda() for array in arrays]
 
 
+def library_step(name):
+    """A model of `transformers` under bfloat16 autocast. Its tensors stay on the CPU, and stand for a GPU's."""
+    import torch
+    import transformers
+
+    from anfold._pytorch import devices
+
+    class StandIn(devices.TorchDevice):
+        ours, queues = CUDA, True
+
+    devices.known[devices.HOST] = StandIn(devices.HOST)
+    autocasting._LISTS["cuda"] = autocasting._LISTS["cpu"]  # or the result types would not be those that PyTorch gives
+    kind, make_batch, options, _, size = full_models.MODELS[name]
+    kind = getattr(transformers, kind)
+    model = kind(kind.config_class(**options)).train()
+    batch, optimizer = make_batch(torch, model.config, *size), torch.optim.AdamW(model.parameters(), fused=True)
+    step = measure.training_step(torch, None, lambda *data: model(**dict(zip(batch, data))).loss, optimizer, True)
+    return anfold.jit(step), list(batch.values())
+
+
 def plans_of(planner, step, data):
     """Those of the second call, since the first also makes the optimiser's state."""
     step(*data)
@@ -102,7 +130,7 @@ def show(name, plans, kernels):
     moved, flops, kinds = 0, collections.Counter(), collections.defaultdict(lambda: [0, 0])
     for band in [band for plan in plans for band in plan.bands]:
         first = band.launches[0]
-        by_library = isinstance(first.kernel, Routine) and first.kernel.call
+        by_library = isinstance(first.kernel, Foreign) or (isinstance(first.kernel, Routine) and first.kernel.call)
         nbytes = 0 if by_library else sum(bytes_moved([launch]) for launch in band.launches)
         moved += nbytes
         if isinstance(first.kernel, Routine) and first.kernel.flops:
@@ -118,11 +146,12 @@ def show(name, plans, kernels):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", default=list(workloads.WORKLOADS))
+    parser.add_argument("names", nargs="*", default=[*workloads.WORKLOADS, *full_models.MODELS])
     parser.add_argument("--kernels", action="store_true")
     options, planner = parser.parse_args(), install_planner()
     for name in options.names:
-        show(name, plans_of(planner, *own_step(name)), options.kernels)
+        step, data = own_step(name) if name in workloads.WORKLOADS else library_step(name)
+        show(name, plans_of(planner, step, data), options.kernels)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """After the first few lengths, a new one compiles no kernel and runs none of the passes that work on graphs."""
 
+import copy
+
 import pytest
 
 import anfold
@@ -34,3 +36,22 @@ def test_new_lengths_of_a_transformer_layer(gpu, monkeypatch, verify):
             assert (len(lowered) - verify, counters.kernels_compiled + counters.kernels_loaded) == before
     for got, wanted in zip(found, step(ids)):
         assert (got - wanted).norm() < 0.02 * wanted.norm()
+
+
+@pytest.mark.parametrize("kind", [anfold.nn.LSTM, anfold.nn.GRU])
+def test_a_recurrent_layer_is_not_unrolled(gpu, kind):
+    anfold.manual_seed(0)
+    layer = kind(4, 8, bidirectional=True)
+    layers, launches = {"cuda": copy.deepcopy(layer).cuda(), "cpu": layer}, {}
+
+    def step(x):
+        layer = layers[x.device.type]
+        out = layer(x)[0]
+        return out.detach(), *anfold.autograd.grad(out.square().sum(), list(layer.parameters()))
+
+    compiled = anfold.jit(step)
+    for length in (1, 3, 5, 6, 7, 7, 7):  # the last are replayed as a graph
+        x = anfold.randn(length, 3, 4)
+        anfold.testing.assert_close([each.cpu() for each in compiled(x.cuda())], list(step(x)), rtol=1e-4, atol=1e-5)
+        launches[length] = len(anfold.explain(compiled).kernels)
+    assert launches[5] == launches[7]

@@ -10,6 +10,7 @@ from anfold._core.backends.cuda.passes.batch_launches import batch_launches
 from anfold._core.backends.cuda.passes.call_libraries import call_libraries
 from anfold._core.backends.cuda.passes.gather_before_widening import gather_before_widening
 from anfold._core.backends.cuda.passes.hoist_scalars import hoist_scalars
+from anfold._core.backends.cuda.passes.loops import keep_loops, plan_loops
 from anfold._core.backends.cuda.passes.moments_in_one_pass import moments_in_one_pass
 from anfold._core.backends.cuda.passes.order_scatters import order_scatters
 from anfold._core.backends.cuda.passes.place_reductions import place_reduction
@@ -54,6 +55,7 @@ def _order_scatters(plan: Plan, request: Compilation) -> Plan:
 PASSES = (
     *shared.GRAPH_PASSES,
     required("call_libraries", lambda graph, request: call_libraries(graph, request.gpu_flags)),
+    optional(keep_loops),
     optional(moments_in_one_pass),
     optional(use_tensor_cores),
     required("expand", lambda graph, _: expand(graph, keep_standalone=False)),
@@ -63,6 +65,7 @@ PASSES = (
     required("lay_out", _lay_out),
     *shared.fusion_passes(memory_bound=True),
     required("lower", _lower),
+    required("plan_loops", plan_loops),
     optional(hoist_scalars),
     Pass("order_scatters", _order_scatters, lambda plan, _: plan),
     switched("update_in_place", update_in_place),

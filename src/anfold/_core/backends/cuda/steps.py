@@ -20,7 +20,7 @@ from anfold._core.backends.cuda.nests import Options, generate_nest
 from anfold._core.backends.cuda.ops import Grouping, MatrixProduct
 from anfold._core.backends.cuda.routines import generate_grouping, generate_product, generate_sort
 from anfold._core.communication import nccl
-from anfold._core.loops.kernels import Branch, Nest, Sort
+from anfold._core.loops.kernels import Branch, Nest, Repeat, Sort
 from anfold._core.loops.launches import Launch, Plan
 from anfold._core.ops.lowered.routines import Routine
 from anfold._core.ops.primitives.collectives import Collective
@@ -85,6 +85,8 @@ class Steps:
             return self._nests(launches)
         if isinstance(kernel, Branch):
             return [self._branch(launch)]
+        if isinstance(kernel, Repeat):
+            return [self._repeat(launch)]
         if isinstance(kernel, Foreign):
             return [self._foreign(launch, kernel)]
         if isinstance(kernel, Host):
@@ -143,6 +145,20 @@ class Steps:
             run([x.data for x, _ in inputs], [x.data for x, _ in outputs])
             for x, address in outputs:
                 device.copy(address, x.ctypes.data, x.nbytes, from_gpu=False)
+
+        return step
+
+    def _repeat(self, launch: Launch) -> Step:
+        """The operands are the arena and the buffers of the step, and each moves by its first stride."""
+        body = Steps(self.device, launch.branches[0], self._options._replace(guarded=0))
+        places = list(map(place_of, launch.operands))
+        moves = [operand.layout.strides[0] * operand.type.dtype.itemsize for operand in launch.operands]
+        self.workspace_bytes, self.waits = max(self.workspace_bytes, body.workspace_bytes), self.waits or body.waits
+
+        def step(bases: Sequence[int], workspace: int) -> None:
+            starts = _addresses(places, bases)
+            for turn in range(launch.shape[0]):
+                body([bases[STATUS], *[start + turn * move for start, move in zip(starts, moves)]], workspace)
 
         return step
 

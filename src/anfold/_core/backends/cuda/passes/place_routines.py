@@ -12,7 +12,7 @@ from anfold._core.ir.graph import Node
 from anfold._core.ir.layout import Ints, Layout
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType, Types
-from anfold._core.ops.lowered.physical import Assemble, Loop, Opaque
+from anfold._core.ops.lowered.physical import Assemble, Loop, Looped, Opaque
 from anfold._core.ops.lowered.routines import Routine
 from anfold._core.ops.primitives.arithmetic import Add, Copy
 from anfold._core.ops.primitives.contraction import Contract
@@ -41,7 +41,7 @@ class RoutinePlacer:
             if not all(value.type.size for value in (*node.inputs, node.output)):
                 return [placer.filled(node.output.dtype, known(node.output.shape), 0)]
             return [self._contraction(placer, op if isinstance(op, Contract) else Contract(0, 1), operands, node)]
-        if isinstance(op, Routine | Cond):
+        if isinstance(op, Routine | Cond | Looped):
             types = tuple(value.type for value in node.outputs)
             return _opaque(placer, op, [self._ready(placer, x) for x in operands], types)
         return None
