@@ -35,6 +35,9 @@ PROGRAMS = {
         ["c = slope(c, b, create_graph=True)", "nn.init.uniform_(b)"],
         [Call(b="leaf", then="backward")],
     ),
+    "an op that PyTorch computes gets new sizes": Program(
+        ["c = torch.special.i0e(layer(a))"], [], [Call(n=n, then="backward") for n in (2, 4, 3, 5)]
+    ),
     "a view is not detached in place": Program([], ["a.detach_()"], [Call(a="state")]),
     "an input of backward retains its gradient": Program(
         ["d = layer(b)", "backward(d.cos().sum(), inputs=[d], retain_graph=True)"], [], [BACKWARD]

@@ -18,6 +18,7 @@ from anfold._core.support.errors import Source
 from anfold._core.support.recipes import Stage, recording
 from anfold._pytorch.deferred import RefusedError, Slot
 from anfold._pytorch.endings import Blueprint, Ending
+from anfold._pytorch.foreign import in_pytorch
 from anfold._pytorch.paths import Fixed, Step, mapped, members_of
 from anfold._pytorch.tracer import Resizing
 from anfold._pytorch.translation import Translation
@@ -99,6 +100,8 @@ class _Call(NamedTuple):
 class Stencil:
     def __init__(self, end: Step, wanted: Sequence[Slot], seen: _Seen) -> None:
         steps = end.since(None)
+        if any(step.way is in_pytorch for step in steps):  # such a node holds its sizes in a function
+            raise RefusedError
         ints = [each for step in steps for each in step.ints]
         inputs = {value: number for number, value in enumerate(dict.fromkeys(ints[at] for at in sorted(seen.changed)))}
         translation, unbound, start = Translation(end.root(), end.place), set(inputs), 0

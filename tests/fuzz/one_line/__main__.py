@@ -5,6 +5,7 @@ The long run, in the tests' folder: `python -m fuzz.one_line --count 10000`.
 
 import argparse
 import faulthandler
+import gc
 import random
 import sys
 import textwrap
@@ -23,6 +24,7 @@ def main():
     options, failed = parser.parse_args(), 0
     faulthandler.enable()
     torch.set_num_threads(1)
+    gc.freeze()
     for done, seed in enumerate(range(options.start, options.start + options.count), 1):
         program = generate(random.Random(seed))
         for route, compiled in runs_for(seed):

@@ -13,7 +13,7 @@ import anfold
 
 TOLERANCE = 1e-7
 COMPILED_EVERY = 20  # nearly every program has kernels of its own, so the other seeds use the reference interpreter
-BACKEND_EVERY = 25  # Dynamo takes ten times as long as all the rest
+BACKEND_EVERY = 50  # Dynamo takes twenty times as long as all the rest
 
 
 class Mismatch(AssertionError):

@@ -6,10 +6,11 @@ to a parameter is common, and must have the same effect in both. PyTorch also re
 past some writes to views and past `detach_`, where Anfold may be able to.
 """
 
+import warnings
 import weakref
 
 import torch
-from fuzz.one_line.world import history
+from fuzz.one_line.world import BackwardError, World
 from torch.utils.checkpoint import checkpoint
 
 _LIMITS = ("is a view and", "A view was created in no_grad mode", "has been detached in-place")
@@ -29,8 +30,8 @@ class _Watch:
         if tensor._version != version:
             raise RuntimeError("a saved tensor has been overwritten")
         now = tensor if original() is None else original().detach()
-        is_parameter = now.untyped_storage().data_ptr() in [each.data_ptr() for each in self._parameters]
-        self.is_unsound |= not (is_parameter or _are_equal(now, copy))
+        if not (torch.equal(now, copy) or _are_equal(now, copy)):
+            self.is_unsound |= now.untyped_storage().data_ptr() not in [each.data_ptr() for each in self._parameters]
         return tensor
 
     def checkpoint(self, function, *args, use_reentrant):
@@ -54,17 +55,26 @@ class _Watch:
 
 
 def _are_equal(first, second):
+    """With NaN as equal to itself."""
     return first.shape == second.shape and bool(((first == second) | (first != first)).all())
 
 
 def failures_in_pytorch(program):
     """What the calls of a program raise without the line, or None if it has no right answer."""
-    watch = _Watch()
+    watch, tensors = _Watch(), []
+    world = World(program, lambda step: step, watch.enter, watch.checkpoint)
+    failures = world.failures
+    with torch.autograd.graph.saved_tensors_hooks(watch.pack, watch.unpack), warnings.catch_warnings(action="ignore"):
+        for call in program.calls:
+            given, failure = world.call(call)
+            tensors += given
+            failures += [failure] * (failure is not None)
+            if type(failure) is BackwardError:
+                break
     try:
-        with torch.autograd.graph.saved_tensors_hooks(watch.pack, watch.unpack):
-            failures = history(program, lambda step: step, watch.enter, watch.checkpoint)[1]
-    except RuntimeError as failure:  # a view that cannot even be looked at
-        failures = [failure]
+        [each.grad_fn for each in (*tensors, *world.kept)]
+    except RuntimeError:  # a view that cannot even be looked at
+        return None
     messages = [f"{each} {each.__cause__}" for each in failures]
     has_limit = any(limit in message for limit in _LIMITS for message in messages)
     return None if watch.is_unsound or has_limit else failures
