@@ -45,6 +45,8 @@ def test_every_remainder_of_the_tile(dtype, orders):
         pytest.param(131, 300, 70, np.float64, id="the same in float64"),
         pytest.param(97, 1031, 101, np.float32, id="blocks of depth"),
         pytest.param(200, 250, 1043, np.float32, id="blocks of columns"),
+        pytest.param(200, 300, 2409, np.float32, id="spans of columns"),
+        pytest.param(13, 520, 1300, np.float64, id="the same in float64, with few rows"),
         pytest.param(7, 129, 1024, np.float32, id="a right operand with far rows"),
     ],
 )
@@ -60,6 +62,11 @@ def test_a_deep_product_is_split_along_its_depth():
 def test_a_wide_product_is_cut_across_its_columns():
     plan = check(numbers((5, 200), np.float32), numbers((200, 1001), np.float32), threads=3)
     assert plan.bands[-1].column_tasks > 1
+
+
+def test_a_large_product_is_cut_both_ways():
+    (*_, band) = check(numbers((333, 1100), np.float32), numbers((1100, 500), np.float32), threads=8).bands
+    assert band.column_tasks > 1 and band.grain < band.units
 
 
 @pytest.mark.parametrize("threads", [1, 5])

@@ -87,7 +87,8 @@ def load_modules(subjects: Sequence[T], write: Callable[[T], Module], exports: l
     Only those that are not in the cache are written, and they are compiled side by side while the next are.
     """
     keys = [
-        kernel_cache.key_for(repr(subject), _GENERATORS, *host, str(llvm.llvm_version_info)) for subject in subjects
+        kernel_cache.key_for(repr(subject), _GENERATORS, repr(host), str(llvm.llvm_version_info))
+        for subject in subjects
     ]
     with compilation_lock:
         codes = {key: code for key in keys if (code := kernel_cache.load(key))}

@@ -32,7 +32,8 @@ TILE_HEIGHTS = (6, 4, 2)  # an odd last row is computed twice
 NARROW_ROWS = 8  # of a tile in a product one vector wide, where six sums would leave the adders waiting
 BLOCK_ROWS = 192  # whose offsets are worked out, and which are packed, at a time
 BLOCK_DEPTH = 256  # sums are cut at this depth whatever the threads, and a tile's rows then fit in the first cache
-RIGHT_BLOCK_BYTES = 192 << 10  # of the right operand, to stay in the second cache while the tiles pass
+RIGHT_BLOCK_SHARE = 3 / 16  # of a core's second cache, which also holds the next block, the left operand's and sums
+SPAN_BLOCKS = 4  # of columns, which go through the whole depth before the next; each span reads the left operand again
 PACKED_ROWS = 8  # a tile's rows, when packed, take this many places for each step of depth
 UNROLLED_STEPS = 4
 PREFETCH_STEPS = 8  # how far ahead packing asks for memory, since each step lies in another page
@@ -75,11 +76,11 @@ class _Cursor(NamedTuple):
 
 
 class _Next(NamedTuple):
-    """Where the operands of the following block of depth begin. After the last, the left one's next rows follow."""
+    """Where the operands of the following block begin. After the last block of depth come other rows or columns."""
 
     left: Register
     right: Register
-    is_deeper: Register
+    has_right: Register
 
 
 def generate_multiply(module: Module, kernel: Multiply, processor: Processor) -> None:
@@ -89,7 +90,7 @@ def generate_multiply(module: Module, kernel: Multiply, processor: Processor) ->
         for vectors in range(1, TILE_VECTORS + 1):
             _tile_function(module.function(f"tile{height}x{vectors}", VOID, TILE_TYPES), height, vectors, vector)
     _tile_function(module.function(f"tile{NARROW_ROWS}x1", VOID, TILE_TYPES), NARROW_ROWS, 1, vector)
-    _Driver(Arguments(module, 3, 4), vector).generate()
+    _Driver(Arguments(module, 3, 4), vector, int(processor.cache_bytes * RIGHT_BLOCK_SHARE)).generate()
 
 
 def _tile_function(function: Function, height: int, vectors: int, vector: Type) -> None:
@@ -168,9 +169,10 @@ def _is_avx512(vector: Type) -> bool:
 
 
 class _Driver:
-    def __init__(self, arguments: Arguments, vector: Type) -> None:
+    def __init__(self, arguments: Arguments, vector: Type, right_block_bytes: int) -> None:
         self.arguments, self.function = arguments, arguments.function
         self.vector, self.element = vector, vector.times(1)
+        self.right_block = right_block_bytes * 8 // self.element.bits  # elements
         self.first_row_axis, row_axes, depth_axes, self.panel_pitch = (arguments.detail(n) for n in range(4))
         self.first_depth_axis = self.first_row_axis + row_axes
         self.run_axis = self.first_depth_axis + depth_axes - 1
@@ -187,6 +189,8 @@ class _Driver:
         self.tile_rows = (columns <= vector.lanes).select(NARROW_ROWS, TILE_ROWS)
         tiles = (arguments.row_end - arguments.row + self.tile_rows - 1) // self.tile_rows
         depth = arguments.count(self.first_depth_axis, self.run_axis + 1)
+        span = SPAN_BLOCKS * (self.right_block // BLOCK_DEPTH & -TILE_VECTORS * vector.lanes)
+        self.span = ((depth > BLOCK_DEPTH) & (columns > span * 3 // 2)).select(span, columns)
         self.fetcher = Fetcher(arguments, self.run_axis + 2, tiles * self.panels(columns) * depth)
 
     def panels(self, columns: Register) -> Register:
@@ -207,9 +211,19 @@ class _Driver:
                 count = (end - row).at_most(step)
                 arguments.list_offsets(self.row_offsets, count, row, (self.first_row_axis, self.first_depth_axis), LEFT)
                 corner = out.at(element, (batch * rows + row) * out_pitch + arguments.column)
-                operands = left.at(element, left_offset), right.at(element, right_offset)
-                with self.depth_blocks(*operands, count) as (block, following):
-                    self.multiply_block(block._replace(out=corner, out_pitch=out_pitch), following)
+                self.multiply_rows(left.at(element, left_offset), right.at(element, right_offset), corner, count)
+
+    def multiply_rows(self, left: Register, right: Register, out: Register, rows: Register) -> None:
+        """A block of rows, one span of columns at a time, so that the sums stay in cache from one depth to the next."""
+        arguments, element = self.arguments, self.element
+        columns, out_pitch = arguments.column_end - arguments.column, arguments.extent(self.run_axis + 1)
+        with self.function.loop(0, columns, self.span, at_least_once=True) as first:
+            this, later = (right.at(element, self.panels(at) * self.panel_pitch) for at in (first, first + self.span))
+            with self.depth_blocks(left, this, rows) as (block, deeper):
+                width = (columns - first).at_most(self.span)
+                block = block._replace(out=out.at(element, first), out_pitch=out_pitch, columns=width)
+                has_right = deeper.has_right | (first + self.span < columns)
+                self.multiply_block(block, _Next(deeper.left, deeper.has_right.select(deeper.right, later), has_right))
 
     @contextlib.contextmanager
     def depth_blocks(self, left: Register, right: Register, rows: Register) -> Iterator[tuple[Tile, _Next]]:
@@ -245,11 +259,19 @@ class _Driver:
     def multiply_block(self, block: Tile, following: _Next) -> None:
         function, element, panel = self.function, self.element, TILE_VECTORS * self.vector.lanes
         block = self.with_packed_left(block)
-        columns = self.arguments.column_end - self.arguments.column
-        fitting = function.word(RIGHT_BLOCK_BYTES * 8 // element.bits) // (block.segments * block.run)
+        columns, fitting = block.columns, function.word(self.right_block) // (block.segments * block.run)
         step = _even_step(columns, fitting // panel * panel, panel)
         with function.loop(0, columns, step, at_least_once=True) as first:
             count = (columns - first).at_most(step)
+            goes_on, beside = (
+                first + step < columns,
+                block.right_segments[0] + self.panels(first + step) * block.panel_pitch,
+            )
+            ahead = _Next(
+                following.left,
+                goes_on.select(block.right.at(element, beside), following.right),
+                goes_on | following.has_right,
+            )
             narrow = count % panel
             narrow = (narrow <= self.vector.lanes).select(narrow, 0)
             with function.loop(0, block.rows, self.tile_rows, at_least_once=True) as row:
@@ -266,10 +288,16 @@ class _Driver:
                             rows=block.rows - row,
                             columns=width,
                         )
-                        self.call_tile(self.with_fetch(tile, following, row, start, block.rows), vectors)
+                        self.call_tile(self.with_fetch(tile, ahead, row, (first, start), block.rows), vectors)
 
-    def with_fetch(self, tile: Tile, following: _Next, row: Register, column: Register, rows: Register) -> Tile:
-        """The first rows of tiles fetch the next block's operands, and the others work through the launch's fetches."""
+    def with_fetch(
+        self, tile: Tile, following: _Next, row: Register, columns: tuple[Register, Register], rows: Register
+    ) -> Tile:
+        """The first rows of tiles fetch the next block's operands, and the others work through the launch's fetches.
+
+        `columns` has where the block begins, and where `tile` does.
+        """
+        first, column = columns
         function, size, width = self.function, self.element.bits // 8, TILE_VECTORS * self.vector.lanes
         fields = [Variable(each) for each in tile[-3:]]
 
@@ -279,10 +307,12 @@ class _Driver:
 
         passes = -(-width * size // CACHE_LINE)  # that the right operand takes, at a line for each step
         number, panels = row // TILE_ROWS, self.panels(tile.columns)
-        line = (number - following.is_deeper.select(passes, 0)) * panels * CACHE_LINE
+        line = (number - following.has_right.select(passes, 0)) * panels * CACHE_LINE
         for right in function.either(line < 0):
             if right:
-                ahead = following.right.at(self.element, column // width * tile.panel_pitch).at(I8, number * CACHE_LINE)
+                ahead = following.right.at(self.element, (column - first) // width * tile.panel_pitch).at(
+                    I8, number * CACHE_LINE
+                )
                 choose(ahead, tile.right_step * size, tile.panel_pitch * size)
                 continue
             for left in function.either(self.packs & column.eq(0) & (line < rows * size + CACHE_LINE)):

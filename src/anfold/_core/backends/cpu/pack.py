@@ -59,7 +59,7 @@ def _pack_panel(
                 parts = [line.at(element, index).load(element.times(group)) for line in lines]
                 for number, turned in enumerate(transposed(parts)):
                     target.at(element, (index + number) * row.lanes + first).store(turned)
-    with function.loop(0, row.lanes, at_least_once=True) as column:
+    with function.when(done.get() < steps), function.loop(0, row.lanes, at_least_once=True) as column:
         line = source.at(element, column.at_most(count - 1) * across)
         with function.loop(done.get(), steps) as index:
             target.at(element, index * row.lanes + column).store(line.at(element, index * step).load(element))

@@ -1,5 +1,6 @@
 """The processor that code is generated for."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -9,6 +10,7 @@ from anfold._core.ir.dtypes import DType
 # The register tile of a product: twelve accumulators, two loaded vectors and a factor fill AVX2's sixteen registers.
 TILE_ROWS, TILE_VECTORS = 6, 2
 CACHE_LINE = 64  # bytes
+USUAL_CACHE_BYTES = 1 << 20
 SHUFFLE_BYTES = 16  # processors shuffle cheaply within groups of this size
 
 
@@ -16,6 +18,7 @@ class Processor(NamedTuple):
     triple: str
     cpu: str
     features: str
+    cache_bytes: int = USUAL_CACHE_BYTES  # of a core's second cache
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
@@ -46,12 +49,21 @@ class Processor(NamedTuple):
         return TILE_VECTORS * self.tile_vector_bytes // dtype.itemsize
 
 
+def _second_cache_bytes() -> int:
+    """What Linux reports, within the range that blocks are cut for. Below that, the third cache makes up the rest."""
+    try:
+        kibibytes = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K"))
+    except (OSError, ValueError):
+        return USUAL_CACHE_BYTES
+    return min(max(kibibytes << 10, USUAL_CACHE_BYTES), 2 * USUAL_CACHE_BYTES)
+
+
 def _detect() -> Processor:
     try:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system; the processor's name then implies them
         features = ""
-    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, _second_cache_bytes())
 
 
 host = _detect()

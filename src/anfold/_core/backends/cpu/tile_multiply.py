@@ -13,9 +13,9 @@ from anfold._core.backends.cpu import amx
 from anfold._core.backends.cpu.amx import REGISTER_BYTES, ROW_BYTES, ROWS, Tiles
 from anfold._core.backends.cpu.arguments import Arguments
 from anfold._core.backends.cpu.builder import F32, I8, I32, Module, Register, Type, Variable
-from anfold._core.backends.cpu.target import Processor
+from anfold._core.backends.cpu.target import CACHE_LINE, Processor
 from anfold._core.backends.cpu.tile_pack import BLOCK_DEPTH, SQUARE_BYTES, Offsets, Packer, square_at
-from anfold._core.loops.kernels import SQUARE, TileMultiply
+from anfold._core.loops.kernels import FAR_STRIDE, SQUARE, TileMultiply
 
 LEFT, RIGHT, OUT = range(3)
 SUMS = dict(zip(itertools.product(range(2), repeat=2), range(4)))  # the register for each half of the rows and columns
@@ -71,6 +71,7 @@ class _Generator:
                 arguments.list_offsets(*lines, row, self.row_axes, LEFT)
                 packer.pack(left, lines, steps, self.packed_left)
                 with function.loop(first_column, end_column, SQUARE, at_least_once=True) as column:
+                    self.prefetch_sums(out.at(F32, row * self.out_pitch + column + SQUARE), lines.length)
                     (self.add_square if self.has_tiles else self.add_square_by_vectors)(
                         out.at(F32, row * self.out_pitch + column),
                         (lines.length, (end_column - column).at_most(SQUARE)),
@@ -78,6 +79,12 @@ class _Generator:
                         steps.length,
                         first_step.ne(0),
                     )
+
+    def prefetch_sums(self, corner: Register, rows: Register) -> None:
+        """Ask for the next square of the result, whose rows lie too far apart for the processor to foresee them."""
+        with self.function.when(self.out_pitch * 4 >= FAR_STRIDE), self.function.loop(0, rows) as row:
+            for column in range(0, SQUARE, CACHE_LINE // 4):
+                corner.at(F32, row * self.out_pitch + column).prefetch(level=2)
 
     def add_square(
         self, corner: Register, size: tuple[Register, Register], right: Register, steps: Register, resumes: Register

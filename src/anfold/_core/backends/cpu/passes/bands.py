@@ -8,7 +8,8 @@ import collections
 import math
 from collections.abc import Callable
 
-from anfold._core.backends.cpu.passes.tasks import CACHE_BYTES, PARALLEL_COST, cut_into_tasks
+from anfold._core.backends.cpu.passes.tasks import CACHE_BYTES, PARALLEL_COST, PRODUCT_ROWS, cut_into_tasks, right_bytes
+from anfold._core.backends.cpu.target import host
 from anfold._core.ir.op import Op
 from anfold._core.loops.kernels import Multiply, Pack
 from anfold._core.loops.launches import Allocation, Band, Launch, Operand, Plan
@@ -161,9 +162,18 @@ def _shares(launch: Launch, members: _Hazards) -> bool:
     return False
 
 
+def _lacks_rows(launch: Launch, plan: Plan) -> bool:
+    """Whether a large product has too few rows for all threads. On its own it can be cut across its columns too."""
+    if not isinstance(launch.kernel, Multiply) or plan.typical(launch.rows) >= PRODUCT_ROWS * plan.threads:
+        return False
+    return plan.threads > 1 and plan.typical(right_bytes(launch)) > host.cache_bytes
+
+
 def _units_with(band: Band, launch: Launch, conflicts: list[tuple[_Use, Operand]], plan: Plan) -> int | None:
     """The units of `band` once `launch` has joined it, unless that is unsafe or would leave the work too coarse."""
     typical, threads, units = plan.typical, plan.threads, gcd(band.units, launch.units)
+    if _lacks_rows(launch, plan) or _lacks_rows(band.launches[0], plan):
+        return None
     for old, new in conflicts:
         first, second = slab_of(*old), slab_of(launch, new)
         if (

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from anfold._core.backends.cpu.target import TILE_ROWS
+from anfold._core.backends.cpu.target import TILE_ROWS, host
 from anfold._core.loops.kernels import SQUARE, Multiply, Nest, Schedule, TileMultiply, Transpose
-from anfold._core.loops.launches import Band
+from anfold._core.loops.launches import Band, Launch
 from anfold._core.passes.lowering.slabs import bytes_cut
 from anfold._core.support.recipes import least, most, one_step, total
 
@@ -14,6 +14,9 @@ TASK_COST = 12_000  # the least worth claiming as a task
 TASKS_PER_THREAD = 4  # lets a thread that was held up be helped out
 CACHE_BYTES = 256 << 10  # what one task's step should touch, to stay in a core's own cache
 PRODUCT_ROWS = 64  # of a task, to outweigh fetching the right operand
+STREAMING_ROWS = 160  # the same, if that operand is too large for a core's cache, and every task fetches it from afar
+FETCH_LINES = 10  # fetching the operands of such a task takes about as long as this many more rows and columns
+UNHELPED_LOSS = 0.05  # of a band's time, if each thread has only one task, so that a late one cannot be helped out
 PRODUCT_COLUMNS = 192  # of a task, to outweigh fetching and packing the left one
 TRANSPOSED_ROWS = 32  # of a task, which then uses all of each cache line that it reads
 COLUMN_STEP = 32  # columns are cut at multiples of every vector and panel
@@ -27,6 +30,7 @@ class _Work(NamedTuple):
     cost: int
     shared_bytes: int  # the most that a launch touches, if there are several to hand it on
     product_rows: int
+    right_bytes: int  # of the largest matrix that a product has on its right
     transposed_rows: int
     rows: int  # of the first launch
     columns: int  # of a lone launch that can be cut across them
@@ -48,6 +52,7 @@ def cut_into_tasks(band: Band, threads: int) -> None:
         total(tuple([launch.cost for launch in launches])),
         most(tuple(map(bytes_cut, launches))) if others else 0,
         most(rows_of(Multiply)),
+        most(tuple(map(right_bytes, launches))),
         least(rows_of(Transpose)),
         first.rows,
         first.shape[-1] if not others and first.splits_columns and not first.is_flat else 0,
@@ -62,16 +67,27 @@ def cut_into_tasks(band: Band, threads: int) -> None:
         band.column_grain, band.column_tasks = cut[2], cut[3]
 
 
+def right_bytes(launch: Launch) -> int:
+    """Of one matrix of a product's right operand, and zero for any other launch."""
+    if not isinstance(launch.kernel, Multiply) or (right := launch.operands[1].allocation) is None:
+        return 0
+    return math.prod(launch.shape[launch.parallel :]) * right.dtype.itemsize
+
+
 @one_step
 def _cut(work: _Work, threads: int) -> tuple[int, int, int, int]:
     """The band's grain and threads, and the grain and the number of tasks across its columns."""
     sharing = threads if work.cost >= PARALLEL_COST else 1
+    streams = work.right_bytes > host.cache_bytes
+    if streams and work.columns and sharing > 1:
+        return _cut_both_ways(work, sharing)
     tasks = min(sharing * TASKS_PER_THREAD, work.cost // TASK_COST) if sharing > 1 else 1
     tasks = max(tasks, work.shared_bytes // CACHE_BYTES)
     # Each task of a product reads all of one operand, and that should be the smaller.
     by_columns = 0 < work.product_rows < work.columns
     if work.product_rows:
-        tasks = min(tasks, work.columns // PRODUCT_COLUMNS if by_columns else work.product_rows // PRODUCT_ROWS)
+        task_rows = STREAMING_ROWS if streams else PRODUCT_ROWS
+        tasks = min(tasks, work.columns // PRODUCT_COLUMNS if by_columns else work.product_rows // task_rows)
     if work.transposed_rows:
         tasks = min(tasks, work.transposed_rows // TRANSPOSED_ROWS)
     tasks, column_grain, column_tasks = max(1, -(-tasks // sharing)) * sharing, 0, 1
@@ -82,6 +98,28 @@ def _cut(work: _Work, threads: int) -> tuple[int, int, int, int]:
         tasks, column_tasks = rows, -(-work.columns // column_grain)
     grain = -(-work.units // tasks) if column_grain or sharing == 1 else _even_grain(work, tasks, sharing)
     return grain, min(sharing, -(-work.units // grain) * column_tasks), column_grain, column_tasks
+
+
+def _cut_both_ways(work: _Work, threads: int) -> tuple[int, int, int, int]:
+    """`_cut` for a large product on its own. Tasks that are nearly square read the least of both operands."""
+    row_step = SQUARE if work.tiled_rows else TILE_ROWS
+
+    def cut(down: int, across: int) -> tuple[int, int, int, int]:
+        rows = min(-(-work.rows // (down * row_step)) * row_step, work.rows)
+        columns = -(-work.columns // (across * COLUMN_STEP)) * COLUMN_STEP
+        across = -(-work.columns // columns)
+        return rows, min(threads, -(-work.rows // rows) * across), columns, across
+
+    def duration(choice: tuple[int, int, int, int]) -> float:
+        rows, _, columns, across = choice
+        rounds = -(-(-(-work.rows // rows) * across) // threads)
+        loss = FETCH_LINES / min(rows, STREAMING_ROWS) + FETCH_LINES / columns + UNHELPED_LOSS / rounds
+        return rounds * rows * columns * (1 + loss)
+
+    counts = range(threads, TASKS_PER_THREAD * threads + 1, threads)
+    choices = [cut(down, count // down) for count in counts for down in range(count, 0, -1) if count % down == 0]
+    rows, sharing, columns, across = min(choices, key=duration)
+    return rows, sharing, columns * (across > 1), across
 
 
 def _even_grain(work: _Work, tasks: int, threads: int) -> int:
