@@ -1,7 +1,7 @@
 """Fine-tune a language model of Hugging Face's `transformers` on a text, with and without `anfold.jit`.
 
 The model, the optimiser and the tensors are PyTorch's own. Both runs start from the same weights and see the same
-batches, with dropout off, so their losses can be compared.
+batches, with dropout off, so their losses can be compared. They use a GPU if PyTorch finds one.
 """
 
 import argparse
@@ -16,8 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import anfold
 
 
-def load(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()  # eval() switches dropout off
+def load(name, device):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return model.to(device).eval()  # which switches dropout off
 
 
 def train(model, batches, rate, compiled):
@@ -40,8 +41,8 @@ def train(model, batches, rate, compiled):
         start = time.perf_counter()
         losses.append(step(ids).item())
         seconds.append(time.perf_counter() - start)
-    times = f"{1000 * statistics.median(seconds[1:]):.0f} ms per step, after a first step of {seconds[0]:.1f} s"
-    print(f"{label}: {times}; first loss: {losses[0]:.4f}, last loss: {losses[-1]:.4f}")
+    times = f"{1000 * statistics.median(seconds[1:]):.1f} ms per step, after a first step of {seconds[0]:.1f} s"
+    print(f"{label} on {batches.device}: {times}; first loss: {losses[0]:.4f}, last loss: {losses[-1]:.4f}")
 
 
 def main(argv=None):
@@ -52,6 +53,8 @@ def main(argv=None):
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--output", type=Path, default=Path("finetuned"), help="the folder for the trained model")
+    found = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", default=found, help=f"default: {found}")
     args = parser.parse_args(argv)
     if args.steps < 2 or args.context < 2 or args.batch < 1:
         parser.error("--steps and --context must be at least 2, and --batch at least 1")
@@ -64,9 +67,9 @@ def main(argv=None):
     if not text.strip():
         parser.error(f"{args.text} is empty")
     try:
-        tokenizer, model = AutoTokenizer.from_pretrained(args.model), load(args.model)
-    except (OSError, ValueError) as cause:
-        parser.error(f"cannot load {args.model}: {cause}")
+        tokenizer, model = AutoTokenizer.from_pretrained(args.model), load(args.model, args.device)
+    except (OSError, ValueError, RuntimeError, AssertionError) as cause:
+        parser.error(f"cannot load {args.model} on {args.device}: {cause}")
     if args.context > (longest := getattr(model.config, "max_position_embeddings", args.context)):
         parser.error(f"--context is {args.context}, and the model takes {longest}")
     ids = torch.tensor(tokenizer(text, verbose=False).input_ids)
@@ -75,9 +78,9 @@ def main(argv=None):
 
     torch.manual_seed(args.seed)
     starts = torch.randint(len(ids) - args.context + 1, (args.steps, args.batch, 1))
-    batches = ids[starts + torch.arange(args.context)]
+    batches = ids[starts + torch.arange(args.context)].to(args.device)
     train(model, batches, args.lr, compiled=False)
-    model = load(args.model)
+    model = load(args.model, args.device)
     train(model, batches, args.lr, compiled=True)
     model.save_pretrained(args.output)
     tokenizer.save_pretrained(args.output)

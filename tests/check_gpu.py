@@ -20,15 +20,19 @@ import anfold
 TESTS = Path(__file__).resolve().parent
 PYTEST = [sys.executable, "-m", "pytest", "-rfEs", "--tb=short"]
 SANITIZER = ["compute-sanitizer", "--error-exitcode=1"]  # comes with the CUDA toolkit
+COMPARE = "../benchmarks/yardstick/compare.py"
 STEPS = {
     "machine": ["nvidia-smi", "--query"],
     "packages": [sys.executable, "-m", "pip", "list"],
     "tests": [*PYTEST, "cuda"],
+    "example": [*PYTEST, "examples", "-k", "transformers_model"],
     "samples": [sys.executable, "operator_samples.py", "--device", "cuda"],
     "fuzz": [sys.executable, "-m", "fuzz", "--device", "cuda", "--count", "300"],
+    "one-line": [sys.executable, "-m", "fuzz.one_line", "--device", "cuda", "--count", "200"],
     "memcheck": [*SANITIZER, "--tool=memcheck", *PYTEST, "cuda/test_kernels.py"],
     "racecheck": [*SANITIZER, "--tool=racecheck", *PYTEST, "cuda/test_kernels.py", "-k", "reduction or products"],
-    "yardstick": [sys.executable, "../benchmarks/yardstick/compare.py", "--device", "cuda"],
+    "yardstick": [sys.executable, COMPARE, "--device", "cuda"],
+    "models": [sys.executable, COMPARE, "--full", "--device", "cuda", "--precision", "bfloat16"],
 }
 
 

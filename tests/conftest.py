@@ -1,6 +1,8 @@
 """Settings for the whole run, made before anfold is imported, and the fixtures that every folder shares."""
 
 import atexit
+import importlib
+import importlib.util
 import os
 import shutil
 import sys
@@ -20,7 +22,9 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 from fuzz.tuning import tuned
 
 import anfold
+from anfold._core.backends.cuda import driver
 from anfold._core.runtime import background
+from anfold._core.support.settings import settings
 
 
 @pytest.fixture(params=["eager", "compiled"])
@@ -41,3 +45,29 @@ def background_workers(monkeypatch):
 def leaves_no_mode_in_pytorch():
     yield
     assert "torch" not in sys.modules or not sys.modules["torch"]._C._len_torch_function_stack()
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The simulator, or None on a real GPU."""
+    monkeypatch.setattr(settings, "gpu", settings.gpu)
+    if driver.is_available():
+        yield None
+        return
+    if not shutil.which("g++") or not all(map(importlib.util.find_spec, ("cuda", "nccl", "nvmath"))):
+        pytest.skip("needs a GPU, or else g++ and the dev extra")
+    fake = importlib.import_module("simulator").install(monkeypatch)
+    yield fake
+    driver.started.cache_clear()
+    fake.driver.check_margins()
+
+
+@pytest.fixture
+def where(gpu, monkeypatch):
+    """PyTorch's name of the device whose tensors `jit` compiles for the GPU. On the simulator that is the CPU."""
+    if gpu:
+        importlib.import_module("simulator.pytorch").install(monkeypatch, gpu)
+        return "cpu"
+    if not importlib.import_module("torch").cuda.is_available():
+        pytest.skip("needs PyTorch for CUDA")
+    return "cuda"

@@ -70,6 +70,8 @@ def test_a_scaler_skips_a_step_that_overflows(jit, where, kind):
 
     for (x, y), factor in zip(batches(where, 6), (1.0, 1.0, 1.0, 1e9, 1.0, 1.0)):
         yield step(x, y, factor), model.state_dict(), scaler.get_scale()
+    if jit is anfold.jit:  # before any other optimiser the scaler itself asks whether all is finite
+        assert len(anfold.explain(step).reads) == (kind != "fused")
 
 
 @as_one_program
@@ -78,6 +80,13 @@ def test_a_module_with_backward_outside(jit, where):
     step = trainer(jit(model), torch.optim.SGD(model.parameters(), 0.1))
     for x, y in batches(where):
         yield step(x, y), gradients(model)
+
+
+@under_jit
+def test_a_second_derivative_through_a_foreign_call(jit, where):
+    x = torch.randn(2, 8, device=where, requires_grad=True)
+    (slope,) = torch.autograd.grad(jit(lambda: torch.fft.rfft(x).abs().pow(3).sum())(), x, create_graph=True)
+    yield slope.contiguous(), torch.autograd.grad(slope.square().sum(), x)[0].contiguous()
 
 
 # Draws
@@ -275,6 +284,7 @@ def test_work_on_the_cpu_in_between_cuts_nothing(jit, real, where):
     def step(x, y, factor):
         hidden = x.to(where, non_blocking=True) @ weight * factor
         order = torch.arange(4).flip(0) + (y > 9)[0]
+        hidden = hidden * (factor * 2)
         return (hidden + y.cuda())[order.to(where)] * torch.tensor(2.0, device=where) + torch.tensor(1.0)
 
     for _ in range(STEPS):

@@ -171,7 +171,9 @@ def test_generate_with_its_cache_equals_pytorch_reading_the_whole_text(run):
     assert "the model takes 16" in run("generate c --model . --tokens 16", status=2)
 
 
-def test_transformers_model_is_fine_tuned_alike_with_and_without_jit(run):
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_transformers_model_is_fine_tuned_alike_with_and_without_jit(run, request, on_gpu):
+    device = request.getfixturevalue("where") if on_gpu else "cpu"
     words = list("abcdefgh")
     tokenizer = Tokenizer(models.WordLevel(dict(zip(words, range(8))), "a"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -180,10 +182,14 @@ def test_transformers_model_is_fine_tuned_alike_with_and_without_jit(run):
     torch.manual_seed(0)
     transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).save_pretrained("tiny")
     Path("text.txt").write_text(" ".join(words * 10))
-    command, traces = "finetune_transformers text.txt --model tiny --lr 0.01", anfold.stats()["traces"]
+    command = f"finetune_transformers text.txt --model tiny --lr 0.01 --device {device}"
+    traces = anfold.stats()["traces"]
 
     plain, jitted, _ = run(f"{command} --context 8").splitlines()
     assert anfold.stats()["traces"] > traces
+    assert all(re.search(rf" on {device}.*: [.\d]+ ms per step", line) for line in (plain, jitted))
+    if on_gpu and (simulator := request.getfixturevalue("gpu")):
+        assert simulator.driver.calls["cuGraphLaunch"] + simulator.driver.lender.replays >= 18
     for label in ("first loss", "last loss"):
         assert figure(label, jitted) == pytest.approx(figure(label, plain), abs=1e-3)
     assert figure("last loss", jitted) < figure("first loss", jitted) / 2

@@ -40,6 +40,10 @@ class TorchWork(Foreign):
 
     place: TorchDevice
 
+    @property
+    def lender(self) -> Any:
+        return self.place.lender
+
     def compute(self, operands: list[torch.Tensor], shapes: Sequence[Ints]) -> Sequence[torch.Tensor | None]:
         """The results, which have these shapes. None stands for zeros."""
         raise NotImplementedError

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from anfold._pytorch.stencils import Fitting, place_in_outline
 from anfold._pytorch.tracer import DRAWS, NEEDS_VALUES
 from anfold._pytorch.translation import Own, Translation
 
+_WRITING = re.compile("[a-z].*_|__i.*|__set.*")  # the names of the functions that work in place
 _FOR_ALL_SIZES = (DRAWS, NEEDS_VALUES)
 
 
@@ -68,7 +70,8 @@ def _translate(piece: Piece, step: Step) -> None:
         raise RefusedError
     place = _place_for(piece, step)
     if step.place not in (None, place):
-        raise (StaleError if place.queues else RefusedError)(f"the work moves to {place.theirs}")
+        reason = f"the work moves to {place.theirs}"
+        raise StaleError(reason) if place.queues else RefusedError(reason, harmless=_only_reads(step))
     step.place, translation = place, translation_of(piece, place)
     piece.session.journal.translated += 1
     try:
@@ -82,6 +85,13 @@ def _translate(piece: Piece, step: Step) -> None:
             raise (refusal if str(refusal) else second) from None
     finally:
         piece.translation = translation if step.way or not translation.written else None
+
+
+def _only_reads(step: Step) -> bool:
+    """Whether a call is known to write to none of its operands."""
+    func, (_, kwargs) = step.key[0], arguments_of(step.key, lambda item: None)
+    is_known = func in OURS or func in (torch.Tensor.cuda, torch.Tensor.pin_memory)
+    return is_known and not _WRITING.fullmatch(func.__name__) and kwargs.keys().isdisjoint(("out", "inplace"))
 
 
 def _place_for(piece: Piece, step: Step) -> TorchDevice:

@@ -1,4 +1,4 @@
-"""The stock optimisers, `zero_grad` and gradient clipping, each as one call whatever the number of tensors.
+"""The stock optimisers, `zero_grad`, clipping and unscaling, each as one call whatever the number of tensors.
 
 An optimiser's `step` still runs, with its hooks, its closure and any subclass. It asks `_init_group` for the tensors
 of each group. Inside a jitted call that puts the whole update off and finds none, so nothing is left for it to do.
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 import anfold
-from anfold._core.ir.dtypes import float64
+from anfold._core.ir.dtypes import float32, float64, widened
 from anfold._core.ops.composites.updates import (
     AdagradUpdate,
     AdamUpdate,
@@ -24,10 +24,11 @@ from anfold._core.ops.composites.updates import (
     SgdUpdate,
 )
 from anfold._core.tensor.handle import Tensor, apply_all
+from anfold._pytorch import private
 from anfold._pytorch.deferred import PLAIN, RefusedError, Slot
 from anfold._pytorch.devices import device_for
 from anfold._pytorch.piece import StaleError
-from anfold._pytorch.session import Session
+from anfold._pytorch.session import Session, handles
 from anfold._pytorch.translation import Number, Own, Translation
 
 Group = dict[str, Any]
@@ -241,3 +242,26 @@ def clip(
     if piece.snapshots:
         session.finish_writes(step)
     return norm
+
+
+def _unscale(translation: Translation, gradients: Sequence[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
+    if translation.complex.intersection(map(id, gradients)) or not gradients:
+        raise RefusedError
+    if any(x._dtype is not float32 or x._type.size != 1 for x in (found_inf, inverse)):
+        raise RefusedError
+    if translation.modes.grad and any(each.requires_grad for each in gradients):
+        raise RefusedError
+    are_finite = anfold.stack([each.isfinite().all() for each in gradients]).all()
+    found_inf.copy_(anfold.where(are_finite, found_inf, 1.0))
+    for each in gradients:
+        each.copy_(each.to(widened(each._dtype)) * inverse.reshape(()))
+
+
+_UNSCALE = Own("GradScaler.unscale_", _unscale)
+
+
+@handles(private.UNSCALE_EACH)
+def _unscale_each(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    if kwargs:
+        raise RefusedError
+    session.record(_UNSCALE, args)

@@ -36,7 +36,7 @@ WITHOUT_TENSORS = [
     _profiler._record_function_enter_new,
     _profiler._record_function_exit._RecordFunction,
 ]
-ADD_TO_EACH = torch._foreach_add_
+ADD_TO_EACH, UNSCALE_EACH = torch._foreach_add_, torch._amp_foreach_non_finite_check_and_unscale_
 WEIGHT_NORM, MASK_IS_LEFT_ALIGNED = torch._weight_norm, torch._nested_tensor_from_mask_left_aligned
 PAD = _C._nn.pad  # what `torch.compile` captures of `nn.functional.pad`
 LOSE_ARGUMENTS = {torch.nn.functional.l1_loss: "weight", torch.chain_matmul: "out"}  # when they hand a call to a mode

@@ -19,7 +19,7 @@ from anfold._core.support.interrupts import InterruptsHeld
 from anfold._core.tracing.foreign import Journal
 from anfold._pytorch import private
 from anfold._pytorch.deferred import Deferred, RefusedError, refuse_compiled_code, tensors_in
-from anfold._pytorch.devices import obstacle
+from anfold._pytorch.devices import HOST, device_for, obstacle
 from anfold._pytorch.functions import ARITHMETIC, METADATA, PICKING, READING, THRESHOLDS, body_of
 from anfold._pytorch.learning import learn
 from anfold._pytorch.paths import Paths, Step, name_of
@@ -290,6 +290,10 @@ def _subscript(session: Session, func: Any, args: Sequence[Any], kwargs: dict[st
 def _from_data(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if args and isinstance(args[0], torch.Tensor):
         return session.record(func, args, kwargs)
+    if args and (device := kwargs.get("device")) is not None and kwargs.keys() <= {"device", "dtype"}:
+        is_literal = type(args[0]) in (bool, int, float, list, tuple) and next(tensors_in(args), None) is None
+        if is_literal and device_for(torch.device(device)).queues and not obstacle():  # PyTorch would wait for the GPU
+            return func(*args, **kwargs | {"device": HOST}).to(device, non_blocking=True)
     raise RefusedError(harmless=True)
 
 

@@ -11,6 +11,7 @@ import sys
 import textwrap
 
 import torch
+from fuzz.one_line import world
 from fuzz.one_line.generator import generate
 from fuzz.one_line.judge import as_python, failure, runs_for, shrunk
 
@@ -21,13 +22,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--count", type=int, default=1000, help="how many programs")
     parser.add_argument("--start", type=int, default=0, help="the seed of the first")
+    parser.add_argument("--device", default="cpu", help="of PyTorch's tensors")
     options, failed = parser.parse_args(), 0
+    world.device = options.device
     faulthandler.enable()
     torch.set_num_threads(1)
     gc.freeze()
     for done, seed in enumerate(range(options.start, options.start + options.count), 1):
         program = generate(random.Random(seed))
-        for route, compiled in runs_for(seed):
+        for route, compiled in runs_for(seed) if options.device == "cpu" else [("step", True), ("part", True)]:
             if failure(program, route, compiled):
                 program = shrunk(program, route, compiled)
                 error = failure(program, route, compiled)

@@ -5,6 +5,7 @@ can be deleted, and rounding cannot pass for a fault.
 """
 
 import collections
+import contextlib
 import copy
 import textwrap
 import warnings
@@ -16,6 +17,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+
+device = "cpu"  # of all tensors. On a GPU no index is out of range, since PyTorch would not survive that
 
 ROWS = 12  # of the tables, which hold two of the largest variables
 
@@ -159,7 +162,7 @@ class World:
         self.parameters = [self.weight, self.table, *self.layer.parameters(), *self.norm.parameters()]
         self.optimizer = OPTIMIZERS[program.optimizer](self.parameters)
         self.state, self.array = self.new(ROWS, 3), self.rng.normal(size=(ROWS, 3))
-        self.shared, self.generator = torch.from_numpy(self.array), torch.Generator().manual_seed(1)
+        self.shared, self.generator = torch.from_numpy(self.array).to(device), torch.Generator(device).manual_seed(1)
         self.kept, self.handles, self.failures, self.log = [], [], [], collections.defaultdict(list)
         scope = vars(self) | {"torch": torch, "nn": nn, "F": F, "copy": copy, "checkpoint": checkpoint}
         scope |= {
@@ -209,9 +212,10 @@ class World:
         a = self.argument(call.a, call)
         tensors = [a, self.argument(call.b, call, a)]
         index = torch.arange(call.n) // 2 + call.i
+        risky = index + ROWS * (call.flag and device == "cpu")
         try:
             with torch.set_grad_enabled(call.grad):
-                tensors += self.step(*tensors, call.n, call.k, call.i, call.flag, index, index + ROWS * call.flag)
+                tensors += self.step(*tensors, call.n, call.k, call.i, call.flag, index, risky)
             if call.then == "write":
                 tensors[2].detach().mul_(0.5)
             if call.then:
@@ -241,6 +245,11 @@ def described(x):
 
 def history(program, wrap_step, wrap_part, checkpoint=checkpoint):
     """All that can be seen after each call, by name, and the errors. It ends at a backward that fails."""
+    with contextlib.nullcontext() if device == "cpu" else torch.device(device):
+        return _history(program, wrap_step, wrap_part, checkpoint)
+
+
+def _history(program, wrap_step, wrap_part, checkpoint):
     world, seen, results = World(program, wrap_step, wrap_part, checkpoint), {}, []
     failures = world.failures
 
@@ -262,7 +271,10 @@ def history(program, wrap_step, wrap_part, checkpoint=checkpoint):
             note(f"call {number}: state", [world.state, world.shared, *world.norm.buffers()])
             memories = [each.untyped_storage().data_ptr() for each in (*tensors, world.state, *world.parameters)]
             seen[f"call {number}: aliases"] = str([*map(memories.index, memories)])
-            states = (torch.get_rng_state(), world.generator.get_state())
+            states = (
+                torch.get_rng_state() if device == "cpu" else torch.cuda.get_rng_state(),
+                world.generator.get_state(),
+            )
             seen[f"call {number}: generators"] = str([hash(each.numpy().tobytes()) for each in states])
         note("old argument or result", results)
         note("kept", world.kept)

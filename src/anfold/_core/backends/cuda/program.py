@@ -138,7 +138,10 @@ class CudaProgram:
             try:
                 if self.plan.launches:
                     outputs = array.array("q", self._last_outputs)
-                    self._run(device, addresses + outputs, pool.enter(device, lender), lender)
+                    if lender is None and self._work.lender:
+                        self._run_as_guest(device, addresses + outputs, self._work.lender)
+                    else:
+                        self._run(device, addresses + outputs, pool.enter(device, lender), lender)
                 return self._gather(addresses, inputs, buffers)
             finally:
                 device.launch_stream = device.stream
@@ -168,6 +171,12 @@ class CudaProgram:
             meta = meta_of(result.type.dtype, result.meta.layout, device)
             results[number] = moved(Array(result.buffer, result.offset, meta), result.meta.device)
         return results
+
+    def _run_as_guest(self, device: Gpu, addresses: array.array[int], lender: Lender) -> None:
+        """Foreign work on our own tensors. Its stream is in no order with ours, so the host waits on either side."""
+        device.wait()
+        self._run(device, addresses, pool.enter(device, lender), lender)
+        device.wait()
 
     def _run(self, device: Gpu, addresses: array.array[int], scratch: Scratch, lender: Lender | None) -> None:
         if self._work.has_foreign and not lender:

@@ -41,6 +41,7 @@ class Steps:
         self.workspace_bytes = 0
         self.waits = False  # whether the host decides something on the way
         self.has_foreign = False
+        self.lender: Lender | None = None  # of that work
         self.sources: dict[Launch, str] = {}
         bands = [self._parts(band.launches) for band in plan.bands]
         functions = load_kernels(part.text for parts in bands for part in parts if isinstance(part, Kernel))
@@ -120,7 +121,7 @@ class Steps:
 
     def _foreign(self, launch: Launch, op: Foreign) -> Step:
         run, places = bind_foreign(launch), list(map(place_of, launch.operands))
-        self.has_foreign = True
+        self.has_foreign, self.lender = True, op.lender
         self.waits |= op.waits
         return lambda bases, workspace: run(_addresses(places, bases))
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -130,6 +130,11 @@ class Foreign(Host):
     @property
     def may_fail(self) -> bool:
         return True
+
+    @property
+    def lender(self) -> Any:
+        """On a GPU, the `Lender` on whose stream it works, for a program that has been given none."""
+        return None
 
     def bind_at(self, types: Types, layouts: Sequence[Layout]) -> Callable[[Sequence[int]], None]:
         """The function that fills the outputs, given the addresses of the first elements of the inputs and outputs.
