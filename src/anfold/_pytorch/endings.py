@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,12 +20,13 @@ from anfold._core.runtime.device import CPU
 from anfold._pytorch import private
 from anfold._pytorch.deferred import Deferred, Slot
 from anfold._pytorch.devices import device_for
+from anfold._pytorch.grads import set_grads
 from anfold._pytorch.handover import Handover, Results
 from anfold._pytorch.history import Form, Held, Segment
 from anfold._pytorch.memory import meta_for, snapshot
 from anfold._pytorch.paths import Input, Step
 from anfold._pytorch.piece import Piece
-from anfold._pytorch.tracer import Call, Resizing, Sketch
+from anfold._pytorch.tracer import Call, CallSource, Resizing, Sketch
 from anfold._pytorch.translation import Translation
 
 _data_ptr = torch.Tensor.data_ptr
@@ -70,6 +72,11 @@ class Blueprint:
         numbers = {name: number for number, name in enumerate(self.inputs)}
         self.donated = {place: n for n, place in enumerate([*map(numbers.__getitem__, written), *sorted(self.blank)])}
         self._types = handover.types
+        early = {step.depth for step in translation.step.since(None) if step.checks}
+        late = {node.source.depth for node in nodes if type(node.source) is CallSource} - early  # type: ignore[comparison-overlap, unreachable, attr-defined]
+        self.first_check = (
+            math.inf if self.place.queues else min(late, default=math.inf)
+        )  # that may fail in the program
 
     def sketches(self) -> list[Sketch]:
         return [self.sketch, *filter(None, [segment.usual_sketch() for segment in self.segments])]
@@ -101,6 +108,8 @@ class Ending:
         metas = [meta_for(dtype, *layout, device) for (*layout, dtype), device in zip(forms, blueprint.devices)]
         metas += [_vector(end.numbers) if table is None else table.meta for table in self._tables]
         metas += [meta_for(slot.dtype, slot.shape, slot.strides, self.place.ours) for slot in self._roots.values()]
+        self._first_check = blueprint.first_check
+        self._gradients: Any = None  # what the tensors of the new `.grad`s are like
         self.program: Program | None = None
         self.printed: list[Any] | None = None  # its blueprint, for `check=True`
         if blueprint.sketch.graph.nodes or blueprint.sketch.graph.outputs:
@@ -132,9 +141,10 @@ class Ending:
                 sources.append(functools.partial(_input, name.index, is_saved, itself, forms[at], offset, meta))
         return sources, [name for name in segment.saved_by_pytorch - held if type(name) is Input or name in self._roots]
 
-    def run(self, piece: Piece, alive: dict[int, Deferred], spares: dict[Slot, torch.Tensor]) -> Results:
-        """Compute the results. Nothing has changed if this raises. `spares` are tensors that slots may move into."""
+    def run(self, piece: Piece, alive: dict[int, Deferred]) -> Results:
+        """Compute the results. Nothing has changed if this raises."""
         results, blanks, device = Results(piece, self, alive), [], self.place.theirs
+        spares = piece.grads.reusable(self._first_check, self._gradients)
         for slot in self._roots.values():
             blank = spares.get(slot)
             if blank is None:
@@ -161,9 +171,14 @@ class Ending:
         """Give the results their views and their history, and their owners the gradients."""
         for action in self._actions:
             action(results)
-        tensors, slots = results.tensors, self._slots
-        for owner, slot in results.piece.grads.values():
-            owner.grad = tensors[slots[slot.number]]
+        tensors, slots, grads = results.tensors, self._slots, results.piece.grads
+        if grads.slots:
+            gradients = [tensors[slots[slot.number]] for slot in grads.slots.values()]
+            set_grads([*map(grads.owners.__getitem__, grads.slots)], gradients)
+            if self._gradients is None and all(
+                map(self._roots.__contains__, [slots[s.number] for s in grads.slots.values()])
+            ):
+                self._gradients = private.guard_for(gradients)
 
 
 def _array_of(numbers: array.array[float]) -> Array:

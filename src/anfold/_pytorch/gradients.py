@@ -63,7 +63,7 @@ def _get_grad(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str
 def gradient_of(session: Session, tensor: torch.Tensor) -> torch.Tensor | None:
     if type(tensor) is Deferred:
         return tensor._gradient
-    gradient = session.piece.gradient_of(tensor)
+    (gradient,) = session.grads.of([tensor])
     return session.piece.handle(gradient) if type(gradient) is Slot else gradient
 
 
@@ -81,7 +81,7 @@ def set_gradient(session: Session, tensor: torch.Tensor, gradient: Any) -> None:
     if type(tensor) is Deferred:
         tensor._gradient = gradient
     elif type(tensor) in PLAIN and (not is_pending or gradient._paths is session.paths):
-        session.piece.set_gradient(tensor, gradient._slot if is_pending else gradient)
+        session.grads.set(session.piece.step.depth, [tensor], [gradient._slot if is_pending else gradient])
     else:
         raise RefusedError
 
@@ -370,8 +370,8 @@ def _go_backward(session: Session, frontier: Frontier, retain: bool) -> None:
                 frontier += context.run_backward(session, *stop[1:], retain)
         if not frontier and all(tensor.is_leaf and private.has_only_tensor_hooks(tensor) for tensor, _ in theirs):
             return _run_leaf_hooks(session, theirs)
-        session.spares.clear()
         session.read(f"backward runs in PyTorch ({cause})")
+        session.grads.spares.clear()
         tensors, seeds = zip(*frontier, *theirs)
         session.in_pytorch(torch.autograd.backward, tensors, seeds, retain)
     finally:
@@ -382,6 +382,11 @@ def _go_backward(session: Session, frontier: Frontier, retain: bool) -> None:
 def _hand_to_leaves(session: Session, leaves: Sequence[Slot | Input], gradients: Sequence[Slot]) -> Frontier:
     """Add to the `.grad` of each leaf. Gives those real tensors, with their gradients, that need more than that."""
     piece, theirs, sums = session.piece, Frontier(), Frontier()
+    if leaves and Slot not in map(type, leaves):  # nearly always they are parameters that have no `.grad` yet
+        tensors = [piece.inputs[name.index] for name in leaves]  # type: ignore[union-attr]
+        if private.are_bare_leaves(tensors) and {*map(type, session.grads.of(tensors))} == {type(None)}:
+            session.grads.set(piece.step.depth, tensors, gradients)
+            return theirs
     for name, slot in zip(leaves, gradients):
         if type(name) is Slot:
             if _flag(session, T.requires_grad.__get__, (leaf := piece.handle(name),), {}):
@@ -392,8 +397,8 @@ def _hand_to_leaves(session: Session, leaves: Sequence[Slot | Input], gradients:
             theirs.append((tensor, piece.handle(slot)))
         elif private.is_cut_off(tensor):
             continue
-        elif piece.gradient_of(tensor) is None:
-            piece.set_gradient(tensor, slot)
+        elif session.grads.of([tensor])[0] is None:
+            session.grads.set(piece.step.depth, [tensor], [slot])
         else:
             sums.append((tensor, piece.handle(slot)))
     if sums:

@@ -138,17 +138,15 @@ def _record_update(
     piece, update = session.piece, stock.update(group)
     if group.get("differentiable") or not PLAIN.issuperset(map(type, group["params"])):
         raise RefusedError
-    found = [(each, piece.gradient_of(each)) for each in group["params"]]
-    parameters, gradients = [each for each, g in found if g is not None], [g for _, g in found if g is not None]
+    parameters, gradients = _with_gradients(session, group["params"])
     if not parameters:
         return
-    if any(type(each) is not Slot and each.layout is not torch.strided for each in gradients):
-        raise RefusedError
     names, states = [name for name in update.slots if name != "step"], []
     counts: Sequence[Any] = ()
     counters: list[torch.Tensor] = []
     if update.slots:
-        states = [optimizer.state[each] for each in parameters]
+        by_id = dict(zip(map(id, optimizer.state), optimizer.state.values()))  # since a tensor is hashed in Python
+        states = [by_id.get(id(each)) or optimizer.state[each] for each in parameters]
     if type(update) is SgdUpdate:
         counts = _start_momentum(parameters, states) if update.slots else ()
         counts = counts if "step" in update.slots else ()
@@ -174,6 +172,17 @@ def _record_update(
         piece.late.update(map(id, counters))
     if piece.snapshots:
         session.finish_writes(step)
+
+
+def _with_gradients(session: Session, parameters: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:
+    """Those that have a gradient, and their gradients. A pending one is given as its slot."""
+    gradients = session.grads.of(parameters)
+    if {*map(type, gradients)} == {Slot}:
+        return [*parameters], gradients
+    found = [each for each in gradients if each is not None]
+    if any(type(each) is not Slot and each.layout is not torch.strided for each in found):
+        raise RefusedError
+    return [each for each, gradient in zip(parameters, gradients) if gradient is not None], found
 
 
 def _start_momentum(parameters: Sequence[torch.Tensor], states: Sequence[dict[str, Any]]) -> list[float]:
@@ -203,8 +212,8 @@ def zero_grad(session: Session, optimizer: torch.optim.Optimizer, set_to_none: b
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
     if not set_to_none or not PLAIN.issuperset(map(type, parameters)):
         raise RefusedError
-    for each in parameters:
-        session.piece.set_gradient(each, None)
+    if parameters:
+        session.grads.set(session.piece.step.depth, parameters, [None] * len(parameters))
 
 
 def _clip(translation: Translation, gradients: Sequence[Tensor], largest: Number, order: str) -> Tensor:
@@ -233,7 +242,7 @@ def clip(
     if error_if_nonfinite or not PLAIN.issuperset(map(type, parameters)) or isinstance(max_norm, torch.Tensor):
         raise RefusedError
     piece = session.piece
-    gradients = [each for each in map(piece.gradient_of, parameters) if each is not None]
+    _, gradients = _with_gradients(session, parameters)
     try:
         step = session.advance(_CLIP, (gradients, float(max_norm), repr(float(norm_type))))
     except StaleError:

@@ -196,5 +196,10 @@ def install() -> None:
     _patch(torch.nn.TransformerEncoder, "forward", _encode)
     _patch(torch.compiler, "is_compiling", _is_compiling)
     _patch(torch, "compile", _compile)
+    for module in private.PYTHON_FUNCTIONS:
+        handle = private.with_quick_handover(
+            module.handle_torch_function, functools.partial(getattr, thread, "session")
+        )
+        module.handle_torch_function = handle  # type: ignore[attr-defined]
     os.register_at_fork(before=_before_fork, after_in_child=_leave_in_child)
     skip_frames_in(os.path.dirname(torch.__file__))

@@ -127,6 +127,7 @@ class Paths:
 
     def forget(self) -> None:
         self.root, self.size = Step(), 0
+        self.lists: dict[Hashable, Any] = {}  # what `Piece._describe_many` has last seen at each place
         self.last_ends: list[Step] = []  # of the pieces of the last call
 
     def start(self) -> Step:

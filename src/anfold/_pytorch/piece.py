@@ -14,6 +14,7 @@ import torch
 
 from anfold._pytorch import private
 from anfold._pytorch.deferred import PLAIN, Deferred, RefusedError, Slot
+from anfold._pytorch.grads import Grads
 from anfold._pytorch.memory import is_foreign, snapshot, span
 from anfold._pytorch.paths import FLOAT_NUMBER, INPUTS, INT_NUMBER, Fixed, Input, Paths, Step
 
@@ -24,6 +25,7 @@ WITH_VARYING_FLOATS = frozenset({*_OPTIONS, int, object})  # `object` marks the 
 WITH_VARYING_NUMBERS = frozenset({*_OPTIONS, object})
 
 _TRUE, _FALSE = (bool, True), (bool, False)
+MANY = 4  # tensors in a list, from which it pays to treat them together
 _EXACT = 2**53  # a float64 holds every int up to here
 _references, _tensor_of = private.references, operator.attrgetter("tensor")
 
@@ -34,8 +36,8 @@ class StaleError(Exception):
 
 class Piece:
     __slots__ = (
-        "bases", "changes", "counters", "drawn_to", "exposed", "fitting", "grads", "inputs", "known", "late", "loose",
-        "numbers", "paths", "series", "session", "siblings", "snapshots", "step", "stops", "translation", "written",
+        "bases", "counters", "drawn_to", "exposed", "fitting", "grads", "inputs", "known", "late", "loose", "numbers",
+        "paths", "series", "session", "siblings", "snapshots", "step", "stops", "translation", "written",
     )  # fmt: skip
 
     def __init__(self, session: Any, paths: Paths) -> None:
@@ -52,8 +54,7 @@ class Piece:
         self.written: set[int] = set()
         self.numbers = array.array("d")
         self.loose: dict[Slot, weakref.ref[Deferred]] = {}  # the deferred tensors that their slots do not hold
-        self.grads: dict[int, tuple[torch.Tensor, Slot]] = {}  # the real tensors whose `.grad` is pending, by id
-        self.changes: list[tuple[int, torch.Tensor, Any]] = []  # to a `.grad`: after which call, whose, and from what
+        self.grads: Grads = session.grads
         self.stops: list[Any] = []  # the hooks and the contexts of custom functions, in the order of their calls
         self.counters: list[tuple[int, list[torch.Tensor]]] = []  # that a call advances by one, once it has run
         self.late: set[int] = set()  # their ids
@@ -76,6 +77,8 @@ class Piece:
         if kind is tuple or kind is list or kind is torch.Size:
             if literal.issuperset(map(type, value)):
                 return (kind, *value)
+            if len(value) >= MANY and (described := self._describe_many(value)):
+                return described
             return (kind, *[self.describe(member, literal) for member in value])
         if kind is bool:
             return _TRUE if value else _FALSE
@@ -120,10 +123,35 @@ class Piece:
         self.known[number] = name
         return name, dtype, shape, strides, device, requires_grad, False
 
+    def _describe_many(self, tensors: Sequence[Any]) -> tuple[Any, ...] | None:
+        """A quicker `describe` for a list of real tensors that are all known, or all new and held by nothing else.
+
+        New ones are compared in C++ with those that have come at this place before.
+        """
+        numbers, start = [*map(id, tensors)], len(self.inputs)
+        if numbers[0] in self.known:
+            names = [*map(self.known.get, numbers)]
+            return (type(tensors), *names) if all(names) else None
+        if not PLAIN.issuperset(map(type, tensors)):
+            return None
+        guard, described, names = self.paths.lists.get((start, len(tensors), type(tensors))) or (None, None, ())
+        if guard is not None and guard.check(*tensors) and self.late.isdisjoint(numbers):
+            bases = dict(zip(private.private_bases(tensors), itertools.count(start)))
+            if len(bases) == len(tensors) and self.bases.keys().isdisjoint(bases):
+                self.inputs += tensors
+                self.bases.update(bases)
+                self.known.update(zip(numbers, names))
+                return described
+        described = (type(tensors), *[self.describe(each, LITERAL) for each in tensors])
+        if all(type(each) is tuple and not each[-1] for each in described[1:]):
+            names = [each[0] for each in described[1:]]
+            self.paths.lists[start, len(tensors), type(tensors)] = private.guard_for(tensors), described, names
+        return described
+
     def _is_exported(self, tensor: torch.Tensor, storage: Any) -> bool:
         """Whether more than its views hold a tensor, as the other side of DLPack does. An owner holds its `.grad`."""
         holders: int = tensor._use_count() - 1  # type: ignore[attr-defined]
-        return holders - (id(tensor) in self.session.gradients) > private.other_holders(storage)
+        return holders - (id(tensor) in self.grads.shown) > private.other_holders(storage)
 
     def _expose(self, name: Input, tensor: torch.Tensor) -> None:
         """Others may write to this input before the piece runs, so the program reads a copy."""
@@ -174,7 +202,7 @@ class Piece:
     def concerns(self, tensors: Iterable[torch.Tensor], only_read: bool) -> bool:
         """Whether PyTorch has to wait for this piece before it uses these tensors."""
         for tensor in tensors:
-            if type(tensor) is Deferred or id(tensor) in self.grads or id(tensor) in self.late:
+            if type(tensor) is Deferred or id(tensor) in self.grads.slots or id(tensor) in self.late:
                 return True
             if type(tensor) not in PLAIN or tensor.layout is not torch.strided or not private.has_storage(tensor):
                 return True  # it may hold other tensors
@@ -224,48 +252,15 @@ class Piece:
             return outcome.value
         return None if outcome is None else kind([*map(self.built, outcome)])
 
-    # The `.grad` of real tensors
-
-    def gradient_of(self, tensor: torch.Tensor) -> Any:
-        """A slot if it is pending, and else the `.grad` itself."""
-        pending = self.grads.get(id(tensor))
-        if pending is not None:
-            return pending[1]
-        gradient = tensor.grad
-        if gradient is not None:
-            self.session.gradients.add(id(gradient))
-        return gradient
-
-    def set_gradient(self, tensor: torch.Tensor, gradient: Slot | torch.Tensor | None) -> None:
-        pending = self.grads.pop(id(tensor), None)
-        old = tensor.grad if pending is None else pending[1]
-        if type(gradient) is Slot:
-            self.grads[id(tensor)] = tensor, gradient
-            if pending is None and old is not None:
-                tensor.grad = None
-        elif old is not None or gradient is not None:
-            tensor.grad = gradient  # type: ignore[assignment]
-        held = [old]  # this list is all that holds a dropped gradient, which `private.is_reusable` relies on
-        self.changes.append((self.step.depth, tensor, held))
-        if type(old) is torch.Tensor:
-            self.session.spares[id(tensor)] = held
-
-    def undo_changes(self, depth: int) -> None:
-        """Give each `.grad` what it had before the call at `depth`, which has failed."""
-        later = [change for change in self.changes if change[0] >= depth]
-        for _, tensor, (old,) in reversed(later):
-            self.set_gradient(tensor, old)
-        self.changes = [change for change in self.changes if change[0] < depth]
-        self.session.spares.clear()
-
     def close(self) -> None:
         """Once it has run, or has failed to. The traceback of that must keep nothing alive."""
         for reference in self.loose.values():
             if type(tensor := reference()) is Deferred:
                 vars(tensor)["_paths"] = None
         self.step, self.translation, self.fitting = Step(), None, None
-        for each in (self.inputs, self.known, self.snapshots, self.loose, self.grads, self.changes, self.stops):
+        for each in (self.inputs, self.known, self.snapshots, self.loose, self.stops):
             each.clear()
+        self.grads.end_piece()
 
 
 def _plainer(value: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import inspect
 import itertools
@@ -12,6 +13,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch._functorch import eager_transforms, vmap
 from torch._higher_order_ops.cond import cond_op
@@ -19,7 +21,7 @@ from torch.utils import checkpoint
 from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from anfold._pytorch.deferred import RefusedError, Slot
+from anfold._pytorch.deferred import RefusedError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -63,6 +65,7 @@ _clip: Any = torch.nn.utils.clip_grad.clip_grad_norm_
 CLIP_BY_NORM = _clip.__closure__[_clip.__code__.co_freevars.index("func")], "cell_contents"  # so also where imported
 CHECKPOINT, NO_CONTEXT = (checkpoint, "_checkpoint_without_reentrant_generator"), checkpoint.noop_context_fn
 IS_CAUSAL_MASK = torch.nn.modules.transformer, "_detect_is_causal_mask"
+PYTHON_FUNCTIONS = torch.nn.functional, torch._tensor  # the modules that call `handle_torch_function` most
 OPAQUE = [
     (_C.ScriptFunction, "__call__", "a TorchScript function"),
     (_C.ScriptMethod, "__call__", "a TorchScript method"),
@@ -247,6 +250,21 @@ def is_scripting_trace() -> bool:
     return _C._get_tracing_state() is not None
 
 
+def with_quick_handover(original: Any, mode_of_thread: Callable[[], Any]) -> Any:
+    """In the place of `handle_torch_function`, which looks through all operands before it asks the mode on top."""
+
+    def handle(func: Any, operands: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or (mode := mode_of_thread()) is None or not is_on_top(mode):
+            return original(func, operands, *args, **kwargs)
+        try:
+            _pop_mode()
+            return mode.__torch_function__(func, (), args, kwargs)
+        finally:
+            push_mode(mode)
+
+    return hidden_from_compile(handle, False)
+
+
 def is_on_top(mode: Any) -> bool:
     count = _function_modes()
     return bool(count) and _mode_at(count - 1) is mode and _C._is_torch_function_mode_enabled()
@@ -301,6 +319,8 @@ memoryless: Any = _T._make_wrapper_subclass  # a tensor with a shape, strides an
 increment_versions = _C._increment_version
 has_storage, _remove_batch = _C._has_storage, torch._remove_batch_dim
 references = sys.getrefcount
+_STORAGE, _dtype_of = _C.StorageBase, operator.attrgetter("dtype")
+_FLOATS_IN_REACH = 1 << 55  # more than an address space holds
 
 
 def become(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
@@ -355,12 +375,32 @@ def tensor_at(address: int, device: torch.device, dtype: torch.dtype, nbytes: in
 
 
 def advance(counters: Sequence[torch.Tensor]) -> None:
-    ADD_TO_EACH(counters, _one(), alpha=1.0)  # type: ignore[call-overload]
+    """Add one to each of these 0-d tensors. NumPy does that for float32 in a tenth of the time, by their addresses."""
+    if {*map(_dtype_of, counters)} != {torch.float32}:
+        ADD_TO_EACH(counters, 1)
+        return
+    addresses = np.fromiter(map(_T.data_ptr, counters), np.int64, len(counters))
+    first = int(addresses.min())
+    memory = np.frombuffer((ctypes.c_float * _FLOATS_IN_REACH).from_address(first), np.float32)
+    memory[(addresses - first) >> 2] += 1
+    increment_versions(counters)
 
 
-@functools.cache
-def _one() -> torch.Tensor:
-    return torch.tensor(1.0, device="cpu")
+def guard_for(tensors: Sequence[torch.Tensor]) -> Any:
+    """Its `check(*others)` says whether those have the same classes, dtypes, shapes, strides, devices and flags."""
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
+def private_bases(tensors: Sequence[Any]) -> list[int]:
+    """The address of each tensor's storage. The list is empty if another party might use any of them."""
+    storages = [*map(_T.untyped_storage, tensors)]
+    if max(map(references, storages)) > _STORAGE_IN_LIST or max(map(_T._use_count, tensors)) > 1:
+        return []
+    return [*map(_STORAGE.data_ptr, storages)] if _are_ordinary(storages, tensors[0].is_cpu) else []
+
+
+def _are_ordinary(storages: Sequence[Any], on_cpu: bool) -> bool:
+    return all(map(_STORAGE.resizable, storages)) and not (on_cpu and any(map(_STORAGE.is_shared, storages)))
 
 
 def other_holders(storage: Any) -> int:
@@ -368,26 +408,19 @@ def other_holders(storage: Any) -> int:
     return int(_C._storage_Use_Count(storage._cdata)) - 2
 
 
-def _holders(held: list[Any]) -> tuple[int, ...]:
-    storage = held[0].untyped_storage()
-    return references(held[0]), held[0]._use_count(), references(storage), _C._storage_Use_Count(storage._cdata)
+def _holders(tensors: list[Any]) -> tuple[list[Any], list[tuple[int, ...]]]:
+    storages = [*map(_T.untyped_storage, tensors)]
+    users = map(_C._storage_Use_Count, map(operator.attrgetter("_cdata"), storages))
+    weakly = map(weakref.getweakrefcount, tensors)
+    counts = [*map(references, tensors)], [*map(references, storages)], map(_T._use_count, tensors), users, weakly
+    return storages, [*zip(*counts)]
 
 
-def is_reusable(held: list[torch.Tensor], slot: Slot) -> bool:
-    """Whether nothing but this list has its one tensor or that tensor's storage, and the tensor is as if new."""
-    if not has_storage(held[0]) or _holders(held) != _UNHELD:
-        return False
-    (tensor,) = held
-    storage = tensor.untyped_storage()
-    return (
-        tensor.shape == slot.shape
-        and tensor.stride() == slot.strides
-        and tensor.dtype is slot.dtype
-        and tensor.device == slot.device
-        and storage.nbytes() == tensor.nbytes
-        and storage.resizable()
-        and not (tensor.requires_grad or tensor.is_inference() or (tensor.is_cpu and storage.is_shared()))
-    )
+def are_unheld(tensors: list[Any]) -> list[bool]:
+    """For each tensor, whether nothing but this list has it or its storage, and that storage has nothing more."""
+    storages, counts = _holders(tensors)
+    is_whole = [*map(_STORAGE.nbytes, storages)] == [*map(operator.attrgetter("nbytes"), tensors)]
+    return [*map(_UNHELD.__eq__, counts)] if is_whole and _are_ordinary(storages, tensors[0].is_cpu) else []
 
 
 def held_by_others(tensors: list[Any]) -> list[int]:
@@ -409,10 +442,10 @@ def _count_references() -> tuple[tuple[int, ...], int]:
         return references(storage)
 
     held = [torch.empty(1, device="cpu")]
-    alone, of_unheld = _holders(held), of_storage(held[0])
+    (alone,), of_unheld = _holders(held)[1], of_storage(held[0])
     for hold in (lambda x: x, _T.detach, _T.untyped_storage):
         other = hold(held[0])
-        if _holders(held) == alone or (hold is _T.untyped_storage and of_storage(held[0]) <= of_unheld):
+        if _holders(held)[1] == [alone] or (hold is _T.untyped_storage and of_storage(held[0]) <= of_unheld):
             raise ImportError("reference counts do not show who holds a tensor")
         del other
     return alone, of_unheld
@@ -420,12 +453,16 @@ def _count_references() -> tuple[tuple[int, ...], int]:
 
 with without_hooks(), _C._DisableTorchDispatch(), _C._InferenceMode(False):  # whatever modes the user is in
     _UNHELD, STORAGE_REFERENCES = _count_references()
+    _STORAGE_IN_LIST = _UNHELD[1]
     _IN_SLOT, _slots = _count_in_slot(), [torch.empty(0, device="cpu") for _ in range(2)]
     _kept = _slots[1]
     if held_by_others([*_slots]) != [1]:
         raise ImportError("reference counts do not show who holds a tensor")
 
 # Autograd
+
+_flags_of = operator.attrgetter("requires_grad", "is_leaf")
+_hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def frees_graph() -> bool:
@@ -448,6 +485,19 @@ def for_each_in_batch(function: Callable[[Sequence[Any]], Sequence[Any]], douts:
 def hooks_of(leaf: Any) -> tuple[list[Any], list[Any]]:
     """Those that see its gradient, and those that are called once its `.grad` has that."""
     return [*(leaf._backward_hooks or {}).values()], [*(leaf._post_accumulate_grad_hooks or {}).values()]
+
+
+def are_bare_leaves(tensors: Sequence[Any]) -> bool:
+    """Whether a gradient has only to become the `.grad` of each. False need not mean that any has a hook."""
+    flags, has_grad_dtype = {*map(_flags_of, tensors)}, hasattr(_T, "grad_dtype")
+    if (
+        flags != {(True, True)}
+        or any(map(_T._is_view, tensors))
+        or any(map(any, map(_hooks_of, tensors)))
+        or max(map(_T._use_count, tensors)) > 1
+    ):
+        return False
+    return not has_grad_dtype or [*map(operator.attrgetter("grad_dtype"), tensors)] == [*map(_dtype_of, tensors)]
 
 
 def has_gradient_hooks(leaf: Any) -> bool:

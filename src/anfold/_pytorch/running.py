@@ -56,7 +56,7 @@ def run_piece(piece: Piece) -> None:
 
 
 def _wanted(piece: Piece, alive: dict[int, Deferred]) -> tuple[Slot, ...]:
-    return (*[tensor._slot for tensor in alive.values()], *[slot for _, slot in piece.grads.values()])
+    return (*[tensor._slot for tensor in alive.values()], *piece.grads.slots.values())
 
 
 def _ending_for(piece: Piece, alive: dict[int, Deferred]) -> Ending:
@@ -101,7 +101,7 @@ def _run(piece: Piece, ending: Ending, alive: dict[int, Deferred], until: float 
     """Only the calls before the depth `until` have an effect."""
     journal, gradients = piece.session.journal, [(tensor, tensor._gradient) for tensor in alive.values()]
     with ending.place.running(piece.series) if piece.series else _WITHOUT_DRAWS:
-        results = ending.run(piece, alive, _spares_for(piece))
+        results = ending.run(piece, alive)
     ending.hand_back(results)
     for depth, counters in piece.counters:
         if depth < until:
@@ -112,19 +112,6 @@ def _run(piece: Piece, ending: Ending, alive: dict[int, Deferred], until: float 
     if ending.program is not None:
         journal.programs.append(ending.program)
         journal.inside += ending.foreign
-
-
-def _spares_for(piece: Piece) -> dict[Slot, torch.Tensor]:
-    """A new gradient moves into the tensor of the old one, unless anything else holds that.
-
-    Fresh memory would cost a fault for each of its pages, and on a GPU a new address for the recorded graph.
-    """
-    spares, found = piece.session.spares, {}
-    for number, (_, slot) in piece.grads.items() if spares else ():
-        held = spares.pop(number, None)
-        if held and private.is_reusable(held, slot):
-            found[slot] = held[0]
-    return found
 
 
 def _run_what_is_left(piece: Piece, alive: dict[int, Deferred], failure: Exception) -> None:
@@ -138,7 +125,7 @@ def _run_what_is_left(piece: Piece, alive: dict[int, Deferred], failure: Excepti
         if piece.step.place.queues:  # it is the failure of an earlier program, which only shows now
             return
         failed.append(source.depth)
-        piece.undo_changes(min(failed))
+        piece.grads.undo_changes(min(failed))
         translation = Translation(piece.step.root(), piece.step.place)
         translation.skip_failed(piece.step, failed)
         alive = {number: tensor for number, tensor in alive.items() if tensor._slot in translation.twins}

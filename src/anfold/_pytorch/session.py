@@ -21,6 +21,7 @@ from anfold._pytorch import private
 from anfold._pytorch.deferred import Deferred, RefusedError, refuse_compiled_code, tensors_in
 from anfold._pytorch.devices import HOST, device_for, obstacle
 from anfold._pytorch.functions import ARITHMETIC, METADATA, PICKING, READING, THRESHOLDS, body_of
+from anfold._pytorch.grads import Grads
 from anfold._pytorch.learning import learn
 from anfold._pytorch.paths import Paths, Step, name_of
 from anfold._pytorch.piece import LITERAL, WITH_VARYING_FLOATS, WITH_VARYING_NUMBERS, Piece, StaleError
@@ -62,9 +63,8 @@ class Session(TorchFunctionMode):
 
     def __init__(self, journal: Journal, paths: Paths) -> None:
         self.journal, self.paths = journal, paths
+        self.grads = Grads()
         self.piece = Piece(self, paths)
-        self.gradients: set[int] = set()  # the ids of the real `.grad`s that the function has asked for
-        self.spares: dict[int, list[torch.Tensor]] = {}  # each `.grad` that it has dropped, by its owner's id
         self.ends: list[Step] = []  # of the pieces that have run
         self.has_ended, self.writes = False, 0  # the count of calls that have written to a real tensor
         self._lock, self._thread = threading.RLock(), threading.get_ident()
@@ -244,7 +244,7 @@ class Session(TorchFunctionMode):
         finally:
             self.has_ended, self._failure = True, None
             self.paths.last_ends = self.ends
-            self.spares.clear()
+            self.grads.spares.clear()
             self.piece.session = self.paths.piece = None  # or the tree would keep this call alive
 
 

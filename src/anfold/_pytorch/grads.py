@@ -1,0 +1,95 @@
+"""The `.grad` of real tensors, while some of them are pending.
+
+A step does the same to the gradients of hundreds of parameters, so this works on whole lists where it can.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from anfold._pytorch import private
+from anfold._pytorch.deferred import Slot
+
+_SPARE = object()  # stands in the list of changes for a gradient that `spares` has
+_grad_of, _set_grad = operator.attrgetter("grad"), torch.Tensor.grad.__set__  # type: ignore[attr-defined]
+
+
+def set_grads(owners: Sequence[torch.Tensor], gradients: Any) -> None:
+    collections.deque(map(_set_grad, owners, gradients), 0)
+
+
+class Grads:
+    """Those of one jitted call. A real `.grad` is None for as long as a pending one takes its place."""
+
+    def __init__(self) -> None:
+        self.slots: dict[int, Slot] = {}  # the pending ones, by their owner's id
+        self.owners: dict[int, torch.Tensor] = {}
+        self.shown: set[int] = set()  # the ids of the real ones that the function has asked for
+        self.spares: dict[int, torch.Tensor] = {}  # those that it has dropped, by their owner's id
+        self._changes: list[
+            tuple[int, Sequence[torch.Tensor], Sequence[Any]]
+        ] = []  # after which call, whose, from what
+
+    def of(self, owners: Sequence[torch.Tensor]) -> list[Any]:
+        """For each a slot if its `.grad` is pending, and else the `.grad` itself."""
+        found: list[Any] = [*map(self.slots.get, map(id, owners))]
+        if all(found):
+            return found
+        real = [*map(_grad_of, owners)]
+        self.shown.update(map(id, real))
+        return [slot or gradient for slot, gradient in zip(found, real)]
+
+    def set(self, depth: int, owners: Sequence[torch.Tensor], gradients: Sequence[Any]) -> None:
+        """`depth` is that of the last call. The gradients are all slots, or else none is."""
+        numbers, old = [*map(id, owners)], [*map(_grad_of, owners)]
+        kinds = {*map(type, old)}
+        if kinds == {torch.Tensor} and self.spares.keys().isdisjoint(numbers):
+            self.spares.update(zip(numbers, old))
+            old = [_SPARE] * len(old)
+        if self.slots:
+            old = [self.slots.pop(number, each) for number, each in zip(numbers, old)]
+        self._changes.append((depth, owners, old))
+        if type(gradients[0]) is not Slot:
+            set_grads(owners, gradients)
+            return
+        self.slots.update(zip(numbers, gradients))
+        self.owners.update(zip(numbers, owners))
+        if kinds != {type(None)}:
+            set_grads(owners, itertools.repeat(None))
+
+    def undo_changes(self, depth: int) -> None:
+        """Give each `.grad` what it had before the call at `depth`, which has failed."""
+        earlier = [change for change in self._changes if change[0] < depth]
+        for _, owners, old in reversed(self._changes[len(earlier) :]):
+            for owner, each in zip(owners, old):
+                self.slots.pop(id(owner), None)
+                each = self.spares.pop(id(owner)) if each is _SPARE else each
+                if type(each) is Slot:
+                    self.slots[id(owner)] = each
+                owner.grad = None if type(each) is Slot else each
+        self._changes = earlier
+
+    def reusable(self, first_check: float, guard: Any) -> dict[Slot, torch.Tensor]:
+        """A new gradient moves into the tensor of the old one, unless anything else holds that.
+
+        Fresh memory would cost a fault for each of its pages, and on a GPU a new address for the recorded graph.
+        `guard` knows the new ones. If the call at `first_check` fails, what was dropped after it has to come back.
+        """
+        if not (guard and self.spares.keys() >= self.slots.keys()):
+            return {}
+        if any(depth >= first_check and old[0] is _SPARE for depth, _, old in self._changes):
+            return {}
+        tensors = [*map(self.spares.pop, self.slots)]
+        if not guard.check(*tensors):
+            return {}
+        return dict(itertools.compress(zip(self.slots.values(), tensors), private.are_unheld(tensors)))
+
+    def end_piece(self) -> None:
+        for each in (self.slots, self.owners, self._changes):
+            each.clear()
