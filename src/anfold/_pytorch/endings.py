@@ -108,6 +108,7 @@ class Ending:
         metas = [meta_for(dtype, *layout, device) for (*layout, dtype), device in zip(forms, blueprint.devices)]
         metas += [_vector(end.numbers) if table is None else table.meta for table in self._tables]
         metas += [meta_for(slot.dtype, slot.shape, slot.strides, self.place.ours) for slot in self._roots.values()]
+        self.elements = sum([math.prod(slot.shape) for slot in slots])
         self._first_check = blueprint.first_check
         self._gradients: Any = None  # what the tensors of the new `.grad`s are like
         self.program: Program | None = None

@@ -13,7 +13,6 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch._functorch import eager_transforms, vmap
 from torch._higher_order_ops.cond import cond_op
@@ -320,7 +319,7 @@ increment_versions = _C._increment_version
 has_storage, _remove_batch = _C._has_storage, torch._remove_batch_dim
 references = sys.getrefcount
 _STORAGE, _dtype_of = _C.StorageBase, operator.attrgetter("dtype")
-_FLOATS_IN_REACH = 1 << 55  # more than an address space holds
+_float_at = ctypes.c_float.from_address
 
 
 def become(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
@@ -375,14 +374,12 @@ def tensor_at(address: int, device: torch.device, dtype: torch.dtype, nbytes: in
 
 
 def advance(counters: Sequence[torch.Tensor]) -> None:
-    """Add one to each of these 0-d tensors. NumPy does that for float32 in a tenth of the time, by their addresses."""
+    """Add one to each of these 0-d tensors on the CPU. In float32 that takes a fifth of the time by their addresses."""
     if {*map(_dtype_of, counters)} != {torch.float32}:
         ADD_TO_EACH(counters, 1)
         return
-    addresses = np.fromiter(map(_T.data_ptr, counters), np.int64, len(counters))
-    first = int(addresses.min())
-    memory = np.frombuffer((ctypes.c_float * _FLOATS_IN_REACH).from_address(first), np.float32)
-    memory[(addresses - first) >> 2] += 1
+    for address in map(_T.data_ptr, counters):
+        _float_at(address).value += 1
     increment_versions(counters)
 
 

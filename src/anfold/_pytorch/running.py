@@ -112,6 +112,7 @@ def _run(piece: Piece, ending: Ending, alive: dict[int, Deferred], until: float 
     if ending.program is not None:
         journal.programs.append(ending.program)
         journal.inside += ending.foreign
+        journal.elements, journal.updated = journal.elements + ending.elements, journal.updated + len(piece.written)
 
 
 def _run_what_is_left(piece: Piece, alive: dict[int, Deferred], failure: Exception) -> None:

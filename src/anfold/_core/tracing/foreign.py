@@ -18,8 +18,9 @@ class Journal:
         self.departure: str | None = None  # why it has had to build a graph again
         self.built = self.novel = False  # whether it has built a graph, and one that is new in more than its sizes
 
-        # Counts of the other library's calls, by which `jit` judges whether it is of any help.
-        self.calls = self.fitted = self.translated = self.compiled = self.pieces = self.elements = 0
+        # Counts of the other library's part, by which `worth.py` judges whether `jit` is of any help.
+        self.pieces = self.calls = self.updated = self.elements = 0  # `updated` tensors, and `elements` of results
+        self.fitted = self.translated = 0  # the calls that were new, by how they were learned
 
     def remembered(self, library: str, make: Callable[[], T]) -> T:
         """What a library keeps from one call of the function to the next."""

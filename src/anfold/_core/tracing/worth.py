@@ -2,12 +2,18 @@
 
 from anfold._core.tracing.foreign import Journal
 
-PATIENCE = 24  # calls in a row that take ops in an order never seen before, after which a function rests
+PATIENCE = 24  # calls that must speak against `jit` before a function rests
 FIRST_REST = 256  # calls that it then runs without `jit`, before it is tried again; each later rest is twice as long
 
+# Rough microseconds for calls on another library's tensors. Only their ratios matter.
+SAVED_BY_CALL = 4  # against that library's own overhead, and as much again for each tensor that is updated
+ELEMENTS_PER_MICROSECOND = 8000  # of results, that fusing saves
+COST_OF_READ = 150  # of one more program, with the history that it hands back
+COST_OF_NEW_SIZES, COST_OF_FITTING, COST_OF_TRANSLATING = 600, 12, 150  # of a program, and of each call in it
+
 NEW_ORDER = "its ops keep coming in a new order", "Jit the parts that repeat, such as each layer, instead"
-NEW_SIZES = "its ops are small and keep coming with new sizes or arguments", "Pad to a few sizes"
-READS = "its reads leave too little between them", "See anfold.explain for each read, or jit a larger part"
+NEW_SIZES = "its ops are small and keep coming with new sizes or arguments", "Pad its inputs to a few sizes"
+READS = "its reads leave too little between them", "anfold.explain lists them; remove some, or jit a part without any"
 
 
 class Worth:
@@ -15,9 +21,27 @@ class Worth:
         self.rest = 0  # calls that are still to run without `jit`
         self.cause: tuple[str, str] | None = None  # of the last rest, and the way out
         self._next_rest, self._novel_calls = FIRST_REST, 0
+        self._calls = self._saved = self._lost_to_reads = self._lost_to_sizes = 0  # since the last judgement
 
     def count(self, journal: Journal) -> None:
-        self._novel_calls = self._novel_calls + 1 if journal.novel or journal.recording.novel else 0
-        if self._novel_calls >= PATIENCE:
-            self.cause, self._novel_calls = NEW_ORDER, PATIENCE - 4
-            self.rest, self._next_rest = self._next_rest, 2 * self._next_rest
+        """A call that builds a graph in a new order is an investment, unless every call does."""
+        if journal.novel or journal.recording.novel:
+            self._novel_calls += 1
+            if self._novel_calls >= PATIENCE:
+                self._novel_calls = PATIENCE - 4
+                self._give_up(NEW_ORDER)
+            return
+        self._novel_calls = 0
+        self._calls += 1
+        self._saved += SAVED_BY_CALL * (journal.calls + journal.updated) + journal.elements // ELEMENTS_PER_MICROSECOND
+        self._lost_to_reads += COST_OF_READ * max(0, journal.pieces - 2)
+        if journal.built and self._calls > 4:  # the first few sizes are translated whatever follows
+            self._lost_to_sizes += COST_OF_NEW_SIZES + COST_OF_FITTING * journal.fitted
+            self._lost_to_sizes += COST_OF_TRANSLATING * journal.translated
+        if self._calls == PATIENCE:
+            if self._lost_to_reads + self._lost_to_sizes > self._saved:
+                self._give_up(READS if self._lost_to_reads > self._lost_to_sizes / 4 else NEW_SIZES)
+            self._calls = self._saved = self._lost_to_reads = self._lost_to_sizes = 0
+
+    def _give_up(self, cause: tuple[str, str]) -> None:
+        self.cause, self.rest, self._next_rest = cause, self._next_rest, 2 * self._next_rest
