@@ -1,5 +1,6 @@
 """Failed calls, other threads and processes, and what a call leaves behind."""
 
+import contextlib
 import gc
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from routes import gradients, perceptron, trainer, under_jit
-from torch import optim
+from torch import nn, optim
 
 import anfold
 from anfold._core.tracing.worth import PATIENCE
@@ -134,3 +135,21 @@ assert anfold.jit(lambda x: x * 2)(torch.ones(2)).tolist() == [2, 2]
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0 and done.stderr.count("cannot compile the tensors of PyTorch") == 1, done.stderr
+
+
+@under_jit
+def test_a_late_failure_leaves_the_gradients_that_were_dropped_after_it(jit):
+    table = nn.Embedding(4, 2)
+    optimizer = optim.Adam(table.parameters(), 0.1)
+
+    @jit
+    def step(ids):
+        loss = table.weight.square().sum() + table(ids + 1).sum()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    for index in (0, 1, 2, 7, 1):
+        with contextlib.suppress(IndexError):
+            step(torch.tensor([index]))
+        yield gradients(table), optimizer.state_dict()["state"]

@@ -108,3 +108,10 @@ def test_the_bits_do_not_depend_on_which_sizes_came_before():
         torch.manual_seed(1)
         results += step(ids)
     assert not translated(step) and torch.equal(*results)
+
+
+def test_small_ops_whose_sizes_never_repeat_are_left_to_pytorch():
+    total = anfold.jit(lambda x: (x * 2).sum())
+    with pytest.warns(anfold.PerformanceWarning, match="new sizes") as said:
+        assert [total(torch.ones(size)) for size in range(100)] == list(range(0, 200, 2))
+    assert len(said) == 1 and "runs uncompiled" in str(anfold.explain(total))

@@ -162,3 +162,13 @@ def test_more_micro_batches_need_little_more_memory():
         step(torch.randn(count, 2048, 16))
         sizes.append(anfold.explain(step).arena_bytes)
     assert sizes[1] < 1.3 * sizes[0]
+
+
+def test_a_function_that_reads_after_every_op_is_left_to_pytorch():
+    @anfold.jit
+    def halvings(x):
+        return next(count for count in range(99) if (x := x / 2).sum() < 1)
+
+    with pytest.warns(anfold.PerformanceWarning, match="halvings.*reads") as said:
+        assert {halvings(torch.full((2,), 40.0)) for _ in range(50)} == {6}
+    assert len(said) == 1

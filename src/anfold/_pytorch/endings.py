@@ -73,7 +73,8 @@ class Blueprint:
         self.donated = {place: n for n, place in enumerate([*map(numbers.__getitem__, written), *sorted(self.blank)])}
         self._types = handover.types
         early = {step.depth for step in translation.step.since(None) if step.checks}
-        late = {node.source.depth for node in nodes if type(node.source) is CallSource} - early  # type: ignore[comparison-overlap, unreachable, attr-defined]
+        sources: list[Any] = [node.source for node in nodes]
+        late = {source.depth for source in sources if type(source) is CallSource} - early
         self.first_check = (
             math.inf if self.place.queues else min(late, default=math.inf)
         )  # that may fail in the program

@@ -9,7 +9,7 @@ import collections
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -17,7 +17,7 @@ from anfold._pytorch import private
 from anfold._pytorch.deferred import Slot
 
 _SPARE = object()  # stands in the list of changes for a gradient that `spares` has
-_grad_of, _set_grad = operator.attrgetter("grad"), torch.Tensor.grad.__set__  # type: ignore[attr-defined]
+_grad_of, _set_grad = operator.attrgetter("grad"), cast("Any", torch.Tensor).grad.__set__
 
 
 def set_grads(owners: Sequence[torch.Tensor], gradients: Any) -> None:

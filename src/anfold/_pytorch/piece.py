@@ -130,8 +130,8 @@ class Piece:
         """
         numbers, start = [*map(id, tensors)], len(self.inputs)
         if numbers[0] in self.known:
-            names = [*map(self.known.get, numbers)]
-            return (type(tensors), *names) if all(names) else None
+            found = [*map(self.known.get, numbers)]
+            return (type(tensors), *found) if all(found) else None
         if not PLAIN.issuperset(map(type, tensors)):
             return None
         guard, described, names = self.paths.lists.get((start, len(tensors), type(tensors))) or (None, None, ())

@@ -376,7 +376,7 @@ def tensor_at(address: int, device: torch.device, dtype: torch.dtype, nbytes: in
 def advance(counters: Sequence[torch.Tensor]) -> None:
     """Add one to each of these 0-d tensors on the CPU. In float32 that takes a fifth of the time by their addresses."""
     if {*map(_dtype_of, counters)} != {torch.float32}:
-        ADD_TO_EACH(counters, 1)
+        ADD_TO_EACH([*counters], 1)
         return
     for address in map(_T.data_ptr, counters):
         _float_at(address).value += 1
