@@ -10,7 +10,7 @@ from anfold._core.runtime.device import CPU
 _COMPILING = ("anfold._core.tracing.recording", "anfold._pytorch.endings", "anfold._pytorch.history")
 
 
-def _program(graph, metas, donated=None, *hints):
+def _program(graph, metas, donated=None, *hints, **named_hints):
     """It works on the CPU's arrays, and writes donated ones in place."""
     request = Compilation(graph, metas, donated or {}, [CPU] * len(graph.outputs), False, lambda each: each.graph)
     return REFERENCE.backend.compile(request)
