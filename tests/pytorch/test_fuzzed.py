@@ -38,6 +38,10 @@ PROGRAMS = {
     "an op that PyTorch computes gets new sizes": Program(
         ["c = torch.special.i0e(layer(a))"], [], [Call(n=n, then="backward") for n in (2, 4, 3, 5)]
     ),
+    "one tensor of a list requires grad": Program(["c, d = torch._foreach_mul([layer(a), b], k)"], [], [BACKWARD]),
+    "a custom function that saves nothing goes backward twice": Program(
+        ["d = sum(Pair.apply(a))"], ["backward(d.sum())"], [Call(a="leaf", then="backward")]
+    ),
     "a view is not detached in place": Program([], ["a.detach_()"], [Call(a="state")]),
     "an input of backward retains its gradient": Program(
         ["d = layer(b)", "backward(d.cos().sum(), inputs=[d], retain_graph=True)"], [], [BACKWARD]

@@ -93,6 +93,7 @@ def _node_class(function: Any) -> Any:
         node.context, outputs, node.broken, node.watched = held
         node.set_materialize_grads(False)
         node.save_for_backward(*node.context.to_save)
+        node.saves = bool(node.context.to_save)
         node.mark_dirty(*node.context.dirty_tensors)
         node.context.to_save = node.context.dirty_tensors = node.context.non_differentiable = ()
         return tuple(outputs)
@@ -102,7 +103,7 @@ def _node_class(function: Any) -> Any:
         if node.broken:
             raise RuntimeError(node.broken)
         node.watched.check()
-        node.context.to_save = node.saved_tensors
+        node.context.to_save = node.saved_tensors if node.saves else ()  # asking would raise in a second backward
         try:
             compiles = issubclass(function, CheckpointFunction) and not torch.is_grad_enabled()
             return None, *node.context._backward(_compiled_call if compiles else _call, douts)

@@ -46,7 +46,7 @@ def _compare(got, wanted):
     (ours, our_failures), (theirs, their_failures) = got, wanted
     for key in [*theirs, *ours]:
         if not _is_close(ours.get(key, "missing"), theirs.get(key, "missing")):
-            cause = [*their_failures, *our_failures][-1] if key.endswith("error") else None
+            cause = (our_failures if ours.get(key) else their_failures)[-1] if key.endswith("error") else None
             raise Mismatch(
                 f"{key} is {ours.get(key, 'missing')}, and PyTorch gives {theirs.get(key, 'missing')}"
             ) from cause

@@ -3,7 +3,8 @@
 PyTorch gives a wrong gradient, without a word, if a tensor that it has saved is changed behind its back: through
 `.data`, through NumPy, or before a checkpoint reads it again. Anfold gives the true gradient or raises. Such a change
 to a parameter is common, and must have the same effect in both. PyTorch also refuses to follow a gradient
-past some writes to views and past `detach_`, where Anfold may be able to.
+past some writes to views and past `detach_`, where Anfold may be able to, and its fused SGD fails if only some
+parameters have a momentum yet.
 """
 
 import warnings
@@ -13,7 +14,7 @@ import torch
 from fuzz.one_line.world import BackwardError, World
 from torch.utils.checkpoint import checkpoint
 
-_LIMITS = ("is a view and", "A view was created in no_grad mode", "has been detached in-place")
+_LIMITS = ("is a view and", "A view was created in no_grad mode", "has been detached in-place", "but got NoneType")
 
 
 class _Watch:
