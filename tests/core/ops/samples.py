@@ -120,7 +120,7 @@ SLICE_SIZES, WINDOW_SIZES = (1, 1, 1, 1, 2, 2, 2, 17, 1), (2, 2, 1, 3, 2, 2)
 FEW = frozenset({float32, float64, dtypes.bfloat16, dtypes.int8})  # one of each width, where an op only moves bits
 
 PRIMITIVES = [
-    *_elementwise("copy neg abs sign floor ceil trunc round relu bitwise_not", 1),
+    *_elementwise("copy recomputed neg abs sign floor ceil trunc round relu bitwise_not", 1),
     *_elementwise("exp exp2 expm1 sin cos atan sinh cosh tanh sigmoid erf erfc", 1),
     *_elementwise("sqrt log log1p", 1, domain=(0.2, 3)),
     *_elementwise("tan asin acos", 1, domain=(-0.9, 0.9)),

@@ -24,6 +24,10 @@ class Copy(Unary):
         return dout
 
 
+class Recomputed(Copy):
+    """Its operand, which is computed for a second time. Fusion must not move that work back to the first."""
+
+
 class LayoutLike(Elementwise):
     """The second operand, computed in the memory order of the first, so that what reads both can be one kernel."""
 

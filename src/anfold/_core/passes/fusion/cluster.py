@@ -10,7 +10,7 @@ from typing import NamedTuple
 from anfold._core.ir.graph import Graph, Node, Value
 from anfold._core.ops.lowered.physical import Fused, Loop, Opaque, PartialReduction
 from anfold._core.ops.lowered.totals import Accumulate
-from anfold._core.ops.primitives.arithmetic import Cast, LayoutLike
+from anfold._core.ops.primitives.arithmetic import Cast, LayoutLike, Recomputed
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.ops.primitives.indexing import Gather, Scatter
 from anfold._core.ops.primitives.reductions import Reduction
@@ -27,6 +27,7 @@ MOST_OF_A_FUNCTION = 24  # the same for a function of one value, where arithmeti
 LARGE_KERNEL = 1 << 24  # points
 MOST_REORDERED = 64  # kernels that one merge may move, which keeps clustering linear
 SIBLING_DISTANCE = 256  # nodes between two readers of one value; merging further ones would keep results alive longer
+RECOMPUTED_DISTANCE = 32  # nodes by which work may move forward if it was put off in order to save memory
 LARGE_DOMAIN = 1 << 17  # points, beside which one launch more or less is nothing
 WIDE_ROW = 128  # elements; a column reduction over wider rows reads memory in strides, and others should not join it
 
@@ -223,6 +224,8 @@ class _Clustering:
             return "an update that shares its loops with a reduction or a scatter cannot work in place"
         if second.closed and _has_check(first) and not _has_check(second):
             return "a scatter that shares its loops with a check cannot work in place"
+        if second.position - first.position > RECOMPUTED_DISTANCE and any(map(_is_recomputed, second.nodes)):
+            return "it is computed again so that it need not be kept"
         if any(_is_awkward(root) for root in self.roots[first]):
             return "bringing a value into another order is cheaper on its own"
         if domain.inner and domain.inner[-1][0] > WIDE_ROW and not second.closed:
@@ -315,6 +318,10 @@ def _reachable(
         seen.update(fresh)
         stack += fresh
     return seen
+
+
+def _is_recomputed(node: Node) -> bool:
+    return isinstance(node.op, Loop) and type(node.op.op) is Recomputed
 
 
 def _is_awkward(node: Node) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from anfold._core.ir.emitter import Term
 from anfold._core.ir.graph import Graph, GraphEmitter, Node, Value, rewrite
+from anfold._core.ops.primitives.arithmetic import Recomputed
 from anfold._core.ops.primitives.control import Wait
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.ops.primitives.movement import Movement
@@ -42,7 +43,8 @@ def recompute(graph: Graph) -> Graph:
             assert value.node is not None
             inputs, reader = [again(emit, operand, result) for operand in value.node.inputs], emit.source
             emit.source = value.node.source
-            (copies[value],) = emit.copy(value.node, inputs)
+            (copy,) = emit.copy(value.node, inputs)
+            copies[value] = emit(Recomputed(), copy) if value in lifetimes.resumes else copy
             emit.source = reader
         return copies[value]
 

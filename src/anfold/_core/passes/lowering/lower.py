@@ -20,6 +20,8 @@ from anfold._core.support.errors import located
 from anfold._core.support.recipes import exact_dict, most
 
 PRODUCTS_PER_CYCLE = 16
+LARGE_PACK_BYTES = 1 << 20
+RECENT = 64  # launches
 SORT_CYCLES = 40  # for each element up to the last wanted rank
 
 
@@ -151,7 +153,7 @@ class _Lowering:
         shape = (*right.shape[:-1], -(-right.shape[-1] // panel), panel)
         layout = packed(shape, [*batch, rank, *range(op.batch, rank), rank + 1])
         key = (value, right._replace(shape=(op.batch, *right.shape)))
-        if key not in self.panels:
+        if key not in self.panels or self.is_stale(self.panels[key], bool(batch)):
             axes = [*batch, *range(op.batch, rank + 1)]
             written = layout.permute([*axes, rank + 1])
             allocation = self.panels[key] = Allocation(value.dtype, written.size)
@@ -162,10 +164,16 @@ class _Lowering:
             self.launches.append(launch)
         return self.panels[key], layout
 
+    def is_stale(self, packed_copy: Allocation, is_batch: bool) -> bool:
+        """Whether to pack a large batch again rather than keep it, as attention's keys from forward to backward."""
+        if not is_batch or packed_copy.nbytes < LARGE_PACK_BYTES:
+            return False
+        return not any(o.allocation is packed_copy for launch in self.launches[-RECENT:] for o in launch.operands)
+
     def tile_product(self, node: Node, op: Product) -> None:
         left, right, out = map(self.allocation, (*node.inputs, node.output))
         key = (node.inputs[1], op.right, op.batch)
-        if key not in self.tiles:
+        if key not in self.tiles or self.is_stale(self.tiles[key], any(op.right.strides[: op.batch])):
             self.tiles[key], launch = pack_tiles(op, right, _origin(node, "pack"))
             self.launches.append(launch)
         self.launches.append(multiply_tiles(op, left, self.tiles[key], out, _origin(node, "matmul")))
