@@ -92,7 +92,7 @@ class Layout(NamedTuple):
         low = high = self.offset
         for extent, stride in zip(self.shape, self.strides):
             reach = (extent - 1) * stride
-            if reach < 0:
+            if (stride < 0) != (extent < 1):  # as `reach < 0`, without asking a recorded extent whether it is one
                 low += reach
             else:
                 high += reach

@@ -318,7 +318,7 @@ class Varying:
         return bool(self != 0)
 
     def __getitem__(self, index: int) -> Any:
-        return self.recorder.step((operator.getitem, self, index), False, False)
+        return self.recorder.once((operator.getitem, self, index))
 
     def __neg__(self) -> Any:
         return self * -1
@@ -340,7 +340,13 @@ def one_step(function: F) -> F:
 
 
 # For results that are only computed with. The builtins would ask which operand wins, and so fit fewer numbers.
-least, most, gcd, total = one_step(min), one_step(max), one_step(math.gcd), one_step(sum)
+least, most, total, _gcd = one_step(min), one_step(max), one_step(sum), one_step(math.gcd)
+
+
+def gcd(first: Any, second: Any) -> Any:
+    if type(first) is Varying and type(second) is Varying and first.base is second.base and first.is_positive():
+        return first.base * math.gcd(first.factor, second.factor)
+    return _gcd(first, second)
 
 
 def present_value(number: Any) -> Any:

@@ -183,7 +183,7 @@ def _units_with(band: Band, launch: Launch, conflicts: list[tuple[_Use, Operand]
             or max(first.top, second.top) > min(first.low, second.low)
         ):
             return None
-        units = gcd(units, first.parts, second.parts)
+        units = gcd(units, gcd(first.parts, second.parts))
     usual = typical(units)
     if usual == 1:
         return None
