@@ -21,7 +21,7 @@ from anfold._core.ir.types import TensorType
 from anfold._core.ops.lowered.transfer import Transfer
 from anfold._core.ops.primitives.movement import Slice
 from anfold._core.ops.primitives.sources import Constant
-from anfold._core.passes.rebinding import with_parts
+from anfold._core.passes.rebinding import ResizedGraph
 from anfold._core.runtime.arrays import Array, ArrayMeta, meta_of, on_host, share_numpy
 from anfold._core.runtime.device import CPU, Device
 from anfold._core.support.errors import Source
@@ -65,7 +65,7 @@ class Sketch(NamedTuple):
             share_numpy(np.frombuffer(b"".join(new[each]), value.dtype.numpy)) if type(each) is tuple else each
             for value, each in self.tables
         ]
-        return with_parts(self.graph, new) if new else self.graph, cast("list[Array | None]", arrays)
+        return ResizedGraph(self.graph, new) if new else self.graph, cast("list[Array | None]", arrays)
 
     def printed(self, new: Resizing) -> str:
         graph, arrays = self.resized(new)

@@ -15,7 +15,7 @@ from anfold._core.loops.printer import format_plan
 from anfold._core.loops.verifier import verify_plan
 from anfold._core.ops.lowered.transfer import devices_of_values
 from anfold._core.passes.fusion.cluster import Refusal
-from anfold._core.passes.rebinding import rebound
+from anfold._core.passes.rebinding import ResizedGraph, rebound
 from anfold._core.runtime.arrays import ArrayMeta
 from anfold._core.runtime.backend import Compilation, Lender, Pass, Program
 from anfold._core.runtime.device import CPU
@@ -52,11 +52,12 @@ def compile_graph(
     The program runs on the CPU unless some value is on another device, and then all of it runs there. One that is
     `repeated` is worth specialising and recording. One for a GPU follows the switches of its `lender`, if it has one.
     """
-    start, devices = time.perf_counter_ns(), devices_of_values(graph, [meta.device for meta in metas])
+    start, model = time.perf_counter_ns(), graph.model if isinstance(graph, ResizedGraph) else graph
+    devices = devices_of_values(model, [meta.device for meta in metas])
     device, *others = dict.fromkeys(devices.values()) or [CPU]
     if others:
         raise error(RuntimeError, "to", f"one program cannot use both {device} and {others[0]}. Go by way of the CPU")
-    backend, result_devices = device.backend, [devices.get(value, CPU) for value in graph.outputs]
+    backend, result_devices = device.backend, [devices.get(value, CPU) for value in model.outputs]
     run = functools.partial(run_passes, backend.passes)
     request = Compilation(graph, metas, donated or {}, result_devices, repeated, run, blank=blank, lender=lender)
     program = backend.compile(request)

@@ -7,6 +7,7 @@ would give. So a program never depends on which sizes came before.
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,11 +26,33 @@ from anfold._core.support.settings import settings
 PLAIN_RUNS = 2  # recording takes longer than a plain run, so it waits for a sign that more sizes will come
 SPARE_RECORDINGS = 12  # that a kind of graph may have beyond the number of times that its recipes have served
 MOST_RECIPES = 64  # of one kind of graph
+MOST_SKELETONS = 16  # of one model; they differ in which sizes happen to be equal
 MOST_SLOTS = 2_000_000  # of all recipes together, at about 150 bytes each
 
 T = TypeVar("T")
 Remake = Callable[[], Compilation]
 Sized = TensorType | Layout | Constant | tuple[int, ...]  # the parts of a graph that hold numbers
+
+
+class ResizedGraph(Graph):
+    """`with_parts(model, new)`, which is built only when its fields are first read. A recipe that fits reads none."""
+
+    model: Graph
+    new: dict[Any, Any]
+
+    def __init__(self, model: Graph, new: dict[Any, Any]) -> None:
+        vars(self).update(model=model, new=new)
+
+    def __getattr__(self, field: str) -> Any:
+        vars(self).update(vars(with_parts(self.model, self.new)))
+        return object.__getattribute__(self, field)
+
+
+class _Skeleton(NamedTuple):
+    """A graph without its numbers."""
+
+    structure: Hashable | None  # which names each part by its place; None if an op holds a graph of its own
+    parts: dict[Any, int]  # the distinct ones, each with its place
 
 
 @dataclasses.dataclass
@@ -75,6 +98,7 @@ class _Recorded(NamedTuple):
 
 _kinds: LruCache[_Kind] = LruCache(4096)  # by the hash of their structure, so that one that never returns costs little
 _recorded: LruCache[list[_Recorded]] = LruCache(1024)
+_models: weakref.WeakKeyDictionary[Graph, tuple[list[Sized], LruCache[_Skeleton]]] = weakref.WeakKeyDictionary()
 _slots = 0  # of those that were recorded since it was last emptied
 
 
@@ -141,28 +165,45 @@ def _describe(request: Compilation) -> tuple[Hashable, list[Sized], list[Any]] |
 
     None if an op holds a graph of its own.
     """
-    graph, parts = request.graph, dict[Any, int]()
-    places = {value: place for place, value in enumerate(graph.inputs)}
-    structure: list[Any] = [settings.snapshot(), request.repeated, request.threads, tuple(request.invariant)]
+    skeleton, parts = _skeleton_of(request.graph)
+    if skeleton is None:
+        return None
+    structure: list[Any] = [skeleton, settings.snapshot(), request.repeated, request.threads, tuple(request.invariant)]
     structure += *request.donated.items(), request.blank, request.gpu_flags, request.lender is None
-    structure += *[meta.device for meta in request.metas], *request.result_devices
-    for meta in request.metas:
-        structure += parts.setdefault(meta.type, len(parts)), parts.setdefault(meta.layout, len(parts))
-    for node in graph.nodes:
-        op = node.op
-        if not op.interned and not isinstance(op, Foreign):
-            return None
-        kind = (parts.setdefault(op, len(parts)),) if type(op) is Constant else op
-        structure += kind, parts.setdefault(node.sizes, len(parts)), *map(places.__getitem__, node.inputs), node.source
-        for value in node.outputs:
-            places[value] = len(places)
-            structure.append(parts.setdefault(value.type, len(parts)))
-    structure += None, *map(places.__getitem__, graph.outputs), None
+    structure += *[(meta.type.dtype, meta.device) for meta in request.metas], *request.result_devices
+    structure += [parts.setdefault(meta.layout, len(parts)) for meta in request.metas]
     numbers: list[Any] = []
     for part in parts:
         numbers += _numbers_of(part)
         structure += type(part), getattr(part, "dtype", None), len(numbers)
     return tuple(structure), list(parts), numbers
+
+
+def _skeleton_of(graph: Graph) -> _Skeleton:
+    """A resized graph has the skeleton of an earlier one from the same model, if the same parts are equal in both."""
+    if not isinstance(graph, ResizedGraph):
+        return _read_skeleton(graph)
+    if graph.model not in _models:
+        _models[graph.model] = list(_read_skeleton(graph.model).parts), LruCache(MOST_SKELETONS)
+    (old_parts, skeletons), parts = _models[graph.model], dict[Any, int]()
+    equalities = tuple([parts.setdefault(graph.new.get(part, part), len(parts)) for part in old_parts])
+    skeleton = skeletons.get(equalities) or skeletons.put(equalities, _read_skeleton(graph))
+    return _Skeleton(skeleton.structure, parts)
+
+
+def _read_skeleton(graph: Graph) -> _Skeleton:
+    parts, places = dict[Any, int](), {value: place for place, value in enumerate(graph.inputs)}
+    structure: list[Any] = [parts.setdefault(value.type, len(parts)) for value in graph.inputs]
+    for node in graph.nodes:
+        op = node.op
+        if not op.interned and not isinstance(op, Foreign):
+            return _Skeleton(None, parts)
+        kind = (parts.setdefault(op, len(parts)),) if type(op) is Constant else op
+        structure += kind, parts.setdefault(node.sizes, len(parts)), *map(places.__getitem__, node.inputs), node.source
+        for value in node.outputs:
+            places[value] = len(places)
+            structure.append(parts.setdefault(value.type, len(parts)))
+    return _Skeleton((*structure, None, *map(places.__getitem__, graph.outputs)), parts)
 
 
 def _numbers_of(part: Sized) -> Sequence[Any]:

@@ -193,5 +193,5 @@ def _units_with(band: Band, launch: Launch, conflicts: list[tuple[_Use, Operand]
         shrinks = usual < max(typical(band.units), typical(launch.units))
         if uneven or (shrinks and max(coarser, default=0) > CACHE_BYTES * usual):
             return None
-    insist(units > min(usual // 2, threads))  # a common divisor may be one by chance
+    insist(units > max(1, min(usual // 2, threads - 1)))  # a common divisor may be one by chance
     return units
