@@ -122,7 +122,8 @@ def rebound(request: Compilation, run: Callable[[Compilation], T]) -> tuple[T, R
         return run(request), None
     kind.credit -= 1
     try:
-        new = _record(request, run, parts, numbers, sorted(kind.changed))
+        model, parts = (known[0].model, known[0].parts) if known else (_detached(request, parts), parts)
+        new = _record(model, run, parts, numbers, sorted(kind.changed))
     except Exception:  # also the user's error, which a plain run words properly
         result, kind.credit = run(request), 0
         if settings.verify:
@@ -222,15 +223,18 @@ def _with_numbers(part: Sized, numbers: tuple[Any, ...]) -> Any:
     return Constant(part.dtype, *numbers) if isinstance(part, Constant) else numbers
 
 
+def _detached(request: Compilation, parts: list[Sized]) -> Compilation:
+    """With a copy of the graph, whose values do not lead to whatever emitted them."""
+    return dataclasses.replace(request, graph=with_parts(request.graph, {part: part for part in parts}))
+
+
 def _record(
-    request: Compilation, run: Callable[[Compilation], Any], parts: list[Sized], numbers: list[Any], places: list[int]
+    model: Compilation, run: Callable[[Compilation], Any], parts: list[Sized], numbers: list[Any], places: list[int]
 ) -> _Recorded:
     """Run the passes with varying numbers at `places`. Those that are equal now are one input of the recipe."""
     distinct: dict[Any, int] = {}
     inputs = [(place, distinct.setdefault(numbers[place], len(distinct))) for place in places]
     firsts = {which: place for place, which in reversed(inputs)}
-    # A copy of the graph, whose values do not lead to whatever emitted them.
-    model = dataclasses.replace(request, graph=with_parts(request.graph, {part: part for part in parts}))
     noted: list[int] = []
 
     def typical(number: int) -> int:

@@ -343,9 +343,9 @@ def one_step(function: F) -> F:
 least, most, total, _gcd = one_step(min), one_step(max), one_step(sum), one_step(math.gcd)
 
 
-def gcd(first: Any, second: Any) -> Any:
+def gcd(first: Any, second: Any) -> int:
     if type(first) is Varying and type(second) is Varying and first.base is second.base and first.is_positive():
-        return first.base * math.gcd(first.factor, second.factor)
+        return cast("int", first.base * math.gcd(first.factor, second.factor))
     return _gcd(first, second)
 
 

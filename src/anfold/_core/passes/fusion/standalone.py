@@ -1,7 +1,5 @@
 """Fuses a standalone composite once for all its uses on operands of one kind."""
 
-from collections.abc import Hashable
-
 from anfold._core.ir.graph import Graph, Node, Value
 from anfold._core.ops.composite import Composite
 from anfold._core.ops.lowered.physical import Strided
@@ -10,7 +8,10 @@ from anfold._core.passes.fusion.outline import outline
 from anfold._core.passes.graph.expand import expand
 from anfold._core.passes.layout.lay_out import lay_out
 from anfold._core.passes.layout.placement import Placer, View
+from anfold._core.support.lru import LruCache
 from anfold._core.support.recipes import exact_dict
+
+_graphs: LruCache[Graph] = LruCache(256)  # they serve later programs too: parameters keep their shapes when data do not
 
 
 class StandalonePlacer:
@@ -22,7 +23,6 @@ class StandalonePlacer:
     """
 
     def __init__(self) -> None:
-        self._graphs: dict[Hashable, Graph] = {}
         self._stored: dict[View, View] = exact_dict()
 
     def __call__(self, placer: Placer, node: Node, operands: list[View]) -> list[View] | None:
@@ -33,14 +33,14 @@ class StandalonePlacer:
                 self._stored[x] = placer.stored(x)
         operands = [self._stored[x] if x.is_generated else x for x in operands]
         types, layouts = tuple([value.type for value in node.inputs]), [x.layout for x in operands]
-        key = (node.op, node.sizes, node.source, types, *layouts)
-        if key not in self._graphs:
+        key = (type(placer), node.op, node.sizes, node.source, types, *layouts)
+        graph = _graphs.get(key)
+        if graph is None:
             expansion = node.op.expansion(types, node.sizes)
             for inner in expansion.nodes:
                 inner.source = node.source
             graph = lay_out(expand(expansion), layouts, {}, placer=type(placer)())
-            self._graphs[key] = outline(graph, cluster(graph, []))
-        graph = self._graphs[key]
+            graph = _graphs.put(key, outline(graph, cluster(graph, [])))
         values: dict[Value, Value] = dict(zip(graph.inputs, [x.source for x in operands]))
         results = {}
         for inner in graph.nodes:

@@ -47,6 +47,12 @@ def lay_out(
     return state.finish(graph, layouts, donated)
 
 
+def _order_of_largest(layouts: Sequence[Layout]) -> Ints:
+    """Where all agree, no sizes are compared, so that one recipe serves whichever is the largest."""
+    first, *others = {layout.order() for layout in layouts}
+    return max(layouts, key=reach).order() if others else first
+
+
 class _Layouts:
     def __init__(self, graph: Graph, layouts: Sequence[Layout], special: Special | None, placer: Placer) -> None:
         self.placer, self.special = placer, special
@@ -169,7 +175,7 @@ class _Layouts:
             self.pieces[node.output] = pieces  # they go straight into the larger one
             return
         pieces.sort(key=lambda piece: piece[0].is_generated)
-        order = range(len(shape)) if op.dense else max((x.layout for x, _ in pieces), key=reach).order()
+        order = range(len(shape)) if op.dense else _order_of_largest([x.layout for x, _ in pieces])
         whole, parts, places = packed(shape, order), [], []
         for piece, corner in pieces:
             place = Layout(
