@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import anfold
-from anfold._core.passes.fusion import outline
+from anfold._core.passes.fusion import outline, standalone
 from anfold._core.support.settings import settings
 
 
@@ -126,6 +126,7 @@ def test_an_update_is_fused_once_for_each_shape(monkeypatch):
 
     def updates_outlined(afterwards, count):
         bodies.clear()
+        standalone._graphs.clear()
         averaged_step(anfold, afterwards, [(5, 7)] * count)
         return sum(any(getattr(node.op, "label", "") == "sqrt" for node in body.nodes) for body in bodies)
 

@@ -12,7 +12,9 @@ import anfold
 from anfold import nn
 from anfold._core.backends.cpu import backend
 from anfold._core.compiler.pipeline import compile_graph
+from anfold._core.ir.dtypes import float32
 from anfold._core.ir.graph import build_graph
+from anfold._core.ir.types import TensorType
 from anfold._core.passes import rebinding
 from anfold._core.passes.lowering import plan_memory
 from anfold._core.runtime.arrays import as_numpy, share_numpy
@@ -129,6 +131,39 @@ def test_choices_that_were_made_for_other_sizes_give_the_same_bits(threads):
 
     with tuned(threads), guard_bytes():
         assert bits(forget=False) == bits(forget=True)
+
+
+def test_a_resized_graph_is_built_only_if_no_recipe_fits():
+    """At six rows the two operands have one type, which makes it another kind of graph."""
+    model_types = TensorType(float32, (9, 6)), TensorType(float32, (6, 6))
+    model, built = build_graph(lambda emit, x, w: [(x @ w).exp()], model_types), []
+    rebinding.clear()
+    with mock.patch.object(settings, "verify", False):
+        for rows in (10, 11, 12, 13, 6, 14, 15):
+            arrays = [share_numpy(np.random.default_rng(n).random((n, 6), np.float32)) for n in (rows, 6)]
+            graph = rebinding.ResizedGraph(model, Unchanged({model_types[0]: arrays[0].type}))
+            (result,) = compile_graph(graph, [array.meta for array in arrays], repeated=True)(arrays)
+            np.testing.assert_allclose(as_numpy(result), np.exp(as_numpy(arrays[0]) @ as_numpy(arrays[1])), rtol=1e-5)
+            built += [rows] * ("nodes" in vars(graph))
+    assert built == [10, 11, 12, 6]
+
+
+class Unchanged(dict):
+    def __missing__(self, part):
+        return part
+
+
+def test_a_step_with_an_op_for_the_host_is_rebound():
+    step, rng = anfold.jit(lambda x: anfold.linalg.qr(x.tanh())[1].abs() * 2), np.random.default_rng(0)
+    rebinding.clear()
+    with (
+        mock.patch.object(settings, "verify", False),
+        mock.patch.object(backend, "lower", wraps=backend.lower) as lower,
+    ):
+        for rows in range(20, 40):
+            x = rng.standard_normal((rows, 5))
+            np.testing.assert_allclose(step(anfold.tensor(x)).numpy(), 2 * abs(np.linalg.qr(np.tanh(x))[1]), atol=1e-9)
+    assert lower.call_count < 10
 
 
 def test_a_stacking_keeps_allocations_apart_at_any_lengths():

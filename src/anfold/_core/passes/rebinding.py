@@ -2,7 +2,8 @@
 
 Once a kind of graph has come with several sizes, the passes run on it with the numbers that changed as `Varying`
 ones. The recipe that this leaves serves all sizes at which the passes would decide alike, and gives exactly what they
-would give. So a program never depends on which sizes came before.
+would give. Only the choices made by `Compilation.typical` are kept from the sizes at which it was recorded, and those
+change no bits. So a result never depends on which sizes came before.
 """
 
 import dataclasses
@@ -27,7 +28,7 @@ PLAIN_RUNS = 2  # recording takes longer than a plain run, so it waits for a sig
 SPARE_RECORDINGS = 12  # that a kind of graph may have beyond the number of times that its recipes have served
 MOST_RECIPES = 64  # of one kind of graph
 MOST_SKELETONS = 16  # of one model; they differ in which sizes happen to be equal
-MOST_SLOTS = 2_000_000  # of all recipes together, at about 150 bytes each
+MOST_SLOTS = 500_000  # of all recipes together, at about 200 bytes each
 
 T = TypeVar("T")
 Remake = Callable[[], Compilation]

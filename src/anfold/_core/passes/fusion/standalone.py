@@ -1,5 +1,7 @@
 """Fuses a standalone composite once for all its uses on operands of one kind."""
 
+from typing import Any
+
 from anfold._core.ir.graph import Graph, Node, Value
 from anfold._core.ops.composite import Composite
 from anfold._core.ops.lowered.physical import Strided
@@ -33,7 +35,7 @@ class StandalonePlacer:
                 self._stored[x] = placer.stored(x)
         operands = [self._stored[x] if x.is_generated else x for x in operands]
         types, layouts = tuple([value.type for value in node.inputs]), [x.layout for x in operands]
-        key = (type(placer), node.op, node.sizes, node.source, types, *layouts)
+        key: Any = (type(placer), node.op, node.sizes, node.source, types, *layouts)
         graph = _graphs.get(key)
         if graph is None:
             expansion = node.op.expansion(types, node.sizes)
