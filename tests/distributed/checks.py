@@ -362,6 +362,13 @@ def sync_batch_norm_of_even_uneven_and_empty_batches(jit, rank, size):
 
 
 @check
+def sync_batch_norm_of_ever_new_sizes(jit, rank, size):
+    """Each rank rebinds its programs, collectives included, at other calls than the others do."""
+    for first in range(3, 11):
+        check_sync_batch_norm(jit, [first, 16 - first, 5][:size], rank)
+
+
+@check
 def sync_batch_norm_at_a_mean_of_ten_thousand(jit, rank, size):
     check_sync_batch_norm(jit, [8, 2, 1][:size], rank, mean=10_000.0, tolerance=2e-3)  # the data's spacing is 1e-3
 
