@@ -10,6 +10,7 @@ import peft
 import pytest
 import recipes
 import torch
+import torchmetrics
 import transformers
 from recipes import blocks_under, check_same_and_compiled, run
 from torch import nn
@@ -83,11 +84,12 @@ def test_peft():
 class Classifying(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.model, self.losses = classifier(), []
+        self.model, self.mean, self.losses = classifier(), torchmetrics.MeanMetric(nan_strategy="disable"), []
 
     def training_step(self, batch):
         loss = self.model(**batch).loss
-        self.log("loss", loss)
+        self.mean(loss.detach())
+        self.log_dict({"loss": loss, "mean": self.mean})
         self.losses.append(loss.detach())
         return loss
 

@@ -22,11 +22,13 @@ def jitted_module(jitted: Any) -> Any:
 
 
 def _part(wrapper: Any, value: Any) -> Any:
-    """What is reached through a jitted module is jitted too, if it is a module."""
+    """What is reached through a jitted module is jitted too, if it is a module with parameters."""
     if not is_module(value) or hasattr(type(value), "_jitted"):
         return value
     parts = wrapper._jitted_parts
     if id(value) not in parts:
+        if next(value.parameters(), None) is None:  # it gains little, and Lightning knows a metric by its identity
+            return value
         children = {*map(id, wrapper._modules.values())}
         for number in parts.keys() - children:  # those that have been replaced, or that were slices
             del parts[number]
