@@ -9,6 +9,7 @@ the yardstick's six and the full-size models of `transformers`. `--kernels` adds
 
 import argparse
 import collections
+import contextlib
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -105,14 +106,18 @@ def library_step(name):
 
     from anfold._pytorch import devices
 
-    class StandIn(devices.TorchDevice):
-        ours, queues = CUDA, True
+    class StandIn(devices.Gpu):
+        """Attention takes the CPU's fused operator, which has the same operands, and which cannot drop weights."""
+
+        zeros, watched, obstacle = devices.TorchDevice.zeros, devices.TorchDevice.watched, devices.TorchDevice.obstacle
+        generator_state = skip = lambda *_: None
+        running = drawing = lambda *_: contextlib.nullcontext()
 
     devices.known[devices.HOST] = StandIn(devices.HOST)
     autocasting._LISTS["cuda"] = autocasting._LISTS["cpu"]  # or the result types would not be those that PyTorch gives
     kind, make_batch, options, _, size = full_models.MODELS[name]
     kind = getattr(transformers, kind)
-    model = kind(kind.config_class(**options)).train()
+    model = kind(kind.config_class(**options | dict(attention_probs_dropout_prob=0.0))).train()
     batch, optimizer = make_batch(torch, model.config, *size), torch.optim.AdamW(model.parameters(), fused=True)
     step = measure.training_step(torch, None, lambda *data: model(**dict(zip(batch, data))).loss, optimizer, True)
     return anfold.jit(step), list(batch.values())
