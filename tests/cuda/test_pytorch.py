@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import warnings
 
 import pytest
@@ -108,13 +109,13 @@ def test_dropout_has_pytorchs_values_and_moves_its_generator(jit, where, dtype):
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, rate=0.25):
         super().__init__()
-        self.projection = nn.Linear(16, 48)
+        self.projection, self.rate = nn.Linear(16, 48), rate
 
     def forward(self, x):
         query, key, value = self.projection(x).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(query, key, value, dropout_p=0.25, is_causal=True)
+        attended = F.scaled_dot_product_attention(query, key, value, dropout_p=self.rate, is_causal=True)
         return x + F.dropout(attended.transpose(1, 2).flatten(2), 0.25)
 
 
@@ -191,6 +192,15 @@ def test_each_kernel_of_attention(jit, real, where, case, kernel, rate):
     yield from attention_steps(jit, where, case, rate, True, allowing)
 
 
+@pytest.mark.parametrize("rate", [0.0, 0.25])
+@as_one_program
+def test_attention_at_new_lengths(jit, where, rate):
+    block = Block(rate).to(where)
+    attend = jit(lambda x: torch.autograd.grad(block(x).square().sum(), [*block.parameters()]))
+    for length in (6, 7, 9, 10, 11, 6):
+        yield attend(torch.randn(2, length, 16, device=where)), generator_state(where)
+
+
 def launches_of(jitted):
     return [launch for program in jitted._memory.last.programs for launch in program.plan.launches]
 
@@ -261,15 +271,12 @@ def test_a_failed_check_is_raised_before_python_sees_a_value(gpu, where, look):
     assert len(seen) == 1
 
 
-def test_without_the_extra_pytorch_does_the_work(monkeypatch):
-    def missing():
-        raise anfold._core.support.nvidia.UnavailableError("install 'anfold[cuda]'")
-
-    monkeypatch.setattr(driver, "started", missing)
+@pytest.mark.parametrize("missing", ["cuda.bindings.driver", "nvmath"])
+def test_without_the_extra_pytorch_does_the_work(gpu, monkeypatch, missing):
+    monkeypatch.setitem(sys.modules, missing, None)
+    monkeypatch.setattr(driver, "started", functools.cache(driver.started.__wrapped__))
     monkeypatch.setattr(devices, "known", {})
-    monkeypatch.setattr(
-        devices, "_open", functools.partial(lambda real, _: real(torch.device("cuda", 0)), devices._open)
-    )
+    monkeypatch.setattr(devices, "_open", lambda _, real=devices._open: real(torch.device("cuda", 0)))
     step, x = anfold.jit(lambda x: (x * 2).sum()), torch.ones(3)
     with pytest.warns(anfold.PerformanceWarning, match=r"leaves the tensors on cuda:0 .*anfold\[cuda\]") as caught:
         assert [step(x).item() for _ in range(40)] == [6] * 40
@@ -284,7 +291,7 @@ def test_work_on_the_cpu_in_between_cuts_nothing(jit, real, where):
     def step(x, y, factor):
         hidden = x.to(where, non_blocking=True) @ weight * factor
         order = torch.arange(4).flip(0) + (y > 9)[0]
-        hidden = hidden * (factor * 2)
+        hidden = hidden * (factor * 2) + torch.stack([factor.type_as(hidden), factor.to(hidden)]).sum()
         return (hidden + y.cuda())[order.to(where)] * torch.tensor(2.0, device=where) + torch.tensor(1.0)
 
     for _ in range(STEPS):

@@ -214,13 +214,19 @@ def _aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(*outer, -(-width // grain) * grain)[..., :width].copy_(tensor)
 
 
-def _values_for(kernel: Kernel, operands: Sequence[torch.Tensor]) -> dict[str, Any]:
-    """The forward operator's arguments, by name."""
-    values = dict(kernel.arguments) | dict(zip(_OPERANDS, map(_aligned, operands[:3])))
-    if operands[3:]:
-        bias, scores = operands[3], (*operands[0].shape[:-1], operands[1].shape[-2])
+def _values_for(kernel: Kernel, order: Ints, operands: Sequence[torch.Tensor]) -> dict[str, Any]:
+    """The forward operator's arguments, by name.
+
+    cuDNN lays its result out as the queries are, and PyTorch keeps a plan for it that knows only the operands' strides.
+    So the queries must lie in the `order` that they had in the trial call.
+    """
+    query, key, value, *rest = operands
+    if Layout(tuple(query.shape), query.stride()).order() != order:
+        query = query.permute(order).contiguous().permute(inverse_order(order))
+    values = dict(kernel.arguments) | dict(zip(_OPERANDS, map(_aligned, (query, key, value))))
+    for bias in rest:
         if kernel.is_efficient:
-            bias = _aligned(bias).expand(scores)
+            bias = _aligned(bias.expand(*bias.shape[:-1], key.shape[-2])).expand(*query.shape[:-1], -1)
         values["attn_bias"] = bias if bias.stride(-1) == 1 else _aligned(bias)
     return values
 
@@ -251,7 +257,7 @@ class FusedAttention(TorchWork):
     def compute(self, operands: list[torch.Tensor], shapes: Sequence[Ints]) -> Sequence[torch.Tensor]:
         kernel, place = self.kernel, cast("Gpu", self.place)
         with contextlib.nullcontext() if self.series is None else place.drawing(self.series):
-            returned = _call(kernel.op, _values_for(kernel, operands))
+            returned = _call(kernel.op, _values_for(kernel, self.orders[0], operands))
         results = _renamed(dict(zip(private.schema_of(kernel.op)[1], returned)))
         return [_signed(results[name]).permute(order) for name, _, order in kernel.results]
 
@@ -281,9 +287,9 @@ class FusedAttentionGradient(TorchWork):
 
     def compute(self, operands: list[torch.Tensor], shapes: Sequence[Ints]) -> Sequence[torch.Tensor]:
         kernel, (gradient, *rest) = self.kernel, operands
-        values = _values_for(kernel, rest[len(kernel.results) :])
+        values = _values_for(kernel, self.orders[0], rest[len(kernel.results) :])
         values |= {name: x.permute(inverse_order(order)) for (name, _, order), x in zip(kernel.results, rest)}
-        values["grad_out"] = _aligned(gradient).permute(inverse_order(kernel.results[0].order))
+        values["grad_out"] = _aligned(gradient.contiguous()).permute(inverse_order(kernel.results[0].order))
         values |= {"max_q": values["query"].shape[-2], "max_k": values["key"].shape[-2]}
         values["grad_input_mask"] = [True, True, True, self.with_bias]
         for name, (shape, dtype, device) in zip(_SEEDS, kernel.seeds):

@@ -207,8 +207,24 @@ def _alias(translation: Translation, func: Any, tensor: Tensor) -> Tensor:
     return result
 
 
+def _is_on_host(translation: Translation, twin: Tensor) -> bool:
+    """Whether it is a 0-d tensor on the CPU, in a piece for a GPU."""
+    kind = translation.kinds.get(translation.names[id(twin)])  # type: ignore[arg-type]
+    return kind is not None and kind.device != translation.place.theirs
+
+
 def _to(translation: Translation, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """A device's name or number means PyTorch's device, and never ours."""
+    if (
+        args
+        and type(other := args[0]) is Tensor
+        and (_is_on_host(translation, tensor) or _is_on_host(translation, other))
+    ):
+        if _is_on_host(translation, other) or args[1:] or kwargs:
+            raise RefusedError("it gives a tensor on the CPU", harmless=True)
+        return translation.fresh(tensor.to(other._dtype))
+    if func is T.type_as:
+        return _call(translation, func, (tensor, *args), kwargs)
     if func is not T.to:
         device = args[0] if args else kwargs.get("device")
         args, kwargs = (func.__name__ if device is None else device,), {}
@@ -263,7 +279,7 @@ _SPECIAL: dict[Any, Any] = {
     ),
     **dict.fromkeys((T.requires_grad.__set__, T.requires_grad_), _set_flag),
     **dict.fromkeys((*_DETACHING, torch.view_as_real, torch.view_as_complex, torch.ops.aten.alias.default), _alias),
-    **dict.fromkeys((T.to, T.cpu, T.cuda), _to),
+    **dict.fromkeys((T.to, T.cpu, T.cuda, T.type_as), _to),
     T.detach_: _detach_,
     T.type: _type,
     **{f: _foreach for f, name in private.FOREACH.items() if name in _EACH or (hasattr(T, name) and name != "max")},

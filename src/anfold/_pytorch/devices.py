@@ -6,12 +6,14 @@ import collections
 import contextlib
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from anfold._core.backends.cuda import driver
 from anfold._core.runtime.backend import Lender
 from anfold._core.runtime.device import CPU, CUDA, Device
 from anfold._core.support.collector import collector_paused
@@ -82,7 +84,7 @@ class _Stream:
 
     def __init__(self, device: torch.device) -> None:
         self.side: Any = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        self.memory: Any = torch.cuda.MemPool()
+        self.graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self.generators: dict[int, torch.Generator] = collections.defaultdict(lambda: torch.Generator(device))
 
 
@@ -107,6 +109,8 @@ class Gpu(TorchDevice):
         return GpuFlags(deterministic, precision, private.allows_tf32("conv"), cudnn.enabled, cudnn.deterministic)
 
     def obstacle(self) -> str | None:
+        if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]  # as in a forked child
+            return None
         if torch.cuda.current_device() != self.theirs.index:
             return f"{self.theirs} is not the current device"
         return "a CUDA graph is being captured" if torch.cuda.is_current_stream_capturing() else None
@@ -118,11 +122,12 @@ class Gpu(TorchDevice):
     @contextlib.contextmanager
     def trying(self) -> Iterator[None]:
         """cuDNN would time all its kernels for a convolution that never runs again."""
-        before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+        before = torch.backends.cudnn.benchmark
         try:
+            private.set_cudnn_benchmark(False)
             yield
         finally:
-            torch.backends.cudnn.benchmark = before
+            private.set_cudnn_benchmark(before)
 
     def watched(self, function: Callable[[], T]) -> tuple[T, bool]:
         before = torch.cuda.get_sync_debug_mode()
@@ -198,26 +203,28 @@ class Gpu(TorchDevice):
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         shared, current = self._streams[self.stream()], torch.cuda.current_stream(self.theirs)
-        graph = torch.cuda.CUDAGraph()
+        graph, earlier = torch.cuda.CUDAGraph(), next(iter(shared.graphs), None)
+        pool = torch.cuda.graph_pool_handle() if earlier is None else earlier.pool()  # which ends with its last graph
         for generator in self._series.values():
             graph.register_generator_state(generator)
         shared.side.wait_stream(current)  # a capture begins by writing the seeds that queued graphs still have to read
         try:
             with torch.cuda.stream(shared.side), collector_paused():
-                graph.capture_begin(shared.memory.id, capture_error_mode="relaxed")
+                graph.capture_begin(pool, capture_error_mode="relaxed")
                 try:
                     work()
                 finally:
-                    self._end_capture(graph, shared)
+                    self._end_capture(graph, pool)
         finally:
             current.wait_stream(shared.side)
+        shared.graphs.add(graph)
         return graph.replay
 
-    def _end_capture(self, graph: torch.cuda.CUDAGraph, shared: _Stream) -> None:
+    def _end_capture(self, graph: torch.cuda.CUDAGraph, pool: Any) -> None:
         try:
             graph.capture_end()
         except RuntimeError:
-            private.end_spoiled_capture(self.theirs, shared.memory.id, self._series.values())
+            private.end_spoiled_capture(self.theirs, pool, self._series.values())
             raise
 
 
@@ -252,7 +259,9 @@ def _open(theirs: torch.device) -> TorchDevice | str:
     if theirs.type != "cuda" or torch.version.hip:
         return f"a tensor on {theirs}"
     try:
-        return Gpu(theirs)
+        device = Gpu(theirs)
+        driver.check_usable()
+        return device
     except (ImportError, RuntimeError) as cause:
         message = f"anfold.jit leaves the tensors on {theirs} to PyTorch: {cause}"
         warnings.warn(message, PerformanceWarning, stacklevel=2)

@@ -533,6 +533,9 @@ def current_stream(index: int) -> int:
     return int(_C._cuda_getCurrentRawStream(index))
 
 
+set_cudnn_benchmark = _C._set_cudnn_benchmark  # the public switch can be frozen
+
+
 def allows_tf32(op: str) -> bool:
     """For "matmul" or "conv". The older switches raise once a program has used the newer ones."""
     return bool(_C._get_fp32_precision_getter("cuda", op) == "tf32")

@@ -5,8 +5,10 @@ import atexit
 import ctypes
 import functools
 import gc
+import importlib.util
 import os
 import re
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -343,6 +345,14 @@ def lent_gpu() -> Gpu:
         gpu()
     _report_at_exit()
     return _only()
+
+
+def check_usable() -> None:
+    """Raise now what would stop a program for another library. PyTorch installs only some of the packages."""
+    for name in ("nvmath", "cudnn"):
+        if not (sys.modules.get(name) or importlib.util.find_spec(name)):
+            package(name)
+    lent_gpu()
 
 
 @functools.cache
