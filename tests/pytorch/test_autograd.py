@@ -77,7 +77,7 @@ def test_custom_functions_that_were_bound_before_the_call(step, forward):
 
 
 def test_a_custom_function_is_no_read():
-    function = anfold.jit(lambda x: multiply(reverse(x * 2) + 1, x[0]).sum().backward())
+    function = anfold.jit(lambda x: Product.apply(Reversed.apply(x * 2) + 1, x[0]).sum().backward())
     function(torch.randn(2, 3, requires_grad=True))
     assert not anfold.explain(function).reads
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -22,7 +23,7 @@ from anfold._pytorch.deferred import Deferred, RefusedError, Slot, tensors_in
 from anfold._pytorch.gradients import Frontier, add_hook
 from anfold._pytorch.history import Versions
 from anfold._pytorch.paths import Fixed, Input
-from anfold._pytorch.session import Session
+from anfold._pytorch.session import Session, handles
 from anfold._pytorch.translation import Name, Own, Translation
 
 WATCHED_CALLS = 3  # of a function's forward, and of its backward, which show whether it calls an extension module
@@ -198,17 +199,22 @@ def _after(translation: Translation, saved: Sequence[Any], douts: Sequence[Tenso
 _ATTACH, _AFTER = Own("autograd.Function.apply", _attach), Own("checkpoint", _after)
 
 
-def apply(session: Session, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def apply(session: Session, function: Any, args: Sequence[Any]) -> Any:
     """`function.apply(*args)`. The session is off PyTorch's stack."""
+    forward, setup = private.methods_of(function)
+    if setup is not None and forward.__defaults__:  # `setup_context` gets those too
+        bound = inspect.signature(forward).bind(*args)
+        bound.apply_defaults()
+        args = bound.args
     with session:
         needs = tuple([isinstance(each, torch.Tensor) and each.requires_grad for each in args])
         context, piece = Context(function, needs), session.piece
         with torch.no_grad():
-            if private.has_setup_context(function):
-                returned = _watched(session, function.forward, *args, **kwargs)
-                function.setup_context(context, tuple(args), returned)
+            if setup is not None:
+                returned = _watched(session, forward, *args)
+                setup(context, tuple(args), returned)
             else:
-                returned = _watched(session, function.forward, context, *args, **kwargs)
+                returned = _watched(session, forward, context, *args)
     if not (torch.is_grad_enabled() and any(needs)):
         return returned
     results = [*returned] if isinstance(returned, tuple) else [returned]
@@ -237,6 +243,14 @@ def apply(session: Session, function: Any, args: Sequence[Any], kwargs: dict[str
     for place, output in zip(context._followed, outputs):
         results[place] = output
     return tuple(results) if isinstance(returned, tuple) else results[0]
+
+
+@handles(torch.Tensor.view_as)
+def _view_as(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """When a custom function that PyTorch applies returns its argument, C++ makes this call and adds the history."""
+    if private.is_applying_function() and type(args[0]) is not Deferred:
+        return func(*args, **kwargs)
+    return session.record(func, args, kwargs)
 
 
 # Checkpoints that are not reentrant

@@ -110,21 +110,29 @@ def _patch_optimizer(cls: Any, stock: optimizers.Stock) -> None:
 
 
 def _apply(session: Session, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if private.is_on_top(session):
+    if private.is_on_top(session) and not kwargs:
         with private.without_top_mode(session):
             if private.sees_every_op(Session):
-                return custom.apply(session, function, args, kwargs)
+                return custom.apply(session, function, args)
     return _in_pytorch(f"{function.__name__}.apply")(session, original, function, *args, **kwargs)
 
 
-def _checkpoint(session: Session, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
-    keeps_draws, context, _, debug, _, *operands = args
+def _unseen_method(function: Any, method: Any) -> Any:
+    """For an `apply` that no patch has seen. It needs real tensors, and must get real ones from its `forward`."""
+    if _is_traced() or (session := thread.session) is None:
+        return None
+    name = f"{function.__name__}.apply"
+    session.read(f"{name} runs in PyTorch")
+    return method and functools.wraps(method)(functools.partial(_in_pytorch(name), session, method))
+
+
+def _checkpoint(session: Session, original: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
     with private.without_top_mode(session):
         is_usual = private.sees_every_op(Session)
-    if is_usual and private.is_on_top(session) and context is private.NO_CONTEXT and not debug:
-        return custom.checkpoint(session, function, keeps_draws, operands, kwargs)
+    if is_usual and private.is_on_top(session) and (given := private.checkpoint_arguments(original, args, kwargs)):
+        return custom.checkpoint(session, *given)
     session.read("checkpoint runs in PyTorch")
-    return original(function, *args, **kwargs)  # type: ignore[no-any-return]
+    return original(*args, **kwargs)  # type: ignore[no-any-return]
 
 
 def _new_parameter(session: Session, original: Any, cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
@@ -189,6 +197,8 @@ def install() -> None:
         _patch_optimizer(cls, stock)
     _patch(torch.optim.Optimizer, "zero_grad", _as_one_call(optimizers.zero_grad))
     _patch(*private.CLIP_BY_NORM, _clip)
+    if private.APPLY_IS_COMPILED:
+        private.when_applied(_unseen_method)
     _patch(*private.custom_apply(), _apply, classmethod)
     _patch(*private.CHECKPOINT, _checkpoint)
     _patch(*private.IS_CAUSAL_MASK, _is_causal_mask)

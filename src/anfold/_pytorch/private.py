@@ -9,6 +9,7 @@ import inspect
 import itertools
 import operator
 import sys
+import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -62,7 +63,10 @@ def is_from_extension(function: Any) -> bool:
 
 _clip: Any = torch.nn.utils.clip_grad.clip_grad_norm_
 CLIP_BY_NORM = _clip.__closure__[_clip.__code__.co_freevars.index("func")], "cell_contents"  # so also where imported
-CHECKPOINT, NO_CONTEXT = (checkpoint, "_checkpoint_without_reentrant_generator"), checkpoint.noop_context_fn
+_GENERATOR = "_checkpoint_without_reentrant_generator"
+CHECKPOINT = checkpoint, f"{_GENERATOR}_impl" if hasattr(checkpoint, f"{_GENERATOR}_impl") else _GENERATOR
+APPLY_IS_COMPILED = type(vars(torch.autograd.Function).get("apply")) is types.ClassMethodDescriptorType
+_NO_SETUP, _signature = torch.autograd.Function.setup_context, functools.cache(inspect.signature)
 IS_CAUSAL_MASK = torch.nn.modules.transformer, "_detect_is_causal_mask"
 PYTHON_FUNCTIONS = torch.nn.functional, torch._tensor  # the modules that call `handle_torch_function` most
 OPAQUE = [
@@ -86,19 +90,71 @@ if torch.distributed.is_available():  # each of these goes on to give tensors to
 
 
 def custom_apply() -> tuple[Any, str]:
-    """`Function.apply` was often bound long ago. But it goes on to the class behind it, which can be given one too."""
-    base: Any = torch.autograd.function._SingleLevelFunction
-    if getattr(torch.autograd.Function.apply, "__module__", None) != base.__module__:
+    """Where to patch `Function.apply`, which users often bind to a name long before.
+
+    One that is written in Python goes on to the class behind it, which can be given an `apply` too. One that is C++
+    can only be replaced, and `when_applied` has to catch the uses that were bound earlier.
+    """
+    base, given = torch.autograd.function._SingleLevelFunction, vars(torch.autograd.Function).get("apply")
+    if APPLY_IS_COMPILED:
+        owner, call = torch.autograd.Function, lambda cls, *args, **kwargs: given.__get__(None, cls)(*args, **kwargs)  # type: ignore[union-attr]
+    elif getattr(torch.autograd.Function.apply, "__module__", None) == base.__module__:
+        owner, call = base, lambda cls, *args, **kwargs: super(base, cls).apply(*args, **kwargs)  # type: ignore[assignment]
+    else:
         raise ImportError("calls of custom autograd functions cannot be seen")
-    if "apply" not in vars(base):
-        base.apply = classmethod(
-            hidden_from_compile(lambda cls, *args, **kwargs: super(base, cls).apply(*args, **kwargs), False)
-        )
-    return base, "apply"
+    owner.apply = classmethod(hidden_from_compile(call, False))  # type: ignore[method-assign, assignment]
+    return owner, "apply"
 
 
-def has_setup_context(function: Any) -> bool:
-    return bool(function.setup_context is not torch.autograd.Function.setup_context)
+def when_applied(replace: Callable[[Any, Any], Any]) -> None:
+    """An `apply` in C++ looks up `setup_context` and `forward` before it reads its tensors.
+
+    It then gets what `replace` gives for the class and that method, which is None if the class has none of its own.
+    """
+    watched: Any = torch.autograd.function.FunctionMeta
+    if not _asks_for_setup_first(watched):
+        raise ImportError("calls of custom autograd functions cannot be seen")
+
+    def attribute(cls: type, name: str) -> Any:
+        found = type.__getattribute__(cls, name)
+        if name not in ("setup_context", "forward") or cls.__module__ == watched.__module__:
+            return found
+        return replace(cls, None if found is _NO_SETUP else found) or found
+
+    watched.__getattribute__ = hidden_from_compile(attribute, False)
+
+
+def _asks_for_setup_first(meta: Any) -> bool:
+    with without_hooks(), in_plain_modes():
+        x = torch.zeros(1, device="cpu")
+
+        def attribute(cls: type, name: str) -> Any:
+            x.requires_grad_(x.requires_grad or name == "setup_context")
+            return type.__getattribute__(cls, name)
+
+        watching = type("Watching", (meta,), {"__getattribute__": attribute})
+        probe: Any = watching("Probe", (torch.autograd.Function,), {"forward": staticmethod(lambda ctx, x: x.clone())})
+        return bool(probe.apply(x.requires_grad_(False)).requires_grad)
+
+
+def is_applying_function() -> bool:
+    return not (_C._is_fwd_grad_enabled() or _is_inference())
+
+
+def methods_of(function: Any) -> tuple[Any, Any]:
+    """The `forward` of a custom function, and its `setup_context` if it has one, unseen by `when_applied`."""
+    forward, setup = (type.__getattribute__(function, name) for name in ("forward", "setup_context"))
+    return forward, None if setup is _NO_SETUP else setup
+
+
+def checkpoint_arguments(original: Any, args: Any, kwargs: Any) -> tuple[Any, bool, Any, Any] | None:
+    """The function, whether its draws are repeated, and its arguments. None if an option needs PyTorch's own way."""
+    bound = _signature(original).bind(*args, **kwargs)
+    bound.apply_defaults()
+    given = bound.arguments
+    if given["context_fn"] is not checkpoint.noop_context_fn or given["debug"]:
+        return None
+    return given["fn"], given["preserve_rng_state"], given["args"], given["kwargs"]
 
 
 def may_nest(encoder: Any, src: Any, mask: Any = None, src_key_padding_mask: Any = None, *_: Any, **__: Any) -> bool:
