@@ -42,6 +42,18 @@ PROGRAMS = {
     "a custom function that saves nothing goes backward twice": Program(
         ["d = sum(Pair.apply(a))"], ["backward(d.sum())"], [Call(a="leaf", then="backward")]
     ),
+    "a custom function returns its argument under no_grad": Program(
+        ["with torch.no_grad(): d = Halve.apply(b)"], [], [Call(b="computed")]
+    ),
+    "a view keeps its history when its base is frozen": Program(
+        ["c = table[:n]", "table.requires_grad_(False)"], ["d = c * 2", "table.requires_grad_(True)"], [BACKWARD] * 2
+    ),
+    "a view gets no history when its base begins to require grad": Program(
+        ["c = a * 1", "d = c[:]", "c.requires_grad_()", "d = layer(d)"], [], [BACKWARD]
+    ),
+    "a backward stops before an overwritten tensor": Program(
+        ["d = layer(c).tanh()", "c[:, i] = k", "backward(d.cos().sum(), inputs=[d])"]
+    ),
     "a view is not detached in place": Program([], ["a.detach_()"], [Call(a="state")]),
     "an input of backward retains its gradient": Program(
         ["d = layer(b)", "backward(d.cos().sum(), inputs=[d], retain_graph=True)"], [], [BACKWARD]

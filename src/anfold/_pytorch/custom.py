@@ -215,9 +215,13 @@ def apply(session: Session, function: Any, args: Sequence[Any]) -> Any:
                 setup(context, tuple(args), returned)
             else:
                 returned = _watched(session, forward, context, *args)
-    if not (torch.is_grad_enabled() and any(needs)):
-        return returned
     results = [*returned] if isinstance(returned, tuple) else [returned]
+    if not any(needs):
+        return returned
+    if not torch.is_grad_enabled():
+        with session:  # an argument that is returned must not bring its history along
+            results = [x.detach() if any(x is y for y, need in zip(args, needs) if need) else x for x in results]
+        return tuple(results) if isinstance(returned, tuple) else results[0]
     context._results = [isinstance(x, torch.Tensor) and (x.shape, x.dtype, x.device) for x in results]
     context._followed = [
         place

@@ -28,8 +28,8 @@ from anfold._pytorch.trials import Spec, check_on_host, check_types_follow, in_m
 T: Any = torch.Tensor
 _BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _ALSO = frozenset({T.real.__get__, T.imag.__get__, T.T.__get__, T.mT.__get__, T.H.__get__, T.mH.__get__})
-_NEVER = frozenset(
-    {T.cpu, T.cuda, T.pin_memory, T.record_stream, T.as_strided, torch.as_strided, T.detach_, *FACTORISATIONS}
+_NEVER = FACTORISATIONS.union(
+    {T.cpu, T.cuda, T.pin_memory, T.record_stream, T.as_strided, torch.as_strided, T.detach_, T.requires_grad_}
 )
 
 Compute = Callable[[list[torch.Tensor]], Sequence[torch.Tensor | None]]

@@ -51,7 +51,11 @@ def _set_flag(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str
         return session.record(func, args, kwargs)
     before, result = tensor.requires_grad, func(*args, **kwargs)
     if tensor.requires_grad != before and (id(tensor) in piece.known or id(tensor) in piece.exposed):
-        session.record(T.requires_grad_, (tensor, not before))
+        try:
+            session.record(T.requires_grad_, (tensor, not before))
+        except RefusedError:
+            tensor.requires_grad_(before)  # until the calls so far have run
+            raise
     return result
 
 

@@ -74,6 +74,10 @@ def partition(
         head, *others = users[node] or [node]
         if others or node in shown or type(node) is not CallEntry or type(head) is not CallEntry:
             head = node
+        elif (
+            node.origin.broken == OVERWRITTEN != head.origin.broken
+        ):  # a backward with chosen inputs may stop before it
+            head = node
         segments.setdefault(head, []).append(node)
         for edge in filter(None, node.edges):
             if edge[0] in seen and edge not in given:

@@ -193,6 +193,7 @@ class World:
             return None if change is None or gradient is None else change(gradient)
 
         if x.requires_grad:
+            _ = x.is_leaf  # PyTorch crashes on a view whose base has been written, unless it has been asked since
             self.handles.append(x.register_hook(called))
 
     def argument(self, kind, call, other=None):
