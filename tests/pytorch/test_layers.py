@@ -137,3 +137,18 @@ def test_what_torch_compile_inlines_is_no_read(function):
     jitted = anfold.jit(graphs[0].forward)
     torch.testing.assert_close(jitted(x)[0], function(x))
     assert not anfold.explain(jitted).reads
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_first": True, "bidirectional": True, "bias": False}], ids=str)
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@as_one_program
+def test_dropout_between_recurrent_layers(jit, kind, options):
+    model = kind(3, 4, 3, dropout=0.4, **options)
+
+    @jit
+    def step(x):
+        output, last = model(x)
+        sum(each.square().sum() for each in tree_leaves((output, last))).backward()
+        return output.detach()
+
+    yield step(torch.randn(5, 2, 3)), gradients(model), torch.rand(2)

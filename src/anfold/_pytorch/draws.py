@@ -28,6 +28,7 @@ from anfold._pytorch.devices import Draw, Gpu, device_for
 from anfold._pytorch.foreign import TorchWork
 from anfold._pytorch.masks import keep_mask
 from anfold._pytorch.session import Session, handles
+from anfold._pytorch.tracer import DRAWS
 from anfold._pytorch.translation import Number, Own, Translation
 from anfold.nn.functional._checks import number
 
@@ -226,3 +227,24 @@ def _channel_dropout(session: Session, func: Any, args: Sequence[Any], kwargs: d
     noise = torch.feature_dropout(torch.ones(shape, dtype=input.dtype, device=input.device), p, True)
     with session:
         return input * noise if func is torch.feature_dropout else input.mul_(noise)
+
+
+@handles(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+def _recurrent(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """On a CPU, PyTorch's dropout between layers is its ordinary one, on each layer's results with time first."""
+    if kwargs or type(args[3]) is not bool or not (args[4] > 1 and args[5] and args[6]):
+        return session.record(func, args, kwargs)
+    x, first, weights, has_biases, layers, p, _, is_bidirectional, batch_first = args
+    if device_for(x.device).queues:
+        raise RefusedError(DRAWS)
+    count, directions, lasts = len(weights) // layers, 1 + is_bidirectional, []
+    with session:
+        x = x.transpose(0, 1) if batch_first else x
+        for layer in range(layers):
+            states = [each.narrow(0, layer * directions, directions) for each in tensors_in(first)]
+            own = weights[layer * count : (layer + 1) * count]
+            x = torch.dropout(x.contiguous(), p, True) if layer else x
+            given = states if func is torch.lstm else states[0]
+            x, *last = func(x, given, own, has_biases, 1, 0.0, True, is_bidirectional, False)
+            lasts.append(last)
+        return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*lasts))

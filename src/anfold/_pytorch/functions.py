@@ -25,6 +25,7 @@ _FUNCTIONS = "numel is_floating_point is_complex is_conj is_neg is_signed is_inf
 _NOT_THESE = """numpy data_ptr untyped_storage storage storage_offset register_hook retain_grad detach_ pin_memory new
     cpu cuda share_memory_ apply_ backward requires_grad_
     squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ from_dlpack to_dlpack from_numpy"""
+_DISPUTED = "logit logit_ cholesky_solve"  # releases of PyTorch disagree on their corner cases, so it computes them
 _TAKE_FUNCTIONS = (torch.cond, torch.vmap)  # which would be called on our tensors
 _OPERATORS = """add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"""
 _PROTOCOLS = "eq ne lt le gt ge neg pos abs invert getitem setitem contains reversed bool int float index"
@@ -44,7 +45,7 @@ def _pairs() -> dict[Any, Callable[..., Any]]:
     for path in ("nn.init", "linalg", "special", "", "nn.functional"):
         theirs, ours = (functools.reduce(getattr, filter(None, path.split(".")), root) for root in (torch, anfold))
         places.append((theirs, ours, [name for name in vars(ours) if name[0] != "_"]))
-    found, excluded = {}, frozenset(_NOT_THESE.split())
+    found, excluded = {}, frozenset(_NOT_THESE.split() + _DISPUTED.split())
     for theirs, ours, names in places:
         for name in names:
             function = inspect.getattr_static(theirs, name, None)
