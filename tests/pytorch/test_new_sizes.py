@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import anfold
+from anfold._pytorch import paths
 
 SIZES = [11, 23, 17, 40, 12, 1, 33, 2, 29, 16, 64, 19]
 
@@ -115,3 +116,18 @@ def test_small_ops_whose_sizes_never_repeat_are_left_to_pytorch():
     with pytest.warns(anfold.PerformanceWarning, match="new sizes") as said:
         assert [total(torch.ones(size)) for size in range(100)] == list(range(0, 200, 2))
     assert len(said) == 1 and "runs uncompiled" in str(anfold.explain(total))
+
+
+def test_a_full_tree_is_forgotten_and_its_stencils_are_not(monkeypatch):
+    monkeypatch.setattr(paths, "MOST_STEPS", 60)
+
+    @anfold.jit
+    def step(x):
+        y = (x * 2).tanh()
+        return y, y.sum().item(), (y + 1).exp()
+
+    for size in range(9, 30):
+        x = torch.randn(size, 50_000)
+        torch.testing.assert_close(step(x), step.__wrapped__(x), rtol=1e-3, atol=1e-2)
+    (tree,) = step._memory.foreign["torch"]
+    assert len(tree.root.children) < 30 and not translated(step)

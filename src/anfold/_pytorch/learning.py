@@ -51,6 +51,7 @@ def learn(piece: Piece, key: tuple[Any, ...]) -> Step:
         step.source = outline.source
         journal.fitted += 1
     else:
+        piece.paths.outlined += outline.source is None
         step.source = outline.source = outline.source or user_line()
         try:
             with collector_paused(), private.without_hooks():

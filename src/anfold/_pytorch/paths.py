@@ -23,7 +23,7 @@ import torch
 from anfold._core.support.errors import Source
 from anfold._pytorch.deferred import Slot
 
-MOST_STEPS = 120_000  # which take about 150 MB with their programs; a function that has more forgets them all
+MOST_STEPS = 100_000  # which take about 125 MB with their programs; a function that has more forgets them
 
 
 class Input:
@@ -123,17 +123,30 @@ class Paths:
 
     def __init__(self) -> None:
         self.piece: Any = None  # that is on its way through the tree
-        self.forget()
-
-    def forget(self) -> None:
-        self.root, self.size = Step(), 0
+        self.root = Step()
+        self.size = self.outlined = 0  # of the tree, and at most that of the outlines and stencils, in steps' worth
         self.lists: dict[Hashable, Any] = {}  # what `Piece._describe_many` has last seen at each place
         self.last_ends: list[Step] = []  # of the pieces of the last call
 
     def start(self) -> Step:
-        if self.size > MOST_STEPS:
-            self.forget()
+        if self.size + self.outlined > MOST_STEPS:
+            self._forget()
         return self.root
+
+    def _forget(self) -> None:
+        """The tree is taken apart, since its cycles would hold the memory until Python's next full collection."""
+        steps, self.root = [self.root], Step()
+        if self.outlined < MOST_STEPS // 2:
+            self.root.outline = steps[0].outline
+        else:
+            self.outlined = 0
+        self.size, self.lists, self.last_ends = 0, {}, []
+        while steps:
+            step = steps.pop()
+            steps += step.children.values()
+            step.children, step.likely, step.endings = {}, None, None
+            for slot in step.slots:
+                slot.tensor = None
 
 
 def arguments_of(key: tuple[Any, ...], resolve: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:

@@ -38,10 +38,9 @@ def indices_are_valid(inputs: Sequence[torch.Tensor], checks: Sequence[IndexChec
     return True
 
 
-def run_piece(piece: Piece) -> None:
+def run_piece(piece: Piece, alive: dict[int, Deferred]) -> None:
     """The caller has switched PyTorch's function hooks off."""
     try:
-        alive = piece.take_kept()
         with private.in_plain_modes():
             try:
                 _run(piece, _ending_for(piece, alive), alive)
@@ -81,9 +80,8 @@ def _new_ending(piece: Piece, wanted: Sequence[Slot]) -> Ending:
     if fitted is None:
         blueprint = Blueprint(translation_of(piece, step.place), wanted)
         ending, is_novel = Ending(blueprint, step, Resizing()), not step.outline.ends
-        paths.size += note_translation(step, wanted, blueprint) + len(blueprint.sketch.graph.nodes) * bool(
-            blueprint.segments
-        )
+        paths.outlined += note_translation(step, wanted, blueprint)
+        paths.size += len(blueprint.sketch.graph.nodes) * bool(blueprint.segments)
     else:
         (ending, blueprint), is_novel = fitted, False
         if settings.verify and blueprint.printed(ending.sizes) != translated(step, wanted).printed(Resizing()):

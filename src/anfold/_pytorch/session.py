@@ -217,8 +217,9 @@ class Session(TorchFunctionMode):
                 self.journal.note_read(reason)
             try:
                 with InterruptsHeld(), _Suspension(), private.without_hooks():
+                    alive = pending.take_kept()  # first, since the start of a piece may make a full tree forget them
                     self.piece = Piece(self, self.paths)
-                    run_piece(pending)
+                    run_piece(pending, alive)
             except BaseException as failure:
                 if threading.get_ident() != self._thread:
                     self._failure = failure
