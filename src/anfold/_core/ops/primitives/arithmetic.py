@@ -52,7 +52,11 @@ class Cast(Unary):
         return self.dtype
 
     def evaluate(self, inputs: Arrays, sizes: tuple[int, ...]) -> Arrays:
-        return [inputs[0].astype(np.int64) if self.dtype in INTEGERS else inputs[0]]
+        (x,) = inputs
+        if self.dtype in INTEGERS and x.dtype.kind == "f":
+            # What does not fit becomes the lowest int64 on every processor. NumPy's own cast saturates on Arm.
+            x = np.where(np.abs(x) < 2.0**63, x, -(2.0**63))
+        return [x.astype(np.int64) if self.dtype in INTEGERS else x]
 
     def lower(self, loop: LoopBuilder, operands: Sequence[Scalar], sizes: tuple[int, ...]) -> Scalar:
         (x,) = operands
