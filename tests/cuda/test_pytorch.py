@@ -108,6 +108,15 @@ def test_dropout_has_pytorchs_values_and_moves_its_generator(jit, where, dtype):
         yield drop(torch.randn(40, 24, device=where).to(dtype)), generator_state(where)
 
 
+def test_a_draw_that_nothing_uses_still_moves_the_generator(where):
+    x, states = torch.ones(8, device=where), []
+    for wrap in (lambda function: function, anfold.jit):
+        torch.manual_seed(0)
+        wrap(lambda: F.dropout(x, 0.5).shape)()
+        states.append(generator_state(where))
+    assert torch.equal(*states)
+
+
 class Block(nn.Module):
     def __init__(self, rate=0.25):
         super().__init__()
@@ -168,7 +177,7 @@ def attention_steps(jit, where, case, rate, lowered, kernel=contextlib.nullconte
         with torch.autocast(where, torch.bfloat16, lowered), kernel():
             out = F.scaled_dot_product_attention(*[x.transpose(-2, -3) for x in operands], dropout_p=rate, **options)
         found = torch.autograd.grad((out * weights).sum(), [*operands, *learned])
-        return out.detach(), [each.contiguous() for each in found]
+        return out.detach().contiguous() if case == "odd" else out.detach(), [each.contiguous() for each in found]
 
     for _ in range(STEPS):
         operands = [torch.randn(shape, device=where).transpose(-2, -3).contiguous() for shape in (queries, keys, keys)]
@@ -187,6 +196,8 @@ def test_attention(jit, where, case, rate):
 @pytest.mark.parametrize("case", ATTENTION_CASES)
 @under(anfold.jit, 2e-2)
 def test_each_kernel_of_attention(jit, real, where, case, kernel, rate):
+    if (case, kernel) == ("shared", "EFFICIENT_ATTENTION"):
+        pytest.skip("PyTorch composes this one, which `test_attention` compares in float32")
     kinds = torch.nn.attention.SDPBackend
     allowing = functools.partial(torch.nn.attention.sdpa_kernel, [getattr(kinds, kernel), kinds.MATH], True)
     yield from attention_steps(jit, where, case, rate, True, allowing)

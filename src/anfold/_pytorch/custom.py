@@ -260,7 +260,8 @@ def _view_as(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str,
 # Checkpoints that are not reentrant
 
 
-def _open(translation: Translation) -> Fixed:
+def _open(translation: Translation, device: torch.device | None) -> Fixed:
+    """`device` decides that of a piece that starts here."""
     is_outermost = translation.checkpoint is None
     if is_outermost:
         translation.checkpoint = translation.step.depth
@@ -315,7 +316,7 @@ def checkpoint(session: Session, function: Any, keeps_draws: bool, args: Any, kw
     lower = [torch.autocast(kind, dtype) for kind, dtype in private.autocast_state()]
     is_outermost, piece, writes = None, session.piece, session.writes
     with private.without_top_mode(session), contextlib.suppress(RefusedError):
-        is_outermost = session.record(_OPEN, ())
+        is_outermost = session.record(_OPEN, (), {"device": devices[0].device if devices else None})
 
     def again(_: torch.Tensor) -> None:
         with contextlib.ExitStack() as stack:

@@ -208,24 +208,21 @@ class Gpu(TorchDevice):
         for generator in self._series.values():
             graph.register_generator_state(generator)
         shared.side.wait_stream(current)  # a capture begins by writing the seeds that queued graphs still have to read
-        try:
-            with torch.cuda.stream(shared.side), collector_paused():
+        with torch.cuda.stream(shared.side), collector_paused():
+            try:
                 graph.capture_begin(pool, capture_error_mode="relaxed")
                 try:
                     work()
                 finally:
-                    self._end_capture(graph, pool)
-        finally:
-            current.wait_stream(shared.side)
+                    graph.capture_end()
+            except RuntimeError:
+                shared.graphs.clear()  # PyTorch refuses their pool from now on
+                private.end_spoiled_capture(self.theirs, pool, self._series.values())
+                raise
+            finally:
+                current.wait_stream(shared.side)
         shared.graphs.add(graph)
         return graph.replay
-
-    def _end_capture(self, graph: torch.cuda.CUDAGraph, pool: Any) -> None:
-        try:
-            graph.capture_end()
-        except RuntimeError:
-            private.end_spoiled_capture(self.theirs, pool, self._series.values())
-            raise
 
 
 known: dict[torch.device, TorchDevice | str] = {HOST: TorchDevice(HOST)}  # or why a device is left to PyTorch

@@ -214,6 +214,8 @@ class Tracer:
     def nodes_for(self, outputs: Sequence[Value]) -> tuple[tuple[Node, ...], tuple[Value, ...]]:
         """The nodes and the outputs of a graph that gives these values on the tracer's device."""
         if self.device is not CPU:  # a value that is made from constants alone would count as the CPU's
+            if not outputs:  # and so would the whole program, which may still draw
+                outputs = [node.outputs[0] for node in self.emit.nodes if node.op.has_effect][:1]
             outputs = [self.emit.add(Transfer(self.device, CPU), [each], (), [each.type])[0] for each in outputs]
         return live_nodes(self.emit.nodes, outputs), tuple(outputs)
 
