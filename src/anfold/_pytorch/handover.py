@@ -133,9 +133,11 @@ class Handover:
                 followed = has_ancestors and with_history and name not in translation.attached
                 keys = {operand: self._key(operand, followed) for operand in _operands(step)}
                 number = members_of([step.outcome], (Slot, Input)).index(name)
-                self.actions.append(
-                    functools.partial(_view, step, keys, followed if has_ancestors else step.key[1], number, key)
-                )
+                if step.key[0] is torch.Tensor.detach and key is name:
+                    self.actions.append(functools.partial(_detach, *keys.values(), name))
+                else:
+                    grad = followed if has_ancestors else step.key[1]
+                    self.actions.append(functools.partial(_view, step, keys, grad, number, key))
             elif name in translation.stand_ins and not has_ancestors:
                 self.actions.append(functools.partial(_stand_in, name))
             has_no_node = not has_ancestors or (step is not None and name not in translation.attached)
@@ -215,6 +217,11 @@ def _operands(step: Step) -> list[Name]:
 def _number_of(item: Any) -> Any:
     """What a tensor in a key has in common with the one at its place on a path of other sizes."""
     return item.number if type(item) is Slot else item[0] if type(item) is tuple else item
+
+
+def _detach(operand: Any, slot: Slot, results: Results) -> None:
+    """A quicker `_view` for what nearly every step returns."""
+    results.settle(slot, results[operand].detach())
 
 
 def _view(step: Step, keys: dict[Name, Any], followed: bool, number: int, key: Any, results: Results) -> None:
