@@ -187,7 +187,9 @@ def _units_with(band: Band, launch: Launch, conflicts: list[tuple[_Use, Operand]
     usual = typical(units)
     if usual == 1:
         return None
-    if usual < FINE_UNITS * threads and typical(launch.cost) + typical(band.launches[0].cost) >= PARALLEL_COST:
+    # A launch that makes the band coarser, however cheap it is, slows all of the band down.
+    at_stake = [launch, *(band.launches if usual < typical(band.units) else band.launches[:1])]
+    if usual < FINE_UNITS * threads and sum([typical(each.cost) for each in at_stake]) >= PARALLEL_COST:
         uneven = -(-usual // threads) * threads > usual * 1.15
         coarser = [typical(bytes_cut(each)) for each in (*band.launches, launch) if typical(each.units) > usual]
         shrinks = usual < max(typical(band.units), typical(launch.units))
