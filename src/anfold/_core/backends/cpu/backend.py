@@ -26,6 +26,7 @@ from anfold._core.passes.lowering.lower import Target, lower
 from anfold._core.passes.rebinding import rebound
 from anfold._core.runtime.backend import Compilation, HostMemory, Pass, optional, required, switched
 from anfold._core.runtime.device import CPU
+from anfold._core.support.recipes import is_recording
 from anfold._core.support.settings import settings
 
 
@@ -73,17 +74,18 @@ class CpuBackend(HostMemory):
         return f"{host.cpu}, {8 * host.vector_bytes}-bit vectors"
 
     def compile(self, request: Compilation) -> CpuProgram:
-        plans: list[Plan] = []  # made for this very request
+        """A program keeps its plan only if the passes have run for it. One from a recipe makes it again when asked."""
+        made: list[Planned] = []
 
         def code_for(given: Compilation) -> Code:
             plan: Plan = given.run_passes(given)
-            if given is request:
-                plans.append(plan)
+            if given is request or not is_recording():
+                made.append(Planned(plan, given.refusals))
             return write_code(plan, given.donated, given.repeated)
 
         code, remake = rebound(request, code_for)
-        if remake is None:
-            return CpuProgram(code, request.donated, functools.partial(Planned, plans[0], request.refusals))
+        if made or remake is None:
+            return CpuProgram(code, request.donated, functools.partial(Planned, *made[0]))
         return CpuProgram(code, request.donated, functools.partial(_planned, remake))
 
 

@@ -1,6 +1,7 @@
 """Runs the ops of a CPU program that need Python."""
 
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,11 @@ class HostCall:
 
     def __post_init__(self) -> None:
         if not is_recording():  # an op binds itself to plain sizes, each time that the recipe is followed
-            self._run = (_at_addresses if isinstance(self.launch.kernel, Foreign) else _on_views)(self.launch)
+            _ = self._run
+
+    @functools.cached_property
+    def _run(self) -> Callable[[Sequence[int], object], None]:
+        return (_at_addresses if isinstance(self.launch.kernel, Foreign) else _on_views)(self.launch)
 
     def __call__(self, bases: Sequence[int], owner: object) -> None:
         self._run(bases, owner)
