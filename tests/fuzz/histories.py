@@ -134,6 +134,11 @@ def _slope(fw, x):
     return fw.autograd.grad(x.sin().sum(), x, create_graph=True)[0] if x.requires_grad else x
 
 
+def _is_leaf(x):
+    with contextlib.suppress(RuntimeError):  # PyTorch cannot say it of a view under `no_grad` whose base has changed
+        return x.is_leaf
+
+
 class World:
     """All that a function can reach, and the function."""
 
@@ -187,8 +192,8 @@ def _history(source, calls, function_for, fw):
 
     def note(label, tensors):
         for place, x in enumerate(tensors):
-            seen[f"{label} {place}"] = [*x.flatten().tolist(), x.requires_grad]
-            if x.is_leaf:
+            seen[f"{label} {place}"] = [*x.detach().flatten().tolist(), x.requires_grad]
+            if _is_leaf(x):
                 seen[f"gradient of {label} {place}"] = [] if x.grad is None else x.grad.tolist()
 
     for number, call in enumerate(calls):
