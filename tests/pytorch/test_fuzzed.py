@@ -54,6 +54,12 @@ PROGRAMS = {
     "a backward stops before an overwritten tensor": Program(
         ["d = layer(c).tanh()", "c[:, i] = k", "backward(d.cos().sum(), inputs=[d])"]
     ),
+    "an overwritten tensor lies where no gradient goes": Program(
+        ["d = layer(c)"], ["d = torch._foreach_mul([d, b], k)[1]"], [WRITE]
+    ),
+    "a custom function returns an argument that needs no gradient": Program(
+        ["c = checkpoint(lambda x, y: y, layer(a), b, use_reentrant=True)"]
+    ),
     "a view is not detached in place": Program([], ["a.detach_()"], [Call(a="state")]),
     "an input of backward retains its gradient": Program(
         ["d = layer(b)", "backward(d.cos().sum(), inputs=[d], retain_graph=True)"], [], [BACKWARD]

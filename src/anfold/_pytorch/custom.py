@@ -169,11 +169,10 @@ def _attach(translation: Translation, inputs: Sequence[Any], outputs: Sequence[T
     if translation.complex.intersection(map(id, [*inputs, *outputs])):
         raise RefusedError("complex numbers")
     stop, results = _Stop(translation, inputs, outputs, saved), list[Tensor]()
-    given = {each._storage for each in inputs if each is not None}
     for index, twin in enumerate(outputs):
         name = translation.names[id(twin)]
         is_new = type(name) is not Input and name not in translation.views and twin._edge is None
-        if isinstance(name, Slot) and name in translation.views and twin._edge is None and twin._storage in given:
+        if isinstance(name, Slot) and name in translation.views and twin._edge is None:
             twin._base, twin._cut_off = None, True
             translation.attached.add(name)
         elif not is_new:

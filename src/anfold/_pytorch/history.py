@@ -303,12 +303,12 @@ class State:
 
     def _gradients(self, douts: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
         segment, place = self.segment, self.segment.place
-        if all(dout is None for dout in douts):
-            return [None] * len(segment.forms)
         if self.kept is None:
             raise RuntimeError(segment.broken or FREED)
         self.watched.check()
         kept = [each.as_it_is_now() if isinstance(each, Held) else each for each in self.kept]
+        if all(dout is None for dout in douts):  # PyTorch too looks at what it has saved before it finds that out
+            return [None] * len(segment.forms)
         douts = [dout if dout is None else private.plain(dout) for dout in douts]
         metas = [d if d is None else meta_for(d.dtype, d.shape, d.stride(), place.ours) for d in douts]
         compiled = None if torch.is_grad_enabled() else segment.compiled([each.meta for each in kept], metas)

@@ -81,6 +81,7 @@ class _Observer:
 
     def _new_name(self, function: Any) -> str:
         name = getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
+        name = "a graph of torch.compile" if "GraphModule" in name else name
         taken = {call.function for call in self.run.calls}
         return next(each for n in range(1, len(taken) + 2) if (each := name + f" ({n})" * (n > 1)) not in taken)
 
