@@ -134,7 +134,7 @@ class Handover:
                 keys = {operand: self._key(operand, followed) for operand in _operands(step)}
                 number = members_of([step.outcome], (Slot, Input)).index(name)
                 if step.key[0] is torch.Tensor.detach and key is name:
-                    self.actions.append(functools.partial(_detach, *keys.values(), name))
+                    self.actions.append(functools.partial(_detach, next(iter(keys.values())), name))
                 else:
                     grad = followed if has_ancestors else step.key[1]
                     self.actions.append(functools.partial(_view, step, keys, grad, number, key))
