@@ -152,3 +152,9 @@ def test_dropout_between_recurrent_layers(jit, kind, options):
         return output.detach()
 
     yield step(torch.randn(5, 2, 3)), gradients(model), torch.rand(2)
+
+
+@under_jit
+def test_functions_that_choose_their_body_by_a_flag(jit):
+    x = torch.tensor([3.0, 1.0, 3.0, 2.0])
+    yield jit(lambda: (torch.unique(x * 2, return_counts=True), torch.unique_consecutive(x + 1), (x - 1).unique()))()

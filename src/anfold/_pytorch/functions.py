@@ -89,7 +89,9 @@ def body_of(func: Any) -> Callable[..., Any] | None:
     """One of PyTorch's tensor functions that is written in Python, without its first step of asking the modes."""
     if type(func) is not types.FunctionType or func.__module__ not in ("torch.nn.functional", "torch.functional"):
         return None
-    checks = [name for name in func.__globals__ if name.startswith("has_torch_function")]
+    checks = [name for name in func.__code__.co_names if name.startswith("has_torch_function")]
+    if not checks:  # such as `unique`, which picks another function, and that one asks the modes in its name
+        return None
     names = func.__globals__ | dict.fromkeys(checks, lambda *operands: False)
     body = types.FunctionType(func.__code__, names, func.__name__, func.__defaults__, func.__closure__)
     body.__kwdefaults__ = func.__kwdefaults__
