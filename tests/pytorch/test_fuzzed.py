@@ -2,7 +2,9 @@
 
 import pytest
 from fuzz.one_line.judge import check
-from fuzz.one_line.world import Call, Program
+from fuzz.one_line.world import BackwardError, Call, Program, history
+
+import anfold
 
 BACKWARD, WRITE = Call(then="backward"), Call(then="write")
 
@@ -60,6 +62,11 @@ PROGRAMS = {
     "a custom function returns an argument that needs no gradient": Program(
         ["c = checkpoint(lambda x, y: y, layer(a), b, use_reentrant=True)"]
     ),
+    "the values of attention are overwritten": Program(
+        ["c = table[index]", "d = F.scaled_dot_product_attention(d[None], c[None].tanh(), c[None], dropout_p=0.3)[0]"],
+        [],
+        [WRITE],
+    ),
     "a view is not detached in place": Program([], ["a.detach_()"], [Call(a="state")]),
     "an input of backward retains its gradient": Program(
         ["d = layer(b)", "backward(d.cos().sum(), inputs=[d], retain_graph=True)"], [], [BACKWARD]
@@ -93,3 +100,9 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_fuzzed(name, route):
     check(PROGRAMS[name], route)
+
+
+def test_a_custom_function_in_a_checkpoint_never_reads_an_overwritten_result():
+    lines = ["c = checkpoint(Scale.apply, layer(a), b, k, use_reentrant=False)", "c.mul_(2)", "backward(c.sum())"]
+    _, (failure,) = history(Program(lines), anfold.jit, lambda part: part)
+    assert type(failure) is BackwardError and "modified by an inplace operation" in str(failure.__cause__)

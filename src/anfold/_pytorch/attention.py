@@ -103,9 +103,14 @@ def scaled_dot_product_attention(*args: Any) -> Tensor:
     return attention_with_kept(*args)
 
 
-def _compose(translation: Translation, *args: Any) -> Tensor:
+def _compose(translation: Translation, query: Tensor, key: Tensor, value: Tensor, *args: Any) -> Tensor:
+    """Of its operands PyTorch saves only the values, and only if it need not copy them."""
+    result = translation.fresh(scaled_dot_product_attention(query, key, value, *args))
     translation.call.saves = True
-    return translation.fresh(scaled_dot_product_attention(*args))
+    if result.requires_grad and (query.requires_grad or key.requires_grad) and result._dtype.itemsize > 2:
+        is_copied = not value.is_contiguous() or value._shape[:-2] != query._shape[:-2]
+        translation.call.saved = [] if is_copied else [value._storage]
+    return result
 
 
 _COMPOSED = Own("scaled_dot_product_attention", _compose)

@@ -261,9 +261,8 @@ def _foreach(translation: Translation, func: Any, *args: Any, **kwargs: Any) -> 
     counts = {len(each) for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)}
     if len(counts) != 1 or 0 in counts:
         raise RefusedError
-    needs = {each.requires_grad for each in members_of((args, kwargs), Tensor)}
-    if translation.modes.grad and len(needs) > 1:  # PyTorch gives all results a history if one has any
-        raise RefusedError("only some of its tensors require grad", harmless=not name.endswith("_"))
+    if translation.modes.grad and any(each.requires_grad for each in members_of((args, kwargs), Tensor)):
+        raise RefusedError("all its results share one history", harmless=not name.endswith("_"))
     function, results = _EACH.get(name) or getattr(T, name), []
     for place in range(counts.pop()):
         operands = [each[place] if isinstance(each, list | tuple) else each for each in (*args, *kwargs.values())]

@@ -272,7 +272,8 @@ def _open(translation: Translation, device: torch.device | None) -> Fixed:
 def _save_inputs(translation: Translation, inputs: Collection[Storage]) -> None:
     """PyTorch saves a checkpoint's inputs in the place of what is computed inside it."""
     calls = {*translation.checkpoint_calls}
-    for storage in {each for call in calls for each in call.saved}:
+    custom = {each for stop in translation.stops if type(stop) is _Stop for each in stop.origin.saved}
+    for storage in {each for call in calls for each in call.saved} - custom:  # a `ctx` holds the very tensors
         if storage not in translation.older and type(translation.owners.get(storage)) is not Input:
             translation.savers.pop(storage, None)
     for call in calls:
