@@ -27,6 +27,7 @@ STEPS = {
     "tests": [*PYTEST, "cuda"],
     "example": [*PYTEST, "examples", "-k", "transformers_model"],
     "samples": [sys.executable, "operator_samples.py", "--device", "cuda"],
+    "one-line-samples": [sys.executable, "operator_samples.py", "--pytorch", "--count", "3", "--device", "cuda"],
     "fuzz": [sys.executable, "-m", "fuzz", "--device", "cuda", "--count", "300"],
     "one-line": [sys.executable, "-m", "fuzz.one_line", "--device", "cuda", "--count", "200"],
     "memcheck": [*SANITIZER, "--tool=memcheck", *PYTEST, "cuda/test_kernels.py"],

@@ -202,19 +202,19 @@ def run_in_pytorch(op, sample, turned, jit):
         for result in results
     ]
     followed = [result for result in results if result.requires_grad]
-    weights = [torch.arange(1, each.numel() + 1).sin().view(each.shape).to(each.dtype) for each in followed]
+    weights = [torch.arange(1, each.numel() + 1).sin().view(each.shape).to(each) for each in followed]
     torch.autograd.backward(followed, weights)
     gradients = [torch.zeros(x.shape) if x.grad is None else x.grad for x in operands if x.requires_grad]
     arrays = [as_array(each) for each in (*results, *gradients, *operands)]
     return Outcome(arrays, [dtype_name(result.dtype) for result in results], views, reads)
 
 
-def judge_in_pytorch(op, dtype=torch.float32, count=3):
+def judge_in_pytorch(op, dtype=torch.float32, count=3, device="cpu"):
     """The worst verdict on `count` samples given as PyTorch's tensors inside jit. Every other one has odd strides."""
     differentiate = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu") and dtype.is_floating_point
     verdicts = {"untried": Verdict("untried")}
     with warnings.catch_warnings(action="ignore"):
-        samples = list(itertools.islice(op.sample_inputs("cpu", dtype, differentiate), SAMPLES_PER_OPERATOR))
+        samples = list(itertools.islice(op.sample_inputs(device, dtype, differentiate), SAMPLES_PER_OPERATOR))
         for place, sample in enumerate(samples[:: -max(1, len(samples) // count)][:count]):
             try:
                 want = run_in_pytorch(op, sample, place % 2 == 0, jit=False)
@@ -239,12 +239,12 @@ def listed_as_right():
     return {f"{module}.{name}".removeprefix("anfold.") for module, *names in rows for name in names}
 
 
-def main_in_pytorch(chosen, dtype, count):
+def main_in_pytorch(chosen, dtype, count, device):
     """Those that Anfold lacks run too, since nothing may be refused."""
     counts, listed = collections.Counter(), listed_as_right()
     for op in op_db:
-        if chosen(op) and op.supports_dtype(dtype, "cpu") and is_comparable(op):
-            word, detail = judge_in_pytorch(op, dtype, count if lookup(anfold, op.name) else 1)
+        if chosen(op) and op.supports_dtype(dtype, device) and is_comparable(op):
+            word, detail = judge_in_pytorch(op, dtype, count if lookup(anfold, op.name) else 1, device)
             word = "left to PyTorch" if word == "reads" and op.full_name not in listed else word
             counts[word] += 1
             if word in ("wrong", "refuses", "reads"):
@@ -291,7 +291,7 @@ def main():
     parser.add_argument("names", nargs="*", help="operators, or prefixes that end in a dot")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--eager", action="store_true", help="leave jit out")
-    parser.add_argument("--device", default="cpu", help="where Anfold computes; PyTorch stays on the CPU")
+    parser.add_argument("--device", default="cpu", help="where Anfold computes, and with --pytorch PyTorch too")
     parser.add_argument("--pytorch", action="store_true", help="give PyTorch's own tensors to jit")
     parser.add_argument("--count", type=int, default=SAMPLES_PER_OPERATOR, help="of samples, with --pytorch")
     options = parser.parse_args()
@@ -302,7 +302,7 @@ def main():
         return not options.names or op.name in options.names or op.name.startswith(prefixes)
 
     if options.pytorch:
-        return main_in_pytorch(chosen, dtype, options.count)
+        return main_in_pytorch(chosen, dtype, options.count, options.device)
     for op in operators(dtype):
         if chosen(op):
             verdict = verdicts[op.full_name] = judge(op, dtype, jit=not options.eager, device=options.device)

@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 import transformers
-from routes import as_one_program, gradients, perceptron, trainer, under, under_jit
+from routes import as_one_program, gradients, one_program, perceptron, trainer, under, under_jit
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -81,6 +81,25 @@ def test_a_module_with_backward_outside(jit, where):
     step = trainer(jit(model), torch.optim.SGD(model.parameters(), 0.1))
     for x, y in batches(where):
         yield step(x, y), gradients(model)
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Sequential(nn.Conv1d(4, 16, 3), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout1d(0.25))
+        self.recurrent, self.layer = nn.LSTM(16, 16, batch_first=True), nn.TransformerEncoderLayer(16, 2, 8)
+
+    def forward(self, x):
+        return self.layer(self.recurrent(self.features(x).mT)[0]).mean(1)
+
+
+@pytest.mark.filterwarnings("error")
+@under(one_program, 2e-3)
+def test_the_layers_that_pytorch_gives_to_cudnn(jit, real, where):
+    model = Mixed().to(where)
+    step = jit(trainer(model, torch.optim.SGD(model.parameters(), 0.1)))
+    for _ in range(STEPS):
+        yield step(torch.randn(6, 4, 9, device=where), torch.randint(16, (6,), device=where)), model.state_dict()
 
 
 @under_jit

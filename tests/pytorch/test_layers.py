@@ -158,3 +158,14 @@ def test_dropout_between_recurrent_layers(jit, kind, options):
 def test_functions_that_choose_their_body_by_a_flag(jit):
     x = torch.tensor([3.0, 1.0, 3.0, 2.0])
     yield jit(lambda: (torch.unique(x * 2, return_counts=True), torch.unique_consecutive(x + 1), (x - 1).unique()))()
+
+
+@under_jit
+def test_statistics_that_a_raw_batch_norm_writes(jit):
+    x, mean, variance = torch.randn(4, 2, requires_grad=True), torch.zeros(2), torch.ones(2)
+    step = jit(
+        lambda: torch.native_batch_norm(x * 2, None, None, mean, variance, True, 0.1, 1e-5)[0].sin().sum().backward()
+    )
+    for _ in range(2):
+        step()
+        yield mean, variance, x.grad

@@ -121,11 +121,13 @@ class Gpu(TorchDevice):
 
     @contextlib.contextmanager
     def trying(self) -> Iterator[None]:
-        """cuDNN would time all its kernels for a convolution that never runs again."""
+        """cuDNN would time all its kernels for a convolution that never runs again, and warn of made-up weights."""
         before = torch.backends.cudnn.benchmark
         try:
             private.set_cudnn_benchmark(False)
-            yield
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "RNN module weights")
+                yield
         finally:
             private.set_cudnn_benchmark(before)
 

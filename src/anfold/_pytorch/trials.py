@@ -23,6 +23,7 @@ from anfold._pytorch.paths import Modes, mapped, members_of
 MOST_ELEMENTS_ON_HOST = 1 << 24  # of the operands of a GPU's call that is tried on the CPU first
 
 _META = torch.device("meta")
+_ACTING = ("assert", "batch_norm", "moving_avg")  # the last two write statistics, and no version counter shows that
 _NAMESPACES_WITH_EFFECTS = ("c10d", "_c10d", "profiler", "symm_mem", "fsdp")
 
 
@@ -176,7 +177,7 @@ class _OnlyComputing(private.DispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise RefusedError("it draws random numbers")
-        if func.namespace.startswith(_NAMESPACES_WITH_EFFECTS) or "assert" in func.name():
+        if func.namespace.startswith(_NAMESPACES_WITH_EFFECTS) or any(word in func.name() for word in _ACTING):
             raise RefusedError
         return func(*args, **kwargs or {})
 
