@@ -67,6 +67,18 @@ PROGRAMS = {
         [],
         [WRITE],
     ),
+    "a write drops the hook of a view": Program(
+        ["c = torch.stack([layer(a), b])[0]", "hook(c, 'c', torch.sin)", "c.detach().add_(k)"], [], [BACKWARD]
+    ),
+    "a path ends with another number of pending gradients": Program(
+        [
+            "c = layer(d)",
+            "d = F.embedding(index, table) * d.cos()",
+            "backward(c.cos().sum(), inputs=[weight, c], retain_graph=True)",
+        ],
+        ["backward((d * c).mean(), retain_graph=True)", "backward((a * c).mean(), retain_graph=True)"],
+        [Call(a="leaf")] * 2,
+    ),
     "a view is not detached in place": Program([], ["a.detach_()"], [Call(a="state")]),
     "an input of backward retains its gradient": Program(
         ["d = layer(b)", "backward(d.cos().sum(), inputs=[d], retain_graph=True)"], [], [BACKWARD]

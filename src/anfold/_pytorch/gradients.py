@@ -111,6 +111,8 @@ def _place_hook(translation: Translation, tensor: Tensor) -> None:
     edge = tensor._grad_edge()
     if edge is None or id(tensor) in translation.complex:
         raise RefusedError
+    if tensor._base is not None:  # PyTorch drops the hooks of a view when its memory is written
+        translation.frozen.add(tensor._storage)
     translation.stops.append(edge)
 
 

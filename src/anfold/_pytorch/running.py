@@ -60,7 +60,7 @@ def _wanted(piece: Piece, alive: dict[int, Deferred]) -> tuple[Slot, ...]:
 
 def _ending_for(piece: Piece, alive: dict[int, Deferred]) -> Ending:
     step, wanted = piece.step, _wanted(piece, alive)
-    key = (wanted, settings.snapshot(), step.place.switches())
+    key = (wanted, len(piece.grads.slots), settings.snapshot(), step.place.switches())
     ending: Ending | None = step.endings and step.endings.get(key)  # type: ignore[assignment]
     if not ending:
         with collector_paused():

@@ -11,7 +11,7 @@ import warnings
 import weakref
 
 import torch
-from fuzz.one_line.world import BackwardError, World
+from fuzz.one_line.world import BackwardError, World, history
 from torch.utils.checkpoint import checkpoint
 
 _LIMITS = ("is a view and", "A view was created in no_grad mode", "has been detached in-place", "but got NoneType")
@@ -77,5 +77,7 @@ def failures_in_pytorch(program):
     except RuntimeError:  # a view that cannot even be looked at
         return None
     messages = [f"{each} {each.__cause__}" for each in failures]
+    if "detach_()" in program.source():  # the hooks cannot see that of a tensor that has died since
+        messages += [str(each.__cause__) for each in history(program, lambda step: step, lambda part: part)[1]]
     has_limit = any(limit in message for limit in _LIMITS for message in messages)
     return None if watch.is_unsound or has_limit else failures
