@@ -357,7 +357,7 @@ def check_against_the_cpu(name, jit):
     function, shapes, dtype, bound = CASES[name]
     tensors = [numbers(*shape, dtype=dtype) for shape in shapes]
     wanted = gradients_of(function, *[tensor.cpu().double() for tensor in tensors])
-    for found, exact in zip(jit(gradients_of)(function, *tensors), wanted, strict=True):
+    for found, exact in zip(jit(lambda: gradients_of(function, *tensors))(), wanted, strict=True):
         assert (found.cpu() - exact).abs().max() < bound * exact.abs().max()
 
 
