@@ -79,6 +79,11 @@ PROGRAMS = {
         ["backward((d * c).mean(), retain_graph=True)", "backward((a * c).mean(), retain_graph=True)"],
         [Call(a="leaf")] * 2,
     ),
+    "a new tensor requires grad": Program(
+        ["c = torch.ones_like(a, requires_grad=True)", "d = layer(c)"],
+        ["backward(d.sum(), retain_graph=True)"],
+        [BACKWARD],
+    ),
     "a view is not detached in place": Program([], ["a.detach_()"], [Call(a="state")]),
     "an input of backward retains its gradient": Program(
         ["d = layer(b)", "backward(d.cos().sum(), inputs=[d], retain_graph=True)"], [], [BACKWARD]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from anfold._core.differentiation.mode import Autocast, Pending, mode
-from anfold._core.differentiation.tape import Edge, Entry, TapeNode, tick
+from anfold._core.differentiation.tape import Edge, Entry, Leaf, TapeNode, tick
 from anfold._core.ir import dtypes
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import Node, Value
@@ -230,6 +230,8 @@ class Translation(Tracer):
                 self._add_view(slot, step, operands)
             if id(twin) in self.only_history:
                 self.stand_ins.add(slot)
+            if twin._edge is not None and type(twin._edge[0]) is Leaf:  # as from `zeros(..., requires_grad=True)`
+                self.leaves.setdefault(twin._edge[0], slot)
             own_edge(twin)
             slots.append(slot)
             self.slots.append(slot)

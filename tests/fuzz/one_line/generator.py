@@ -8,6 +8,7 @@ from fuzz.one_line.world import ARGUMENTS, OPTIMIZERS, BackwardError, Call, Prog
 CALLS = 5
 
 COMPUTED = [
+    "torch.full_like({x}, k, requires_grad=True)",
     "{x} - {y} / 2", "{x} * {y}.tanh()", "{x}.sin()", "{x} * k", "{x} + i", "{x}.lerp({y}, k)", "{x}.tanh()",
     "{x}.clone()", "{x}.flip(0)", "{x}.softmax(1)", "{x} - {y}.mean()", "{x} * {y}[:, i, None].cos()",
     "({x} - 0.123).relu()", "({x} - 0.123).abs()", "{x}.clamp(-0.9, k + 0.123)", "{x}.cumsum(0) / n",
