@@ -8,7 +8,7 @@ from typing import Any, Self, TypeAlias
 
 from anfold._core.communication import nccl
 from anfold._core.communication.job import join_job
-from anfold._core.communication.mpi import Alone, MpiCommunicator
+from anfold._core.communication.mpi import Alone, DistError, MpiCommunicator
 from anfold._core.differentiation.mode import run_pending
 from anfold._core.runtime.device import CUDA
 from anfold._core.support.errors import error
@@ -84,7 +84,7 @@ def resolve(group: Group, op: str) -> ProcessGroup | None:
     """The group that an argument stands for, or None if this process is not in it."""
     if isinstance(group, ProcessGroup):
         if group._is_destroyed and op != "destroy_process_group":
-            raise error(RuntimeError, op, "its process group has been destroyed")
+            raise error(DistError, op, "its process group has been destroyed")
         return group
     if group is None:
         if (default := world()) is None:
