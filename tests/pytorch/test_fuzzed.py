@@ -84,6 +84,9 @@ PROGRAMS = {
         ["backward(d.sum(), retain_graph=True)"],
         [BACKWARD],
     ),
+    "a new tensor requires grad under no_grad": Program(
+        ["c = torch.ones_like(a, requires_grad=True)"], [], [Call(grad=False)]
+    ),
     "a view is not detached in place": Program([], ["a.detach_()"], [Call(a="state")]),
     "an input of backward retains its gradient": Program(
         ["d = layer(b)", "backward(d.cos().sum(), inputs=[d], retain_graph=True)"], [], [BACKWARD]

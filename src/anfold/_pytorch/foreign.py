@@ -161,7 +161,12 @@ def in_pytorch(translation: Translation, func: Any, args: Sequence[Any], kwargs:
     operands = [each for each in given if type(each) is Tensor]
     if not operands or (place.queues and len(given) > len(operands)):
         raise RefusedError
-    if "device" in kwargs or members_of(args, torch.device) or kwargs.get("out") is not None:
+    if (
+        "device" in kwargs
+        or members_of(args, torch.device)
+        or kwargs.get("out") is not None
+        or kwargs.get("requires_grad")
+    ):
         raise RefusedError
     specs = translation.specs((args, kwargs))
     if func is not torch.ctc_loss or place.queues:  # it reads its lengths, which decide no type

@@ -7,11 +7,12 @@ past some writes to views and past `detach_`, where Anfold may be able to, and i
 parameters have a momentum yet.
 """
 
+import contextlib
 import warnings
 import weakref
 
 import torch
-from fuzz.one_line.world import BackwardError, World, history
+from fuzz.one_line.world import BackwardError, World
 from torch.utils.checkpoint import checkpoint
 
 _LIMITS = ("is a view and", "A view was created in no_grad mode", "has been detached in-place", "but got NoneType")
@@ -19,9 +20,10 @@ _LIMITS = ("is a view and", "A view was created in no_grad mode", "has been deta
 
 class _Watch:
     def __init__(self):
-        self.is_unsound, self._parameters = False, []
+        self.is_unsound, self._parameters, self._saved = False, [], []
 
     def pack(self, tensor):
+        self._saved.append(tensor)  # the node itself must not hold it, since that may be a cycle
         return weakref.ref(tensor), tensor.detach(), tensor.detach().clone(), tensor._version, not tensor.is_leaf
 
     def unpack(self, packed):
@@ -50,6 +52,9 @@ class _Watch:
         states = []
         return checkpoint(checked, *args, use_reentrant=use_reentrant)
 
+    def forget(self):
+        self._saved.clear()
+
     def enter(self, part):
         self._scope, self._parameters = part.__globals__, part.__globals__["parameters"]
         return part
@@ -65,7 +70,9 @@ def failures_in_pytorch(program):
     watch, tensors = _Watch(), []
     world = World(program, lambda step: step, watch.enter, watch.checkpoint)
     failures = world.failures
-    with torch.autograd.graph.saved_tensors_hooks(watch.pack, watch.unpack), warnings.catch_warnings(action="ignore"):
+    hooks = torch.autograd.graph.saved_tensors_hooks(watch.pack, watch.unpack)
+    refuses_hooks = "torch.func.grad" in program.source()
+    with contextlib.nullcontext() if refuses_hooks else hooks, warnings.catch_warnings(action="ignore"):
         for call in program.calls:
             given, failure = world.call(call)
             tensors += given
@@ -76,8 +83,8 @@ def failures_in_pytorch(program):
         [each.grad_fn for each in (*tensors, *world.kept)]
     except RuntimeError:  # a view that cannot even be looked at
         return None
+    finally:
+        watch.forget()
     messages = [f"{each} {each.__cause__}" for each in failures]
-    if "detach_()" in program.source():  # the hooks cannot see that of a tensor that has died since
-        messages += [str(each.__cause__) for each in history(program, lambda step: step, lambda part: part)[1]]
     has_limit = any(limit in message for limit in _LIMITS for message in messages)
     return None if watch.is_unsound or has_limit else failures
