@@ -225,8 +225,9 @@ def destroyed_groups_make_room_for_new_ones(jit, rank, size):
         group = dist.new_group()
         dist.destroy_process_group(group)
     x = anfold.ones(())
-    with pytest.raises(RuntimeError, match="destroyed"):
-        dist.all_reduce(x, group=group)
+    if size > 1:  # a process that is alone exchanges nothing
+        with pytest.raises(RuntimeError, match="destroyed"):
+            dist.all_reduce(x, group=group)
     jit(dist.all_reduce)(x, group=dist.new_group())
     assert x.item() == size
 

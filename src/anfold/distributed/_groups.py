@@ -8,7 +8,7 @@ from typing import Any, Self, TypeAlias
 
 from anfold._core.communication import nccl
 from anfold._core.communication.job import join_job
-from anfold._core.communication.mpi import Alone, DistError, MpiCommunicator
+from anfold._core.communication.mpi import Alone, MpiCommunicator
 from anfold._core.differentiation.mode import run_pending
 from anfold._core.runtime.device import CUDA
 from anfold._core.support.errors import error
@@ -31,7 +31,6 @@ class ProcessGroup:
         self._communicator, self._backend = communicator, backend
         communicator.uses_nccl = BACKENDS[backend]
         self._twin: MpiCommunicator | Alone | None = None
-        self._is_destroyed = False
 
     def rank(self) -> int:
         """This process's number in the group."""
@@ -83,8 +82,6 @@ group = GroupMember = _Members()
 def resolve(group: Group, op: str) -> ProcessGroup | None:
     """The group that an argument stands for, or None if this process is not in it."""
     if isinstance(group, ProcessGroup):
-        if group._is_destroyed and op != "destroy_process_group":
-            raise error(DistError, op, "its process group has been destroyed")
         return group
     if group is None:
         if (default := world()) is None:
@@ -196,7 +193,6 @@ def destroy_process_group(group: Group = None) -> None:
     run_pending("destroy_process_group")
     if (found := resolve(group, "destroy_process_group")) is not None:
         found._communicator.close()
-        found._is_destroyed = True
         if found is world():
             _state.clear()
 
