@@ -1,6 +1,7 @@
 """Programs that `fuzz.one_line` has found to differ with the line, as it has cut them down."""
 
 import pytest
+import torch
 from fuzz.one_line.judge import check
 from fuzz.one_line.world import BackwardError, Call, Program, history
 
@@ -126,3 +127,20 @@ def test_a_custom_function_in_a_checkpoint_never_reads_an_overwritten_result():
     lines = ["c = checkpoint(Scale.apply, layer(a), b, k, use_reentrant=False)", "c.mul_(2)", "backward(c.sum())"]
     _, (failure,) = history(Program(lines), anfold.jit, lambda part: part)
     assert type(failure) is BackwardError and "modified by an inplace operation" in str(failure.__cause__)
+
+
+@pytest.mark.parametrize("last", [torch.tanh, torch.sigmoid, torch.exp, torch.sin, lambda x: x.softmax(-1)])
+def test_a_result_gets_what_a_second_derivative_sends_to_its_saved_value(last):
+    def gradients(function):
+        x, seen = torch.linspace(-1, 1, 6, dtype=torch.float64).requires_grad_(), []
+        y = function(x)
+        y.retain_grad()
+        y.register_hook(lambda gradient: seen.append(gradient.detach()) or gradient * 3)
+        (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        slope.square().sum().backward()
+        return x.grad, y.grad, seen
+
+    def function(x):
+        return last(x * 2)
+
+    torch.testing.assert_close(gradients(anfold.jit(function)), gradients(function))

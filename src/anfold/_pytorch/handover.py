@@ -16,11 +16,11 @@ from anfold._core.runtime.arrays import Array
 from anfold._pytorch import private
 from anfold._pytorch.deferred import Deferred, Slot
 from anfold._pytorch.history import (
-    AnfoldFunction,
     Form,
     Segment,
     State,
     Versions,
+    attach,
     partition,
     stand_in,
     stand_in_of_type,
@@ -254,7 +254,7 @@ def _compiled_node(number: int, results: Results, inputs: list[torch.Tensor], ou
     state = State(segment, None if segment.broken else [source(results) for source in sources], inputs)
     state.results = tuple(outputs)
     state.watched = Versions([results[name] for name in watched])
-    AnfoldFunction.apply(state, *inputs)  # type: ignore[no-untyped-call]
+    attach(state, inputs)
 
 
 def _custom_node(

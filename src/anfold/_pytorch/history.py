@@ -8,6 +8,7 @@ has the ancestors that it would have had in PyTorch and no others, and what was 
 from __future__ import annotations
 
 import array
+import contextlib
 import copy
 import functools
 import itertools
@@ -96,6 +97,19 @@ class _Saved(NamedTuple):
     repeated: Sequence[Node]  # what gives its values again from those that are kept
 
 
+class _Last(CallEntry):
+    """A segment's last entry. What a higher derivative sends to the results that it has saved ends at these `leaves`.
+
+    PyTorch's engine takes it from there to the segment's node, and so the hooks on those results see it.
+    """
+
+    leaves: dict[int, Leaf]
+
+    def edge_at(self, place: int) -> Edge | None:
+        leaf = self.leaves.get(place - len(self.edges))
+        return super().edge_at(place) if leaf is None else (leaf, 0)
+
+
 class Segment:
     """What a segment's node is on every call."""
 
@@ -112,6 +126,7 @@ class Segment:
         self.saved_itself = {translation.owners.get(each) for entry in entries for each in entry.origin.saved_itself}
         self.kept: list[Value] = []  # the forward values that its backward starts from
         self.forms: Sequence[Form] = ()  # of the gradients of its inputs
+        self.saved_results: Sequence[int] = ()  # the places of its results that PyTorch's last node would save
         self._types = [node.types[index] for node, index in self.inputs]
         self._results = [index for _, index in results]
         self._result_types = [node.types[index] for node, index in results]
@@ -121,6 +136,9 @@ class Segment:
         self._programs: dict[Hashable, tuple[Program, list[int], list[Array]] | None] = {}
         if not self.broken:
             self._note(translation, entries)
+        if not self.broken and (saved := entries[-1].origin.saved):
+            saved_edges = {twin._edge for twin in translation.twins.values() if twin._storage in saved}
+            self.saved_results = [place for place, edge in enumerate(results) if edge in saved_edges]
 
     def _note(self, translation: Translation, entries: Sequence[Any]) -> None:
         """Views and constants are made again instead of being kept, and so is what a checkpoint has computed."""
@@ -150,9 +168,10 @@ class Segment:
         """The segment as a tape: its inputs, its results, and the function that gives what an entry has saved."""
         leaves = [Leaf(lambda: None, (type,)) for type in self._types]
         nodes: list[TapeNode] = [*leaves]
-        for template, _, edges, origin, _ in self._entries:
-            nodes.append(entry := CallEntry(template, (), [edge and (nodes[edge[0]], edge[1]) for edge in edges], None))
-            entry.origin = origin
+        for each in self._entries:
+            edges = [edge and (nodes[edge[0]], edge[1]) for edge in each.edges]
+            nodes.append(entry := (_Last if each is self._entries[-1] else CallEntry)(each.template, (), edges, None))
+            entry.origin = each.origin
         given, waiting = dict(zip(self.kept, kept)), [*zip(nodes[len(leaves) :], self._entries)]
         made: dict[int | None, dict[Value, Array]] = {}
 
@@ -231,16 +250,21 @@ class Segment:
         return segment
 
     def as_tape(self, kept: Sequence[Array]) -> tuple[list[Leaf], list[Edge]]:
-        """A tape of our own on real values, for the derivatives that no program is built for."""
+        """A tape of our own on real values, for the derivatives that no program is built for.
+
+        Its leaves are those of the segment's inputs, and then those of its `saved_results`.
+        """
         if self._translated is not None:
             return self._translated().as_tape(kept)
+        ends = {self._results[n]: Leaf(lambda: None, (self._result_types[n],)) for n in self.saved_results}
         leaves, results, saved = self._tape(kept)
+        cast("_Last", results[0][0]).leaves = ends
         entries = {edge[0] for edge in results}
         while entries:
             entry: Any = max(entries, key=lambda node: node.order)
             entry.saved = saved(entry)
             entries = entries.union(edge[0] for edge in entry.edges if edge and type(edge[0]) is not Leaf) - {entry}
-        return leaves, results
+        return [*leaves, *ends.values()], results
 
 
 class Held(NamedTuple):
@@ -295,13 +319,13 @@ class State:
         self.watched = Versions(())  # of what PyTorch would have saved besides
         self.ancestors = [each if each.is_leaf else _stand_in_for(each) for each in (() if kept is None else inputs)]
 
-    def backward(self, douts: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
-        gradients = private.for_each_in_batch(self._gradients, douts)
+    def backward(self, node: Any, douts: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
+        gradients = private.for_each_in_batch(functools.partial(self._gradients, node), douts)
         if self.segment.saves and private.frees_graph():
             self.kept = None
         return gradients
 
-    def _gradients(self, douts: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
+    def _gradients(self, node: Any, douts: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
         segment, place = self.segment, self.segment.place
         if self.kept is None:
             raise RuntimeError(segment.broken or FREED)
@@ -317,7 +341,9 @@ class State:
             with untraced():
                 tape = segment.as_tape(arrays)
             read = Versions([each.tensor for each in kept if isinstance(each, Held)], self.watched)
-            gradients = _differentiated(place, *tape, self.ancestors, segment.forms, read, douts)
+            results = node.saved_tensors if segment.saved_results else ()
+            sources, forms = [*self.ancestors, *results], [*segment.forms, *map(_dense_form, results)]
+            gradients = _differentiated(place, *tape, sources, forms, read, douts)[: len(segment.forms)]
         else:
             program, reached, tables = compiled
             gradients, device = [None] * len(segment.forms), place.theirs
@@ -336,13 +362,29 @@ class AnfoldFunction(torch.autograd.Function):
     def forward(ctx: Any, state: State, *inputs: torch.Tensor) -> Any:
         results, state.results, ctx.state = state.results, None, state
         ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*[results[place] for place in state.segment.saved_results])
         return results
 
     @staticmethod
     @private.hidden_from_compile
     def backward(ctx: Any, *douts: torch.Tensor | None) -> Any:
         with private.without_hooks():
-            return None, *ctx.state.backward(douts)
+            return None, *ctx.state.backward(ctx, douts)
+
+
+def attach(state: State, inputs: Sequence[torch.Tensor]) -> None:
+    """Give the state's results their node. Of those that it saves it needs only the history, and not the elements."""
+    with _ONLY_HISTORY if state.segment.saved_results else contextlib.nullcontext():
+        AnfoldFunction.apply(state, *inputs)  # type: ignore[no-untyped-call]
+
+
+_ONLY_HISTORY = torch.autograd.graph.saved_tensors_hooks(
+    lambda tensor: (tensor.shape, tensor.dtype, tensor.device), lambda form: stand_in(*form)
+)
+
+
+def _dense_form(tensor: torch.Tensor) -> Form:
+    return Form(tensor.shape, torch.empty(tensor.shape, device="meta").stride(), tensor.dtype)
 
 
 def stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -380,7 +422,7 @@ def _differentiated(
                 seeds[-1][1].edge = (leaf := Leaf(lambda: None, (value.type,))), 0
                 sources.append(dout)
                 all_leaves.append(leaf)
-                all_forms.append(Form(dout.shape, torch.empty(dout.shape, device="meta").stride(), dout.dtype))
+                all_forms.append(_dense_form(dout))
     with untraced(), grad_mode(again), place.in_order():
         found = backpropagate(seeds, None, True, again)
         tracked = [found.get((leaf, 0)) for leaf in leaves]
