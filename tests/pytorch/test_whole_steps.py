@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -162,6 +163,22 @@ def test_more_micro_batches_need_little_more_memory():
         step(torch.randn(count, 2048, 16))
         sizes.append(anfold.explain(step).arena_bytes)
     assert sizes[1] < 1.3 * sizes[0]
+
+
+@pytest.mark.parametrize(("others", "gives_up"), [(0, True), (24, False)])
+def test_a_function_that_is_mostly_pytorchs_own_work_is_left_to_it(others, gives_up):
+    def filtered(x):
+        x = torch.fft.irfft(torch.fft.rfft(x))
+        for _ in range(others):
+            x = x.neg()
+        return x
+
+    jitted, x = anfold.jit(filtered), torch.randn(256, 256)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        for _ in range(50):
+            torch.testing.assert_close(jitted(x), filtered(x))
+    assert ["ops that Anfold lacks" in str(each.message) for each in said] == [True] * gives_up
 
 
 def test_a_function_that_reads_after_every_op_is_left_to_pytorch():

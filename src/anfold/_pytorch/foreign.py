@@ -187,7 +187,7 @@ def in_pytorch(translation: Translation, func: Any, args: Sequence[Any], kwargs:
     results: list[TensorType] = [type for type, _ in forms] + [operands[n]._type for n in trial.written]
     op = TorchCall(place, name_of(func), _Function(func, template, written, translation.modes), tuple(results), waits)
     twins = apply_all(op, *[each.tensor if type(each) is Number else each for each in given])
-    translation.foreign.append(op.label)
+    translation.foreign.append((op.label, sum([twin.numel() for twin in twins])))
     for number, twin in zip(trial.written, twins[len(forms) :]):
         operands[number]._assign(twin, op.label)
     for number, (result, (_, layout)) in enumerate(zip(trial.results, forms)):

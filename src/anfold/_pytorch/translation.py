@@ -99,7 +99,7 @@ class Translation(Tracer):
         self.complex: set[int] = set()  # the ids of twins whose last axis holds a real and an imaginary part
         self.unversioned: set[int] = set()  # those of twins whose writes PyTorch does not count, as from `.data`
         self.copied_views: set[int] = set()  # those of twins that are views in PyTorch, and copies here
-        self.foreign: list[str] = []  # the calls that PyTorch makes inside the program
+        self.foreign: list[tuple[str, int]] = []  # PyTorch's calls inside the program, and the elements that each gives
         self.counted: set[Storage] = set()  # with a write that PyTorch counts
         self.frozen: set[Storage] = set()  # whose aliases could not follow a write
         self.savers: dict[Storage, list[Call]] = {}
