@@ -108,9 +108,10 @@ def test_training_leaves_nothing_behind(no_collector, compiled):
     run = af.jit(step) if compiled == "step" else step
     train(3)
     gc.collect()
-    (held, objects), (held_later, objects_later) = train(1), train(50)
-    assert gc.collect() == 0 and held_later == held
-    assert compiled != "step" or objects_later <= objects + 1
+    held, objects = zip(train(1), train(50), train(50), train(50))
+    assert gc.collect() == 0 and len(set(held)) == 1
+    # A leak adds objects in every round. The test runner's own threads add one now and then.
+    assert compiled != "step" or min(after - before for before, after in itertools.pairwise(objects)) <= 1
 
 
 def test_a_function_keeps_no_argument_or_result(no_collector):
