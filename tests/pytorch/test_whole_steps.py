@@ -181,6 +181,22 @@ def test_a_function_that_is_mostly_pytorchs_own_work_is_left_to_it(others, gives
     assert ["ops that Anfold lacks" in str(each.message) for each in said] == [True] * gives_up
 
 
+def test_a_call_that_is_a_read_does_not_also_count_as_a_node():
+    x = torch.randn(256, 256, requires_grad=True)
+
+    @anfold.jit
+    def routed():
+        total = torch.zeros_like(x)
+        for sign in (1, -1):
+            (rows,) = torch.where(x[:, 0] * sign > 0)
+            total.index_add_(0, rows, x[rows] * 2)
+        return total
+
+    with pytest.warns(anfold.PerformanceWarning, match="its reads"):
+        for _ in range(30):
+            assert torch.equal(routed(), x * 2)
+
+
 def test_a_function_that_reads_after_every_op_is_left_to_pytorch():
     @anfold.jit
     def halvings(x):
