@@ -8,9 +8,7 @@ FIRST_REST = 256  # calls that it then runs without `jit`, before it is tried ag
 # Rough microseconds for calls on another library's tensors. Only their ratios matter.
 SAVED_BY_CALL = 4  # against that library's own overhead, and as much again for each tensor that is updated
 ELEMENTS_PER_MICROSECOND = 8000  # of results, that fusing saves
-FOREIGN_ELEMENTS_PER_MICROSECOND = (
-    2000  # of the library's own results, which are copied, and computed again in backward
-)
+FOREIGN_ELEMENTS_PER_MICROSECOND = 2000  # of the library's own results, which are copied and computed twice
 COST_OF_READ = 150  # of one more program, with the history that it hands back
 COST_OF_NEW_SIZES, COST_OF_FITTING, COST_OF_TRANSLATING = 600, 12, 150  # of a program, and of each call in it
 

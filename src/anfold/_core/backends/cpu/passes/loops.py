@@ -5,15 +5,14 @@ import dataclasses
 from collections.abc import Collection, Sequence
 
 from anfold._core.ir.dtypes import uint8
-from anfold._core.ir.emitter import Term
 from anfold._core.ir.extents import known, largest_divisor
-from anfold._core.ir.graph import Graph, GraphEmitter, Node, build_graph, rewrite
+from anfold._core.ir.graph import Graph, build_graph
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.types import TensorType, Types
 from anfold._core.loops.kernels import Repeat
 from anfold._core.loops.launches import Allocation, Launch, Operand, Plan, itself
 from anfold._core.ops.composites.recurrence import Recurrence
-from anfold._core.ops.lowered.physical import Looped
+from anfold._core.passes.loops import mark_loops, replace_loops
 from anfold._core.runtime.arrays import meta_of
 from anfold._core.runtime.backend import Compilation
 from anfold._core.support.lru import LruCache
@@ -33,13 +32,7 @@ def keep_loops(graph: Graph) -> Graph:
 
     ys = recurrence(h, xs, w)   ->   ys = looped(h, xs, w)
     """
-
-    def rule(emit: GraphEmitter, node: Node, inputs: list[Term]) -> Sequence[Term] | None:
-        if not isinstance(node.op, Recurrence):
-            return None
-        return emit.add(Looped(node.op), inputs, node.sizes, [value.type for value in node.outputs])
-
-    return rewrite(graph, rule) if any(isinstance(node.op, Recurrence) for node in graph.nodes) else graph
+    return mark_loops(graph)
 
 
 def hoist_invariants(plan: Plan, invariant: Collection[int]) -> Plan:
@@ -71,12 +64,7 @@ def plan_loops(plan: Plan, request: Compilation) -> Plan:
 
     The rows are cut into blocks by their number alone, since the size of a block can change how a product is summed.
     """
-    plan.launches = [
-        new
-        for launch in plan.launches
-        for new in (_repeats(launch, launch.kernel.loop, request) if isinstance(launch.kernel, Looped) else [launch])
-    ]
-    return plan
+    return replace_loops(plan, lambda launch, loop: _repeats(launch, loop, request))
 
 
 def _repeats(launch: Launch, loop: Recurrence, request: Compilation) -> list[Launch]:

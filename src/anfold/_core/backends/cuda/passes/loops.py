@@ -1,19 +1,17 @@
 """Runs a recurrence by queueing the plan of one step over and over, so that its length costs the passes nothing."""
 
 import dataclasses
-from collections.abc import Sequence
 
 from anfold._core.backends.cuda.builder import VECTOR_BYTES
 from anfold._core.ir.dtypes import uint8
-from anfold._core.ir.emitter import Term
 from anfold._core.ir.extents import known
-from anfold._core.ir.graph import Graph, GraphEmitter, Node, build_graph, rewrite
+from anfold._core.ir.graph import Graph, Node, build_graph
 from anfold._core.ir.layout import Layout
 from anfold._core.ir.types import TensorType
 from anfold._core.loops.kernels import Repeat
 from anfold._core.loops.launches import Allocation, Launch, Operand, Plan, itself
 from anfold._core.ops.composites.recurrence import Recurrence
-from anfold._core.ops.lowered.physical import Looped
+from anfold._core.passes.loops import mark_loops, replace_loops
 from anfold._core.passes.shared import plan_branch
 from anfold._core.runtime.backend import Compilation
 
@@ -23,16 +21,12 @@ def keep_loops(graph: Graph) -> Graph:
 
     ys = recurrence(h, xs, w)   ->   ys = looped(h, xs, w)
     """
+    return mark_loops(graph, _is_aligned)
 
-    def rule(emit: GraphEmitter, node: Node, inputs: list[Term]) -> Sequence[Term] | None:
-        if not isinstance(op := node.op, Recurrence):
-            return None
-        stacks = [*inputs[op.states : op.states + op.sequences], *node.outputs]
-        if any(not x.type.size or TensorType(x.dtype, x.shape[1:]).nbytes % VECTOR_BYTES for x in stacks):
-            return None
-        return emit.add(Looped(op), inputs, node.sizes, [value.type for value in node.outputs])
 
-    return rewrite(graph, rule) if any(isinstance(node.op, Recurrence) for node in graph.nodes) else graph
+def _is_aligned(op: Recurrence, node: Node) -> bool:
+    stacks = [*node.inputs[op.states : op.states + op.sequences], *node.outputs]
+    return not any(not x.type.size or TensorType(x.dtype, x.shape[1:]).nbytes % VECTOR_BYTES for x in stacks)
 
 
 def plan_loops(plan: Plan, request: Compilation) -> Plan:
@@ -40,12 +34,7 @@ def plan_loops(plan: Plan, request: Compilation) -> Plan:
 
     ys = looped(h, xs, w)   ->   ys[:1] = repeat(h, xs[:1], w); ys[1:] = repeat(ys[:-1], xs[1:], w)
     """
-    plan.launches = [
-        new
-        for launch in plan.launches
-        for new in (_repeats(launch, launch.kernel.loop, request) if isinstance(launch.kernel, Looped) else [launch])
-    ]
-    return plan
+    return replace_loops(plan, lambda launch, loop: _repeats(launch, loop, request))
 
 
 def _repeats(launch: Launch, loop: Recurrence, request: Compilation) -> list[Launch]:
