@@ -4,7 +4,7 @@ import pytest
 
 import anfold
 from anfold._core.ops.composite import Composite
-from anfold._core.tensor.handle import apply
+from anfold._core.tensor.dispatch import apply
 
 USES = 21
 # Each small term is below half of the last place of one, in both dtypes, so a narrow total would stay at one.

@@ -15,7 +15,7 @@ from anfold._core.ops.batching.rules import batch_by_rule
 from anfold._core.ops.composite import Composite, pullback
 from anfold._core.ops.primitives.collectives import Collective
 from anfold._core.ops.primitives.sources import Generated
-from anfold._core.tensor.handle import apply_all
+from anfold._core.tensor.dispatch import apply_all
 
 SIZE = 3
 CASES = [sample for sample in SAMPLES if sample.operands and not isinstance(sample.op, Reversed)]

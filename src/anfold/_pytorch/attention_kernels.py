@@ -23,7 +23,8 @@ from anfold._core.ir.emitter import Gradients, Use
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.layout import Ints, Layout, inverse_order
 from anfold._core.ir.types import TensorType, Types
-from anfold._core.tensor.handle import Tensor, apply_all
+from anfold._core.tensor.dispatch import apply_all
+from anfold._core.tensor.handle import Tensor
 from anfold._pytorch import private
 from anfold._pytorch.deferred import RefusedError
 from anfold._pytorch.devices import Draw, Gpu

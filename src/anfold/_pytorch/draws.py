@@ -20,7 +20,8 @@ from anfold._core.ir.extents import Shape
 from anfold._core.ir.layout import Ints, Layout, inverse_order
 from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.composites import nonlinearities
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import arranged_like
 from anfold._pytorch import private
 from anfold._pytorch.deferred import PLAIN, Deferred, RefusedError, tensors_in

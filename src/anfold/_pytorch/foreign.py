@@ -14,7 +14,8 @@ from anfold._core.ir.extents import Shape
 from anfold._core.ir.layout import Ints, Layout
 from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.primitives.control import Foreign
-from anfold._core.tensor.handle import Tensor, apply_all
+from anfold._core.tensor.dispatch import apply_all
+from anfold._core.tensor.handle import Tensor
 from anfold._pytorch import private
 from anfold._pytorch.computing import note_saved
 from anfold._pytorch.deferred import RefusedError

@@ -23,7 +23,8 @@ from anfold._core.ops.composites.updates import (
     RmspropUpdate,
     SgdUpdate,
 )
-from anfold._core.tensor.handle import Tensor, apply_all
+from anfold._core.tensor.dispatch import apply_all
+from anfold._core.tensor.handle import Tensor
 from anfold._pytorch import private
 from anfold._pytorch.deferred import PLAIN, RefusedError, Slot
 from anfold._pytorch.devices import device_for

@@ -30,9 +30,10 @@ from anfold._core.runtime.arrays import copy_from_numpy
 from anfold._core.support.errors import user_line
 from anfold._core.tensor.arguments import integer, refuse
 from anfold._core.tensor.building import reshaped
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import constant
+from anfold._core.tensor.public import public
 from anfold.distributed._groups import Group, get_rank, resolve, take_gpu
 
 F = TypeVar("F", bound=Callable[..., Any])

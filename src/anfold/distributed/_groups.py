@@ -15,7 +15,7 @@ from anfold._core.support.errors import error
 from anfold._core.support.nvidia import UnavailableError
 from anfold._core.tensor.arguments import integers, refuse
 from anfold._core.tensor.devices import DeviceLike, resolve_device
-from anfold._core.tensor.dispatch import public
+from anfold._core.tensor.public import public
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)  # lets one rank evaluate or write a checkpoint while the others wait
 NON_GROUP_MEMBER = -100

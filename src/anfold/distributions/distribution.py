@@ -7,9 +7,9 @@ from anfold._core.functions.api import Size, Tensor
 from anfold._core.ir.extents import broadcast_shapes
 from anfold._core.ops.primitives.logic import Require
 from anfold._core.support.errors import error
-from anfold._core.tensor.dispatch import public
+from anfold._core.tensor.dispatch import apply
 from anfold._core.tensor.grad_modes import no_grad
-from anfold._core.tensor.handle import apply
+from anfold._core.tensor.public import public
 from anfold.distributions.constraints import Constraint
 from anfold.distributions.utils import lazy_property
 

@@ -15,8 +15,8 @@ from anfold._core.tensor.arguments import (
     refuse,
     tensors_of,
 )
-from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.public import public
 
 vector_norm = public(statistics.vector_norm)
 

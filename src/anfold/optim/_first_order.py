@@ -25,7 +25,8 @@ from anfold._core.ops.composites.updates import (
 from anfold._core.ops.primitives.arithmetic import Where
 from anfold._core.support.errors import error
 from anfold._core.tensor.building import repeated
-from anfold._core.tensor.handle import Tensor, apply, apply_all, apply_in_place
+from anfold._core.tensor.dispatch import apply, apply_all, apply_in_place
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import Operand, constant, convert
 from anfold._core.tensor.storage import writing
 from anfold.optim.optimizer import Optimizer, ParamsT

@@ -13,7 +13,7 @@ from anfold._core.ir.graph import GraphEmitter, build_graph
 from anfold._core.ir.types import TensorType
 from anfold._core.ops.composite import Composite
 from anfold._core.ops.primitives.control import Cond
-from anfold._core.tensor.handle import apply
+from anfold._core.tensor.dispatch import apply
 
 VECTOR = TensorType(float64, (3,))
 sides_emitted = []

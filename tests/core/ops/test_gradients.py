@@ -8,7 +8,7 @@ import anfold
 from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.ir.dtypes import float64
 from anfold._core.support.settings import settings
-from anfold._core.tensor.handle import apply_all
+from anfold._core.tensor.dispatch import apply_all
 
 STEP = 1e-6
 

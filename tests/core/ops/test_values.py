@@ -20,7 +20,8 @@ from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.ops.primitives.reductions import Argsort, Reduction, Scan
 from anfold._core.ops.primitives.sources import Size
 from anfold._core.runtime.arrays import as_numpy, copy_from_numpy, share_numpy
-from anfold._core.tensor.handle import Tensor, apply, apply_all
+from anfold._core.tensor.dispatch import apply, apply_all
+from anfold._core.tensor.handle import Tensor
 
 TOLERANCE = {"float64": 1e-13, "float32": 1e-6, "float16": 2**-10, "bfloat16": 2**-7}  # relative
 ELEMENTWISE = [sample for sample in PRIMITIVES if isinstance(sample.op, Elementwise) and not sample.op.has_effect]

@@ -5,7 +5,7 @@ import math
 import pytest
 
 import anfold as af
-from anfold._core.tensor.dispatch import replayable
+from anfold._core.tensor.public import replayable
 from anfold.nn import functional as F
 
 

@@ -15,7 +15,6 @@ from anfold._core.ops.primitives.arithmetic import Add, Copysign, Div, Maximum, 
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.ops.primitives.transcendental import Atan2, Pow, Sqrt
 from anfold._core.tensor.arguments import check_choice, check_floating, check_same_dtype, refuse
-from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import (
     PLAIN_NUMBERS,
@@ -26,6 +25,7 @@ from anfold._core.tensor.promotion import (
     evaluate,
     result_dtype,
 )
+from anfold._core.tensor.public import public
 
 __all__ = [
     "add", "addcdiv", "addcmul", "arctan2", "atan2", "clamp", "clamp_max", "clamp_min", "clip", "copysign", "div",

@@ -15,9 +15,10 @@ from anfold._core.ops.primitives import logic
 from anfold._core.ops.primitives.arithmetic import Where
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.tensor.arguments import check_same_dtype, refuse
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import Operand, arranged_like, binary, convert, element, evaluate, result_dtype
+from anfold._core.tensor.public import public
 
 __all__ = [
     "allclose", "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor",

@@ -18,8 +18,9 @@ from anfold._core.tensor.devices import (
     preserve_format,
     resolve_device,
 )
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.public import public
 
 __all__ = ["clone"]
 

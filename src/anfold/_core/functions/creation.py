@@ -25,9 +25,10 @@ from anfold._core.tensor import devices
 from anfold._core.tensor.arguments import Dims, dtype_of, integer, refuse, shape_of
 from anfold._core.tensor.building import filled, fresh, iota
 from anfold._core.tensor.devices import DeviceLike, MemoryFormat, arranged, public_device, resolve_device
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import Operand, convert, defaults, element, evaluate, number_dtype, promote_types
+from anfold._core.tensor.public import public
 
 __all__ = [
     "arange", "as_tensor", "empty", "empty_like", "eye", "frombuffer", "full", "full_like", "linspace", "logspace",

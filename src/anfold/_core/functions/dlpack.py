@@ -17,8 +17,8 @@ from anfold._core.runtime.device import CPU, Device
 from anfold._core.support.errors import error
 from anfold._core.tensor.arguments import refuse
 from anfold._core.tensor.devices import DeviceLike, resolve_device
-from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.public import public
 
 UNSIGNED, BFLOAT = 1, 4  # type codes
 VERSIONED = b"dltensor_versioned"  # the name of a capsule of DLPack 1.0 or later, which has flags

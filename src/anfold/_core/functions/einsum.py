@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from anfold._core.ops.primitives.contraction import Contract
 from anfold._core.tensor.arguments import check_limits, refuse, tensors_of
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import convert, result_dtype
+from anfold._core.tensor.public import public
 
 __all__ = ["einsum"]
 

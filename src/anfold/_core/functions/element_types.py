@@ -9,8 +9,8 @@ from anfold._core.ir.dtypes import DType
 from anfold._core.support.errors import error
 from anfold._core.tensor import promotion
 from anfold._core.tensor.arguments import dtype_of, refuse
-from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.promotion import Operand, defaults
+from anfold._core.tensor.public import public
 
 __all__ = [
     "bfloat16", "bool", "can_cast", "double", "dtype", "finfo", "float", "float16", "float32", "float64",

@@ -18,8 +18,8 @@ from anfold._core.runtime.arrays import Array, as_numpy, copy_from_numpy, meta_o
 from anfold._core.runtime.device import CPU, Device
 from anfold._core.support.errors import error
 from anfold._core.tensor.arguments import refuse
-from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.public import public
 from anfold._core.tensor.storage import Storage, steps_between, with_known_places, writing
 
 __all__ = ["from_numpy"]

@@ -13,8 +13,9 @@ from anfold._core.runtime.device import CPU
 from anfold._core.support.errors import error
 from anfold._core.tensor.arguments import check_choice, check_rank, check_same_dtype, refuse
 from anfold._core.tensor.building import reshaped
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply, apply_all
+from anfold._core.tensor.dispatch import apply, apply_all
+from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.public import public
 
 NOT_POSITIVE = "the matrix is not positive-definite"
 NO_EIGENVALUES = "the algorithm failed to converge"

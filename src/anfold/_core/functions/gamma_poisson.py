@@ -9,9 +9,10 @@ from anfold._core.ops.primitives.random import RandomBits
 from anfold._core.ops.primitives.rejection import LogGammaDraw, PoissonDraw, Rejection
 from anfold._core.tensor.arguments import check_floating, joint_shape
 from anfold._core.tensor.building import require, stretched
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import convert, result_dtype
+from anfold._core.tensor.public import public
 
 
 def _drawn(op: Rejection, parameters: Tensor, generator: Generator | None = None) -> Tensor:

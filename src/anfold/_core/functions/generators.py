@@ -18,8 +18,9 @@ from anfold._core.runtime.arrays import copy_from_numpy, moved
 from anfold._core.runtime.device import CPU, Device
 from anfold._core.tensor.arguments import integer, refuse
 from anfold._core.tensor.devices import DeviceLike, device, public_device, resolve_device
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply_all
+from anfold._core.tensor.dispatch import apply_all
+from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.public import public
 from anfold._core.tensor.storage import writing
 
 __all__ = ["Generator", "default_generator", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]

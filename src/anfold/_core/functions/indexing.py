@@ -40,9 +40,10 @@ from anfold._core.tensor.building import (
     sliced,
     stretched,
 )
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply, apply_in_place
+from anfold._core.tensor.dispatch import apply, apply_in_place
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import Operand, constant, convert, element, evaluate
+from anfold._core.tensor.public import public
 from anfold._core.tensor.storage import has_windows, writing
 
 __all__ = [

@@ -26,9 +26,11 @@ from anfold._core.tensor.arguments import (
     with_extent,
 )
 from anfold._core.tensor.building import flattened, repeated, reshaped
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply, views
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import convert, promote_types
+from anfold._core.tensor.public import public
+from anfold._core.tensor.views import views
 
 __all__ = [
     "block_diag", "cartesian_prod", "cat", "chunk", "column_stack", "concat", "concatenate", "dsplit", "dstack",

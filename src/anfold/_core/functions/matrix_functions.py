@@ -12,9 +12,10 @@ from anfold._core.ir.dtypes import DType
 from anfold._core.ops.primitives.solvers import Inverse
 from anfold._core.tensor.arguments import Dims, axes_of, check_choice, check_rank, dtype_of, integer, refuse
 from anfold._core.tensor.building import reshaped
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply_all
+from anfold._core.tensor.dispatch import apply_all
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import convert
+from anfold._core.tensor.public import public
 
 ORDERS = ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
 

@@ -12,10 +12,12 @@ from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.ops.primitives.movement import Slice
 from anfold._core.tensor.arguments import axis_of, check_storable, joint_shape, refuse
 from anfold._core.tensor.building import filled, stretched
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply, apply_in_place, view
+from anfold._core.tensor.dispatch import apply, apply_in_place
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import FULL_FLOATS, PLAIN_NUMBERS, Operand, constant, convert, element, literal
+from anfold._core.tensor.public import public
 from anfold._core.tensor.storage import writing
+from anfold._core.tensor.views import view
 
 __all__ = ["diagonal_scatter", "select_scatter", "slice_scatter"]
 

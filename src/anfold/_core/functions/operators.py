@@ -12,7 +12,8 @@ from anfold._core.functions.creation import tensor
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.support.errors import error
 from anfold._core.support.foreign import is_from_pytorch, type_name
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import FULL_FLOATS, arranged_like, constant
 
 Operator = Callable[[Tensor, Any], Tensor]

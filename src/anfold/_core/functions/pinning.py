@@ -3,8 +3,8 @@
 from anfold._core.functions.conversion import clone
 from anfold._core.runtime.device import CPU
 from anfold._core.tensor.arguments import refuse
-from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.public import public
 
 
 @public

@@ -14,9 +14,10 @@ from anfold._core.ops.composites.formulas import Formula
 from anfold._core.ops.primitives import arithmetic, transcendental
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.tensor.arguments import check_floating, integer, refuse
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import arranged_like, convert, defaults, evaluate
+from anfold._core.tensor.public import public
 
 __all__ = [
     "abs", "absolute", "acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctanh", "asin", "asinh",

@@ -14,9 +14,9 @@ from anfold._core.functions.exchange import item, values_of
 from anfold._core.ir.dtypes import bool_, int64
 from anfold._core.runtime.device import CPU
 from anfold._core.tensor.arguments import check_choice, integer, refuse
-from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import defaults
+from anfold._core.tensor.public import public
 
 __all__ = ["set_printoptions"]
 

@@ -21,9 +21,10 @@ from anfold._core.tensor.arguments import (
     refuse,
 )
 from anfold._core.tensor.building import fresh, permuted, reshaped, stretched
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import Operand, constant, convert, evaluate
+from anfold._core.tensor.public import public
 
 __all__ = [
     "addbmm", "addmm", "addmv", "addr", "baddbmm", "bmm", "cross", "dot", "ger", "inner", "kron", "matmul",

@@ -10,8 +10,8 @@ from typing import Any, SupportsIndex, TypeGuard, overload
 from anfold._core.ir.layout import Ints
 from anfold._core.tensor.arguments import axis_of, refuse
 from anfold._core.tensor.devices import MemoryFormat, contiguous_format, order_of
-from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.public import public
 from anfold._core.tensor.storage import with_known_places
 
 __all__ = ["Size", "conj", "get_device", "is_complex", "is_floating_point", "is_signed", "is_tensor", "numel"]

@@ -27,9 +27,10 @@ from anfold._core.tensor.arguments import (
     with_extent,
 )
 from anfold._core.tensor.building import flattened, fresh, iota, repeated, require, reshaped, sliced, stretched
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import Operand, convert
+from anfold._core.tensor.public import public
 
 __all__ = [
     "diag", "diag_embed", "diagflat", "flip", "fliplr", "flipud", "repeat_interleave", "roll", "rot90", "tile", "trace",

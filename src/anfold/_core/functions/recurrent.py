@@ -15,9 +15,10 @@ from anfold._core.ops.composites.recurrence import ElmanStep, GruStep, LstmStep,
 from anfold._core.ops.primitives.contraction import Linear
 from anfold._core.tensor.arguments import check_floating, check_rank, check_same_dtype, integer, refuse, tensors_of
 from anfold._core.tensor.building import beside, iota, require
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply, apply_all
+from anfold._core.tensor.dispatch import apply, apply_all
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import constant
+from anfold._core.tensor.public import public
 
 __all__ = ["gru", "lstm", "rnn_relu", "rnn_tanh"]
 

@@ -20,9 +20,10 @@ from anfold._core.ops.primitives.movement import Concat
 from anfold._core.ops.primitives.reductions import Amax, Amin, ArgExtreme, Cumprod, Cumsum, Mean, Prod, RunningMax, Sum
 from anfold._core.tensor.arguments import Dims, axis_of, check_floating, dtype_of, reduced_axes, refuse
 from anfold._core.tensor.building import at_least_1d, flattened, fresh, iota, repeated, reshaped, sliced
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply, apply_all
+from anfold._core.tensor.dispatch import apply, apply_all
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import convert
+from anfold._core.tensor.public import public
 
 __all__ = [
     "all", "amax", "amin", "aminmax", "any", "argmax", "argmin", "count_nonzero", "cummax", "cummin", "cumprod",

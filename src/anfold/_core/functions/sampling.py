@@ -22,9 +22,10 @@ from anfold._core.runtime.device import Device
 from anfold._core.tensor.arguments import Dims, check_floating, check_rank, integer, joint_shape, refuse, shape_of
 from anfold._core.tensor.building import BadElementError, require, stretched
 from anfold._core.tensor.devices import MemoryFormat, arranged, resolve_device
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import Operand, convert, defaults, result_dtype
+from anfold._core.tensor.public import public
 
 __all__ = [
     "bernoulli", "multinomial", "normal", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like",

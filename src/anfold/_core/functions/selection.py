@@ -12,9 +12,10 @@ from anfold._core.ir.layout import Ints, dense_strides
 from anfold._core.ops.primitives.indexing import Gather, Scatter
 from anfold._core.tensor.arguments import axis_of, integer, joint_shape, refuse
 from anfold._core.tensor.building import at_least_1d, flattened, iota, moved, repeated, reshaped, sliced, stretched
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import convert
+from anfold._core.tensor.public import public
 
 __all__ = ["argwhere", "bincount", "masked_select", "nonzero", "unique", "unique_consecutive"]
 

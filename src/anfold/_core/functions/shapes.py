@@ -14,7 +14,7 @@ from anfold._core.ops.composites.arrangement import Diagonal
 from anfold._core.ops.primitives.movement import Broadcast, Permute, Reshape, Slice, Windows
 from anfold._core.ops.primitives.reductions import SumTo
 from anfold._core.support.errors import error
-from anfold._core.tensor import handle as handles
+from anfold._core.tensor import views as viewing
 from anfold._core.tensor.arguments import (
     Dims,
     axes_of,
@@ -28,8 +28,9 @@ from anfold._core.tensor.arguments import (
     shape_of,
     with_extent,
 )
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.public import public
 
 __all__ = [
     "adjoint", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_shapes", "broadcast_tensors", "broadcast_to",
@@ -53,7 +54,7 @@ def _resolved(sizes: Any, count: int) -> Ints:
 
 
 def viewed_as(x: Tensor, shape: Ints) -> Tensor:
-    return handles.view(RESHAPE, x, shape)
+    return viewing.view(RESHAPE, x, shape)
 
 
 @public
@@ -157,7 +158,7 @@ def permute(input: Tensor, *dims: Dims) -> Tensor:
     order = axes_of(dims, len(input._shape))
     if len(order) != len(input._shape):
         raise refuse(f"{list(integers(dims, 'dims'))} is not an order of the axes of {list(input._shape)}")
-    return handles.view(Permute(order), input)
+    return viewing.view(Permute(order), input)
 
 
 @public
@@ -167,7 +168,7 @@ def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     first, second = axis_of(dim0, len(order)), axis_of(dim1, len(order))
     if order:
         order[first], order[second] = second, first
-    return handles.view(Permute(tuple(order)), input)
+    return viewing.view(Permute(tuple(order)), input)
 
 
 swapdims = transpose
@@ -202,7 +203,7 @@ def movedim(input: Tensor, source: Dims, destination: Dims) -> Tensor:
     if len(sources) != len(destinations):
         raise refuse(f"source {source} and destination {destination} differ in length")
     placed, rest = dict(zip(destinations, sources)), (axis for axis in range(rank) if axis not in sources)
-    return handles.view(Permute(tuple([placed[axis] if axis in placed else next(rest) for axis in range(rank)])), input)
+    return viewing.view(Permute(tuple([placed[axis] if axis in placed else next(rest) for axis in range(rank)])), input)
 
 
 moveaxis = movedim
@@ -216,7 +217,7 @@ def expand(input: Tensor, *size: Dims) -> Tensor:
     if added < 0:
         raise refuse(f"cannot broadcast {list(old)} to the fewer dimensions of {list(sizes)}")
     shape = [old[axis - added] if n == -1 and axis >= added else n for axis, n in enumerate(sizes)]
-    return handles.view(Broadcast(), input, shape_of(shape))
+    return viewing.view(Broadcast(), input, shape_of(shape))
 
 
 @public
@@ -266,7 +267,7 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     start += extent if start < 0 else 0
     if not 0 <= length <= extent - start:
         raise refuse(f"a length of {length} from {start} does not fit into size {extent}")
-    return handles.view(Slice((axis,), ()), input, (start, length, 1))
+    return viewing.view(Slice((axis,), ()), input, (start, length, 1))
 
 
 def place_in(index: int, extent: int, axis: int) -> int:
@@ -282,7 +283,7 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
         raise refuse("cannot be applied to a 0-d tensor", IndexError)
     axis = axis_of(dim, len(input._shape))
     start = place_in(integer(index, "index"), input._shape[axis], axis)
-    return handles.view(Slice((axis,), (axis,)), input, (start, 1, 1))
+    return viewing.view(Slice((axis,), (axis,)), input, (start, 1, 1))
 
 
 @public
@@ -294,7 +295,7 @@ def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
     first, second = axes_of((dim1, dim2), len(input._shape))
     row, column = max(-integer(offset, "offset"), 0), max(offset, 0)
     length = min(input._shape[first] - row, input._shape[second] - column)
-    return handles.view(Diagonal(first, second), input, (row, column, length) if length > 0 else (0, 0, 0))
+    return viewing.view(Diagonal(first, second), input, (row, column, length) if length > 0 else (0, 0, 0))
 
 
 @public
@@ -307,7 +308,7 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     if not input._shape:
         return narrow(unsqueeze(input, 0), 0, 0, size)
     check_limits((*with_extent(input._shape, axis, (extent - size) // step + 1), size))
-    return handles.view(Windows((axis,)), input, (size, min(step, extent + 1), 1))
+    return viewing.view(Windows((axis,)), input, (size, min(step, extent + 1), 1))
 
 
 def in_place_view(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:

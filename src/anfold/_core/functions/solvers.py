@@ -14,9 +14,10 @@ from anfold._core.ops.composites.inverses import CholeskySolve, Pseudoinverse, S
 from anfold._core.ops.primitives.solvers import Determinant, Inverse, SignedLogDeterminant, Solve, SolveTriangular
 from anfold._core.tensor.arguments import check_choice, check_rank, joint_shape, refuse
 from anfold._core.tensor.building import permuted, reshaped, stretched
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply, apply_all
+from anfold._core.tensor.dispatch import apply, apply_all
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import convert
+from anfold._core.tensor.public import public
 
 Tolerance: TypeAlias = float | Tensor | None
 

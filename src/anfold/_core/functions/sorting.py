@@ -26,9 +26,10 @@ from anfold._core.tensor.building import (
     require,
     reshaped,
 )
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import Operand, convert, result_dtype
+from anfold._core.tensor.public import public
 
 __all__ = [
     "argsort", "bucketize", "isin", "kthvalue", "median", "mode", "msort", "nanmedian", "nanquantile", "quantile",

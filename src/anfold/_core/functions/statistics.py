@@ -27,9 +27,10 @@ from anfold._core.tensor.arguments import (
     refuse,
 )
 from anfold._core.tensor.building import flattened, fresh, repeated, require, reshaped, sliced, stretched
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import constant, convert, promote_types
+from anfold._core.tensor.public import public
 
 __all__ = [
     "cdist", "corrcoef", "cov", "cumulative_trapezoid", "diff", "dist", "histc", "norm", "renorm", "std",

@@ -24,10 +24,12 @@ from anfold._core.ops.primitives.movement import Slice
 from anfold._core.runtime.device import CPU
 from anfold._core.tensor.arguments import check_limits, check_same_dtype, joint_shape, refuse, tensors_of, with_extent
 from anfold._core.tensor.building import at_least_1d, beside, fresh, iota, permuted, repeated, reshaped, stretched
-from anfold._core.tensor.dispatch import public
-from anfold._core.tensor.handle import Tensor, apply, apply_in_place, pending_select, view
+from anfold._core.tensor.dispatch import apply, apply_in_place
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import convert, element
+from anfold._core.tensor.public import public
 from anfold._core.tensor.storage import has_windows, writing
+from anfold._core.tensor.views import pending_select, view
 
 __all__ = ["index_put"]
 

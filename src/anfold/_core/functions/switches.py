@@ -6,7 +6,7 @@ from anfold._core.runtime.device import CPU
 from anfold._core.support.settings import MAX_THREADS, settings
 from anfold._core.tensor.arguments import check_choice, integer, refuse
 from anfold._core.tensor.devices import DeviceLike, device, public_device, resolve_device
-from anfold._core.tensor.dispatch import public
+from anfold._core.tensor.public import public
 
 __all__ = [
     "are_deterministic_algorithms_enabled", "get_default_device", "get_float32_matmul_precision", "get_num_threads",

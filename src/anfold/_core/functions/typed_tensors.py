@@ -11,8 +11,8 @@ from anfold._core.ir.dtypes import DType
 from anfold._core.runtime.device import CPU
 from anfold._core.tensor.arguments import refuse
 from anfold._core.tensor.devices import DeviceLike
-from anfold._core.tensor.dispatch import public
 from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.public import public
 
 __all__ = [
     "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor", "HalfTensor",

@@ -8,7 +8,8 @@ from anfold._core.differentiation.mode import Autocast, autocast_mode, mode
 from anfold._core.ir.dtypes import HALVES, DType, float32
 from anfold._core.ops.primitives.arithmetic import Cast
 from anfold._core.runtime.device import Device, common_device
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -15,7 +15,8 @@ from anfold._core.runtime.device import CPU, Device
 from anfold._core.support.errors import error
 from anfold._core.support.foreign import type_name
 from anfold._core.tensor.batching import Level
-from anfold._core.tensor.handle import Tensor, apply, apply_in_place
+from anfold._core.tensor.dispatch import apply, apply_in_place
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import convert
 from anfold._core.tensor.storage import writing
 

@@ -16,7 +16,8 @@ from anfold._core.ops.primitives.movement import Broadcast, Permute, Reshape, Sl
 from anfold._core.ops.primitives.sources import Iota
 from anfold._core.runtime.device import CPU
 from anfold._core.tensor.arguments import check_limits
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import literal
 
 

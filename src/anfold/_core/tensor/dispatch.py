@@ -1,111 +1,102 @@
-"""`public`: what every function with a PyTorch name has in common."""
+"""The dispatch that every op goes through: it gives the op to `jit` or `vmap` if one is active, and else runs it."""
 
 from __future__ import annotations
 
-import functools
-import inspect
-import re
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from collections.abc import Sequence
 
+from anfold._core.compiler.eager import run
+from anfold._core.differentiation import tape
 from anfold._core.differentiation.mode import mode
-from anfold._core.support.errors import MixedDevicesError, error
-from anfold._core.support.foreign import name_libraries, type_name
-from anfold._core.tensor.arguments import BadValueError, check_storable, refuse
-from anfold._core.tensor.autocasting import call_autocast
+from anfold._core.differentiation.tape import apply_now, edge_of
+from anfold._core.ir.extents import Shape
+from anfold._core.ir.op import Op
+from anfold._core.runtime.arrays import Array
+from anfold._core.support.interrupts import resume, waiting
 from anfold._core.tensor.handle import Tensor
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
-# Other kinds come from checks inside kernels, which name the user's op themselves, as they must under jit.
-RENAMED_ERRORS = (
-    RuntimeError,
-    TypeError,
-    ValueError,
-    IndexError,
-    NotImplementedError,
-    OverflowError,
-    BadValueError,
-    MixedDevicesError,
-)
-ERROR_FRAME = re.compile(r"^[\w.]+: |^[\w.<>]+\(\) |\n  at .*$")  # an earlier name, ours or Python's, and line
+from anfold._core.tensor.storage import Storage, has_windows, writing
 
 
-def public(function: F, name: str = "") -> F:
-    """Give a function what all of PyTorch's have: `out=`, NumPy's keywords, autocast, and errors with its name.
-
-    The outermost name wins, so public functions can be built from each other and from `refuse`.
-    """
-    name = name or function.__name__
-    names, variadic, keywords = inspect.getargs(function.__code__)  # a whole signature would slow the import
-    takes_dtype = "dtype" in names[function.__code__.co_argcount :] or keywords == "options"
-    special = frozenset({"out", variadic, *SYNONYMS})
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if mode.autocast is not None:
-            return call_autocast(mode.autocast, name, call, args, kwargs)
-        try:
-            if kwargs and not special.isdisjoint(kwargs):
-                if takes_dtype and kwargs.get("dtype") is None and isinstance(kwargs.get("out"), Tensor):
-                    kwargs["dtype"] = kwargs["out"]._dtype
-                return _call_with_keywords(function, name, variadic, args, kwargs)
-            return function(*args, **kwargs)
-        except AttributeError as failure:
-            if isinstance(failure.obj, Tensor) or not _is_tensor_attribute(failure.name or ""):
-                raise
-            raise error(TypeError, name, f"expected a tensor, got {type_name(failure.obj)}") from None
-        except RENAMED_ERRORS as failure:
-            if type(failure) in RENAMED_ERRORS:
-                message = name_libraries(ERROR_FRAME.sub("", str(failure)), [*args, *kwargs.values()])
-                failure.args = error(RuntimeError, name, message).args
-            raise
-
-    call.__name__ = call.__qualname__ = name
-    call.__module__ = "anfold"  # where pickle finds it
-    return cast("F", call)
+def apply(op: Op, *operands: Tensor, sizes: Shape = ()) -> Tensor:
+    """`apply_all` for an op with one result. Most eager ops come this way, so it takes short cuts."""
+    trace = mode.trace
+    if trace is not None and (deferred := trace.defer(op, operands, sizes)):
+        return deferred[0]  # type: ignore[no-any-return]
+    if trace is not None:
+        return apply_all(op, *operands, sizes=sizes)[0]
+    edges, values = [], []
+    for x in operands:
+        edges.append(x._edge if x._base is None else x._grad_edge())
+        value = x._storage.value
+        values.append(value if x._view is None and type(value) is Array else x._read())
+    results, entry = apply_now(op, values, sizes, edges if any(edges) and mode.grad and op.differentiable else None)
+    return Tensor._wrap(results[0], None if entry is None else edge_of(entry, 0))
 
 
-def replayable(function: F) -> F:
-    """Lets `jit` skip a call whose like it has seen at the same place of a path.
-
-    The function must call no user code, and must depend only on its arguments, the grad and autocast modes and the
-    default dtype. Of a tensor it may look at the type, device and strides, and in grad mode at `requires_grad`.
-    A call that writes, draws, slices or gives a view is never skipped.
-    """
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        trace = mode.trace
-        return function(*args, **kwargs) if trace is None else trace.replay(function, args, kwargs)
-
-    return cast("F", call)
+def apply_all(op: Op, *operands: Tensor, sizes: Shape = ()) -> list[Tensor]:
+    """The results of an op, which goes on the tape if an operand requires grad."""
+    trace = mode.trace
+    if trace is not None and (deferred := trace.defer(op, operands, sizes)):
+        return deferred
+    edges = [operand._grad_edge() for operand in operands]
+    results, entry = tape.apply(op, [operand._read() for operand in operands], sizes, edges)
+    return [Tensor._wrap(result, edge_of(entry, index)) for index, result in enumerate(results)]
 
 
-def _is_tensor_attribute(name: str) -> bool:
-    return hasattr(Tensor, name) or name in Tensor.__annotations__
+def apply_in_place(op: Op, name: str, written: int, *operands: Tensor, sizes: Shape = ()) -> None:
+    """Assign the results of `op` to its first `written` operands, in their own memory if nothing else can read it."""
+    targets, trace = operands[:written], mode.trace
+    if waiting:  # a loop of nothing but writes would never let a signal's handler run
+        resume()
+    with writing:
+        if not (mode.grad and any(map(has_edge, operands))) and _are_whole(targets):
+            if trace is not None:
+                if not trace.overwrite(op, operands, sizes):
+                    results, _ = trace.apply(op, [operand._read() for operand in operands], sizes, None)
+                    for target, result in zip(targets, results):
+                        target._storage.write(result)
+                return
+            others = [operand._read() for operand in operands[written:]]
+            storages = [target._storage for target in targets]
+            if len(set(storages)) == written and all(map(_may_overwrite, storages)):
+                run(op, [storage.value for storage in storages] + others, sizes, tuple(range(written)))
+                for storage in storages:
+                    storage.version += 1
+                return
+        elif trace is None and written == 1 and _overwrite_view(op, name, operands, sizes):
+            return
+        for target, tensor in zip(targets, apply_all(op, *operands, sizes=sizes)):
+            target._assign(tensor, name)
 
 
-def _call_with_keywords(
-    function: Callable[..., Any], name: str, variadic: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    out = kwargs.pop("out", None)
-    if variadic in kwargs:
-        args = (*([kwargs.pop("input")] if "input" in kwargs else []), *args, kwargs.pop(variadic))
-    result = function(*args, **{SYNONYMS.get(key, key): value for key, value in kwargs.items()})
-    if out is None:
-        return result
-    results, targets = (each if isinstance(each, tuple | list) else [each] for each in (result, out))
-    if len(results) != len(targets):
-        raise refuse(f"out= needs {len(results)} tensors, got {len(targets)}", TypeError)
-    for source, target in zip(results, targets):
-        if source._grad_edge() is not None:
-            raise refuse("out= does not support differentiation, but an argument requires grad")
-        check_storable(source, target, resizable=True)
-    for source, target in zip(results, targets):
-        if target._shape != source._shape:
-            target.data = source.to(target._dtype, copy=True)
-        else:
-            target._assign(source.to(target._dtype), name)
-    return result._make(targets) if hasattr(result, "_make") else out
+def _overwrite_view(op: Op, name: str, operands: Sequence[Tensor], sizes: Shape) -> bool:
+    """Run `op` in the memory of its first operand, if that is a view without gaps and no gradient follows the write."""
+    target, storage = operands[0], operands[0]._storage
+    if (mode.grad and any(map(Tensor._grad_edge, operands))) or has_windows(target._view):
+        return False
+    target._check_writable(name)
+    others = [operand._read() for operand in operands[1:]]
+    if not _may_overwrite(storage):
+        return False
+    part = target._read()
+    if part.buffer is not storage.value.buffer or not part.meta.dense:
+        return False
+    run(op, [part, *others], sizes, (0,))
+    storage.version += 1
+    return True
+
+
+def has_edge(tensor: Tensor) -> bool:
+    """Whether a tensor requires grad. One that is only a slot stays so."""
+    return (tensor._grad_edge() if tensor._piece is None else tensor._slot[1]) is not None
+
+
+def _are_whole(tensors: Sequence[Tensor]) -> bool:
+    """Whether the elements of each tensor are its storage's, each in a place of its own."""
+    for tensor in tensors:
+        if tensor._view is not None or (tensor._layout is not None and tensor._repeated_axes()):
+            return False
+    return True
+
+
+def _may_overwrite(storage: Storage) -> bool:
+    return type(storage.value) is Array and storage.value.meta.dense and storage.is_sole_owner()

@@ -1,36 +1,28 @@
-"""`Tensor`: a mutable handle on an immutable value, and the three ways to make or change one."""
+"""`Tensor`: a mutable handle on an immutable value. `dispatch.py` applies ops to it, and `views.py` makes its views."""
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
-from anfold._core.compiler.eager import copy_into, run
-from anfold._core.differentiation import tape
+from anfold._core.compiler.eager import copy_into
 from anfold._core.differentiation.mode import Pending, grad_mode, mode, run_pending, untraced
-from anfold._core.differentiation.tape import Edge, Leaf, Tracked, apply_now, compacted, edge_of, owned
+from anfold._core.differentiation.tape import Edge, Leaf, Tracked, compacted, owned
 from anfold._core.ir.dtypes import DType
-from anfold._core.ir.extents import Shape
 from anfold._core.ir.layout import Ints, Layout
-from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType
 from anfold._core.ops.lowered.transfer import Transfer
-from anfold._core.ops.primitives.movement import Movement, Slice
 from anfold._core.runtime.arrays import Array, ArrayMeta
 from anfold._core.runtime.device import Device
 from anfold._core.support.errors import error
-from anfold._core.support.interrupts import resume, waiting
 from anfold._core.tensor.storage import (
     SHARED_WRITE,
-    Step,
     Storage,
+    ViewStep,
     has_windows,
-    look,
     look_through,
     steps_between,
-    with_moving_starts,
     write_through,
     writing,
 )
@@ -63,7 +55,7 @@ class Tensor(Methods):
     _storage: Storage = _FilledIn()  # type: ignore[assignment]
     _type: TensorType
     _edge: Edge | None = _FilledIn()  # type: ignore[assignment]  # None unless it requires grad; see `_grad_edge`
-    _view: Step | None = None  # leads from the storage's value to this tensor's
+    _view: ViewStep | None = None  # leads from the storage's value to this tensor's
     _layout: Layout | None = None  # PyTorch's strides, which only decide what aliases; None if row-major from zero
     _base: Tensor | None = None  # for a view, the tensor whose history it follows
     _base_edge: Edge | None = None  # that history when `_edge` was derived from it
@@ -121,7 +113,12 @@ class Tensor(Methods):
     def _placed(self, device: Device) -> Tensor:
         """This tensor if it is on that device, and else a copy there."""
         source = self._device
-        return self if source is device else apply(Transfer(device, source), self)
+        if source is device:
+            return self
+        if mode.trace is not None and (deferred := mode.trace.defer(Transfer(device, source), [self], ())):
+            return cast("Tensor", deferred[0])
+        moved = self._tracked().placed(device)
+        return Tensor._wrap(moved.value, moved.edge)
 
     def _logical_layout(self) -> Layout:
         return self._layout or _row_major(self._type.shape)
@@ -296,165 +293,3 @@ def _share_attribute_names(cls: type[Tensor]) -> None:
 
 _share_attribute_names(Tensor)
 _row_major = functools.lru_cache(maxsize=4096)(Layout.dense)
-
-
-def apply(op: Op, *operands: Tensor, sizes: Shape = ()) -> Tensor:
-    """The result of an op that has one."""
-    trace = mode.trace
-    if trace is not None and (deferred := trace.defer(op, operands, sizes)):
-        return deferred[0]  # type: ignore[no-any-return]
-    if trace is not None:
-        return apply_all(op, *operands, sizes=sizes)[0]
-    edges, values = [], []
-    for x in operands:
-        edges.append(x._edge if x._base is None else x._grad_edge())
-        value = x._storage.value
-        values.append(value if x._view is None and type(value) is Array else x._read())
-    results, entry = apply_now(op, values, sizes, edges if any(edges) and mode.grad and op.differentiable else None)
-    return Tensor._wrap(results[0], None if entry is None else edge_of(entry, 0))
-
-
-def apply_all(op: Op, *operands: Tensor, sizes: Shape = ()) -> list[Tensor]:
-    trace = mode.trace
-    if trace is not None and (deferred := trace.defer(op, operands, sizes)):
-        return deferred
-    edges = [operand._grad_edge() for operand in operands]
-    results, entry = tape.apply(op, [operand._read() for operand in operands], sizes, edges)
-    return [Tensor._wrap(result, edge_of(entry, index)) for index, result in enumerate(results)]
-
-
-def apply_in_place(op: Op, name: str, written: int, *operands: Tensor, sizes: Shape = ()) -> None:
-    """Assign the results of `op` to its first `written` operands, in their own memory if nothing else can read it."""
-    targets, trace = operands[:written], mode.trace
-    if waiting:  # a loop of nothing but writes would never let a signal's handler run
-        resume()
-    with writing:
-        if not (mode.grad and any(map(has_edge, operands))) and _are_whole(targets):
-            if trace is not None:
-                if not trace.overwrite(op, operands, sizes):
-                    results, _ = trace.apply(op, [operand._read() for operand in operands], sizes, None)
-                    for target, result in zip(targets, results):
-                        target._storage.write(result)
-                return
-            others = [operand._read() for operand in operands[written:]]
-            storages = [target._storage for target in targets]
-            if len(set(storages)) == written and all(map(_may_overwrite, storages)):
-                run(op, [storage.value for storage in storages] + others, sizes, tuple(range(written)))
-                for storage in storages:
-                    storage.version += 1
-                return
-        elif trace is None and written == 1 and _overwrite_view(op, name, operands, sizes):
-            return
-        for target, tensor in zip(targets, apply_all(op, *operands, sizes=sizes)):
-            target._assign(tensor, name)
-
-
-def _overwrite_view(op: Op, name: str, operands: Sequence[Tensor], sizes: Shape) -> bool:
-    """Run `op` in the memory of its first operand, if that is a view without gaps and no gradient follows the write."""
-    target, storage = operands[0], operands[0]._storage
-    if (mode.grad and any(map(Tensor._grad_edge, operands))) or has_windows(target._view):
-        return False
-    target._check_writable(name)
-    others = [operand._read() for operand in operands[1:]]
-    if not _may_overwrite(storage):
-        return False
-    part = target._read()
-    if part.buffer is not storage.value.buffer or not part.meta.dense:
-        return False
-    run(op, [part, *others], sizes, (0,))
-    storage.version += 1
-    return True
-
-
-def has_edge(tensor: Tensor) -> bool:
-    """Whether a tensor requires grad. One that is only a slot stays so."""
-    return (tensor._grad_edge() if tensor._piece is None else tensor._slot[1]) is not None
-
-
-def _are_whole(tensors: Sequence[Tensor]) -> bool:
-    """Whether the elements of each tensor are its storage's, each in a place of its own."""
-    for tensor in tensors:
-        if tensor._view is not None or (tensor._layout is not None and tensor._repeated_axes()):
-            return False
-    return True
-
-
-def _may_overwrite(storage: Storage) -> bool:
-    return type(storage.value) is Array and storage.value.meta.dense and storage.is_sole_owner()
-
-
-def view(op: Movement, x: Tensor, sizes: Ints = ()) -> Tensor:
-    """The result of a movement op: it shares the elements of `x` if PyTorch's strides would allow that."""
-    layout, step = _seen_through(op, x._logical_layout(), sizes), Step(x._view, op, sizes, x._layout)
-    if layout is None:
-        return apply(op, x, sizes=sizes)
-    if type(op) is Slice and mode.trace is not None:
-        parts = None if x._piece is None else with_moving_starts(step, x._shape)
-        if parts is None or parts[0] is not step:
-            version, base = x._storage.version, x._tracked()
-            seen = look_through(base, [step]) if parts is None else functools.reduce(look, parts, base)
-            return _new_view(x, step, layout, version, seen.value, seen.edge)
-    return _views(op, x, sizes, [step], [layout])[0]
-
-
-Picks: TypeAlias = Callable[[Any, Shape], Sequence[tuple[Slice, Ints]]]
-
-
-def views(op: Op, x: Tensor, sizes: Shape, picks: Picks) -> list[Tensor]:
-    """The results of `op` on `x`. Each is the view that the matching slice and sizes of `picks(op, sizes)` give."""
-    steps, layouts = _sliced(op, sizes, picks, x._type.shape, x._layout)
-    if x._view is not None:
-        steps = [Step(x._view, *step[1:]) for step in steps]
-    return _views(op, x, sizes, steps, layouts)
-
-
-@functools.lru_cache(maxsize=8192)
-def _seen_through(op: Movement, layout: Layout, sizes: Ints) -> Layout | None:
-    return op.view(layout, sizes)
-
-
-@functools.lru_cache(maxsize=512)
-def _sliced(
-    op: Op, sizes: Shape, picks: Picks, shape: Ints, layout: Layout | None
-) -> tuple[Sequence[Step], Sequence[Layout]]:
-    steps = [Step(None, pick, at, layout) for pick, at in picks(op, sizes)]
-    return steps, [pick.view(layout or _row_major(shape), at) for pick, at in picks(op, sizes)]
-
-
-def _views(op: Op, x: Tensor, sizes: Shape, steps: Sequence[Step], layouts: Sequence[Layout]) -> list[Tensor]:
-    piece, trace = x._piece, mode.trace
-    if piece is not None and trace is not None and (mode.grad or x._slot[1] is None):
-        base = x if x._base is None else x._base
-        if (
-            trace.piece is piece
-            and (results := trace.defer(op, (x,), sizes))
-            and piece.add_views(results, base, steps, layouts)
-        ):
-            return results
-    edge, version = x._grad_edge(), x._storage.version
-    values, entry = tape.apply(op, [x._read()], sizes, [edge])
-    return [
-        _new_view(x, step, layout, version, value, edge_of(entry, index))
-        for index, (value, step, layout) in enumerate(zip(values, steps, layouts))
-    ]
-
-
-def pending_select(x: Tensor, axis: int, place: Tensor) -> Tensor:
-    """The view of `x` at a checked place along `axis` that is only known once the jitted call's program runs."""
-    first, sizes, layout, version = Slice((axis,), (axis,)), (0, 1, 1), x._logical_layout(), x._storage.version
-    step = Step(x._view, first, sizes, layout, place._placed(x._device)._read())
-    seen = look_through(x._tracked(), [step])
-    return _new_view(x, step, first.view(layout, sizes), version, seen.value, seen.edge)
-
-
-def _new_view(x: Tensor, step: Step, layout: Layout, version: int, value: Array, edge: Edge | None) -> Tensor:
-    """The handle one `step` on from `x`, which shows `value` as long as their storage stays at `version`."""
-    tensor, base = object.__new__(Tensor), x if x._base is None else x._base
-    tensor._storage, tensor._type, tensor._edge = x._storage, value.type, edge
-    tensor._view, tensor._layout = step, layout
-    if mode.grad or base._edge is None:
-        tensor._base, tensor._base_edge = base, base._edge
-    else:
-        tensor._cut_off = True
-    tensor._remember(version, x._storage.value, value)
-    return tensor

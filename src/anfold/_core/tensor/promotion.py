@@ -23,7 +23,8 @@ from anfold._core.runtime.arrays import copy_from_numpy
 from anfold._core.support.errors import error
 from anfold._core.support.lru import LruCache
 from anfold._core.tensor.arguments import refuse
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 
 Operand: TypeAlias = Tensor | Number
 

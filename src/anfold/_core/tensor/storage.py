@@ -66,10 +66,10 @@ class Storage(Holder):
         self.version += 1
 
 
-class Step(NamedTuple):
+class ViewStep(NamedTuple):
     """One movement op of a view, after those of `parent`."""
 
-    parent: Step | None
+    parent: ViewStep | None
     op: Movement
     sizes: Shape
     source: Layout | None = None  # the strides of the tensor that it was applied to
@@ -85,7 +85,7 @@ class Step(NamedTuple):
         return isinstance(self.op, Broadcast) or bool(self.op.overlapping_axes(len(result.shape), known(self.sizes)))
 
 
-def steps_between(start: Step | None, end: Step | None) -> list[Step]:
+def steps_between(start: ViewStep | None, end: ViewStep | None) -> list[ViewStep]:
     """The steps that lead from the view `start` to the view `end`, in order."""
     steps = []
     while end is not start and end is not None:
@@ -94,14 +94,14 @@ def steps_between(start: Step | None, end: Step | None) -> list[Step]:
     return steps[::-1]
 
 
-def has_windows(view: Step | None) -> bool:
+def has_windows(view: ViewStep | None) -> bool:
     """Whether elements of a view may share a place although none of its strides is zero."""
     while view is not None and type(view.op) is not Windows:
         view = view.parent
     return view is not None
 
 
-def with_known_places(view: Step | None, layout: Layout) -> tuple[Step | None, Layout]:
+def with_known_places(view: ViewStep | None, layout: Layout) -> tuple[ViewStep | None, Layout]:
     """The same view, and its layout, with each `place` read and made part of its step's slice."""
     end = None
     for step in steps_between(None, view):
@@ -114,7 +114,7 @@ def with_known_places(view: Step | None, layout: Layout) -> tuple[Step | None, L
     return end, layout
 
 
-def with_moving_starts(step: Step, shape: Shape) -> Sequence[Step]:
+def with_moving_starts(step: ViewStep, shape: Shape) -> Sequence[ViewStep]:
     """Under `jit`, a slice whose start may change between calls becomes an index, which is an input of the program."""
     op, sizes = step.op, known(step.sizes)
     if mode.trace is None or type(op) is not Slice or step.place is not None or 0 in sizes[1::3]:
@@ -126,7 +126,7 @@ def with_moving_starts(step: Step, shape: Shape) -> Sequence[Step]:
     for at, axis in sorted(enumerate(op.axes), key=lambda pair: -pair[1]):  # so that no axis moves before its turn
         (start, length, stride), dropped = sizes[3 * at : 3 * at + 3], axis in op.dropped
         place = _places(start, None if dropped else length, stride) if moving[at] else None
-        steps.append(Step(None, Slice((axis,), (axis,) * dropped), (start, length, stride), None, place))
+        steps.append(ViewStep(None, Slice((axis,), (axis,) * dropped), (start, length, stride), None, place))
     return steps
 
 
@@ -138,13 +138,13 @@ def _places(start: int, length: int | None, stride: int) -> Array:
     return (first if length is None else cast("Tracked", eager(Iota(), sizes=(length,)) * stride + first)).value
 
 
-def look(base: Tracked, step: Step) -> Tracked:
+def look(base: Tracked, step: ViewStep) -> Tracked:
     if step.place is None:
         return eager.emit(step.op, [base], step.sizes)[0]
     return eager.emit(Gather(step.axis, False), [base, Tracked(step.place).placed(base.value.meta.device)])[0]
 
 
-def look_through(base: Tracked, steps: Sequence[Step]) -> Tracked:
+def look_through(base: Tracked, steps: Sequence[ViewStep]) -> Tracked:
     for step in steps:
         # A slice of a real value is taken at once, even under `jit`: it costs no kernel, and the program that reads it
         # is the same for every start. Only its gradient needs the op to be recorded.
@@ -160,9 +160,9 @@ def look_through(base: Tracked, steps: Sequence[Step]) -> Tracked:
     return base
 
 
-def write_through(base: Tracked, steps: Sequence[Step], new: Tracked) -> Tracked:
+def write_through(base: Tracked, steps: Sequence[ViewStep], new: Tracked) -> Tracked:
     """`base` with `new` in the place of what `steps` pick from it."""
-    parents, parts, shape = [base], list[Step](), base.shape
+    parents, parts, shape = [base], list[ViewStep](), base.shape
     for step in steps:
         parts += with_moving_starts(step, shape)
         shape = step.op.result_shape(shape, step.sizes)
@@ -182,7 +182,7 @@ def write_through(base: Tracked, steps: Sequence[Step], new: Tracked) -> Tracked
     return cast("Tracked", result)
 
 
-def _scattered(base: Tracked, steps: list[Step], new: Tracked) -> Tracked:
+def _scattered(base: Tracked, steps: list[ViewStep], new: Tracked) -> Tracked:
     """`write_through`, element by element. Places that show one element must agree, and one gets its gradient."""
     if not new.type.size:
         return base

@@ -17,7 +17,7 @@ from anfold._core.differentiation.tape import Edge, Entry, JittedCall
 from anfold._core.ir.layout import Layout
 from anfold._core.runtime.arrays import Array, ArrayMeta
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tensor.storage import Step, Storage
+from anfold._core.tensor.storage import Storage, ViewStep
 from anfold._core.tracing.paths import PathNode, Slot
 
 
@@ -104,7 +104,7 @@ class Numbering:
         self.entries[node] = entry
 
     def add_views(
-        self, views: Sequence[Tensor], base: Tensor, steps: Sequence[Step], layouts: Sequence[Layout]
+        self, views: Sequence[Tensor], base: Tensor, steps: Sequence[ViewStep], layouts: Sequence[Layout]
     ) -> bool:
         """Make new slots views of `base`, unless another thread has filled that in meanwhile."""
         with self._lock:

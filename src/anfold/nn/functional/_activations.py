@@ -11,7 +11,8 @@ from anfold._core.ops.composites.formulas import Formula
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.building import reshaped
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import arranged_like, evaluate
 from anfold.nn.functional._checks import check_choice, check_floats, check_tensors, composed, number
 

@@ -12,9 +12,10 @@ from anfold._core.ops.composites.attention import Attention
 from anfold._core.ops.primitives.random import Reservation
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
-from anfold._core.tensor.dispatch import replayable
-from anfold._core.tensor.handle import Tensor, apply_all
+from anfold._core.tensor.dispatch import apply_all
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import literal
+from anfold._core.tensor.public import replayable
 from anfold.nn.functional._checks import check_floats, check_probability, check_tensors, number
 from anfold.nn.functional._dropout import kept_mask
 

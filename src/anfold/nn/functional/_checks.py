@@ -10,9 +10,9 @@ from anfold._core.support.errors import error
 from anfold._core.support.foreign import type_name
 from anfold._core.tensor.arguments import BadValueError
 from anfold._core.tensor.building import reshaped
-from anfold._core.tensor.dispatch import F, public
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import constant
+from anfold._core.tensor.public import F, public
 
 Sizes: TypeAlias = int | Sequence[int]  # one for all spatial axes, or one for each
 

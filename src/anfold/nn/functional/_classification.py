@@ -9,9 +9,10 @@ from anfold._core.ops.composites.softmax import CrossEntropy
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.building import reshaped
-from anfold._core.tensor.dispatch import replayable
-from anfold._core.tensor.handle import Tensor, apply, apply_all
+from anfold._core.tensor.dispatch import apply, apply_all
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import common_dtype, convert
+from anfold._core.tensor.public import replayable
 from anfold.nn.functional._checks import check_floats, check_tensors, whole
 from anfold.nn.functional._losses import REDUCTIONS, chosen_reduction, compare, reduced
 

@@ -6,8 +6,9 @@ from anfold._core.ops.composites.convolution import Convolution, ConvolutionInpu
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.building import reshaped
-from anfold._core.tensor.dispatch import replayable
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.public import replayable
 from anfold.nn.functional._checks import Sizes, batched, batched_like, check_choice, check_floats, per_axis, whole
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]

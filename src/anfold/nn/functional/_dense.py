@@ -10,9 +10,10 @@ from anfold._core.ops.primitives.indexing import CheckIndex, Gather
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.building import reshaped
-from anfold._core.tensor.dispatch import replayable
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import promote_types, result_dtype
+from anfold._core.tensor.public import replayable
 from anfold.nn.functional._checks import check_floats, check_tensors, composed, whole
 
 __all__ = ["bilinear", "cosine_similarity", "embedding", "linear", "normalize", "one_hot", "pairwise_distance"]

@@ -7,7 +7,8 @@ from anfold._core.ir import dtypes
 from anfold._core.ir.layout import Ints
 from anfold._core.ops.composites import nonlinearities
 from anfold._core.support.errors import error
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import arranged_like
 from anfold.nn.functional._activations import SELU_ALPHA, SELU_SCALE
 from anfold.nn.functional._checks import check_floats, check_probability, check_tensors, composed, number

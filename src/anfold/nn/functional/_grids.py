@@ -9,7 +9,8 @@ from anfold._core.ops.composites.grid_sample import GridSample
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.building import fresh
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold.nn.functional._checks import check_choice, check_floats, check_tensors, whole
 
 __all__ = ["affine_grid", "grid_sample"]

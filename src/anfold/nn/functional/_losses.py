@@ -15,7 +15,8 @@ from anfold._core.ops.composites import losses
 from anfold._core.ops.primitives.logic import Require
 from anfold._core.support.errors import error, warn
 from anfold._core.tensor.autocasting import autocasting
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import common_dtype, convert, result_dtype
 from anfold.nn.functional._checks import check_choice, check_floats, check_tensors, composed, number
 from anfold.nn.functional._dense import pairwise_distance

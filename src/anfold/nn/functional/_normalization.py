@@ -12,9 +12,10 @@ from anfold._core.ops.composites.running_statistics import MoveStatistics
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.building import reshaped
-from anfold._core.tensor.dispatch import replayable
-from anfold._core.tensor.handle import Tensor, apply, apply_all, apply_in_place
+from anfold._core.tensor.dispatch import apply, apply_all, apply_in_place
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import arranged_like, constant
+from anfold._core.tensor.public import replayable
 from anfold.nn.functional._checks import Sizes, check_floats, check_tensors, number, whole
 from anfold.nn.functional._resampling import pad
 

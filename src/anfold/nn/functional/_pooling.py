@@ -12,8 +12,9 @@ from anfold._core.ops.composites.resampling import AdaptiveAverage, AveragePool
 from anfold._core.ops.primitives.reductions import Mean
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
-from anfold._core.tensor.dispatch import replayable
-from anfold._core.tensor.handle import Tensor, apply, apply_all
+from anfold._core.tensor.dispatch import apply, apply_all
+from anfold._core.tensor.handle import Tensor
+from anfold._core.tensor.public import replayable
 from anfold.nn.functional._checks import Sizes, batched, batched_like, check_floats, per_axis, whole
 from anfold.nn.functional._convolution import check_fit
 

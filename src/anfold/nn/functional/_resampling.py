@@ -12,9 +12,10 @@ from anfold._core.ops.primitives.movement import Windows
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.building import reshaped
-from anfold._core.tensor.dispatch import replayable
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import constant, element
+from anfold._core.tensor.public import replayable
 from anfold.nn.functional._checks import (
     Sizes,
     batched,

@@ -9,7 +9,8 @@ from anfold._core.ir.dtypes import DType
 from anfold._core.ir.layout import Ints
 from anfold._core.ops.composites.nonlinearities import LstmGates, gru_gates
 from anfold._core.support.errors import error
-from anfold._core.tensor.handle import Tensor, apply, apply_all
+from anfold._core.tensor.dispatch import apply, apply_all
+from anfold._core.tensor.handle import Tensor
 from anfold.nn import functional as F
 from anfold.nn.functional._checks import check_choice, check_floats, check_probability, check_tensors
 from anfold.nn.modules._settings import add_parameter, describe, fill_uniformly

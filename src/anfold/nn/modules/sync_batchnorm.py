@@ -5,7 +5,8 @@ from typing import Any
 from anfold._core.ir import dtypes
 from anfold._core.ops.composites import sync_batch_norm
 from anfold._core.support.errors import error
-from anfold._core.tensor.handle import Tensor, apply_all
+from anfold._core.tensor.dispatch import apply_all
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import arranged_like
 from anfold.distributed._groups import Group, ProcessGroup, joined, world
 from anfold.nn.functional._normalization import affine_operands, check_channels, check_running, move_statistics

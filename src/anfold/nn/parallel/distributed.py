@@ -20,7 +20,8 @@ from anfold._core.support.errors import error
 from anfold._core.support.foreign import type_name
 from anfold._core.tensor.backward import backward_observers
 from anfold._core.tensor.devices import DeviceLike
-from anfold._core.tensor.handle import Tensor, apply, apply_all
+from anfold._core.tensor.dispatch import apply, apply_all
+from anfold._core.tensor.handle import Tensor
 from anfold._core.transforms.trees import flatten, unflatten
 from anfold.cuda import current_device
 from anfold.distributed._groups import Group, joined, take_gpu

@@ -7,7 +7,8 @@ from anfold._core.differentiation.mode import grad_mode
 from anfold._core.functions import api
 from anfold._core.functions.pointwise import widen
 from anfold._core.ops.primitives.logic import Require
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_", "get_total_norm"]
 

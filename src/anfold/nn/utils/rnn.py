@@ -10,7 +10,8 @@ from anfold._core.ops.composites.arrangement import PadSequences
 from anfold._core.ops.primitives.movement import Dense
 from anfold._core.support.errors import error
 from anfold._core.tensor.building import beside, filled, moved
-from anfold._core.tensor.handle import Tensor, apply
+from anfold._core.tensor.dispatch import apply
+from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import convert, element
 from anfold.nn.functional._checks import check_choice, check_tensors
 
