@@ -16,6 +16,8 @@ SMALL = {
     "backends.cpu.passes.share_sorts": dict(LEAST_LENGTH=3),
     "backends.cpu.passes.transpose": dict(LEAST_ELEMENTS=8),
     "backends.cpu.passes.overwrite": dict(LEAST_BYTES=1),
+    "backends.cpu.passes.lower": dict(FAR_STRIDE=128),
+    "backends.cpu.passes.place_products": dict(LEAST_PART_DEPTH=4, LEAST_PARTS=2, OPERAND_SHARE=1, DEEP=1),
     "backends.cuda.division": dict(ENOUGH_BLOCKS=1, FEW_STEPS=2),
     "backends.cuda.passes.moments_in_one_pass": dict(LEAST_ELEMENTS=0),
     "backends.cuda.passes.order_scatters": dict(
@@ -29,12 +31,10 @@ SMALL = {
     "passes.graph.recompute": dict(LEAST_ELEMENTS=2, LEAST_PAUSE=2),
     "backends.cpu.program": dict(PAUSE_COST=200),
     "passes.lowering.donate": dict(PAUSE_COST=200, SMALL_STATE=8),
-    "passes.lowering.lower": dict(FAR_STRIDE=128),
     "passes.graph.keep_totals": dict(LEAST_BYTES=0, LEAST_WAITS=1),
     "passes.graph.merge_sums": dict(LEAST_SUMS=2),
     "passes.lowering.nests": dict(LONG_ROW=12),
     "passes.layout.placement": dict(PART_ELEMENTS=8, LEAST_PART_ROWS=4),
-    "passes.layout.products": dict(LEAST_PART_DEPTH=4, LEAST_PARTS=2, OPERAND_SHARE=1, DEEP=1),
     "passes.graph.split_batch_norm": dict(LEAST_PER_PART=2, MOST_PER_PART=8),
     "ops.composites.attention": dict(QUERY_BLOCK=12, FEW_QUERIES=24, TILE_SCORES=120),
 }

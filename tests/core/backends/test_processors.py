@@ -10,12 +10,12 @@ from core.ops.samples import PRIMITIVES, graph_of
 from robustness.processes import run_python
 
 from anfold._core.backends.cpu import machine_code
+from anfold._core.backends.cpu.kernels import Multiply
 from anfold._core.backends.cpu.scheduler import generate_scheduler
 from anfold._core.backends.cpu.target import Processor, host
 from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.ir.dtypes import bfloat16, float16, float32, float64, int8
 from anfold._core.ir.op import Op
-from anfold._core.loops.kernels import Multiply
 from anfold._core.runtime.arrays import share_numpy
 
 OTHERS = {

@@ -5,9 +5,9 @@ import pytest
 from core.ops.samples import graph_of
 from fuzz.tuning import guard_bytes, tuned
 
+from anfold._core.backends.cpu.kernels import Transpose
 from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.ir.emitter import named
-from anfold._core.loops.kernels import Transpose
 from anfold._core.runtime import memory
 from anfold._core.runtime.arrays import as_numpy, share_numpy
 

@@ -5,6 +5,8 @@ import textwrap
 import numpy as np
 import pytest
 
+from anfold._core.backends.cpu.ops import Product
+from anfold._core.backends.cpu.passes.place_products import ProductPlacer
 from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.ir.dtypes import float16, float32, int64
 from anfold._core.ir.graph import build_graph
@@ -14,7 +16,7 @@ from anfold._core.ir.types import TensorType
 from anfold._core.ir.verifier import MalformedError, verify_graph
 from anfold._core.ops.composites.activations import Silu
 from anfold._core.ops.composites.normalization import BatchNorm
-from anfold._core.ops.lowered.physical import Assemble, Fused, Loop, Product, Strided
+from anfold._core.ops.lowered.physical import Assemble, Fused, Loop, Strided
 from anfold._core.ops.primitives.indexing import CheckIndex, Scatter
 from anfold._core.ops.primitives.movement import pad
 from anfold._core.passes.fusion.cluster import Region, cluster
@@ -37,7 +39,7 @@ def graph_of(function, *shapes):
 
 def physical(function, *shapes, layouts=None):
     graph = expand(graph_of(function, *shapes))
-    return lay_out(graph, layouts or [Layout.dense(tuple(shape)) for shape in shapes], {})
+    return lay_out(graph, layouts or [Layout.dense(tuple(shape)) for shape in shapes], {}, placer=ProductPlacer())
 
 
 def fused(function, *shapes, refusals=None):

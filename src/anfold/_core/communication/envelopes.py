@@ -7,15 +7,27 @@ and a small one takes a single round.
 
 import array
 import ctypes
+import enum
 import functools
 import hashlib
 from typing import Any
 
-from anfold._core.loops.exchange import HEAD_BYTES, GroupWord
-
+HEAD_WORDS = 24  # of an envelope: the signature of the call, which the ranks compare
+HEAD_BYTES = 8 * HEAD_WORDS
 SIGNATURE_BYTES = HEAD_BYTES - 1
 MOST_ENCLOSED_BYTES = 4096  # sending this much more costs less than a second round
 MOST_ENVELOPES_BYTES = 64 << 10  # what a rank receives in all, however large the group
+SPIN_SECONDS = 0.02  # ranks in step arrive within this; a longer wait leaves the core to others
+
+
+class GroupWord(enum.IntEnum):
+    """The words that Python shares with a backend's kernel, if that sends envelopes itself.
+
+    While POSTED is set, the kernel has left its REQUEST for Python to finish, or else MPI's ERROR code.
+    """
+
+    IALLGATHER, TEST, COMMUNICATOR, BYTE, SENT, RECEIVED, ENVELOPE_BYTES, RANKS = range(8)
+    FORBIDDEN, COUNT, POSTED, REQUEST, ERROR = range(8, 13)
 
 
 class Envelopes:

@@ -10,9 +10,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from anfold._core.communication.envelopes import Envelopes, head_of
+from anfold._core.communication.envelopes import SPIN_SECONDS, Envelopes, head_of
 from anfold._core.communication.progress import Progress, Rounds
-from anfold._core.loops.exchange import SPIN_SECONDS
 from anfold._core.ops.primitives.collectives import CollectiveCall, Elements
 from anfold._core.support import interrupts
 from anfold._core.support.errors import Source, error, user_line

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from anfold._core.loops.kernels import Multiply, Nest, Pack, Varies, variation
+from anfold._core.loops.kernels import Kernel, Nest, Varies, variation
 from anfold._core.loops.launches import OWNERS, Band, Launch, Plan
 from anfold._core.ops.lowered.routines import Routine
 from anfold._core.ops.primitives.control import Host
@@ -87,7 +87,7 @@ def group_launches(plan: Plan) -> list[list[Launch]]:
                 packs[launch.operands[-1].allocation] = launch
             elif isinstance(launch.kernel, Nest) and launch.kernel.filtered is not None:
                 groups.append([packs.pop(read[-1]), launch])
-            elif isinstance(launch.kernel, Multiply):
+            elif _is_product(launch):
                 groups.append([*[packs.pop(allocation) for allocation in read if allocation in packs], launch])
                 products[launch.operands[-1].allocation] = groups[-1]
             elif isinstance(launch.kernel, Nest) and (
@@ -104,7 +104,11 @@ def group_launches(plan: Plan) -> list[list[Launch]]:
 
 def _prepares(launch: Launch) -> bool:
     """Whether `launch` only readies an operand for another, and does none of the user's ops."""
-    return isinstance(launch.kernel, Pack) or launch.origin.name == OWNERS
+    return (isinstance(launch.kernel, Kernel) and launch.kernel.only_prepares) or launch.origin.name == OWNERS
+
+
+def _is_product(launch: Launch) -> bool:
+    return isinstance(launch.kernel, Kernel) and launch.kernel.is_product
 
 
 def _gathers(launch: Launch) -> bool:
@@ -143,7 +147,7 @@ def _describe(program: Program, launches: Sequence[Launch], band: Band) -> Kerne
 def _flops(launch: Launch) -> int:
     """A conditional counts as its costlier side, and a loop as all of its steps."""
     kernel, shape = launch.kernel, launch.shape
-    if isinstance(kernel, Multiply):
+    if _is_product(launch):
         return 2 * math.prod(shape)
     if isinstance(kernel, Routine):
         return kernel.flops

@@ -2,16 +2,22 @@
 
 import enum
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple
 
 from anfold._core.ir.dtypes import DType
 from anfold._core.loops.scalars import Statement
 
 LEAST_LANES = 8  # that a backend gives a vector
 LONG_ROW = 1024  # vectors of that many lanes; see `Nest.long`
-FILTER_STEPS = 64  # whose bytes a filtered loop reads at once, so it may read this many past their end
-SQUARE = 32  # the rows, columns and steps of depth that a product on a matrix unit takes at a time
-FAR_STRIDE = 1024  # bytes; a product's operand whose steps are this far apart would evict itself, so it is packed
+
+
+class Kernel:
+    """The kernels here are those that every backend has. A backend declares any others in its own folder."""
+
+    __slots__ = ()
+    # For reports, which count a product together with the launches that prepare its operands.
+    is_product: ClassVar[bool] = False
+    only_prepares: ClassVar[bool] = False
 
 
 class Varies(enum.IntEnum):
@@ -38,7 +44,7 @@ class Access(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Nest:
+class Nest(Kernel):
     """Runs `body` at each point of `outer` independent loops, `inner` ordered loops and one loop over vector lanes."""
 
     schedule: Schedule
@@ -61,45 +67,7 @@ class Nest:
 
 
 @dataclass(frozen=True, slots=True)
-class Multiply:
-    """out[batch, row, column] = sum over depth of left[batch, row, depth] * right[batch, depth, column]"""
-
-    dtype: DType
-
-
-@dataclass(frozen=True, slots=True)
-class Pack:
-    """Copies [batch, depth, column] as [batch, panel, depth, column of the panel]. The last panel is padded."""
-
-    dtype: DType
-
-
-@dataclass(frozen=True, slots=True)
-class TileMultiply(Multiply):
-    """A product on a matrix unit, into float32. The left operand is of `dtype`, and the right one is packed."""
-
-    along_depth: bool  # the left operand is read in runs along its depth, rather than along its rows
-
-
-@dataclass(frozen=True, slots=True)
-class TilePack(Pack):
-    """Copies [batch, depth, column] as the squares of bfloat16 that `TileMultiply` reads."""
-
-    along_depth: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Transpose:
-    """Copies [batch..., row, columns...], whose rows are adjacent, into row-major order.
-
-    The details are the axis of the rows, and the count of axes.
-    """
-
-    itemsize: int
-
-
-@dataclass(frozen=True, slots=True)
-class Sort:
+class Sort(Kernel):
     """Writes some consecutive ranks of the stable order of each row. The details are the first, and their count.
 
     A third operand is scratch, with room for two records of a key and a place for each element.
@@ -110,40 +78,14 @@ class Sort:
     record_words: int  # of 64 bits: one if key and place each fit into half of it, and else two
 
 
-SHARED_BUCKETS = 2048  # at most, and so the counts that each share of a `SharedSort` has
-
-
-class SortStage(enum.IntEnum):
-    COUNT, DEAL, ORDER = range(3)
-
-
 @dataclass(frozen=True, slots=True)
-class SharedSort:
-    """A stage in the sorting of one whole row, whose own rows are shares of that work.
-
-    The first stage has the keys, and writes counts. Each later one writes another operand: records, and then the order.
-    """
-
-    sort: Sort
-    stage: SortStage
-
-
-@dataclass(frozen=True, slots=True)
-class Branch:
+class Branch(Kernel):
     """Runs one of two programs, by its first operand, on the operands after it."""
 
 
 @dataclass(frozen=True, slots=True)
-class Repeat:
+class Repeat(Kernel):
     """Runs a program at each step of [blocks, steps]. Its operands are an arena and the program's buffers."""
-
-
-@dataclass(frozen=True, slots=True)
-class Exchange:
-    """Gathers a small first operand from all ranks into the second."""
-
-
-Kernel: TypeAlias = Nest | Multiply | Pack | Transpose | Sort | SharedSort | Branch | Repeat | Exchange
 
 
 def variation(nest: Nest) -> list[int]:

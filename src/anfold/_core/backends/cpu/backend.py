@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from anfold._core.backends.cpu.passes.bands import form_bands
 from anfold._core.backends.cpu.passes.fetch_ahead import fetch_ahead
 from anfold._core.backends.cpu.passes.loops import hoist_invariants, keep_loops, plan_loops
+from anfold._core.backends.cpu.passes.lower import lower
 from anfold._core.backends.cpu.passes.overwrite import overwrite_operands
+from anfold._core.backends.cpu.passes.place_products import ProductPlacer
 from anfold._core.backends.cpu.passes.share_scatters import share_scatters
 from anfold._core.backends.cpu.passes.share_sorts import share_sorts
 from anfold._core.backends.cpu.passes.transpose import TransposingPlacer
@@ -22,7 +24,6 @@ from anfold._core.passes.graph.expand import expand
 from anfold._core.passes.graph.recompute import recompute
 from anfold._core.passes.layout.lay_out import lay_out
 from anfold._core.passes.lowering.donate import donate
-from anfold._core.passes.lowering.lower import Target, lower
 from anfold._core.passes.rebinding import rebound
 from anfold._core.runtime.backend import Compilation, HostMemory, Pass, optional, required, switched
 from anfold._core.runtime.device import CPU
@@ -30,12 +31,16 @@ from anfold._core.support.recipes import is_recording
 from anfold._core.support.settings import settings
 
 
+class _Placer(ProductPlacer, TransposingPlacer):
+    """Places both of the CPU's own physical ops."""
+
+
 def _lay_out(graph: Graph, request: Compilation) -> Graph:
-    return lay_out(graph, request.layouts, request.donated, StandalonePlacer(), TransposingPlacer())
+    return lay_out(graph, request.layouts, request.donated, StandalonePlacer(), _Placer())
 
 
 def _lower(graph: Graph, request: Compilation) -> Plan:
-    plan = lower(graph, Target(host.panel_columns, functools.partial(shared.plan_branch, request)))
+    plan = lower(graph, functools.partial(shared.plan_branch, request))
     plan.threads = request.threads or settings.threads
     if request.repeated:  # the few launches of an eager op leave little to choose
         plan.typical = request.typical

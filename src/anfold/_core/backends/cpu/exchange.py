@@ -9,7 +9,7 @@ MPI's handles are `int` in some libraries and pointers in others. Either travels
 from anfold._core.backends.cpu.arguments import FAILED_CHECK, Arguments
 from anfold._core.backends.cpu.builder import I8, I32, I64, POINTER, Module, Register, Variable
 from anfold._core.backends.cpu.scheduler import nanoseconds
-from anfold._core.loops.exchange import HEAD_BYTES, HEAD_WORDS, SPIN_SECONDS, GroupWord
+from anfold._core.communication.envelopes import HEAD_BYTES, HEAD_WORDS, SPIN_SECONDS, GroupWord
 
 QUICK_POLLS = 16  # enough for the rank that comes last, whose time is everyone's
 STATUS_WORDS = 8  # more than any library's MPI_Status

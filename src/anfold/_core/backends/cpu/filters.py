@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from anfold._core.backends.cpu.builder import I1, I8, I64, Register, Variable
-from anfold._core.loops.kernels import FILTER_STEPS
+from anfold._core.backends.cpu.kernels import FILTER_STEPS
 
 BLOCK_STEPS = 8192  # that are filtered at a time, so that the list of those that pass stays in cache
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anfold._core.backends.cpu.arguments import place_of
-from anfold._core.loops.kernels import Exchange
+from anfold._core.backends.cpu.kernels import Exchange
 from anfold._core.loops.launches import Launch, Operand
 from anfold._core.ops.primitives.collectives import AllGather, CollectiveCall
 from anfold._core.ops.primitives.control import Foreign, Host

@@ -16,6 +16,7 @@ import llvmlite.binding as llvm
 from anfold._core.backends.cpu.arguments import ENTRY
 from anfold._core.backends.cpu.builder import Module
 from anfold._core.backends.cpu.exchange import generate_exchange
+from anfold._core.backends.cpu.kernels import Exchange, Multiply, Pack, SharedSort, TileMultiply, TilePack, Transpose
 from anfold._core.backends.cpu.multiply import generate_multiply
 from anfold._core.backends.cpu.nests import generate_nest
 from anfold._core.backends.cpu.pack import generate_pack
@@ -26,19 +27,7 @@ from anfold._core.backends.cpu.target import Processor, host
 from anfold._core.backends.cpu.tile_multiply import generate_tile_multiply
 from anfold._core.backends.cpu.tile_pack import generate_tile_pack
 from anfold._core.backends.cpu.transpose import generate_transpose
-from anfold._core.loops.kernels import (
-    Exchange,
-    Kernel,
-    Multiply,
-    Nest,
-    Pack,
-    Repeat,
-    SharedSort,
-    Sort,
-    TileMultiply,
-    TilePack,
-    Transpose,
-)
+from anfold._core.loops.kernels import Kernel, Nest, Repeat, Sort
 from anfold._core.runtime import kernel_cache
 from anfold._core.runtime.memory import trim_heap
 from anfold._core.support.counters import counters
@@ -49,7 +38,7 @@ from anfold._core.support.threads import map_in_threads
 T = TypeVar("T")
 
 MOST_COMPILERS = 8  # threads; more gain nothing, since writing and parsing the IR hold the GIL or llvmlite's lock
-GENERATING_FOLDERS = ("backends/cpu", "loops", "ir")  # all the source that decides what a kernel's code is
+GENERATING_FOLDERS = ("backends/cpu", "communication", "loops", "ir")  # all the source that decides a kernel's code
 
 
 def _generators_digest() -> str:

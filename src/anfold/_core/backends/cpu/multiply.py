@@ -24,8 +24,8 @@ from anfold._core.backends.cpu.builder import (
 )
 from anfold._core.backends.cpu.elements import memory_type
 from anfold._core.backends.cpu.fetching import Fetcher
+from anfold._core.backends.cpu.kernels import FAR_STRIDE, Multiply
 from anfold._core.backends.cpu.target import CACHE_LINE, TILE_ROWS, TILE_VECTORS, Processor
-from anfold._core.loops.kernels import FAR_STRIDE, Multiply
 
 LEFT, RIGHT, OUT = range(3)
 TILE_HEIGHTS = (6, 4, 2)  # an odd last row is computed twice

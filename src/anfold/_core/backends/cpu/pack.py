@@ -3,9 +3,9 @@
 from anfold._core.backends.cpu.arguments import Arguments
 from anfold._core.backends.cpu.builder import Module, Register, Type, Variable
 from anfold._core.backends.cpu.elements import memory_type
+from anfold._core.backends.cpu.kernels import Pack
 from anfold._core.backends.cpu.target import SHUFFLE_BYTES, TILE_VECTORS, Processor
 from anfold._core.backends.cpu.transpose import transposed
-from anfold._core.loops.kernels import Pack
 
 SOURCE, TARGET = range(2)
 STEPS_TOGETHER = 16  # of depth, copied for all panels before going deeper, so that the source is read along its rows

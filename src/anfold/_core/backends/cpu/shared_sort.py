@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from anfold._core.backends.cpu.arguments import Arguments
 from anfold._core.backends.cpu.builder import I64, VOID, Module, Register, Variable
+from anfold._core.backends.cpu.kernels import SHARED_BUCKETS, SharedSort, SortStage
 from anfold._core.backends.cpu.sort import Sorter, Span, bit_length
-from anfold._core.loops.kernels import SHARED_BUCKETS, SharedSort, SortStage
 
 KEYS, COUNTS, RECORDS, ORDER = range(4)
 SAMPLES = 256  # keys whose range the buckets divide; those beyond it join the first or the last

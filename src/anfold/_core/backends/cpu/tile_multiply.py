@@ -13,9 +13,9 @@ from anfold._core.backends.cpu import amx
 from anfold._core.backends.cpu.amx import REGISTER_BYTES, ROW_BYTES, ROWS, Tiles
 from anfold._core.backends.cpu.arguments import Arguments
 from anfold._core.backends.cpu.builder import F32, I8, I32, Module, Register, Type, Variable
+from anfold._core.backends.cpu.kernels import FAR_STRIDE, SQUARE, TileMultiply
 from anfold._core.backends.cpu.target import CACHE_LINE, Processor
 from anfold._core.backends.cpu.tile_pack import BLOCK_DEPTH, SQUARE_BYTES, Offsets, Packer, square_at
-from anfold._core.loops.kernels import FAR_STRIDE, SQUARE, TileMultiply
 
 LEFT, RIGHT, OUT = range(3)
 SUMS = dict(zip(itertools.product(range(2), repeat=2), range(4)))  # the register for each half of the rows and columns

@@ -12,9 +12,9 @@ from anfold._core.backends.cpu import elements
 from anfold._core.backends.cpu.amx import REGISTER_BYTES, ROW_BYTES, ROWS
 from anfold._core.backends.cpu.arguments import Arguments
 from anfold._core.backends.cpu.builder import I1, I8, I16, I32, I64, Module, Register, Type, Variable
+from anfold._core.backends.cpu.kernels import SQUARE, TileMultiply, TilePack
 from anfold._core.backends.cpu.target import Processor
 from anfold._core.ir.dtypes import bfloat16
-from anfold._core.loops.kernels import SQUARE, TileMultiply, TilePack
 
 SOURCE, TARGET = range(2)
 SQUARE_BYTES = 2 * REGISTER_BYTES

@@ -6,8 +6,8 @@ the last tile overlaps the one before it, so nothing needs a mask.
 
 from anfold._core.backends.cpu.arguments import Arguments
 from anfold._core.backends.cpu.builder import I64, Module, Register, Type
+from anfold._core.backends.cpu.kernels import Transpose
 from anfold._core.backends.cpu.target import SHUFFLE_BYTES, Processor
-from anfold._core.loops.kernels import Transpose
 
 SOURCE, TARGET = range(2)
 BLOCK_COLUMNS = 1024  # whose offsets are listed at a time

@@ -19,13 +19,12 @@ from anfold._core.backends.cuda.passes.swap_halves import swap_halves
 from anfold._core.backends.cuda.passes.update_in_place import update_in_place
 from anfold._core.backends.cuda.passes.use_tensor_cores import use_tensor_cores
 from anfold._core.backends.cuda.program import CudaProgram
-from anfold._core.ir.dtypes import DType
 from anfold._core.ir.graph import Graph
 from anfold._core.loops.launches import Plan
 from anfold._core.passes import shared
 from anfold._core.passes.graph.expand import expand
 from anfold._core.passes.layout.lay_out import lay_out
-from anfold._core.passes.lowering.lower import Target, lower
+from anfold._core.passes.lowering.lower import lower
 from anfold._core.runtime.backend import Compilation, Pass, optional, required, switched
 from anfold._core.runtime.device import CUDA
 from anfold._core.runtime.memory import Buffer
@@ -36,12 +35,8 @@ def _lay_out(graph: Graph, request: Compilation) -> Graph:
     return lay_out(graph, request.layouts, request.donated, lambda *node: place_reduction(*node) or routines(*node))
 
 
-def _no_panels(dtype: DType) -> int:
-    raise AssertionError("RoutinePlacer takes every product, so none has an operand to pack")
-
-
 def _lower(graph: Graph, request: Compilation) -> Plan:
-    plan = lower(graph, Target(_no_panels, functools.partial(shared.plan_branch, request)))
+    plan = lower(graph, functools.partial(shared.plan_branch, request))
     plan.typical = request.typical
     return plan
 

@@ -3,14 +3,13 @@
 import math
 from typing import ClassVar
 
-from anfold._core.ir.dtypes import DType, float32, widened
+from anfold._core.ir.dtypes import DType
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import Graph
 from anfold._core.ir.layout import Ints, Layout
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.composites.recurrence import Recurrence
-from anfold._core.ops.primitives.contraction import Contract
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.ops.primitives.indexing import Gather, Scatter, Update
 from anfold._core.ops.primitives.reductions import Reduction
@@ -77,36 +76,6 @@ class PartialReduction(Physical):
     """
 
     function: str
-
-
-class RoundedContract(Contract, Physical):
-    """A contraction that rounds its operands, each float32 or bfloat16, to bfloat16, and sums in float32."""
-
-    def infer(self, inputs: Types, sizes: Shape) -> Types:
-        return Contract.infer(self, tuple(TensorType(float32, shape) for _, shape in inputs), sizes)
-
-
-class Product(Physical):
-    """Row-major [batch..., rows..., columns...] from `left` and `right`, laid out as a contraction's operands."""
-
-    left: Layout
-    right: Layout
-    batch: int
-    depth: int
-    rounds: bool = False  # as a `RoundedContract` does
-
-    def infer(self, inputs: Types, sizes: Shape) -> Types:
-        shape = self.left.shape[: -self.depth] + self.right.shape[self.batch + self.depth :]
-        return (flat(widened(inputs[0].dtype), math.prod(shape)),)
-
-
-class Transposition(Physical):
-    """A row-major copy of the elements at `view`, which are adjacent along an axis other than its last."""
-
-    view: Layout
-
-    def infer(self, inputs: Types, sizes: Shape) -> Types:
-        return (flat(inputs[0].dtype, self.view.size),)
 
 
 class Assemble(Physical):

@@ -18,7 +18,6 @@ from anfold._core.ops.primitives.movement import Concat, Movement
 from anfold._core.ops.primitives.reductions import Reduction, Scan
 from anfold._core.ops.primitives.sources import Generated
 from anfold._core.passes.layout.placement import Placer, View, over_domain, packed, reach
-from anfold._core.passes.layout.products import place_contraction
 from anfold._core.support.errors import error
 from anfold._core.support.settings import MAX_ELEMENTS
 
@@ -100,7 +99,7 @@ class _Layouts:
         elif isinstance(op, Reduction):
             result = self.reduce(op, operands[0], shape)
         elif isinstance(op, Contract):
-            result = place_contraction(placer, op, operands[0], operands[1], shape)
+            result = placer.contracted(op, dtype, shape, *operands)
         elif isinstance(op, Gather):
             result = self.gather(op, *operands)
         elif isinstance(op, Scan):

@@ -7,15 +7,16 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anfold._core.ir.dtypes import DType, Number, encode
+from anfold._core.ir.dtypes import DType, Number, encode, widened
 from anfold._core.ir.extents import leading_parts
 from anfold._core.ir.graph import GraphEmitter, Value
 from anfold._core.ir.layout import Ints, Layout, coalesce
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import Types
 from anfold._core.ops.lowered.physical import Loop, Physical
-from anfold._core.ops.primitives.arithmetic import Cast, Copy
-from anfold._core.ops.primitives.reductions import Reduction
+from anfold._core.ops.primitives.arithmetic import Cast, Copy, Mul
+from anfold._core.ops.primitives.contraction import Contract
+from anfold._core.ops.primitives.reductions import Reduction, Sum
 from anfold._core.ops.primitives.sources import Constant, is_generated
 from anfold._core.support.recipes import least
 
@@ -139,3 +140,20 @@ class Placer(GraphEmitter):
         after = partial.type.size // math.prod(view.shape[:first]) // parts
         each = Layout.dense((*view.shape[:first], parts, *[after] * (after > 1)))
         return self.physical(Loop(op, x.dtype, (each,), (first,)), [partial])
+
+    def contracted(self, op: Contract, dtype: DType, shape: Ints, left: View, right: View) -> View:
+        """A contraction as a multiplication and a sum. A backend that has kernels for products places those itself."""
+        axes, wide = op.groups(len(left.layout.shape), len(right.layout.shape)), widened(dtype)
+        if left.layout.permute(axes.left_depth).size == 0:
+            return self.filled(dtype, shape, 0)
+        left, right = (self.converted(operand, wide) for operand in (left, right))
+        a, b, depth = left.layout, right.layout, tuple(axes.left_depth)
+        a = Layout(a.shape + (1,) * len(axes.columns), a.strides + (0,) * len(axes.columns), a.offset)
+        shape_b, strides_b = (
+            each[: op.batch] + (fill,) * len(axes.rows) + each[op.batch :] for each, fill in zip(b[:2], (1, 0))
+        )
+        b = Layout(shape_b, strides_b, b.offset)
+        domain = tuple(map(max, a.shape, b.shape))
+        terms = self.pointwise(Mul(), wide, domain, [View(left.source, a), View(right.source, b)])
+        source, layout = self.reduced(Sum(depth, True), terms, depth, wide)
+        return self.converted(View(source, layout.permute([n for n in range(len(domain)) if n not in depth])), dtype)

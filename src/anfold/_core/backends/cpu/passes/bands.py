@@ -8,10 +8,10 @@ import collections
 import math
 from collections.abc import Callable
 
+from anfold._core.backends.cpu.kernels import Multiply, Pack
 from anfold._core.backends.cpu.passes.tasks import CACHE_BYTES, PARALLEL_COST, PRODUCT_ROWS, cut_into_tasks, right_bytes
 from anfold._core.backends.cpu.target import host
 from anfold._core.ir.op import Op
-from anfold._core.loops.kernels import Multiply, Pack
 from anfold._core.loops.launches import Allocation, Band, Launch, Operand, Plan
 from anfold._core.passes.lowering.slabs import bytes_cut, slab_of
 from anfold._core.support.recipes import gcd, insist, total

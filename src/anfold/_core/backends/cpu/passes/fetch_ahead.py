@@ -1,6 +1,6 @@
 """Lets the products of a band fetch what the launches after them will touch."""
 
-from anfold._core.loops.kernels import Multiply
+from anfold._core.backends.cpu.kernels import Multiply
 from anfold._core.loops.launches import Band, Fetch, Launch, Operand, Plan
 from anfold._core.passes.layout.placement import reach
 from anfold._core.passes.lowering.slabs import slab_of

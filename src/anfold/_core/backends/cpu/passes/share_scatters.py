@@ -3,10 +3,11 @@
 import dataclasses
 import math
 
+from anfold._core.backends.cpu.kernels import FILTER_STEPS
 from anfold._core.backends.cpu.passes.tasks import COLUMN_STEP, PARALLEL_COST
 from anfold._core.ir.dtypes import int64, uint8
 from anfold._core.ir.layout import Layout
-from anfold._core.loops.kernels import FILTER_STEPS, Access, Nest, Schedule, Varies
+from anfold._core.loops.kernels import Access, Nest, Schedule, Varies
 from anfold._core.loops.launches import OWNERS, Allocation, Launch, Operand, Origin, Plan
 from anfold._core.loops.scalars import LoopBuilder, Scalar, Statement
 from anfold._core.passes.layout.placement import packed, reach

@@ -1,8 +1,9 @@
 """Shares the sorting of one long row among threads."""
 
+from anfold._core.backends.cpu.kernels import SHARED_BUCKETS, SharedSort, SortStage
 from anfold._core.ir.dtypes import int64
 from anfold._core.ir.layout import Layout
-from anfold._core.loops.kernels import SHARED_BUCKETS, SharedSort, Sort, SortStage
+from anfold._core.loops.kernels import Sort
 from anfold._core.loops.launches import Allocation, Launch, Operand, Plan
 
 LEAST_LENGTH = 1 << 15

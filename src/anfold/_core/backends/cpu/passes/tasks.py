@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
+from anfold._core.backends.cpu.kernels import SQUARE, Multiply, TileMultiply, Transpose
 from anfold._core.backends.cpu.target import TILE_ROWS, host
-from anfold._core.loops.kernels import SQUARE, Multiply, Nest, Schedule, TileMultiply, Transpose
+from anfold._core.loops.kernels import Nest, Schedule
 from anfold._core.loops.launches import Band, Launch
 from anfold._core.passes.lowering.slabs import bytes_cut
 from anfold._core.support.recipes import least, most, one_step, total

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from anfold._core.backends.cpu.ops import Transposition
 from anfold._core.backends.cpu.target import SHUFFLE_BYTES, host
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.layout import Ints, Layout
 from anfold._core.ir.op import Op
-from anfold._core.ops.lowered.physical import Transposition
 from anfold._core.passes.layout.placement import Placer, View, over_domain, packed, reach
 
 LEAST_ELEMENTS = 16_384  # a loop gathers fewer in about the time that one more launch takes

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from anfold._core.backends.cpu import amx
+from anfold._core.backends.cpu.ops import RoundedContract
 from anfold._core.backends.cpu.target import host
 from anfold._core.ir.dtypes import bfloat16, float16, float32
 from anfold._core.ir.emitter import Term
@@ -12,7 +13,6 @@ from anfold._core.ir.graph import Graph, Node, producer, rewrite
 from anfold._core.ir.op import Op
 from anfold._core.ops.composites.attention import Attention, AttentionBackward
 from anfold._core.ops.composites.convolution import Convolving
-from anfold._core.ops.lowered.physical import RoundedContract
 from anfold._core.ops.primitives.arithmetic import Cast
 from anfold._core.ops.primitives.contraction import Contract, Linear, WideContract
 from anfold._core.ops.primitives.movement import Concat, Movement

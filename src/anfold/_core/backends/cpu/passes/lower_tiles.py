@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
+from anfold._core.backends.cpu.kernels import SQUARE, TileMultiply, TilePack
+from anfold._core.backends.cpu.ops import Product
 from anfold._core.ir.dtypes import bfloat16
 from anfold._core.ir.layout import Ints, Layout
-from anfold._core.loops.kernels import SQUARE, TileMultiply, TilePack
 from anfold._core.loops.launches import Allocation, Launch, Operand, Origin
-from anfold._core.ops.lowered.physical import Product
 from anfold._core.passes.layout.placement import packed
 
 PRODUCTS_PER_CYCLE = 128  # a quarter of the unit's peak, which allows for packing the left operand
