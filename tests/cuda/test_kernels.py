@@ -10,13 +10,13 @@ from core.ops.samples import SAMPLES, type_of
 import anfold
 from anfold._core.backends.cuda import blas, machine_code
 from anfold._core.backends.cuda.passes import order_scatters
-from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.ir import dtypes
 from anfold._core.ir.dtypes import ALL, FLOATS, INTEGERS, bfloat16, float16, float32, float64
 from anfold._core.ir.emitter import named
 from anfold._core.ir.graph import build_graph
 from anfold._core.loops.kernels import Nest, stages
+from anfold._core.ops.interpreter import interpret
 from anfold._core.ops.primitives.control import Host
 from anfold._core.passes.graph.expand import expand
 from anfold._core.runtime.arrays import as_numpy, copy_from_numpy, moved

@@ -5,7 +5,6 @@ import pytest
 from core.ops.samples import SAMPLES, Reversed, graph_of, label, type_of
 
 import anfold
-from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.ir.dtypes import float64
 from anfold._core.ir.emitter import Zero
 from anfold._core.ir.graph import build_graph, replay
@@ -13,6 +12,7 @@ from anfold._core.ir.op import REGISTRY
 from anfold._core.ops.batching.mapped import Mapped
 from anfold._core.ops.batching.rules import batch_by_rule
 from anfold._core.ops.composite import Composite, pullback
+from anfold._core.ops.interpreter import interpret
 from anfold._core.ops.primitives.collectives import Collective
 from anfold._core.ops.primitives.sources import Generated
 from anfold._core.tensor.dispatch import apply_all

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from anfold._core.backends.cuda import driver
 from anfold._core.runtime.backend import Lender
 from anfold._core.runtime.device import CPU, CUDA, Device
 from anfold._core.support.collector import collector_paused
@@ -259,7 +258,7 @@ def _open(theirs: torch.device) -> TorchDevice | str:
         return f"a tensor on {theirs}"
     try:
         device = Gpu(theirs)
-        driver.check_usable()
+        device.ours.backend.check_usable()
         return device
     except (ImportError, RuntimeError) as cause:
         message = f"anfold.jit leaves the tensors on {theirs} to PyTorch: {cause}"

@@ -9,10 +9,12 @@ import ctypes
 import functools
 import struct
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 
-from anfold._core.backends.cpu.twister import BLOCK, Twister, draw_mask
+from anfold._core.runtime.backend import DrawMask, Twister
+from anfold._core.runtime.device import CPU
 
 LEAST_ELEMENTS = 512  # for fewer, PyTorch is done in the time that it takes to call our kernel
 
@@ -23,6 +25,9 @@ LOCK_SIZES = (40, 48)  # of a POSIX mutex under Linux, on x86 and on Arm
 BETWEEN = struct.Struct("=bb22x")  # the device's type and index
 ENGINE = struct.Struct("=Qi?3xI")  # the seed, `left`, whether it is seeded, and `used`. The block follows
 TRIAL_SEED = 0x0123_4567_89AB_CDEF
+TRIAL_ELEMENTS = 4997  # enough for several of the twister's blocks, and no whole number of vectors
+
+draw_mask = cast("DrawMask", CPU.backend.draw_mask)
 
 
 def keep_mask(like_shape: Sequence[int], like_strides: Sequence[int], keep: float) -> torch.Tensor:
@@ -80,7 +85,7 @@ def _parts_of(generator: torch.Generator, lock_size: int) -> Twister:
 def _draws_alike(trial: torch.Generator, twister: Twister) -> bool:
     """Some builds draw the mask with another library, so compare one with that of PyTorch, and the states after it."""
     model = torch.Generator().manual_seed(TRIAL_SEED)
-    theirs = torch.empty(8 * BLOCK + 5, dtype=torch.float32, device="cpu").bernoulli_(0.7, generator=model)
+    theirs = torch.empty(TRIAL_ELEMENTS, dtype=torch.float32, device="cpu").bernoulli_(0.7, generator=model)
     ours = torch.empty_like(theirs, dtype=torch.bool)
     if ctypes.string_at(twister.block, 4) != struct.pack("=I", TRIAL_SEED & 0xFFFFFFFF):
         return False

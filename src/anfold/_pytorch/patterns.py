@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.ir.emitter import Emitter, Term
 from anfold._core.ir.extents import Shape, broadcast_shapes, known
 from anfold._core.ir.graph import build_graph
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import Types
+from anfold._core.ops.interpreter import interpret
 from anfold._core.support.recipes import is_recording
 from anfold._core.tensor.handle import Tensor
 from anfold._pytorch.deferred import RefusedError

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from anfold._core.differentiation.mode import Autocast, Pending, mode
+from anfold._core.differentiation.mode import Pending, mode
 from anfold._core.differentiation.tape import Edge, Entry, Leaf, TapeNode, tick
 from anfold._core.ir import dtypes
 from anfold._core.ir.extents import Shape
@@ -23,6 +23,7 @@ from anfold._core.ir.types import TensorType
 from anfold._core.ops.primitives.indexing import ChecksIndices
 from anfold._core.ops.primitives.movement import Movement, Slice
 from anfold._core.runtime.arrays import Array
+from anfold._core.runtime.autocast import Autocast
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import defaults
 from anfold._core.tensor.storage import Storage
@@ -141,7 +142,7 @@ class Translation(Tracer):
                     _check_not_cut_off(operands)
                 self.call, start = Call(source, self.checkpoint), tick()
                 lower = dict(modes.autocast).get(self.place.theirs.type)
-                mode.autocast = None if lower is None else Autocast(**{self.device.name: OUR_DTYPES[lower]})
+                mode.autocast = None if lower is None else Autocast({(self.device, OUR_DTYPES[lower])})
                 defaults.dtype = OUR_DTYPES[modes.dtype]
                 result = way(self, step.key[0], args, kwargs)
                 mode.autocast, mode.grad = None, True

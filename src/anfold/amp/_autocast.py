@@ -6,43 +6,48 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from anfold._core.differentiation.mode import Autocast, autocast_mode, mode
-from anfold._core.ir.dtypes import HALVES, DType, bfloat16, float16
+from anfold._core.backends.registry import backends
+from anfold._core.differentiation.mode import autocast_mode, mode
+from anfold._core.ir.dtypes import HALVES, DType
+from anfold._core.runtime.autocast import Autocast, AutocastRules
 from anfold._core.runtime.device import Device
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import cast_floats
 
-_DEFAULTS = Autocast(bfloat16, float16)
-
 
 def is_autocast_available(device_type: str) -> bool:
     """Whether `autocast` knows `device_type`, as it does "cpu" and "cuda"."""
-    return device_type in Autocast._fields
+    return any(device_type == name and backend.autocast is not None for name, backend in backends.items())
 
 
-def _chosen(state: Autocast | None, device_type: str) -> DType | None:
+def _rules_for(device_type: str) -> AutocastRules:
     if not isinstance(device_type, str):
         raise error(ValueError, "autocast", f"expected device_type to be a string, got {type(device_type).__name__}")
-    if not is_autocast_available(device_type):
-        raise error(RuntimeError, "autocast", f"expected the device_type 'cpu' or 'cuda', got {device_type!r}")
-    return state.dtype_on(device_type) if state else None
+    if device_type not in backends or (rules := backends[device_type].autocast) is None:
+        known = " or ".join(map(repr, filter(is_autocast_available, backends)))
+        raise error(RuntimeError, "autocast", f"expected the device_type {known}, got {device_type!r}")
+    return rules
+
+
+def _dtype_in_use(device_type: str) -> DType | None:
+    _rules_for(device_type)
+    return None if mode.autocast is None else mode.autocast.dtype_on(backends[device_type].device)
 
 
 def is_autocast_enabled(device_type: str = "cuda") -> bool:
     """Whether this thread is inside an enabled `autocast` for `device_type`."""
-    return _chosen(mode.autocast, device_type) is not None
+    return _dtype_in_use(device_type) is not None
 
 
 def get_autocast_dtype(device_type: str) -> DType:
     """The dtype of the enabled `autocast` for `device_type`, or else the default: bfloat16, or float16 for "cuda"."""
-    dtype = _chosen(mode.autocast, device_type) or _chosen(_DEFAULTS, device_type)
-    assert dtype is not None
-    return dtype
+    return _dtype_in_use(device_type) or _rules_for(device_type).default
 
 
 def _changed(device_type: str, dtype: DType | None) -> Autocast | None:
-    state = (mode.autocast or Autocast())._replace(**{device_type: dtype})
-    return state if any(state) else None
+    device = backends[device_type].device
+    others = [pair for pair in mode.autocast or () if pair[0] is not device]
+    return Autocast(others if dtype is None else [*others, (device, dtype)]) or None
 
 
 class autocast(contextlib.ContextDecorator):
@@ -85,7 +90,7 @@ def custom_fwd(fwd: Callable[..., Any] | None = None, *, device_type: str, cast_
 
     @functools.wraps(fwd)
     def forward(ctx: Any, *args: Any) -> Any:
-        ctx._autocast = _chosen(mode.autocast, device_type)
+        ctx._autocast = _dtype_in_use(device_type)
         if cast_inputs is not None and ctx._autocast is not None:
             ctx._autocast, args = None, cast_floats(args, cast_inputs, Device(device_type))
         with autocast_mode(_changed(device_type, ctx._autocast)):

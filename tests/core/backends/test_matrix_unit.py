@@ -17,9 +17,9 @@ from anfold._core.backends.cpu import amx, machine_code
 from anfold._core.backends.cpu.kernels import Multiply, TileMultiply, TilePack
 from anfold._core.backends.cpu.passes import use_matrix_unit
 from anfold._core.backends.cpu.target import Processor, host
-from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.compiler.pipeline import compile_graph
 from anfold._core.ir import dtypes
+from anfold._core.ops.interpreter import interpret
 from anfold._core.ops.primitives.contraction import Contract
 from anfold._core.runtime import memory
 from anfold._core.runtime.arrays import as_numpy, share_numpy

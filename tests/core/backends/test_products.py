@@ -7,8 +7,8 @@ import pytest
 from core.ops.samples import graph_of
 from fuzz.tuning import guard_bytes, tuned
 
-from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.compiler.pipeline import compile_graph
+from anfold._core.ops.interpreter import interpret
 from anfold._core.ops.primitives.contraction import Contract
 from anfold._core.runtime import memory
 from anfold._core.runtime.arrays import as_numpy, share_numpy

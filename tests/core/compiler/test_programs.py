@@ -9,10 +9,10 @@ from fuzz.tuning import guard_bytes, tuned
 
 from anfold._core.backends.cpu.backend import PASSES
 from anfold._core.backends.cpu.program import CpuProgram, Planned, write_code
-from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.compiler import pipeline
 from anfold._core.ir.emitter import named
 from anfold._core.ir.graph import build_graph
+from anfold._core.ops.interpreter import interpret
 from anfold._core.runtime import memory
 from anfold._core.runtime.arrays import as_numpy, copy_from_numpy
 from anfold._core.support.settings import settings

@@ -5,13 +5,13 @@ import pytest
 import torch
 
 import anfold as af
-from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.differentiation.tape import eager
 from anfold._core.ir.dtypes import bool_, float64, int64
 from anfold._core.ir.emitter import UnknownValueError, Use
 from anfold._core.ir.graph import GraphEmitter, build_graph
 from anfold._core.ir.types import TensorType
 from anfold._core.ops.composite import Composite
+from anfold._core.ops.interpreter import interpret
 from anfold._core.ops.primitives.control import Cond
 from anfold._core.tensor.dispatch import apply
 

@@ -5,8 +5,8 @@ import pytest
 from core.ops.samples import SAMPLES, graph_of, label
 
 import anfold
-from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.ir.dtypes import float64
+from anfold._core.ops.interpreter import interpret
 from anfold._core.support.settings import settings
 from anfold._core.tensor.dispatch import apply_all
 

@@ -7,11 +7,11 @@ import pytest
 from core.ops.samples import PRIMITIVES, SAMPLES, graph_of, label
 
 import anfold
-from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.compiler.eager import run
 from anfold._core.ir.dtypes import BY_NUMPY, FLOATS, bool_, extremes, float32
 from anfold._core.ir.op import REGISTRY
 from anfold._core.ops.composite import Composite
+from anfold._core.ops.interpreter import interpret
 from anfold._core.ops.lowered.physical import Looped, Physical
 from anfold._core.ops.lowered.totals import Accumulate
 from anfold._core.ops.primitives.arithmetic import Copy

@@ -7,7 +7,6 @@ import pytest
 
 from anfold._core.backends.cpu.ops import Product
 from anfold._core.backends.cpu.passes.place_products import ProductPlacer
-from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.ir.dtypes import float16, float32, int64
 from anfold._core.ir.graph import build_graph
 from anfold._core.ir.layout import Layout
@@ -16,6 +15,7 @@ from anfold._core.ir.types import TensorType
 from anfold._core.ir.verifier import MalformedError, verify_graph
 from anfold._core.ops.composites.activations import Silu
 from anfold._core.ops.composites.normalization import BatchNorm
+from anfold._core.ops.interpreter import interpret
 from anfold._core.ops.lowered.physical import Assemble, Fused, Loop, Strided
 from anfold._core.ops.primitives.indexing import CheckIndex, Scatter
 from anfold._core.ops.primitives.movement import pad

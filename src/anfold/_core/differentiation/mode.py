@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.op import Op
 from anfold._core.runtime.arrays import Array
+from anfold._core.runtime.autocast import Autocast
 
 if TYPE_CHECKING:
     from anfold._core.differentiation.stretches import Stretch
@@ -78,17 +79,6 @@ class Trace(Protocol):
 
     def run(self, reason: str) -> None:
         """Run the ops that were put off."""
-
-
-class Autocast(NamedTuple):
-    """The dtype of products on each device where autocast is on."""
-
-    cpu: DType | None = None
-    cuda: DType | None = None
-
-    def dtype_on(self, device: str) -> DType | None:
-        """None too for a device that has no autocast."""
-        return getattr(self, device, None)
 
 
 class Mode(threading.local):

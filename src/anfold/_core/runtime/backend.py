@@ -6,13 +6,14 @@ import array
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from anfold._core.ir.graph import Graph
 from anfold._core.ir.layout import Layout
 from anfold._core.loops.launches import Launch, Plan, itself
 from anfold._core.runtime import background, memory
 from anfold._core.runtime.arrays import Array, ArrayMeta
+from anfold._core.runtime.autocast import AutocastRules
 from anfold._core.runtime.device import Device
 from anfold._core.runtime.memory import Buffer, ForeignBuffer
 from anfold._core.support.settings import GpuFlags, settings
@@ -38,6 +39,19 @@ class Lender(Protocol):
 
     def switches(self) -> GpuFlags:
         """What its user allows, which holds for the program in the place of `settings.gpu`."""
+
+
+class Twister(NamedTuple):
+    """The addresses of the parts of a Mersenne Twister that another library owns."""
+
+    lock: int  # the POSIX mutex that its owner holds over every draw
+    block: int  # its latest words
+    used: int  # a 32-bit count of the words of the block that have been drawn
+    left: int  # a 32-bit count of the others, plus one. It is 1 when the next draw needs a new block
+
+
+# Writes a count of bools at an address, each true with a probability, and advances the twister as PyTorch would.
+DrawMask: TypeAlias = Callable[[Twister, int, int, float], None]
 
 
 @dataclass(frozen=True)
@@ -145,6 +159,8 @@ class Backend(Protocol):
     device: Device
     passes: Sequence[Pass]  # in the order in which they run
     dlpack_type: int | None  # DLPack's number for this kind of device, if it has one
+    draw_mask: DrawMask | None  # if it has a kernel for the masks of PyTorch's dropout
+    autocast: AutocastRules | None  # if PyTorch defines autocast for it
 
     def compile(self, request: Compilation) -> Program:
         """The program for what `request.run_passes` gives. Some of its inputs and results may be on the CPU."""
@@ -157,6 +173,9 @@ class Backend(Protocol):
 
     def take(self, index: int | None) -> None:
         """Make a device of this kind the one of this process, or raise why it cannot be used."""
+
+    def check_usable(self) -> None:
+        """Raise now what would stop a later program on another library's memory, such as a missing package."""
 
     def index(self) -> int | None:
         """The number of this process's device, where they are numbered."""
@@ -191,10 +210,16 @@ class Backend(Protocol):
 class HostMemory:
     """The part of a backend that keeps its arrays in the host's memory."""
 
+    draw_mask: DrawMask | None = None
+    autocast: AutocastRules | None = None
+
     def is_available(self) -> bool:
         return True
 
     def take(self, index: int | None) -> None:
+        pass
+
+    def check_usable(self) -> None:
         pass
 
     def index(self) -> int | None:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 from anfold._core.differentiation.mode import mode
 from anfold._core.functions import api
 from anfold._core.ir.dtypes import DType
+from anfold._core.runtime.device import CUDA
 from anfold._core.tensor.handle import Tensor
 from anfold.nn import functional as F
 from anfold.nn import init
@@ -184,7 +185,7 @@ class TransformerEncoder(_Stack):
     def _skips_padding(self, src: Tensor) -> bool:
         if not self.use_nested_tensor or src.ndim != 3 or not self.layers or self.layers[0].training:
             return False
-        if mode.autocast is not None and mode.autocast.cuda is not None:  # PyTorch skips nothing under CUDA autocast
+        if mode.autocast is not None and mode.autocast.dtype_on(CUDA):  # PyTorch skips nothing under CUDA autocast
             return False
         return not (mode.grad and any(x.requires_grad for x in (src, *self.layers[0].parameters())))
 

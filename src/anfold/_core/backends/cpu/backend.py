@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Callable, Sequence
 
+from anfold._core.backends.cpu import twister
+from anfold._core.backends.cpu.autocast import AUTOCAST
 from anfold._core.backends.cpu.passes.bands import form_bands
 from anfold._core.backends.cpu.passes.fetch_ahead import fetch_ahead
 from anfold._core.backends.cpu.passes.loops import hoist_invariants, keep_loops, plan_loops
@@ -25,7 +27,8 @@ from anfold._core.passes.graph.recompute import recompute
 from anfold._core.passes.layout.lay_out import lay_out
 from anfold._core.passes.lowering.donate import donate
 from anfold._core.passes.rebinding import rebound
-from anfold._core.runtime.backend import Compilation, HostMemory, Pass, optional, required, switched
+from anfold._core.runtime.autocast import AutocastRules
+from anfold._core.runtime.backend import Compilation, DrawMask, HostMemory, Pass, optional, required, switched
 from anfold._core.runtime.device import CPU
 from anfold._core.support.recipes import is_recording
 from anfold._core.support.settings import settings
@@ -74,6 +77,8 @@ class CpuBackend(HostMemory):
     device = CPU
     passes: Sequence[Pass] = PASSES
     dlpack_type: int | None = 1  # kDLCPU
+    draw_mask: DrawMask | None = staticmethod(twister.draw_mask)
+    autocast: AutocastRules | None = AUTOCAST
 
     def describe(self) -> str:
         return f"{host.cpu}, {8 * host.vector_bytes}-bit vectors"

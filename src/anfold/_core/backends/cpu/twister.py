@@ -10,11 +10,11 @@ One thread does it all. Most of the time goes into making the words, which every
 import ctypes
 import functools
 import math
-from typing import NamedTuple
 
 from anfold._core.backends.cpu.builder import I8, I32, I64, POINTER, VOID, Function, Module, Register, Variable
 from anfold._core.backends.cpu.machine_code import Library, load_modules, new_module
 from anfold._core.backends.cpu.target import host
+from anfold._core.runtime.backend import Twister
 
 BLOCK = 624  # words
 MIDDLE = 397  # a new word depends on the oldest word of the block, on the next, and on the one this far after it
@@ -23,15 +23,6 @@ FRACTION_BITS = 53
 LANES = 16  # which divides a block
 BLOCKS_AT_ONCE = 6  # are made before they are drawn from, and stay in the first cache meanwhile
 WORDS = I32.times(LANES)
-
-
-class Twister(NamedTuple):
-    """The addresses of a generator's parts."""
-
-    lock: int  # the POSIX mutex that its owner holds over every draw
-    block: int
-    used: int  # a 32-bit count of the words of the block that have been drawn
-    left: int  # a 32-bit count of the others, plus one. It is 1 when the next draw needs a new block
 
 
 def draw_mask(twister: Twister, address: int, count: int, keep: float) -> None:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from anfold._core.backends.cuda import driver
+from anfold._core.backends.cuda.autocast import AUTOCAST
 from anfold._core.backends.cuda.driver import gpu
 from anfold._core.backends.cuda.memory import ForeignGpuBuffer, pool
 from anfold._core.backends.cuda.passes.batch_launches import batch_launches
@@ -25,7 +26,8 @@ from anfold._core.passes import shared
 from anfold._core.passes.graph.expand import expand
 from anfold._core.passes.layout.lay_out import lay_out
 from anfold._core.passes.lowering.lower import lower
-from anfold._core.runtime.backend import Compilation, Pass, optional, required, switched
+from anfold._core.runtime.autocast import AutocastRules
+from anfold._core.runtime.backend import Compilation, DrawMask, Pass, optional, required, switched
 from anfold._core.runtime.device import CUDA
 from anfold._core.runtime.memory import Buffer
 
@@ -73,6 +75,8 @@ class CudaBackend:
     device = CUDA
     passes: Sequence[Pass] = PASSES
     dlpack_type: int | None = 2  # kDLCUDA
+    draw_mask: DrawMask | None = None
+    autocast: AutocastRules | None = AUTOCAST
 
     def compile(self, request: Compilation) -> CudaProgram:
         return CudaProgram(request)
@@ -85,6 +89,9 @@ class CudaBackend:
 
     def take(self, index: int | None) -> None:
         driver.take_device(index)
+
+    def check_usable(self) -> None:
+        driver.check_usable()
 
     def index(self) -> int:
         return driver.device_index()

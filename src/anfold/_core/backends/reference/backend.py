@@ -8,11 +8,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from anfold._core.backends.reference.interpreter import interpret
 from anfold._core.ir.extents import known
 from anfold._core.ir.graph import Graph
 from anfold._core.ir.layout import Layout
 from anfold._core.loops.launches import Launch, Plan
+from anfold._core.ops.interpreter import interpret
 from anfold._core.passes.fusion.cluster import Refusal
 from anfold._core.runtime.arrays import Array, as_numpy, copy_from_numpy, meta_of
 from anfold._core.runtime.backend import Compilation, HostMemory, Lender, Pass, ResultPlace

@@ -1,4 +1,4 @@
-"""Interprets graphs with NumPy. This is the tests' oracle, and nothing falls back on it."""
+"""Evaluates a graph with the NumPy reference of each op. This is the tests' oracle, and nothing falls back on it."""
 
 from typing import Any
 
