@@ -14,10 +14,9 @@ from anfold._core.loops.launches import Plan
 from anfold._core.loops.printer import format_plan
 from anfold._core.loops.verifier import verify_plan
 from anfold._core.ops.lowered.transfer import devices_of_values
-from anfold._core.passes.fusion.cluster import Refusal
 from anfold._core.passes.rebinding import ResizedGraph, rebound
 from anfold._core.runtime.arrays import ArrayMeta
-from anfold._core.runtime.backend import Compilation, Lender, Pass, Program
+from anfold._core.runtime.backend import Compilation, Lender, Pass, Program, Refusal
 from anfold._core.runtime.device import CPU
 from anfold._core.support.collector import collector_paused
 from anfold._core.support.errors import error

@@ -6,7 +6,7 @@ import array
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from anfold._core.ir.graph import Graph
 from anfold._core.ir.layout import Layout
@@ -16,10 +16,17 @@ from anfold._core.runtime.arrays import Array, ArrayMeta
 from anfold._core.runtime.autocast import AutocastRules
 from anfold._core.runtime.device import Device
 from anfold._core.runtime.memory import Buffer, ForeignBuffer
+from anfold._core.support.errors import Source
 from anfold._core.support.settings import GpuFlags, settings
 
-if TYPE_CHECKING:
-    from anfold._core.passes.fusion.cluster import Refusal
+
+class Refusal(NamedTuple):
+    """Why the kernel that ends in `consumer` reads the result of `producer` from memory."""
+
+    producer: str
+    consumer: str
+    line: Source | None
+    reason: str
 
 
 class Lender(Protocol):

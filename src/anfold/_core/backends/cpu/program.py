@@ -17,11 +17,10 @@ from anfold._core.backends.cpu.scheduler import TableWord
 from anfold._core.backends.cpu.tables import Table, write_table
 from anfold._core.ir.op import Op
 from anfold._core.loops.launches import PAUSE_COST, Allocation, Band, Launch, Plan
-from anfold._core.passes.fusion.cluster import Refusal
 from anfold._core.passes.lowering.plan_memory import unused_ranges
 from anfold._core.runtime import background
 from anfold._core.runtime.arrays import Array, ArrayMeta, meta_of
-from anfold._core.runtime.backend import Lender, ResultPlace
+from anfold._core.runtime.backend import Lender, Refusal, ResultPlace
 from anfold._core.runtime.background import unfinished
 from anfold._core.runtime.memory import Buffer, GuardedBuffer, allocate
 from anfold._core.support import interrupts

@@ -20,10 +20,9 @@ from anfold._core.backends.cuda.steps import Steps, record, record_with
 from anfold._core.ir.graph import Graph
 from anfold._core.loops.launches import Launch, Plan
 from anfold._core.ops.primitives.indexing import Scatter
-from anfold._core.passes.fusion.cluster import Refusal
 from anfold._core.runtime import background
 from anfold._core.runtime.arrays import Array, meta_of, moved
-from anfold._core.runtime.backend import Compilation, Lender, ResultPlace
+from anfold._core.runtime.backend import Compilation, Lender, Refusal, ResultPlace
 from anfold._core.runtime.device import CPU, CUDA
 from anfold._core.runtime.memory import Buffer, ForeignBuffer
 from anfold._core.support.errors import error, warn

@@ -13,9 +13,8 @@ from anfold._core.ir.graph import Graph
 from anfold._core.ir.layout import Layout
 from anfold._core.loops.launches import Launch, Plan
 from anfold._core.ops.interpreter import interpret
-from anfold._core.passes.fusion.cluster import Refusal
 from anfold._core.runtime.arrays import Array, as_numpy, copy_from_numpy, meta_of
-from anfold._core.runtime.backend import Compilation, HostMemory, Lender, Pass, ResultPlace
+from anfold._core.runtime.backend import Compilation, HostMemory, Lender, Pass, Refusal, ResultPlace
 from anfold._core.runtime.device import CPU, Device
 from anfold._core.runtime.memory import ForeignBuffer
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from anfold._core.ir.graph import Graph, Node, Value
 from anfold._core.ops.lowered.physical import Fused, Loop, Opaque, PartialReduction
@@ -17,7 +16,7 @@ from anfold._core.ops.primitives.reductions import Reduction
 from anfold._core.ops.primitives.sources import Generated, is_generated
 from anfold._core.passes.fusion.domains import Domain, domain_of, join, reads_in_step
 from anfold._core.passes.layout.placement import reach
-from anfold._core.support.errors import Source
+from anfold._core.runtime.backend import Refusal
 
 MOST_NODES = 96  # a larger kernel takes long to compile and spills registers
 MOST_OPERANDS = 24  # beyond this the hardware prefetchers lose track of the streams
@@ -30,15 +29,6 @@ SIBLING_DISTANCE = 256  # nodes between two readers of one value; merging furthe
 RECOMPUTED_DISTANCE = 32  # nodes by which work may move forward if it was put off in order to save memory
 LARGE_DOMAIN = 1 << 17  # points, beside which one launch more or less is nothing
 WIDE_ROW = 128  # elements; a column reduction over wider rows reads memory in strides, and others should not join it
-
-
-class Refusal(NamedTuple):
-    """Why the kernel that ends in `consumer` reads the result of `producer` from memory."""
-
-    producer: str
-    consumer: str
-    line: Source | None
-    reason: str
 
 
 @dataclass(eq=False, slots=True)
