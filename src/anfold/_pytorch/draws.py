@@ -19,7 +19,7 @@ from anfold._core.ir import dtypes
 from anfold._core.ir.extents import Shape
 from anfold._core.ir.layout import Ints, Layout, inverse_order
 from anfold._core.ir.types import TensorType, Types
-from anfold._core.ops.composites import nonlinearities
+from anfold._core.ops.composites import activations
 from anfold._core.tensor.dispatch import apply
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import arranged_like
@@ -171,7 +171,7 @@ def _drop(translation: Translation, x: Tensor, kept: Tensor, scale: Number) -> T
     if not x._dtype.is_floating_point or id(x) in translation.complex:
         raise RefusedError
     translation.call.saves = True
-    return arranged_like(apply(nonlinearities.dropout(x._dtype), x, kept, number(scale.tensor, x)), [x])
+    return arranged_like(apply(activations.dropout(x._dtype), x, kept, number(scale.tensor, x)), [x])
 
 
 _DROP = Own("dropout", _drop, varying=True)

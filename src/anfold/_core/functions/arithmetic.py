@@ -9,8 +9,8 @@ import numpy as np
 
 from anfold._core.functions.conversion import clone
 from anfold._core.ir.dtypes import bool_, extremes, float64
-from anfold._core.ops.composites import formulas, special
-from anfold._core.ops.composites.formulas import Formula
+from anfold._core.ops.composites import division, elementary, special
+from anfold._core.ops.formula import Formula
 from anfold._core.ops.primitives.arithmetic import Add, Copysign, Div, Maximum, Minimum, Mul, Sub
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.ops.primitives.transcendental import Atan2, Pow, Sqrt
@@ -39,13 +39,13 @@ ADD, SUB, MUL, DIV = Add(), Sub(), Mul(), Div()
 # Exponents that need no general power, which costs tens of times as much.
 SIMPLE_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
     1: clone,
-    2: lambda x: evaluate(formulas.square, x),
-    3: lambda x: evaluate(formulas.cube, x),
-    4: lambda x: evaluate(formulas.fourth_power, x),
+    2: lambda x: evaluate(elementary.square, x),
+    3: lambda x: evaluate(elementary.cube, x),
+    4: lambda x: evaluate(elementary.fourth_power, x),
     0.5: lambda x: elementwise(Sqrt(), x),
-    -0.5: lambda x: evaluate(formulas.rsqrt, x),
+    -0.5: lambda x: evaluate(elementary.rsqrt, x),
     -1: lambda x: binary(DIV, 1, x),
-    -2: lambda x: evaluate(formulas.InverseSquare, x),
+    -2: lambda x: evaluate(elementary.InverseSquare, x),
 }
 
 
@@ -70,7 +70,7 @@ def _is_one(number: Operand) -> bool:
 @public
 def add(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
     """`input + alpha * other`, elementwise. Like all elementwise functions, it broadcasts and promotes its operands."""
-    return binary(ADD, input, other) if _is_one(alpha) else evaluate(formulas.add_scaled, input, other, then=[alpha])
+    return binary(ADD, input, other) if _is_one(alpha) else evaluate(elementary.add_scaled, input, other, then=[alpha])
 
 
 @public
@@ -79,7 +79,7 @@ def sub(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
     for operand in (input, other):
         if type(operand) is bool or (isinstance(operand, Tensor) and operand._type.dtype is bool_):
             raise refuse("is not defined for bool. To invert a mask use ~ or logical_not, and for a difference ^")
-    return binary(SUB, input, other) if _is_one(alpha) else evaluate(formulas.sub_scaled, input, other, then=[alpha])
+    return binary(SUB, input, other) if _is_one(alpha) else evaluate(elementary.sub_scaled, input, other, then=[alpha])
 
 
 @public
@@ -93,20 +93,20 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
     """`input / other`, elementwise. `rounding_mode` rounds the quotient: "floor" down, and "trunc" towards zero."""
     if rounding_mode is None:
         return binary(DIV, input, other, True)
-    check_choice(rounding_mode, "rounding_mode", (None, *formulas.rounded_div))
-    return evaluate(formulas.rounded_div[rounding_mode], input, other)
+    check_choice(rounding_mode, "rounding_mode", (None, *division.rounded_div))
+    return evaluate(division.rounded_div[rounding_mode], input, other)
 
 
 mul = multiply = binary_function("mul", MUL, doc="`input * other`, elementwise.")
 true_divide = binary_function("true_divide", DIV, floats=True, doc="`input / other`, elementwise, in floating point.")
-floor_divide = binary_function("floor_divide", formulas.floor_divide, doc="`input / other`, rounded down.")
-remainder = binary_function("remainder", formulas.remainder, doc="`input % other`, with the sign of `other`.")
-fmod = binary_function("fmod", formulas.fmod, doc="The remainder of `input / other`, with the sign of `input`.")
+floor_divide = binary_function("floor_divide", division.floor_divide, doc="`input / other`, rounded down.")
+remainder = binary_function("remainder", division.remainder, doc="`input % other`, with the sign of `other`.")
+fmod = binary_function("fmod", division.fmod, doc="The remainder of `input / other`, with the sign of `input`.")
 maximum = binary_function("maximum", Maximum(), doc="The greater of `input` and `other`, or NaN if either is.")
 minimum = binary_function("minimum", Minimum(), doc="The lesser of `input` and `other`, or NaN if either is.")
-fmax = binary_function("fmax", formulas.fmax, doc="The greater of `input` and `other`, ignoring a NaN.")
-fmin = binary_function("fmin", formulas.fmin, doc="The lesser of `input` and `other`, ignoring a NaN.")
-heaviside = binary_function("heaviside", formulas.heaviside, doc="0 where `input` < 0, `other` at 0, and 1 above.")
+fmax = binary_function("fmax", elementary.fmax, doc="The greater of `input` and `other`, ignoring a NaN.")
+fmin = binary_function("fmin", elementary.fmin, doc="The lesser of `input` and `other`, ignoring a NaN.")
+heaviside = binary_function("heaviside", elementary.heaviside, doc="0 where `input` < 0, `other` at 0, and 1 above.")
 copysign = binary_function("copysign", Copysign(), floats=True, doc="`|input|` with the sign of `other`.")
 atan2 = arctan2 = binary_function("atan2", Atan2(), floats=True, doc="The angle of y = `input`, x = `other`.")
 hypot = binary_function("hypot", special.hypot, floats=True, doc="`sqrt(input ** 2 + other ** 2)`.")
@@ -134,7 +134,7 @@ def pow(input: Operand, exponent: Operand) -> Tensor:
             raise refuse(f"integers to negative integer powers are not allowed, got the exponent {exponent}")
         if type(exponent) is int and exponent in SIMPLE_POWERS:
             return SIMPLE_POWERS[exponent](convert(input, dtype))
-        return evaluate(formulas.integer_power, input, exponent)
+        return evaluate(elementary.integer_power, input, exponent)
     if isinstance(input, Tensor) and type(exponent) in PLAIN_NUMBERS and exponent in SIMPLE_POWERS:
         return SIMPLE_POWERS[exponent](convert(input, dtype))  # type: ignore[index]
     return binary(Pow(), input, exponent)
@@ -161,7 +161,7 @@ def ldexp(input: Tensor, other: Tensor) -> Tensor:
 @public
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     """`input + value * tensor1 * tensor2`, elementwise."""
-    return evaluate(formulas.addcmul, input, tensor1, tensor2, then=[value])
+    return evaluate(elementary.addcmul, input, tensor1, tensor2, then=[value])
 
 
 @public
@@ -169,7 +169,7 @@ def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand =
     """`input + value * tensor1 / tensor2`, elementwise."""
     if not result_dtype((tensor1, tensor2)).is_floating_point:
         raise refuse(f"is not defined for the integer division of {tensor1._dtype.name} by {tensor2._dtype.name}")
-    return evaluate(formulas.addcdiv, input, tensor1, tensor2, then=[value])
+    return evaluate(elementary.addcdiv, input, tensor1, tensor2, then=[value])
 
 
 @public
@@ -177,7 +177,7 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """`input + weight * (end - input)`, elementwise: the point that lies the fraction `weight` of the way to `end`."""
     check_floating(input)
     check_same_dtype(input, end)
-    return evaluate(formulas.lerp, input, end, then=[weight])
+    return evaluate(elementary.lerp, input, end, then=[weight])
 
 
 @public
@@ -191,7 +191,7 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
     for bound in bounds:
         if isinstance(bound, int) and not dtype.is_floating_point and not low <= bound <= high:
             raise refuse(f"the bound {bound} cannot be converted to {dtype.name} without overflow")
-    formula = formulas.clamp_max if min is None else formulas.clamp_min if max is None else formulas.clamp
+    formula = elementary.clamp_max if min is None else elementary.clamp_min if max is None else elementary.clamp
     return evaluate(formula, input, *bounds)
 
 

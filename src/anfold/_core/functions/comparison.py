@@ -10,7 +10,7 @@ from anfold._core.functions.arithmetic import binary_function
 from anfold._core.functions.exchange import number_of
 from anfold._core.functions.pointwise import floating, unary
 from anfold._core.ir.dtypes import HALVES, bool_, float64
-from anfold._core.ops.composites import formulas
+from anfold._core.ops.composites import elementary
 from anfold._core.ops.primitives import logic
 from anfold._core.ops.primitives.arithmetic import Where
 from anfold._core.ops.primitives.elementwise import Elementwise
@@ -89,13 +89,13 @@ def isnan(input: Tensor) -> Tensor:
 @public
 def isinf(input: Tensor) -> Tensor:
     """True where an element is infinite, of either sign."""
-    return evaluate(formulas.isinf, input) if input._dtype.is_floating_point else isnan(input)
+    return evaluate(elementary.isinf, input) if input._dtype.is_floating_point else isnan(input)
 
 
 @public
 def isfinite(input: Tensor) -> Tensor:
     """True where an element is neither infinite nor NaN."""
-    return evaluate(formulas.isfinite, input) if input._dtype.is_floating_point else eq(input, input)
+    return evaluate(elementary.isfinite, input) if input._dtype.is_floating_point else eq(input, input)
 
 
 @public
@@ -113,7 +113,7 @@ def isneginf(input: Tensor) -> Tensor:
 @public
 def signbit(input: Tensor) -> Tensor:
     """True where an element's sign bit is set: for negative numbers, and for -0.0."""
-    return evaluate(formulas.signbit, floating(input))
+    return evaluate(elementary.signbit, floating(input))
 
 
 @public
@@ -125,7 +125,7 @@ def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8
     if not (rtol or atol or input._dtype.is_floating_point):  # float64 cannot tell all integers apart
         return eq(input, other)
     x, y = (each if each._dtype.is_floating_point else convert(each, float64) for each in (input, other))
-    close = evaluate(formulas.isclose, x, y, then=[rtol, atol])
+    close = evaluate(elementary.isclose, x, y, then=[rtol, atol])
     return close | (isnan(x) & isnan(y)) if equal_nan else close
 
 

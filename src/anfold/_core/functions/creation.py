@@ -15,7 +15,7 @@ from anfold._core.functions.properties import Size
 from anfold._core.ir import dtypes
 from anfold._core.ir.dtypes import DType, Kind
 from anfold._core.ir.layout import Ints
-from anfold._core.ops.composites import formulas
+from anfold._core.ops.composites import elementary
 from anfold._core.ops.primitives.arithmetic import Copy
 from anfold._core.ops.primitives.movement import Stack
 from anfold._core.runtime.arrays import copy_from_numpy
@@ -299,7 +299,7 @@ def _evenly_spaced(start: Operand, end: Operand, steps: int, whole_ends: bool = 
     if whole_ends:
         first, last = first.trunc(), last.trunc()
     places = iota(steps, last if first._device is CPU else first)
-    return evaluate(formulas.evenly_spaced, first, last, places, max(steps - 1, 1), max(steps // 2, 1))
+    return evaluate(elementary.evenly_spaced, first, last, places, max(steps - 1, 1), max(steps // 2, 1))
 
 
 @public

@@ -13,7 +13,7 @@ from anfold._core.functions.pointwise import widen
 from anfold._core.functions.selection import check_mask, coordinates
 from anfold._core.ir.dtypes import HALVES, bool_, extremes, int32, int64
 from anfold._core.ir.layout import Ints
-from anfold._core.ops.composites import formulas
+from anfold._core.ops.composites import elementary
 from anfold._core.ops.primitives.indexing import CheckIndex, Gather, Scatter
 from anfold._core.ops.primitives.logic import Require
 from anfold._core.ops.primitives.movement import Concat
@@ -295,7 +295,7 @@ def _slices(x: Tensor, dim: int, index: Tensor, source: Tensor, op: str, reduce:
 def _plan_index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Operand = 1) -> Scattering:
     """`input` with `alpha` times slice i of `source` added to its slice `index[i]`, both along `dim`."""
     if type(alpha) is not int or alpha != 1:
-        source = evaluate(formulas.scaled, source, then=[alpha])
+        source = evaluate(elementary.scaled, source, then=[alpha])
     return _slices(input, dim, index, source, "index_add", "sum")
 
 

@@ -9,8 +9,8 @@ from anfold._core.functions.arithmetic import clamp, pow
 from anfold._core.functions.element_types import finfo
 from anfold._core.functions.mutation import in_place
 from anfold._core.ir.dtypes import HALVES, bool_, float32
-from anfold._core.ops.composites import activations, formulas, special
-from anfold._core.ops.composites.formulas import Formula
+from anfold._core.ops.composites import elementary, special
+from anfold._core.ops.formula import Formula
 from anfold._core.ops.primitives import arithmetic, transcendental
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.tensor.arguments import check_floating, integer, refuse
@@ -74,7 +74,7 @@ def _rounding(op: Elementwise, doc: str | None = None) -> Function:
 
 abs = absolute = unary(arithmetic.Abs(), floats=False, doc="The absolute value of each element.")
 neg = negative = unary(arithmetic.Neg(), floats=False, doc="`-x` of each element.")
-relu = unary(activations.Relu(), floats=False, doc="`max(x, 0)` of each element.")
+relu = unary(arithmetic.Relu(), floats=False, doc="`max(x, 0)` of each element.")
 floor = _rounding(arithmetic.Floor(), doc="Each element rounded down to a whole number.")
 ceil = _rounding(arithmetic.Ceil(), doc="Each element rounded up to a whole number.")
 trunc = fix = _rounding(arithmetic.Trunc(), doc="Each element rounded towards zero to a whole number.")
@@ -100,7 +100,7 @@ sigmoid = unary(transcendental.Sigmoid(), doc="`1 / (1 + exp(-x))` of each eleme
 erf = unary(transcendental.Erf(), doc="The error function of each element.")
 erfc = unary(transcendental.Erfc(), doc="`1 - erf(x)` of each element, precise also for large x.")
 
-rsqrt = composed(formulas.rsqrt, doc="`1 / sqrt(x)` of each element.")
+rsqrt = composed(elementary.rsqrt, doc="`1 / sqrt(x)` of each element.")
 log2 = composed(special.log2, doc="The logarithm to base 2 of each element.")
 log10 = composed(special.log10, doc="The logarithm to base 10 of each element.")
 asinh = arcsinh = composed(special.Asinh, doc="The inverse hyperbolic sine of each element.")
@@ -135,14 +135,14 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     if not integer(decimals, "decimals"):
         return _round(input)
     check_floating(input)
-    return evaluate(formulas.round_scaled, input, then=[10.0 ** max(decimals, 0), 10.0 ** max(-decimals, 0)])
+    return evaluate(elementary.round_scaled, input, then=[10.0 ** max(decimals, 0), 10.0 ** max(-decimals, 0)])
 
 
 @public
 def frac(input: Tensor) -> Tensor:
     """`x - trunc(x)` of each element: its fractional part, with its sign."""
     check_floating(input)
-    return evaluate(formulas.frac, input)
+    return evaluate(elementary.frac, input)
 
 
 @public
@@ -185,7 +185,7 @@ def nan_to_num(
         return input.clone()
     largest = finfo(input._dtype).max
     stand_ins = [nan or 0.0, largest if posinf is None else posinf, -largest if neginf is None else neginf]
-    return evaluate(formulas.nan_to_num, input, then=stand_ins)
+    return evaluate(elementary.nan_to_num, input, then=stand_ins)
 
 
 relu_ = in_place(relu)

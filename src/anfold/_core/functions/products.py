@@ -8,7 +8,7 @@ from typing import Any
 from anfold._core.functions.creation import eye
 from anfold._core.ir.dtypes import bool_, widened
 from anfold._core.ir.layout import Ints
-from anfold._core.ops.composites import formulas
+from anfold._core.ops.composites import elementary
 from anfold._core.ops.primitives.contraction import Contract, Linear, WideContract
 from anfold._core.tensor.arguments import (
     axes_of,
@@ -150,7 +150,7 @@ def _plus(
     if isinstance(beta, int | float) and beta in (0, 1):
         start = start if beta else start.masked_fill(constant(True, bool_), 0)
     else:
-        start = evaluate(formulas.scaled, start, then=[beta])
+        start = evaluate(elementary.scaled, start, then=[beta])
     return convert(start.add(term, alpha=alpha), input._dtype)
 
 

@@ -10,7 +10,7 @@ from anfold._core.functions.joining import cat, stack
 from anfold._core.functions.sampling import rand
 from anfold._core.ir.dtypes import float32, int64, widened
 from anfold._core.ops.composite import Composite
-from anfold._core.ops.composites import nonlinearities
+from anfold._core.ops.composites import activations
 from anfold._core.ops.composites.recurrence import ElmanStep, GruStep, LstmStep, Masked, Recurrence
 from anfold._core.ops.primitives.contraction import Linear
 from anfold._core.tensor.arguments import check_floating, check_rank, check_same_dtype, integer, refuse, tensors_of
@@ -143,7 +143,7 @@ def _unpack(data: Tensor, batch_sizes: Tensor, batch: int) -> tuple[Tensor, Tens
 
 def _dropped(x: Tensor, p: float) -> Tensor:
     kept = rand(x._shape, dtype=float32, device=x.device) >= p
-    return apply(nonlinearities.dropout(x._dtype), x, kept, constant(1 / (1 - p) if p < 1 else 0, widened(x._dtype)))
+    return apply(activations.dropout(x._dtype), x, kept, constant(1 / (1 - p) if p < 1 else 0, widened(x._dtype)))
 
 
 def _check_shapes(call: _Padded | _Packed, x: Tensor, initial: Sequence[Tensor], gates: int, projects: bool) -> None:

@@ -14,7 +14,7 @@ from anfold._core.differentiation.mode import mode
 from anfold._core.ir import dtypes
 from anfold._core.ir.dtypes import DType, Kind, Number, float_limits
 from anfold._core.ir.layout import Layout
-from anfold._core.ops.composites.formulas import Formula, Promoted
+from anfold._core.ops.formula import Formula, Promoted
 from anfold._core.ops.primitives.arithmetic import Cast
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.ops.primitives.logic import Comparison

@@ -5,9 +5,10 @@ import warnings
 from anfold._core.functions import api
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.op import Op
-from anfold._core.ops.composites import nonlinearities
-from anfold._core.ops.composites.activations import Gelu, Relu, Silu
-from anfold._core.ops.composites.formulas import Formula
+from anfold._core.ops.composites import activations
+from anfold._core.ops.composites.activations import Gelu, Silu
+from anfold._core.ops.formula import Formula
+from anfold._core.ops.primitives.arithmetic import Relu
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.building import reshaped
@@ -55,12 +56,12 @@ def relu_(input: Tensor) -> Tensor:
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     """Each element clamped to [0, 6]. With `inplace`, the result overwrites `input`."""
-    return _activate("relu6", nonlinearities.hardtanh, input, 0, 6, inplace=inplace, floats=False)
+    return _activate("relu6", activations.hardtanh, input, 0, 6, inplace=inplace, floats=False)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """x where it is positive, and `negative_slope * x` elsewhere. With `inplace`, the result overwrites `input`."""
-    return _activate("leaky_relu", nonlinearities.leaky_relu, input, negative_slope, inplace=inplace)
+    return _activate("leaky_relu", activations.leaky_relu, input, negative_slope, inplace=inplace)
 
 
 def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
@@ -76,12 +77,12 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
         given = f"a weight of {list(weight.shape)} for an input of {list(input.shape)}"
         raise error(RuntimeError, "prelu", f"expected one slope or one for each channel, got {given}")
     shape = () if weight.numel() == 1 else (weight.numel(), *[1] * (input.ndim - 2))
-    return evaluate(nonlinearities.leaky_relu, input, reshaped(weight, shape))
+    return evaluate(activations.leaky_relu, input, reshaped(weight, shape))
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x where it is positive, and `alpha * (exp(x) - 1)` elsewhere. With `inplace`, the result overwrites `input`."""
-    return _activate("elu", nonlinearities.elu, input, alpha, 1, 1, inplace=inplace)
+    return _activate("elu", activations.elu, input, alpha, 1, 1, inplace=inplace)
 
 
 def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
@@ -93,12 +94,12 @@ def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere. `inplace` overwrites `input`."""
     if alpha == 0:
         raise error(RuntimeError, "celu", "alpha must not be zero")
-    return _activate("celu", nonlinearities.elu, input, alpha, 1, 1 / alpha, inplace=inplace)
+    return _activate("celu", activations.elu, input, alpha, 1, 1 / alpha, inplace=inplace)
 
 
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """`1.0507 * elu(x, alpha=1.6733)`, which keeps mean 0 and variance 1. `inplace` overwrites `input`."""
-    return _activate("selu", nonlinearities.elu, input, SELU_ALPHA, SELU_SCALE, 1, inplace=inplace)
+    return _activate("selu", activations.elu, input, SELU_ALPHA, SELU_SCALE, 1, inplace=inplace)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
@@ -117,25 +118,25 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """`x * tanh(softplus(x))` of each element. With `inplace`, the result overwrites `input`."""
-    return _activate("mish", nonlinearities.mish, input, inplace=inplace)
+    return _activate("mish", activations.mish, input, inplace=inplace)
 
 
 @autocasting
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """`log(1 + exp(beta * x)) / beta`, a smooth ReLU. It is x itself where `beta * x` exceeds `threshold`."""
-    return _activate("softplus", nonlinearities.softplus, input, beta, threshold)
+    return _activate("softplus", activations.softplus, input, beta, threshold)
 
 
 def logsigmoid(input: Tensor) -> Tensor:
     """`log(sigmoid(x))` of each element, without overflow for large negative x."""
-    return _activate("logsigmoid", nonlinearities.logsigmoid, input)
+    return _activate("logsigmoid", activations.logsigmoid, input)
 
 
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     """Each element clamped to [`min_val`, `max_val`]. With `inplace`, the result overwrites `input`."""
     if min_val > max_val:
         raise error(ValueError, "hardtanh", f"min_val {min_val} is greater than max_val {max_val}")
-    return _activate("hardtanh", nonlinearities.hardtanh, input, min_val, max_val, inplace=inplace, floats=False)
+    return _activate("hardtanh", activations.hardtanh, input, min_val, max_val, inplace=inplace, floats=False)
 
 
 def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
@@ -145,29 +146,29 @@ def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Ten
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     """`x / 6 + 1 / 2`, clamped to [0, 1]. With `inplace`, the result overwrites `input`."""
-    return _activate("hardsigmoid", nonlinearities.hardsigmoid, input, inplace=inplace)
+    return _activate("hardsigmoid", activations.hardsigmoid, input, inplace=inplace)
 
 
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     """`x * hardsigmoid(x)` of each element. With `inplace`, the result overwrites `input`."""
-    return _activate("hardswish", nonlinearities.hardswish, input, inplace=inplace)
+    return _activate("hardswish", activations.hardswish, input, inplace=inplace)
 
 
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
     """x where it exceeds `threshold`, and `value` elsewhere. With `inplace`, the result overwrites `input`."""
-    return _activate("threshold", nonlinearities.threshold, input, threshold, value, inplace=inplace, floats=False)
+    return _activate("threshold", activations.threshold, input, threshold, value, inplace=inplace, floats=False)
 
 
 def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     """x where |x| exceeds `lambd`, and 0 elsewhere."""
-    return _activate("hardshrink", nonlinearities.shrink, input, lambd, 0)
+    return _activate("hardshrink", activations.shrink, input, lambd, 0)
 
 
 def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     """Each element moved towards 0 by `lambd`, stopping at 0."""
     if lambd < 0:
         raise error(RuntimeError, "softshrink", f"lambd must not be negative, got {lambd}")
-    return _activate("softshrink", nonlinearities.shrink, input, lambd, lambd)
+    return _activate("softshrink", activations.shrink, input, lambd, lambd)
 
 
 @composed

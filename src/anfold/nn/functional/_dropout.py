@@ -5,7 +5,7 @@ import math
 from anfold._core.functions import api
 from anfold._core.ir import dtypes
 from anfold._core.ir.layout import Ints
-from anfold._core.ops.composites import nonlinearities
+from anfold._core.ops.composites import activations
 from anfold._core.support.errors import error
 from anfold._core.tensor.dispatch import apply
 from anfold._core.tensor.handle import Tensor
@@ -30,7 +30,7 @@ def _drop(op: str, input: Tensor, p: float, training: bool, inplace: bool, share
     check_floats(op, input)
     shape = input._shape[: input.ndim - shared_axes] + (1,) * shared_axes
     result = apply(
-        nonlinearities.dropout(input._dtype),
+        activations.dropout(input._dtype),
         input,
         kept_mask(input, shape, p),
         number(1 / (1 - p) if p < 1 else 0, input),

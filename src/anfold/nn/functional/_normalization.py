@@ -6,8 +6,7 @@ from anfold._core.differentiation.mode import without_grad
 from anfold._core.functions.pointwise import widen
 from anfold._core.ir import dtypes
 from anfold._core.ir.layout import Ints
-from anfold._core.ops.composites.nonlinearities import RmsNorm
-from anfold._core.ops.composites.normalization import BatchNorm, GroupNorm, LayerNorm, Standardize
+from anfold._core.ops.composites.normalization import BatchNorm, GroupNorm, LayerNorm, RmsNorm, Standardize
 from anfold._core.ops.composites.running_statistics import MoveStatistics
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting

@@ -7,7 +7,7 @@ from anfold._core.differentiation.mode import mode
 from anfold._core.functions import api
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.layout import Ints
-from anfold._core.ops.composites.nonlinearities import LstmGates, gru_gates
+from anfold._core.ops.composites.recurrence import LstmGates, gru_gates
 from anfold._core.support.errors import error
 from anfold._core.tensor.dispatch import apply, apply_all
 from anfold._core.tensor.handle import Tensor

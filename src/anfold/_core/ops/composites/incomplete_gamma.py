@@ -12,8 +12,8 @@ from anfold._core.ir.dtypes import float64
 from anfold._core.ir.emitter import Emitter, Term
 from anfold._core.ir.extents import Shape
 from anfold._core.ops.composite import Composite
-from anfold._core.ops.composites.formulas import detached
 from anfold._core.ops.composites.special import LogGamma, digamma
+from anfold._core.ops.formula import detached
 
 # The trapezoid rule in t, for u = exp(t - exp(-t)). These cover u from 2e-16 to 70, and give about twelve digits.
 NODES, FIRST_NODE, SPACING = 63, -3.5, 0.125

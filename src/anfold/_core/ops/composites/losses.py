@@ -8,7 +8,7 @@ from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
 from anfold._core.ir.extents import Shape, known
 from anfold._core.ir.types import Types
 from anfold._core.ops.composite import Composite
-from anfold._core.ops.composites.nonlinearities import log1p_exp
+from anfold._core.ops.composites.activations import log1p_exp
 from anfold._core.ops.primitives.indexing import CheckIndex, ChecksIndices, Gather, IndexRule
 from anfold._core.ops.primitives.logic import Require
 

@@ -9,7 +9,7 @@ from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
 from anfold._core.ir.extents import Shape, known
 from anfold._core.ir.layout import Ints
 from anfold._core.ops.composite import Composite
-from anfold._core.ops.composites.formulas import detached
+from anfold._core.ops.formula import detached
 from anfold._core.ops.primitives.control import Wait
 from anfold._core.ops.primitives.movement import Dense
 

@@ -131,3 +131,14 @@ class Standardize(Composite):
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
         x, weight, bias, eps, mean, variance = (term.cast(widened(inputs[0].dtype)) for term in inputs)
         return [((x - mean) * (1 / (variance + eps).sqrt() * weight) + bias).cast(inputs[0].dtype)]
+
+
+class RmsNorm(Composite):
+    """`(x, weight, eps)`: divides by the root mean square over the last `count` axes."""
+
+    count: int
+
+    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
+        x, weight, eps = (term.widen() for term in inputs)
+        square = (x * x).mean(range(x.rank - self.count, x.rank), keep=True)
+        return [(x * (1 / (square + eps).sqrt()) * weight).cast(inputs[0].dtype)]

@@ -12,10 +12,10 @@ from anfold._core.ir.graph import Graph, GraphEmitter, Node, Value, inline
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.composite import Composite, Total, added, pullback, rounded
-from anfold._core.ops.composites.activations import Relu
-from anfold._core.ops.composites.nonlinearities import LstmGates, gru_gates
+from anfold._core.ops.formula import formula
+from anfold._core.ops.primitives.arithmetic import Relu
 from anfold._core.ops.primitives.contraction import Linear
-from anfold._core.ops.primitives.movement import Stack, Unbind
+from anfold._core.ops.primitives.movement import Split, Stack, Unbind
 
 
 class Recurrence(Composite):
@@ -171,6 +171,30 @@ class Masked(Composite):
         states, (active, *rest) = inputs[: self.states], inputs[self.states :]
         results = self.step.expand(emit, [*states, *rest], sizes)
         return [*[active.select(new, old) for new, old in zip(results, states)], *results[self.states :]]
+
+
+def _gates(x: Term, count: int) -> Sequence[Term]:
+    """The equal parts of a [batch, count * width]."""
+    return x.emit.apply(Split(1), [x], (x.shape[1] // count,) * count)
+
+
+@formula
+def gru_gates(state: Term, from_input: Term, from_state: Term) -> Term:
+    """One step of a GRU, from its state and the projections of the input and of that state."""
+    inputs, states = _gates(from_input, 3), _gates(from_state, 3)
+    reset, update = ((inputs[gate] + states[gate]).call("sigmoid") for gate in (0, 1))
+    new = (inputs[2] + reset * states[2]).call("tanh")
+    return new + update * (state - new)
+
+
+class LstmGates(Composite):
+    """One step of an LSTM, from its cell and the projections of input and state: the new state and the new cell."""
+
+    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
+        cell, from_input, from_state = (term.widen() for term in inputs)
+        write, keep, new, read = _gates(from_input + from_state, 4)
+        cell = keep.call("sigmoid") * cell + write.call("sigmoid") * new.call("tanh")
+        return [term.cast(inputs[0].dtype) for term in (read.call("sigmoid") * cell.call("tanh"), cell)]
 
 
 def _linear(x: Term, weights: Sequence[Term]) -> Term:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from anfold._core.ir.dtypes import float64
 from anfold._core.ir.emitter import Emitter, Gradients, Term, Use
 from anfold._core.ir.extents import Shape
-from anfold._core.ops.composites.formulas import Differentiated, Formula, detached, formula
+from anfold._core.ops.formula import Differentiated, Formula, detached, formula
 
 LOG_2 = math.log(2)
 HUGE = 1e9  # from here on, x * x + 1 equals x * x in every dtype

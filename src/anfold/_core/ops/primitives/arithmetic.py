@@ -232,3 +232,18 @@ class Where(Elementwise):
 def present(gradient: Term | None) -> Term | None:
     """The gradient, unless it is a symbolic zero."""
     return None if isinstance(gradient, Zero) else gradient
+
+
+class Relu(Unary):
+    dtypes = NUMBERS
+
+    def evaluate(self, inputs: Arrays, sizes: tuple[int, ...]) -> Arrays:
+        return [np.where(inputs[0] < 0, 0, inputs[0])]
+
+    def lower(self, loop: LoopBuilder, operands: Sequence[Scalar], sizes: tuple[int, ...]) -> Scalar:
+        (x,) = operands
+        zero = loop.literal(0, x.dtype)
+        return loop.apply("select", loop.apply("lt", x, zero), zero, x)
+
+    def gradient(self, x: Term, out: Term, dout: Term) -> Term:
+        return (out <= 0).select(0, dout)
