@@ -25,7 +25,7 @@ from anfold._core.passes.rebinding import ResizedGraph
 from anfold._core.runtime.arrays import Array, ArrayMeta, meta_of, on_host, share_numpy
 from anfold._core.runtime.device import CPU, Device
 from anfold._core.support.errors import Source
-from anfold._core.support.recipes import exact_dict
+from anfold._core.support.sizes import exact_dict
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.storage import Storage
 from anfold._core.tracing.positions import moving_starts

@@ -18,8 +18,9 @@ from anfold._core.ir.types import TensorType
 from anfold._core.passes import rebinding
 from anfold._core.passes.lowering import plan_memory
 from anfold._core.runtime.arrays import as_numpy, share_numpy
-from anfold._core.support.recipes import exact_dict, least, recording
+from anfold._core.support.recipes import recording
 from anfold._core.support.settings import settings
+from anfold._core.support.sizes import exact_dict, least
 
 ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.mul, operator.floordiv, operator.mod, min, least]
 QUESTIONS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]

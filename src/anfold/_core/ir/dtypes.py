@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from anfold._core.support.recipes import one_step
+from anfold._core.support.sizes import pure
 
 Number = bool | int | float
 
@@ -125,7 +125,7 @@ def identity_of(function: str, dtype: DType) -> Number:
     return {"add": 0, "mul": 1, "max": lowest, "min": highest}[function]
 
 
-@one_step
+@pure
 def encode(number: Number, dtype: DType) -> bytes:
     """The bits of `number` as a `dtype`. Integers wrap, and floats overflow to infinity."""
     if dtype.kind is Kind.INTEGER:
@@ -139,7 +139,7 @@ def _rounded(double: bytes, dtype: DType) -> bytes:
         return np.frombuffer(double).astype(dtype.numpy).tobytes()
 
 
-@one_step
+@pure
 @functools.lru_cache(maxsize=1024)
 def decode(bits: bytes, dtype: DType) -> Number:
     number: Number = np.frombuffer(bits, dtype.numpy).item()

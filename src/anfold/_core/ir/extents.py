@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from anfold._core.support.recipes import one_step
+from anfold._core.support.sizes import pure
 
 
 class UnknownExtentError(Exception):
@@ -127,13 +127,13 @@ def starts(extent: int, step: int) -> list[int]:
     return [piece * step for piece in range(-(-max(extent, 1) // step))]
 
 
-@one_step
+@pure
 def largest_divisor(extent: int, limit: int) -> int:
     """The most equal parts, up to `limit`, that `extent` can be cut into."""
     return next((parts for parts in range(min(extent, limit), 1, -1) if extent % parts == 0), 1)
 
 
-@one_step
+@pure
 def leading_parts(shape: tuple[int, ...], limit: int) -> int:
     """Like `largest_divisor` of all of `shape`, but preferring cuts that keep to its axes, as neighbouring loops do."""
     parts = 1

@@ -5,26 +5,20 @@ arithmetic on it and the answer to each question about it. For other numbers the
 applies only if every answer is the same: the code would then have taken the same path, so the result is exactly its
 result. Whatever needs the plain number, such as `range`, asks the question "is it still this number?".
 
-Only hashing asks nothing, as a `Varying` hashes by identity. A dictionary may so miss a key that is equal. That does
-no harm to a cache, but code that acts on a miss must use `exact_dict`, and must not keep sizes in a set.
+Only hashing asks nothing, as a `Varying` hashes by identity. A dictionary may so miss a key that is equal, which does
+no harm to a cache. The code that is recorded never imports this module: `sizes.py` has all that it needs.
 """
 
 from __future__ import annotations
 
-import array
 import contextlib
 import contextvars
 import dataclasses
 import functools
-import math
 import numbers
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
-
-import numpy as np
-
-F = TypeVar("F", bound=Callable[..., Any])
+from typing import Any, NamedTuple, cast
 
 Slots = list[Any]
 Picker = Callable[[Sequence[Any]], Any]  # gives the values of some slots
@@ -155,7 +149,7 @@ class Recorder:
     def _slot_of(self, x: Any) -> int | None:
         if type(x) is Varying:
             return x.slot
-        return self._slot_of(self.step((_tuple, type(x), *x), False, False)) if _recorder_of(x) else None
+        return self._slot_of(self.step((_tuple, type(x), *x), False, False)) if recorder_of(x) else None
 
     def _built_in(self, x: Any) -> int | None:
         """The slot in which `x` is built, or None if this very object serves every time."""
@@ -204,11 +198,11 @@ def _tuple(kind: type, *parts: Any) -> Any:
     return tuple.__new__(kind, parts)
 
 
-def _recorder_of(x: Any) -> Recorder | None:
+def recorder_of(x: Any) -> Recorder | None:
     """That of the varying numbers in `x`, if it is or holds any."""
     if type(x) is Varying:
         return cast("Recorder", x.recorder)
-    return next(filter(None, map(_recorder_of, x)), None) if isinstance(x, tuple) else None
+    return next(filter(None, map(recorder_of, x)), None) if isinstance(x, tuple) else None
 
 
 def _plain(x: Any) -> Any:
@@ -327,79 +321,6 @@ class Varying:
         return -self if self < 0 else self + 0
 
 
-def one_step(function: F) -> F:
-    """Record a pure function of numbers, or of tuples of them, as one step, whichever path it takes inside."""
-
-    @functools.wraps(function)
-    def call(*operands: Any) -> Any:
-        if is_recording() and (recorder := _recorder_of(operands)):
-            return recorder.once((function, *operands))
-        return function(*operands)
-
-    return cast("F", call)
-
-
-# For results that are only computed with. The builtins would ask which operand wins, and so fit fewer numbers.
-least, most, total, _gcd = one_step(min), one_step(max), one_step(sum), one_step(math.gcd)
-
-
-def gcd(first: Any, second: Any) -> int:
-    if type(first) is Varying and type(second) is Varying and first.base is second.base and first.is_positive():
-        return cast("int", first.base * math.gcd(first.factor, second.factor))
-    return _gcd(first, second)
-
-
 def present_value(number: Any) -> Any:
     """The plain number, without any question. The recipe will use this one whatever its inputs are."""
     return number.value if type(number) is Varying else number
-
-
-def insist(condition: object) -> None:
-    """Let a recipe apply only where `condition` is as it is now. To find out what it is asks that question."""
-    bool(condition)
-
-
-def word_array(words: Sequence[Any]) -> array.array[int]:
-    """Words of 64 bits. A recipe copies those that are always the same, and fills in only the others."""
-    places = [place for place, word in enumerate(words) if type(word) is Varying] if is_recording() else []
-    if not places:
-        return array.array("q", words)
-    fixed = array.array("q", [0 if type(word) is Varying else word for word in words])
-    distinct: dict[Any, int] = {}
-    which = np.array([distinct.setdefault(words[place], len(distinct)) for place in places])
-    return one_step(functools.partial(_filled, fixed, np.array(places), which))(tuple(distinct))
-
-
-def _filled(fixed: array.array[int], places: Any, which: Any, values: tuple[int, ...]) -> array.array[int]:
-    words = fixed[:]
-    np.frombuffer(words, np.int64)[places] = np.array(values, np.int64)[which]
-    return words
-
-
-def exact_dict() -> dict[Any, Any]:
-    """A dictionary, keyed by tuples, that finds equal keys even if there are varying numbers in them."""
-    return cast("dict[Any, Any]", _ComparingDict()) if is_recording() else {}
-
-
-class _ComparingDict:
-    def __init__(self) -> None:
-        self._alike: dict[Hashable, list[tuple[Hashable, Any]]] = {}
-
-    def get(self, key: Hashable) -> Any:
-        for other, value in self._alike.get(_without_numbers(key), ()):
-            if other == key:
-                return value
-        return None
-
-    __getitem__ = get
-
-    def __contains__(self, key: Hashable) -> bool:
-        return self.get(key) is not None
-
-    def __setitem__(self, key: Hashable, value: Any) -> None:
-        self._alike.setdefault(_without_numbers(key), []).append((key, value))
-
-
-def _without_numbers(key: Any) -> Hashable:
-    kinds = (int, bytes, Varying)
-    return tuple([_without_numbers(x) if isinstance(x, tuple) else x for x in key if type(x) not in kinds])

@@ -26,12 +26,12 @@ from anfold._core.runtime.memory import Buffer, GuardedBuffer, allocate
 from anfold._core.support import interrupts
 from anfold._core.support.errors import error
 from anfold._core.support.observers import observers
-from anfold._core.support.recipes import one_step
+from anfold._core.support.sizes import pure
 
 LEAST_BACKGROUND_COST = 200_000  # cycles, which are many times what it costs to hand them over
 
 _FIRST_BAND = int(TableWord.HEADER)
-_meta_of = one_step(meta_of)
+_meta_of = pure(meta_of)
 
 
 class _Output(NamedTuple):

@@ -17,7 +17,7 @@ from anfold._core.loops.kernels import Repeat
 from anfold._core.loops.launches import Band, Launch, Plan
 from anfold._core.loops.scalars import Check
 from anfold._core.support.errors import Source
-from anfold._core.support.recipes import most, one_step, word_array
+from anfold._core.support.sizes import most, pure, word_array
 
 ALL_COLUMNS = 1 << 60
 
@@ -55,12 +55,12 @@ def write_table(bands: Sequence[Band], timed: bool = False) -> Table:
     return _Writer(timed).table(bands)
 
 
-@one_step
+@pure
 def _column_grain(grain: int) -> int:
     return grain or ALL_COLUMNS
 
 
-@one_step
+@pure
 def _address_of(words: array.array[int]) -> int:
     return words.buffer_info()[0]
 

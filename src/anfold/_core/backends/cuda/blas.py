@@ -13,7 +13,7 @@ from anfold._core.ir.dtypes import DType, float32, float64, widened
 from anfold._core.ir.layout import Layout
 from anfold._core.support.errors import error
 from anfold._core.support.nvidia import INSTALL, UnavailableError, package
-from anfold._core.support.recipes import one_step
+from anfold._core.support.sizes import pure
 
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
 MOST_EXTENT = 2**31 - 1
@@ -33,11 +33,11 @@ class LibraryCall(NamedTuple):
 
 def planned(plan: Callable[..., LibraryCall | None], *request: object) -> LibraryCall | None:
     """`plan(*request)`, for a pass. Where a program is rebound to new sizes, the library is then asked again."""
-    call = one_step(plan)(*request)
+    call = pure(plan)(*request)
     return call if _exists(call) else None
 
 
-@one_step
+@pure
 def _exists(call: LibraryCall | None) -> bool:
     return call is not None
 
@@ -64,7 +64,7 @@ def as_matrix(layout: Layout) -> Matrix | None:
     return None
 
 
-@one_step
+@pure
 def is_matrix(layout: Layout) -> bool:
     return as_matrix(layout) is not None
 

@@ -10,7 +10,7 @@ from anfold._core.ir.op import Arrays
 from anfold._core.loops.scalars import Check, LoopBuilder, Scalar
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.support.errors import error
-from anfold._core.support.recipes import one_step
+from anfold._core.support.sizes import pure
 
 
 class Comparison(Elementwise):
@@ -71,7 +71,7 @@ class ShiftRight(Elementwise):
     reference = np.right_shift
 
 
-@one_step
+@pure
 def _with_sizes(message: str, sizes: tuple[int, ...]) -> str:
     return message.format(*sizes, value="{}")
 

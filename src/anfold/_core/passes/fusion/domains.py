@@ -10,7 +10,7 @@ from typing import NamedTuple
 from anfold._core.ir.layout import Ints, Layout, dense_strides
 from anfold._core.ops.lowered.physical import Fused, Loop
 from anfold._core.ops.primitives.reductions import Reduction
-from anfold._core.support.recipes import gcd
+from anfold._core.support.sizes import gcd
 
 # A kernel that reduces both along the rows and down the columns needs a thread for each vector of a row.
 WIDEST_VECTOR, MOST_VECTORS = 8, 1024

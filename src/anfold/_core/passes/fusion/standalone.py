@@ -11,7 +11,7 @@ from anfold._core.passes.graph.expand import expand
 from anfold._core.passes.layout.lay_out import lay_out
 from anfold._core.passes.layout.placement import Placer, View
 from anfold._core.support.lru import LruCache
-from anfold._core.support.recipes import exact_dict
+from anfold._core.support.sizes import exact_dict
 
 _graphs: LruCache[Graph] = LruCache(256)  # they serve later programs too: parameters keep their shapes when data do not
 

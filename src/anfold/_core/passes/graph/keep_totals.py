@@ -10,7 +10,7 @@ from anfold._core.ir.graph import Graph, GraphEmitter, Node, Value, rewrite
 from anfold._core.ir.layout import Ints
 from anfold._core.ops.lowered.totals import Accumulate
 from anfold._core.ops.primitives.arithmetic import Add
-from anfold._core.support.recipes import one_step
+from anfold._core.support.sizes import pure
 
 LEAST_BYTES = 256 << 10  # of a round or a total; below this, fewer kernels are worth more than less memory
 LEAST_WAITS = 2  # in one total; a single one, such as a skip connection, cannot pile anything up
@@ -60,7 +60,7 @@ def keep_totals(graph: Graph) -> Graph:
     return rewrite(graph, mark) if kept else graph
 
 
-@one_step
+@pure
 def _waiting_terms(lives: Sequence[Ints], sizes: Ints, terms: Sequence[Ints], term_sizes: Ints) -> int:
     """A bit for each term, set if the memory in use climbs by half of its peak while the term waits to be added.
 

@@ -10,7 +10,7 @@ from anfold._core.ops.primitives.control import Wait
 from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.ops.primitives.movement import Movement
 from anfold._core.ops.primitives.sources import is_generated
-from anfold._core.support.recipes import most
+from anfold._core.support.sizes import most
 
 LEAST_ELEMENTS = 1 << 19  # smaller results may well stay in a cache, and add up to little
 SMALL_SHARE = 16  # an operand this many times smaller than a result, such as each row's mean, is kept for it

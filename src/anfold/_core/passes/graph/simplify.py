@@ -7,7 +7,7 @@ from anfold._core.ir.extents import Shape
 from anfold._core.ir.graph import Graph, GraphEmitter, Node, rewrite
 from anfold._core.ir.op import Op
 from anfold._core.ops.primitives.sources import Constant
-from anfold._core.support.recipes import exact_dict
+from anfold._core.support.sizes import exact_dict
 
 
 class SimplifyingEmitter(GraphEmitter):

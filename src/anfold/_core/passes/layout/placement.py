@@ -18,7 +18,7 @@ from anfold._core.ops.primitives.arithmetic import Cast, Copy, Mul
 from anfold._core.ops.primitives.contraction import Contract
 from anfold._core.ops.primitives.reductions import Reduction, Sum
 from anfold._core.ops.primitives.sources import Constant, is_generated
-from anfold._core.support.recipes import least
+from anfold._core.support.sizes import least
 
 # A reduction along its outermost axis is cut into parts that threads can share and caches can hold.
 PART_ELEMENTS = 4096

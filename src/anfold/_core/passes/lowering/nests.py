@@ -17,7 +17,7 @@ from anfold._core.ops.primitives.indexing import Gather, Scatter, Update
 from anfold._core.ops.primitives.reductions import Reduction, Scan
 from anfold._core.ops.primitives.sources import Constant, Iota
 from anfold._core.support.errors import Source
-from anfold._core.support.recipes import exact_dict, one_step
+from anfold._core.support.sizes import exact_dict, pure
 
 FEW_LANES = 4  # an innermost axis this short wastes most of a vector, so the lanes go along a longer one
 SHARED_ROW = 128  # elements; threads that split a scatter's shorter rows would fight over cache lines
@@ -72,7 +72,7 @@ def lower_nest(op: Fused, inputs: Sequence[Allocation], outputs: Sequence[Home])
     return lowering.launch()
 
 
-@one_step
+@pure
 def _word(bits: bytes) -> int:
     return int.from_bytes(bits, "little", signed=True)
 

@@ -10,8 +10,8 @@ from anfold._core.ir.layout import Ints
 from anfold._core.loops.launches import Allocation, Band, Launch, Plan
 from anfold._core.passes.lowering.slabs import keeps_to_its_part
 from anfold._core.runtime.memory import ALIGNMENT
-from anfold._core.support.recipes import most, one_step
 from anfold._core.support.settings import settings
+from anfold._core.support.sizes import most, pure
 
 
 @dataclass(eq=False)
@@ -97,7 +97,7 @@ def _pack(
     return offsets[-1]
 
 
-@one_step
+@pure
 def _stacking(steps: tuple[Ints, ...], lengths: Ints, reuse: bool) -> _Stacking:
     """Put each allocation, which `steps` name by its place in `lengths`, into the smallest gap that fits it."""
     last, floor = {number: step for step, numbers in enumerate(steps) for number in numbers}, len(lengths)
@@ -128,7 +128,7 @@ def _stacking(steps: tuple[Ints, ...], lengths: Ints, reuse: bool) -> _Stacking:
     return _Stacking([(lower, upper) for _, lower, upper in sorted(pairs)])
 
 
-@one_step
+@pure
 def _stacked(stacking: _Stacking, lengths: Ints, start: int) -> list[int]:
     """The lowest offsets from `start` that keep the order of `stacking`, and then the end."""
     offsets, lengths = [start] * (len(lengths) + 1), (*lengths, 0)

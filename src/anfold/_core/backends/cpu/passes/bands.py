@@ -14,7 +14,7 @@ from anfold._core.backends.cpu.target import host
 from anfold._core.ir.op import Op
 from anfold._core.loops.launches import Allocation, Band, Launch, Operand, Plan
 from anfold._core.passes.lowering.slabs import bytes_cut, slab_of
-from anfold._core.support.recipes import gcd, insist, total
+from anfold._core.support.sizes import gcd, insist, total
 
 FINE_UNITS = 8  # for each thread; a band with fewer units cannot be cut to suit the cache
 MOST_LAUNCHES = 96  # in a band, since everything that they share stays alive until it ends

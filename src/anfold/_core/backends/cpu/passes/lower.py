@@ -9,7 +9,7 @@ from anfold._core.ir.layout import Layout, coalesce
 from anfold._core.loops.launches import Allocation, Launch, Operand, Plan
 from anfold._core.passes.layout.placement import packed
 from anfold._core.passes.lowering.lower import Lowering, PlanBranch, origin_of, written_whole
-from anfold._core.support.recipes import exact_dict, most
+from anfold._core.support.sizes import exact_dict, most
 
 PRODUCTS_PER_CYCLE = 16
 LARGE_PACK_BYTES = 1 << 20

@@ -9,7 +9,7 @@ from anfold._core.ir.layout import Ints, Layout
 from anfold._core.ops.primitives.contraction import Contract
 from anfold._core.ops.primitives.reductions import Sum
 from anfold._core.passes.layout.placement import Placer, View, first_loop, over_domain, reach
-from anfold._core.support.recipes import least, one_step
+from anfold._core.support.sizes import least, pure
 
 # A deep product with a small result is cut along its depth, so that each thread reads a part of the operands.
 DEEP = 8  # times the longer side of the result
@@ -61,7 +61,7 @@ class ProductPlacer(Placer):
         return self.converted(View(result, Layout.dense(shape)), dtype)
 
 
-@one_step
+@pure
 def _parts(outermost: Ints, limit: int, batch: int, rows: int, depth: int, columns: int) -> int:
     if batch >= LARGE_BATCH and depth <= CACHED_DEPTH:
         return 1

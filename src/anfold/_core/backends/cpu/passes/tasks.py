@@ -8,7 +8,7 @@ from anfold._core.backends.cpu.target import TILE_ROWS, host
 from anfold._core.loops.kernels import Nest, Schedule
 from anfold._core.loops.launches import Band, Launch
 from anfold._core.passes.lowering.slabs import bytes_cut
-from anfold._core.support.recipes import least, most, one_step, total
+from anfold._core.support.sizes import least, most, pure, total
 
 PARALLEL_COST = 24_000  # cycles; sharing less work than this costs more than it saves
 TASK_COST = 12_000  # the least worth claiming as a task
@@ -75,7 +75,7 @@ def right_bytes(launch: Launch) -> int:
     return math.prod(launch.shape[launch.parallel :]) * right.dtype.itemsize
 
 
-@one_step
+@pure
 def _cut(work: _Work, threads: int) -> tuple[int, int, int, int]:
     """The band's grain and threads, and the grain and the number of tasks across its columns."""
     sharing = threads if work.cost >= PARALLEL_COST else 1

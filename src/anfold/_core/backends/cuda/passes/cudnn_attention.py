@@ -19,8 +19,8 @@ from anfold._core.ops.primitives.contraction import Contract
 from anfold._core.ops.primitives.movement import Concat, Movement, pad
 from anfold._core.ops.primitives.reductions import Sum
 from anfold._core.ops.primitives.sources import constant_value
-from anfold._core.support.recipes import exact_dict
 from anfold._core.support.settings import GpuFlags
+from anfold._core.support.sizes import exact_dict
 
 FEATURE_STEP = 8  # cuDNN moves the features of a head 16 bytes at a time
 MOST_FEATURES = 128  # of a head; wider ones work only with some releases on some GPUs

@@ -12,7 +12,7 @@ from anfold._core.loops.launches import Allocation, Launch, Operand, Origin, Pla
 from anfold._core.loops.scalars import Statement
 from anfold._core.ops.primitives.reductions import Argsort
 from anfold._core.passes.lowering.lower import sort_launch
-from anfold._core.support.recipes import exact_dict
+from anfold._core.support.sizes import exact_dict
 
 # An atomic scatter gains if its rows are wide, many and meet often enough to pay for four more launches.
 LEAST_WIDTH, LEAST_ELEMENTS, LEAST_PER_TARGET = 64, 1 << 22, 4

@@ -10,7 +10,7 @@ from anfold._core.ir.layout import Ints, Layout
 from anfold._core.ops.lowered.physical import Loop, PartialReduction
 from anfold._core.ops.primitives.reductions import Reduction
 from anfold._core.passes.layout.placement import Placer, View, reduction_loops
-from anfold._core.support.recipes import least
+from anfold._core.support.sizes import least
 
 # Each strip is one block's work, and this many give each multiprocessor of an H100 two. Narrow rows get twice as many.
 STRIPS, NARROW_ROW = 264, 512

@@ -18,8 +18,8 @@ from anfold._core.ops.primitives.arithmetic import Add, Copy
 from anfold._core.ops.primitives.contraction import Contract
 from anfold._core.ops.primitives.control import Cond
 from anfold._core.passes.layout.placement import Placer, View, over_domain
-from anfold._core.support.recipes import exact_dict
 from anfold._core.support.settings import GpuFlags
+from anfold._core.support.sizes import exact_dict
 
 # cuBLASLt's fastest half-precision kernels want each extent along which a matrix is contiguous to fill whole vectors.
 # The others take five times as long. Long extents are padded further, so that rows start on cache lines.
