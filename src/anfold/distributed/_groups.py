@@ -30,7 +30,7 @@ class ProcessGroup:
     def __init__(self, communicator: MpiCommunicator | Alone, backend: str | None = None) -> None:
         self._communicator, self._backend = communicator, backend
         communicator.uses_nccl = BACKENDS[backend]
-        self._twin: MpiCommunicator | Alone | None = None
+        self._gradient_communicator: MpiCommunicator | Alone | None = None
 
     def rank(self) -> int:
         """This process's number in the group."""
@@ -42,11 +42,11 @@ class ProcessGroup:
 
     def _for_gradients(self) -> MpiCommunicator | Alone:
         """A second communicator, whose sums need not keep step with the collectives of the first."""
-        if self._twin is None:
+        if self._gradient_communicator is None:
             own = self._communicator
-            self._twin = own.subgroup("DistributedDataParallel", own.ranks, own.timeout)
-            assert self._twin is not None
-        return self._twin
+            self._gradient_communicator = own.subgroup("DistributedDataParallel", own.ranks, own.timeout)
+            assert self._gradient_communicator is not None
+        return self._gradient_communicator
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self

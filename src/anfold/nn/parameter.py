@@ -36,9 +36,9 @@ class Parameter(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Unlike another tensor's, the copy has no gradient and shares its elements with no other copy."""
-        twin = memo[id(self)] = self._alias(arranged_like(fresh(self.detach()), [self]))
-        vars(twin).update(copy.deepcopy(user_attributes(self), memo))
-        return twin.requires_grad_(self.requires_grad)
+        copied = memo[id(self)] = self._alias(arranged_like(fresh(self.detach()), [self]))
+        vars(copied).update(copy.deepcopy(user_attributes(self), memo))
+        return copied.requires_grad_(self.requires_grad)
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"

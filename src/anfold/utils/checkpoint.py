@@ -97,9 +97,9 @@ def _as_it_is_now(function: Callable[..., Any]) -> Callable[..., Any]:
         if name not in _assigned_by(code):
             with contextlib.suppress(ValueError):  # not bound yet
                 cells[place] = CellType(cells[place].cell_contents)
-    twin = FunctionType(code, function.__globals__, None, function.__defaults__, tuple(cells))
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
+    copied = FunctionType(code, function.__globals__, None, function.__defaults__, tuple(cells))
+    copied.__kwdefaults__ = function.__kwdefaults__
+    return copied
 
 
 @functools.lru_cache(maxsize=256)

@@ -46,7 +46,7 @@ class Signature(NamedTuple):
     flows: tuple[bool, ...]  # for each output: does a gradient arrive?
 
 
-class Rule(NamedTuple):
+class RuleGraph(NamedTuple):
     """A graph from the op's inputs, its outputs and their gradients to the gradients of the inputs in `results`."""
 
     graph: Graph
@@ -69,7 +69,7 @@ class BackwardGraph:
 
     __slots__ = ("douts", "graph", "programs", "results", "saved")
 
-    def __init__(self, rule: Rule, forward: int) -> None:
+    def __init__(self, rule: RuleGraph, forward: int) -> None:
         graph = rule.graph
         read: set[Value] = {value for node in graph.nodes for value in node.inputs}.union(graph.outputs)
         places = [place for place, value in enumerate(graph.inputs) if value in read]
@@ -87,7 +87,7 @@ class BackwardGraph:
         return program(arrays)
 
 
-_level1: LruCache[Rule | Needs] = LruCache(1024)
+_level1: LruCache[RuleGraph | Needs] = LruCache(1024)
 _level2: LruCache[BackwardGraph | Needs] = LruCache(4096)
 recent_templates: dict[Hashable, Any] = {}  # the tape's short cut to level 2, by keys that are quicker to hash
 
@@ -113,17 +113,17 @@ def backward_graph_for(key: Key, branches: bool = False) -> BackwardGraph | None
     return found if isinstance(found, BackwardGraph) else None
 
 
-def _graph_of(rule: Rule | Needs, signature: Signature) -> BackwardGraph | Needs:
-    return BackwardGraph(rule, len(signature.inputs) + len(signature.outputs)) if isinstance(rule, Rule) else rule
+def _graph_of(rule: RuleGraph | Needs, signature: Signature) -> BackwardGraph | Needs:
+    return BackwardGraph(rule, len(signature.inputs) + len(signature.outputs)) if isinstance(rule, RuleGraph) else rule
 
 
-def _bound_rule(signature: Signature) -> Rule | Needs:
+def _bound_rule(signature: Signature) -> RuleGraph | Needs:
     """The rule for the signature's sizes, by way of level 1."""
     general = _without_sizes(signature)
     rule = _level1.get(general)
     if rule is None or rule is Needs.SIZES:
         counters.bprop_misses += 1
-    elif isinstance(rule, Rule):
+    elif isinstance(rule, RuleGraph):
         counters.bprop_level1_hits += 1
     if rule is None:
         try:
@@ -131,8 +131,8 @@ def _bound_rule(signature: Signature) -> Rule | Needs:
         except UnknownExtentError:
             rule = Needs.SIZES
         _level1.put(general, rule)
-    if isinstance(rule, Rule):
-        return Rule(_bind(rule.graph, signature), rule.results)
+    if isinstance(rule, RuleGraph):
+        return RuleGraph(_bind(rule.graph, signature), rule.results)
     return _run_rule(signature) if rule is Needs.SIZES else rule
 
 
@@ -171,7 +171,7 @@ class _BranchlessEmitter(SimplifyingEmitter):
         raise UnknownValueError
 
 
-def _run_rule(signature: Signature, branches: bool = False) -> Rule | Needs:
+def _run_rule(signature: Signature, branches: bool = False) -> RuleGraph | Needs:
     emit = SimplifyingEmitter() if branches else _BranchlessEmitter()
     inputs, outputs, given = ([emit.input(type) for type in types] for types in (*signature[2:4], signature.outputs))
     douts = [dout if flows else Zero(emit, dout.type) for dout, flows in zip(given, signature.flows)]
@@ -184,7 +184,7 @@ def _run_rule(signature: Signature, branches: bool = False) -> Rule | Needs:
         for place, gradient in enumerate(map(present, gradients))
         if gradient is not None and signature.wants[place]
     }
-    return Rule(emit.finish(found.values()), tuple(found))
+    return RuleGraph(emit.finish(found.values()), tuple(found))
 
 
 def _bind(graph: Graph, signature: Signature) -> Graph:

@@ -32,7 +32,7 @@ Hook: TypeAlias = "Callable[[Tracked], Tracked]"
 Owner: TypeAlias = Callable[[], Any]  # a weak reference to a tensor
 
 SPARE_BYTES = 256  # that a value may keep alive beyond twice its own, since a copy would cost more than they do
-MOST_RECENT = 2048
+MOST_RECENT = 2048  # templates in the short cut, which is emptied when it is full
 
 tick = itertools.count().__next__  # the tape's clock
 

@@ -25,9 +25,9 @@ def user_attributes(x: Tensor) -> dict[str, Any]:
 
 
 def shallow_copy(x: T) -> T:
-    twin = type(x)._alias(x).requires_grad_(x.requires_grad)
-    vars(twin).update(user_attributes(x))
-    return twin
+    copied = type(x)._alias(x).requires_grad_(x.requires_grad)
+    vars(copied).update(user_attributes(x))
+    return copied
 
 
 def deep_copy(x: T, memo: dict[int, Any]) -> T:
@@ -36,14 +36,14 @@ def deep_copy(x: T, memo: dict[int, Any]) -> T:
         raise error(
             RuntimeError, "deepcopy", "only leaf tensors support it, and this one was computed. Detach it first"
         )
-    twin = memo[id(x)] = type(x)._alias(x)
+    copied = memo[id(x)] = type(x)._alias(x)
     if id(x._storage) not in memo:
         memo[id(x._storage)] = Storage(frozen(x._storage.read()))  # the first write to either side makes the real copy
-    twin._storage = memo[id(x._storage)]
-    twin.requires_grad_(x.requires_grad)
-    twin.grad = copy.deepcopy(x.grad, memo)
-    vars(twin).update(copy.deepcopy(user_attributes(x), memo))
-    return twin
+    copied._storage = memo[id(x._storage)]
+    copied.requires_grad_(x.requires_grad)
+    copied.grad = copy.deepcopy(x.grad, memo)
+    vars(copied).update(copy.deepcopy(user_attributes(x), memo))
+    return copied
 
 
 def rebuild_tensor(

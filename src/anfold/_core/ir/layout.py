@@ -92,7 +92,7 @@ class Layout(NamedTuple):
         low = high = self.offset
         for extent, stride in zip(self.shape, self.strides):
             reach = (extent - 1) * stride
-            if (stride < 0) != (extent < 1):  # as `reach < 0`, without asking a recorded extent whether it is one
+            if (stride < 0) != (extent < 1):  # as `reach < 0`, but it comes out the same for more sizes
                 low += reach
             else:
                 high += reach

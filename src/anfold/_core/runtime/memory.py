@@ -47,7 +47,7 @@ def trim_heap() -> None:
         trim(ctypes.c_size_t(0))
 
 
-class Pool:
+class MemoryPool:
     """Free blocks by size. Reuse spares the page faults that fresh memory costs on every training step."""
 
     def __init__(self) -> None:
@@ -113,7 +113,7 @@ class Pool:
         return released
 
 
-pool = Pool()
+pool = MemoryPool()
 overruns: list[int] = []  # the sizes of buffers whose guard bytes were found changed
 
 
@@ -176,7 +176,7 @@ class GuardedBuffer(Buffer):
         self.block, self.nbytes, self.capacity, self.pins = block, nbytes, nbytes, 0
         pool.lent_bytes += nbytes
 
-    def __del__(self, pool: Pool = pool, overruns: list[int] = overruns, guard: int = GUARD_BYTE) -> None:
+    def __del__(self, pool: MemoryPool = pool, overruns: list[int] = overruns, guard: int = GUARD_BYTE) -> None:
         if self.block is not None:
             pool.lent_bytes -= self.nbytes
             start = self.address - self.block.__array_interface__["data"][0]  # `ctypes` imports, which fails at exit

@@ -22,19 +22,19 @@ from typing import Any, NamedTuple, cast
 
 Slots = list[Any]
 Picker = Callable[[Sequence[Any]], Any]  # gives the values of some slots
-Step = tuple[int, Callable[..., Any], Picker, Any]  # a slot, a function, its operands, and the answer it must give
+Operation = tuple[int, Callable[..., Any], Picker, Any]  # a slot, a function, its operands, and the answer it must give
 
-_ANY = object()  # what a step expects if it asks no question
+_ANY = object()  # what an operation expects if it asks no question
 _PLAIN = frozenset({int, bool, float, bytes, str, type(None)})
 _recording = contextvars.ContextVar("recording", default=False)
 
 
 class Recipe:
-    """Straight lines of steps that each fill one slot. The first slots are the inputs, and the last is the result."""
+    """Lists of operations that each fill one slot. The first slots are the inputs, and the last is the result."""
 
     def __init__(self, inputs: int) -> None:
         self.slots: Slots = [None] * inputs
-        self.arithmetic: list[Step] = []
+        self.arithmetic: list[Operation] = []
         self.building: list[tuple[int, Callable[[Any], Any], Picker]] = []
         self._asked_first: set[int] = set()
 
@@ -48,24 +48,24 @@ class Recipe:
                 if expected is not _ANY and result != expected:
                     self._ask_first(slot)
                     return None
-        except (ArithmeticError, ValueError, LookupError):  # in a step that has moved ahead of the question guarding it
+        except (ArithmeticError, ValueError, LookupError):  # `_ask_first` has moved this ahead of its guarding question
             return None
         for slot, make, parts in self.building:
             slots[slot] = make(parts(slots))
         return slots[-1]
 
     def _ask_first(self, question: int) -> None:
-        """Move a question that has turned numbers away to the front, with the steps that it needs."""
+        """Move a question that has turned numbers away to the front, with the operations that it needs."""
         if question not in self._asked_first:
             needed = self._needed_for({question})
-            self.arithmetic = sorted(self.arithmetic, key=lambda step: step[0] not in needed)
+            self.arithmetic = sorted(self.arithmetic, key=lambda each: each[0] not in needed)
             self._asked_first.add(question)
 
     def drop_unused(self) -> None:
         """Keep only the arithmetic that a question or the result depends on."""
-        places, questions = range(len(self.slots)), [step[0] for step in self.arithmetic if step[3] is not _ANY]
+        places, questions = range(len(self.slots)), [each[0] for each in self.arithmetic if each[3] is not _ANY]
         needed = self._needed_for({*questions, *[slot for _, _, parts in self.building for slot in parts(places)]})
-        self.arithmetic = [step for step in self.arithmetic if step[0] in needed]
+        self.arithmetic = [each for each in self.arithmetic if each[0] in needed]
 
     def _needed_for(self, needed: set[int]) -> set[int]:
         places = range(len(self.slots))
@@ -78,7 +78,7 @@ class Recipe:
 class Stage(NamedTuple):
     """A part of a recipe. The stages are followed in order, on one copy of the recipe's slots."""
 
-    arithmetic: Sequence[Step]
+    arithmetic: Sequence[Operation]
     building: Sequence[tuple[int, Callable[[Any], Any], Picker]]
     result: Picker
 
@@ -99,15 +99,15 @@ class Recorder:
     def __init__(self, values: Sequence[Any]) -> None:
         self.recipe = Recipe(len(values))
         self._built: dict[int, tuple[int | None, object]] = {}  # by identity, which is safe while they are held here
-        self.results: dict[Hashable, Any] = {}  # of the steps so far, none of which is recorded twice
+        self.results: dict[Hashable, Any] = {}  # of the operations so far, none of which is recorded twice
         self.inputs = [Varying(self, slot, value) for slot, value in enumerate(values)]
 
     def once(self, key: tuple[Any, ...], asks: bool = False) -> Any:
         result = self.results.get(key)
-        return self.step(key, asks) if result is None else result
+        return self.add(key, asks) if result is None else result
 
-    def step(self, key: tuple[Any, ...], asks: bool, reuse: bool = True) -> Any:
-        """Call `key[0]` on the rest. A step that `asks` gives the plain answer."""
+    def add(self, key: tuple[Any, ...], asks: bool, reuse: bool = True) -> Any:
+        """Call `key[0]` on the rest. An operation that `asks` gives the plain answer."""
         function, *operands = key
         value = function(*map(_plain, operands))
         picker, slot = self._picker([self._slot_of(x) for x in operands], operands), self._new_slot()
@@ -116,7 +116,7 @@ class Recorder:
         return result
 
     def finish(self, result: object) -> None:
-        """Add the steps that build `result`, of tuples, lists and dataclasses. All that can change is built anew."""
+        """Note how to build `result`, of tuples, lists and dataclasses. All that can change is built anew."""
         picker = self._picker([self._built_in(result)], [result])
         self.recipe.building.append((self._new_slot(), operator.itemgetter(0), picker))
         self.recipe.drop_unused()
@@ -149,7 +149,7 @@ class Recorder:
     def _slot_of(self, x: Any) -> int | None:
         if type(x) is Varying:
             return x.slot
-        return self._slot_of(self.step((_tuple, type(x), *x), False, False)) if recorder_of(x) else None
+        return self._slot_of(self.add((_tuple, type(x), *x), False, False)) if recorder_of(x) else None
 
     def _built_in(self, x: Any) -> int | None:
         """The slot in which `x` is built, or None if this very object serves every time."""
@@ -160,7 +160,7 @@ class Recorder:
             assert x.recorder is self, "a cache has handed out a number of another recording"
             return cast("int", x.slot)
         if id(x) not in self._built:
-            make, parts_of, changes = _anatomy(kind)
+            make, parts_of, changes = _how_to_rebuild(kind)
             parts, slot = parts_of(x), None
             slots = [*map(self._built_in, parts)]
             if changes or slots.count(None) < len(slots):
@@ -184,7 +184,7 @@ is_recording = _recording.get
 
 
 @functools.cache
-def _anatomy(kind: Any) -> tuple[Callable[[Any], Any], Callable[[Any], Sequence[Any]], bool]:
+def _how_to_rebuild(kind: Any) -> tuple[Callable[[Any], Any], Callable[[Any], Sequence[Any]], bool]:
     """What makes an object of this type from its parts, what gives those, and whether it can be changed."""
     assert not issubclass(kind, dict | set), "a recipe cannot build this"
     if issubclass(kind, tuple | list):
@@ -219,16 +219,16 @@ def _operator(function: Callable[..., Any], asks: bool = False, swap: bool = Fal
         key = (function, other, self) if swap else (function, self, other)
         if kind is not int and (kind is not Varying or other.recorder is not recorder):
             # These are not looked up, since 2.0 equals 2 and gives another result.
-            return recorder.step(key, asks, False) if isinstance(other, numbers.Number | bytes) else NotImplemented
+            return recorder.add(key, asks, False) if isinstance(other, numbers.Number | bytes) else NotImplemented
         result = recorder.results.get(key)
         if result is None and shortcut and type(self.value) is int and (kind is int or type(other.value) is int):
             result = recorder.results[key] = shortcut(self, other, key)
-        return recorder.step(key, asks) if result is None else result
+        return recorder.add(key, asks) if result is None else result
 
     return method
 
 
-# Nearly all sizes and strides are whole multiples of a few others. Knowing that spares most steps and questions.
+# Nearly all sizes and strides are whole multiples of a few others. Knowing that spares most operations and questions.
 
 
 def _times(x: Varying, other: Any, _: object = None) -> Any:
@@ -253,7 +253,7 @@ def _compared(x: Varying, other: Any, key: tuple[Any, ...]) -> bool | None:
     if settled and x.is_positive():
         return bool(key[0](*map(_plain, key[1:])))
     if type(other) is Varying and key[0] in (operator.eq, operator.ne) and x.value == other.value:
-        answer: bool = x.recorder.step(key, True)
+        answer: bool = x.recorder.add(key, True)
         older, newer = sorted((x, other), key=lambda each: each.base.slot)
         newer.base, newer.factor = older.base, older.factor
         return answer
@@ -268,7 +268,7 @@ def _fixing(function: Any) -> Any:
     """A method that gives the plain result, so that the recipe holds only for this very number."""
 
     def method(self: Varying, *others: Any) -> Any:
-        self.recorder.step((repr, self), True)
+        self.recorder.add((repr, self), True)
         return function(self.value, *others)
 
     return method

@@ -38,7 +38,7 @@ def refuse(message: str, kind: type[Exception] = RuntimeError) -> Exception:
 
 
 def integer(value: Any, what: str) -> int:
-    if value.__class__ is int:  # which a size that a recipe varies claims to be too
+    if value.__class__ is int:  # unlike `type`, this also holds for the sizes that a recipe records
         return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise refuse(f"{what} must be an int, got {type(value).__name__}", TypeError)

@@ -18,7 +18,7 @@ from anfold._core.tracing.paths import PathNode, Slot
 
 
 class KnownBackward(NamedTuple):
-    """What a backward came to, for the calls that reach the same node with the same arguments."""
+    """The outcome of a backward, for the calls that reach the same node with the same arguments."""
 
     end: PathNode
     gradients: list[tuple[int | None, tuple[Slot, ArrayMeta] | None]]  # as `Trace.backward` gives them, by number
@@ -71,6 +71,7 @@ def _find_freed(piece: Numbering) -> Mapping[int, PathNode]:
 
 
 def _free(piece: Numbering, backward: Hashable, freed: Mapping[int, PathNode]) -> None:
+    """Note that this backward has been made, and drop the saved values that it frees."""
     piece.backwards, piece.freed = backward, freed
     for node, entry in piece.entries.items():
         if node.last_edge in freed:

@@ -20,8 +20,8 @@ class UnusualOperandError(Exception):
     """An operand is in shared memory, is pending in another piece, or cannot be compared."""
 
 
-class Call(NamedTuple):
-    """What a call came to. A node's few calls are compared one by one, which for such keys is quicker than hashing."""
+class KnownCall(NamedTuple):
+    """The outcome of a call. A node's few calls are compared one by one, which is quicker than hashing such keys."""
 
     key: object
     end: PathNode
@@ -52,5 +52,5 @@ def remember(piece: Numbering, start: PathNode, key: object, inputs: int, return
     if len({x._slot for x in tensors}) == len(tensors):
         results = tuple([(x._slot, x._meta, x._layout) for x in tensors])
         checks = [check for node in piece.node.path(start) for check in node.checks if check[0] < inputs]
-        call = Call(key, piece.node, piece.inputs[inputs:], checks, results, tensors is returned)
+        call = KnownCall(key, piece.node, piece.inputs[inputs:], checks, results, tensors is returned)
         start.calls = (call, *start.calls[: MOST_CALLS - 1])

@@ -121,7 +121,7 @@ class Paths:
         return node.parent.children.setdefault(node.key, node)
 
     def is_novel(self, end: PathNode) -> bool:
-        """Whether a path has an order of ops that no path had which was asked about before. Sizes do not count."""
+        """Whether this is the first time that we are asked about this order of ops, whatever its sizes."""
         keys = [node.key for node in end.path() if type(node.key) is not ArrayMeta]
         outline, known = hash(tuple([(type(key[0]), *key[2:]) for key in keys])), len(self._outlines)
         self._outlines.add(outline)

@@ -38,7 +38,7 @@ class Ending(NamedTuple):
 
 
 class Piece(Numbering):
-    """Each of its pending values has the piece as its `buffer`, which is why it has a buffer's `pins` and `nbytes`."""
+    """It stands in for the `buffer` of each of its pending values, and so has a buffer's `pins` and `nbytes`."""
 
     pins = nbytes = 0
 

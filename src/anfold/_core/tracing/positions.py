@@ -9,11 +9,12 @@ FEW_STARTS = 3  # a slice that fits in no more places than this, such as 1:-1, g
 
 
 def moving_starts(reached: dict[Hashable, bool], site: Any, starts: Shape) -> list[bool]:
-    """A start is built in if it can have few values, or is 0, or follows one that is, as in a loop over an axis.
+    """For each axis of a slice, whether its start is to be an input, so that one program serves wherever it lies.
 
-    So is that of a slice to the end, whose length says where it starts. `reached` has each shape, axis and start that
-    would follow a slice of the present call. Earlier calls have no say: an index and a slice fuse
-    differently, so the bits would depend on those calls.
+    A start is built in instead if it is 0, has few possible values, or begins a slice to the end of the axis, whose
+    length fixes it anyway. So is one that continues an earlier built-in slice of this call, as in a loop over an axis:
+    `reached` collects those starts. Earlier calls have no say, since an index and a slice fuse differently, and the
+    result's bits would then depend on those calls.
     """
     op, shape, lengths, strides = site
     moving = []

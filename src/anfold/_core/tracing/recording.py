@@ -74,7 +74,8 @@ class Recording:
         paths.calls += not later
         self._later, self._ends = later, list[PathNode]()  # where each of its pieces has ended
         self._reached: dict[Hashable, bool] = {}  # for each axis that was sliced, the starts that are built in
-        self._constants = self._effects = 0  # Python numbers among the inputs; writes and slices
+        self._constants = 0  # how many Python numbers have become inputs
+        self._effects = 0  # how many writes and slices there have been, none of which a replayed call may skip
         self._failure: BaseException | None = None  # of a piece that a fork or another thread ran
 
     def call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -254,7 +255,7 @@ class Recording:
             lock.release()
 
     def _slot_of(self, x: Tensor, piece: Any, followed: bool) -> Slot:
-        """For a tensor that is more than a slot of this piece. Its edge counts only if gradients are `followed`."""
+        """The slot of a tensor that has a storage. Its edge is left out unless gradients are `followed`."""
         value, numbers = x._storage.value, piece.numbers
         if type(value) is Pending and value.buffer is not piece:
             raise UnusualOperandError
@@ -413,7 +414,7 @@ class Recording:
 
     def _run_piece(self, is_last: bool = False) -> None:
         piece = self.piece
-        if self._failure is not None:  # the function has gone on only because it could not be told
+        if self._failure is not None:  # an earlier piece has failed where the function could not catch the error
             piece.abandon(Cause.CUT_OFF)
             failure, self._failure = self._failure, None
             raise failure
@@ -435,7 +436,7 @@ class Recording:
         key = (ending, settings.snapshot())
         program = node.programs and node.programs.get(key)
         if not program:
-            if not (self.built or self._later):  # what follows from the first difference would tell no more
+            if not (self.built or self._later):  # a call's later differences only follow from its first
                 self._paths.note_why(node, len(self._ends))
             self.built, self.novel = True, self._paths.is_novel(node) or self.novel
             metas: list[ArrayMeta] = [array.meta for array in piece.inputs]

@@ -37,7 +37,7 @@ class Cause(enum.Enum):
 
     INTERRUPTED = enum.auto()  # by Ctrl-C, so nothing is known to be wrong with its ops
     FAILED = enum.auto()  # it raised an error; if no single op turns out to be to blame, none of its writes is made
-    CUT_OFF = enum.auto()  # none of its writes is to be made
+    CUT_OFF = enum.auto()  # by an earlier piece's failure, or by a fork; none of its writes is made
 
 
 class LostCollectiveError(RuntimeError):
@@ -45,7 +45,7 @@ class LostCollectiveError(RuntimeError):
 
 
 class Recovery:
-    """For the path to `end`. `alive` has the numbers of the values that something holds."""
+    """Runs the path to `end` again when a value is first asked for. `alive` numbers the values that are still held."""
 
     def __init__(self, end: PathNode, inputs: Sequence[Array], alive: Collection[int], cause: Cause) -> None:
         self._end, self._inputs, self._alive, self._cause = end, inputs, alive, cause

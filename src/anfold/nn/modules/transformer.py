@@ -26,7 +26,7 @@ __all__ = [
     "Transformer", "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder", "TransformerEncoderLayer",
 ]  # fmt: skip
 
-Step: TypeAlias = Callable[[Tensor], Tensor]
+TensorFunction: TypeAlias = Callable[[Tensor], Tensor]
 Mask: TypeAlias = Tensor | None
 
 
@@ -41,7 +41,7 @@ class _Layer(Module):
         nhead: int,
         dim_feedforward: int = 2048,
         dropout: float = 0.1,
-        activation: str | Step = F.relu,
+        activation: str | TensorFunction = F.relu,
         layer_norm_eps: float = 1e-5,
         batch_first: bool = False,
         norm_first: bool = False,
@@ -65,7 +65,7 @@ class _Layer(Module):
         self.norm_first = norm_first
         self.activation = getattr(F, activation) if isinstance(activation, str) else activation
 
-    def _residuals(self, x: Tensor, *blocks: Step) -> Tensor:
+    def _residuals(self, x: Tensor, *blocks: TensorFunction) -> Tensor:
         for number, block in enumerate(blocks, 1):
             norm = getattr(self, f"norm{number}")
             x = x + block(norm(x)) if self.norm_first else norm(x + block(x))
@@ -251,7 +251,7 @@ class Transformer(Module):
         num_decoder_layers: int = 6,
         dim_feedforward: int = 2048,
         dropout: float = 0.1,
-        activation: str | Step = F.relu,
+        activation: str | TensorFunction = F.relu,
         custom_encoder: Module | None = None,
         custom_decoder: Module | None = None,
         layer_norm_eps: float = 1e-5,

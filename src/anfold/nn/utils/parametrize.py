@@ -168,9 +168,9 @@ def _parametrized_class(base: Any, names: frozenset[str]) -> Any:
 
 
 def _deep_copy(module: Module, memo: dict[int, Any]) -> Module:
-    twin = memo[id(module)] = module.__class__.__new__(module.__class__)
-    vars(twin).update(copy.deepcopy(vars(module), memo))
-    return twin
+    copied = memo[id(module)] = module.__class__.__new__(module.__class__)
+    vars(copied).update(copy.deepcopy(vars(module), memo))
+    return copied
 
 
 def is_parametrized(module: Module, tensor_name: str | None = None) -> bool:

@@ -42,7 +42,7 @@ def _scheduler(_: str) -> Module:
     return module
 
 
-class Pool:
+class ThreadPool:
     def __init__(self) -> None:
         (self._library,) = load_modules(["scheduler"], _scheduler, ["run", "resume", "work", "hand_over", "finish"])
         self.run_address = self._library.addresses[0]
@@ -80,10 +80,10 @@ class Pool:
 
 
 @functools.cache
-def _create() -> Pool:
-    return Pool()
+def _create() -> ThreadPool:
+    return ThreadPool()
 
 
-def the_pool() -> Pool:
+def the_pool() -> ThreadPool:
     with compilation_lock:
         return _create()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from anfold._core.backends.cpu.arguments import encode
 from anfold._core.backends.cpu.host_calls import HostCall, shortcut
 from anfold._core.backends.cpu.machine_code import load_kernels
-from anfold._core.backends.cpu.pool import Pool, the_pool
+from anfold._core.backends.cpu.pool import ThreadPool, the_pool
 from anfold._core.backends.cpu.scheduler import BandWord, StageWord, TableWord
 from anfold._core.ir.op import Op
 from anfold._core.loops.kernels import Repeat
@@ -33,7 +33,7 @@ class Table:
     band_ends: tuple[int, ...]  # counted in words
     checks: tuple[tuple[Check, Source | None] | HostCall, ...]
     threads: int
-    pool: Pool
+    pool: ThreadPool
     kept: tuple[object, ...]  # the libraries and tables that have their addresses among the words
     address: int = field(init=False)
 

@@ -67,7 +67,7 @@ class Recurrence(Composite):
         stacks.update(zip(gradient.graph.outputs, results))
         first = sequences[0].shape[0] - 1 if self.reverse else 0
         totals: dict[Term, Total] = {}
-        for op, sizes, operands, dout in gradient.weighings:
+        for op, sizes, operands, dout in gradient.weight_uses:
             wants = [value in gradient.weights for value in operands]
             found = op.backward(Use(emit, [stacks[value] for value in operands], sizes, (), [stacks[dout]], wants))
             for value, wanted, part in zip(operands, wants, found):
@@ -112,7 +112,7 @@ class StepGradient(Composite):
         return inline(_differentiate(self, tuple([term.type for term in forward])).graph, emit, inputs)
 
 
-class _Weighing(NamedTuple):
+class _WeightUse(NamedTuple):
     """A use of weights in a step, in the values of the step's gradient."""
 
     op: Op
@@ -127,7 +127,7 @@ class _Gradient(NamedTuple):
     graph: Graph
     dslices: list[Value | None]
     weights: set[Value]  # those whose gradient is wanted
-    weighings: list[_Weighing]
+    weight_uses: list[_WeightUse]
 
 
 @functools.lru_cache(maxsize=256)
@@ -149,16 +149,16 @@ def _differentiate(op: StepGradient, inputs: Types) -> _Gradient:
     users: list[Node] = [node for node in forward.nodes if not weights.isdisjoint(node.inputs)]
     wants = (True,) * states + op.wants
     found: list[Value | None] = pullback(forward, emit, terms, douts, wants, [node.output for node in users])  # type: ignore[assignment]
-    weighings = [
-        _Weighing(node.op, node.sizes, [terms[value] for value in node.inputs], dout)
+    weight_uses = [
+        _WeightUse(node.op, node.sizes, [terms[value] for value in node.inputs], dout)
         for node, dout in zip(users, found[len(inputs) :])
         if dout is not None
     ]
     dstates = [dstate or emit.full(type, 0) for dstate, type in zip(found, inputs[:states])]
-    needed = [*found[states:end], *[value for each in weighings for value in (each.dout, *each.operands)]]
+    needed = [*found[states:end], *[value for each in weight_uses for value in (each.dout, *each.operands)]]
     stacked = {*emit.inputs[states:], *dstates}
     others = [value for value in dict.fromkeys(needed) if value is not None and value not in stacked]
-    return _Gradient(emit.finish([*dstates, *others]), found[states:end], {terms[w] for w in weights}, weighings)
+    return _Gradient(emit.finish([*dstates, *others]), found[states:end], {terms[w] for w in weights}, weight_uses)
 
 
 class Masked(Composite):

@@ -21,7 +21,7 @@ class StandalonePlacer:
 
     a = move(p, ...); b = move(q, ...)   ->   a = fused(k, p, ...); b = fused(k, q, ...)
 
-    An optimiser's updates are over half of a training step's ops, and most have a twin of the same shape.
+    An optimiser's updates are over half of a training step's ops, and most of them share their shape with others.
     """
 
     def __init__(self) -> None:

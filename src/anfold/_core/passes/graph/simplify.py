@@ -34,7 +34,7 @@ class SimplifyingEmitter(GraphEmitter):
 
     def finish(self, outputs: Iterable[Term]) -> Graph:
         graph = super().finish(outputs)
-        self._seen = exact_dict()  # the graph keeps its emitter alive
+        self._seen = exact_dict()  # or the graph, which keeps its emitter alive, would keep all this too
         return graph
 
 

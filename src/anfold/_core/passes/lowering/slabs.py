@@ -12,8 +12,8 @@ class Slab(NamedTuple):
 
     parts: int  # any divisor of this is a possible number of units
     pitch: int  # elements from the first unit to one past the last
-    low: int
-    top: int  # how far a unit reaches beyond the start of the next, plus `low`
+    low: int  # the lowest offset that is touched
+    top: int  # the offset one past the highest that is touched, less `pitch`
 
 
 def slab_of(launch: Launch, operand: Operand) -> Slab | None:
