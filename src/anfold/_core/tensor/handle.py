@@ -7,8 +7,9 @@ import weakref
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from anfold._core.compiler.eager import copy_into
+from anfold._core.differentiation import tape
 from anfold._core.differentiation.mode import Pending, grad_mode, mode, run_pending, untraced
-from anfold._core.differentiation.tape import Edge, Leaf, Tracked, compacted, owned
+from anfold._core.differentiation.tape import Edge, Leaf, Tracked, compacted, edge_of, owned
 from anfold._core.ir.dtypes import DType
 from anfold._core.ir.layout import Ints, Layout
 from anfold._core.ir.types import TensorType
@@ -115,10 +116,12 @@ class Tensor(Methods):
         source = self._device
         if source is device:
             return self
-        if mode.trace is not None and (deferred := mode.trace.defer(Transfer(device, source), [self], ())):
-            return cast("Tensor", deferred[0])
-        moved = self._tracked().placed(device)
-        return Tensor._wrap(moved.value, moved.edge)
+        op, trace = Transfer(device, source), mode.trace  # applied as in `dispatch.py`, which needs this class first
+        if trace is not None and (deferred := trace.defer(op, (self,), ())):
+            return deferred[0]  # type: ignore[no-any-return]
+        edge = self._grad_edge()
+        (value,), entry = tape.apply(op, [self._read()], (), [edge])
+        return Tensor._wrap(value, None if entry is None else edge_of(entry, 0))
 
     def _logical_layout(self) -> Layout:
         return self._layout or _row_major(self._type.shape)
