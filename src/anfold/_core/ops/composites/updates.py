@@ -70,21 +70,6 @@ class Advance(Composite):
         return [moved, *[old if name == "step" else slots[name].cast(old.dtype) for name, old in given.items()]]
 
 
-class AdvanceAt(Composite):
-    """`Advance` for a count that is kept elsewhere: it is the last operand, and no result."""
-
-    update: OptimizerUpdate  # whose first slot is the count
-    differentiable = False
-
-    def infer(self, inputs: Types, sizes: Shape) -> Types:
-        parameter, _, *slots = self.update.infer((inputs[0], inputs[-1], *inputs[1:-1]), sizes)
-        return parameter, *slots
-
-    def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
-        parameter, _, *slots = emit.apply(Advance(self.update), (inputs[0], inputs[-1], *inputs[1:-1]))
-        return parameter, *slots
-
-
 def _scale(x: Term, factor: Term) -> Term:
     return x * factor.cast(x.dtype)
 
