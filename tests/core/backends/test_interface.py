@@ -8,6 +8,7 @@ import anfold
 import anfold.nn.functional as F
 from anfold import nn
 from anfold._core.backends.registry import backends
+from anfold._core.runtime.autocast import AutocastRules, names
 from anfold._core.runtime.backend import optional
 from anfold._core.support.settings import settings
 from anfold.testing import assert_close
@@ -67,3 +68,17 @@ def test_a_backends_list_is_what_is_run_printed_and_disabled(monkeypatch, capsys
     monkeypatch.setattr(settings, "disabled_passes", frozenset({"look"}))
     anfold.jit(lambda x: x.exp().cos())(x)
     assert seen == [2]
+
+
+def test_a_backends_rules_give_it_autocast(monkeypatch):
+    assert not anfold.amp.is_autocast_available("reference")
+    with pytest.raises(RuntimeError, match="expected the device_type 'cpu' or 'cuda', got 'reference'"):
+        anfold.autocast("reference")
+    rules = AutocastRules(anfold.float16, lowered=names("matmul"), full=names("exp"), widest=names())
+    monkeypatch.setattr(backends["reference"], "autocast", rules)
+    x, host = anfold.ones(2, 2, device="reference"), anfold.ones(2, 2)
+    with anfold.autocast("reference"):
+        dtypes = [(x @ x).dtype, (x @ x).exp().dtype, (host @ host).dtype]
+        with anfold.autocast("cpu"):
+            dtypes += [(x @ x).dtype, (host @ host).dtype]
+    assert dtypes == [anfold.float16, anfold.float32, anfold.float32, anfold.float16, anfold.bfloat16]
