@@ -29,6 +29,7 @@ STEPS = {
     "samples": [sys.executable, "operator_samples.py", "--device", "cuda"],
     "one-line-samples": [sys.executable, "operator_samples.py", "--pytorch", "--count", "3", "--device", "cuda"],
     "fuzz": [sys.executable, "-m", "fuzz", "--device", "cuda", "--count", "300"],
+    "layers": [sys.executable, "-m", "fuzz.layers", "--device", "cuda"],
     "one-line": [sys.executable, "-m", "fuzz.one_line", "--device", "cuda", "--count", "200"],
     "memcheck": [*SANITIZER, "--tool=memcheck", *PYTEST, "cuda/test_kernels.py"],
     "racecheck": [*SANITIZER, "--tool=racecheck", *PYTEST, "cuda/test_kernels.py", "-k", "reduction or products"],

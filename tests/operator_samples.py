@@ -288,12 +288,12 @@ def page(verdicts):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", help="operators, or prefixes that end in a dot")
+    parser.add_argument("names", nargs="*", default=[], help="operators, or prefixes that end in a dot")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--eager", action="store_true", help="leave jit out")
     parser.add_argument("--device", default="cpu", help="where Anfold computes, and with --pytorch PyTorch too")
     parser.add_argument("--pytorch", action="store_true", help="give PyTorch's own tensors to jit")
-    parser.add_argument("--count", type=int, default=SAMPLES_PER_OPERATOR, help="of samples, with --pytorch")
+    parser.add_argument("--count", type=int, default=SAMPLES_PER_OPERATOR, help="of each operator's samples")
     options = parser.parse_args()
     dtype, verdicts = getattr(torch, options.dtype), {}
     prefixes = tuple(name for name in options.names if name.endswith("."))
@@ -305,12 +305,13 @@ def main():
         return main_in_pytorch(chosen, dtype, options.count, options.device)
     for op in operators(dtype):
         if chosen(op):
-            verdict = verdicts[op.full_name] = judge(op, dtype, jit=not options.eager, device=options.device)
+            verdict = judge(op, dtype, options.count, jit=not options.eager, device=options.device)
+            verdicts[op.full_name] = verdict
             if verdict.word in ("wrong", "refuses"):
                 print(f"{op.full_name}: {verdict.word}, {verdict.detail}", flush=True)
     counts = collections.Counter(verdict.word for verdict in verdicts.values())
     print(dict(counts))
-    complete = not options.names and not options.eager and dtype is torch.float32 and options.device == "cpu"
+    complete = all(value == parser.get_default(name) for name, value in vars(options).items())
     if complete:
         PAGE.write_text(page(verdicts))
     return counts["wrong"] > 0 or (complete and counts["right"] < REQUIRED_RIGHT)

@@ -21,9 +21,9 @@ def parts():
     return SimpleNamespace(driver=driver, blas=blas, dnn=dnn, nccl=Nccl(driver), new_lender=new_lender)
 
 
-def install(patch):
-    """NVRTC still compiles every kernel. What is then cached and loaded is the source instead of its output."""
-    fake, compile_unit = parts(), machine_code.compile_unit
+def install(patch, nvrtc=True):
+    """With `nvrtc`, that still compiles every kernel. What is cached and loaded is the source instead of its output."""
+    fake, compile_unit = parts(), machine_code.compile_unit if nvrtc else lambda source, target: True
     modules = {
         "cuda.bindings.driver": fake.driver,
         "nvmath.bindings.cublasLt": fake.blas,

@@ -1,6 +1,8 @@
 // Runs a kernel's blocks one after another, and a block's threads as fibers that switch at each barrier.
 // Both go backwards, so that a kernel which counts on their order gives itself away.
 
+#undef _FORTIFY_SOURCE  // which refuses a jump to another stack
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include "device.h"
@@ -9,16 +11,21 @@ enum Fault { NONE, MISALIGNED, DIVERGED };
 constexpr int MOST_THREADS = 1024, STACK_BYTES = 64 << 10;
 
 Index threadIdx, blockIdx;
-static ucontext_t scheduler, fibers[MOST_THREADS];
+// Fibers switch by jumps, since swapcontext makes a system call each time.
+static jmp_buf scheduler, starts[MOST_THREADS], pauses[MOST_THREADS];
 static char stacks[MOST_THREADS][STACK_BYTES];
 static long long offered[MOST_THREADS];
 static void (*kernel)(const void*);
 static const void* arguments;
-static int finished, fault;
+static int fibers, finished, fault;
 static bool in_fiber;
 
+static void switch_between(jmp_buf from, jmp_buf to) {
+    if (!_setjmp(from)) _longjmp(to, 1);
+}
+
 extern "C" void __syncthreads() {
-    if (in_fiber) swapcontext(&fibers[threadIdx.x], &scheduler);
+    if (in_fiber) switch_between(pauses[threadIdx.x], scheduler);
     else fault = DIVERGED;
 }
 
@@ -33,15 +40,26 @@ extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) { fault = MISALIGN
 
 static void run_thread() { kernel(arguments); finished++; }
 
+// This never returns, so each later block can enter it again at `starts`.
+static void fiber() {
+    if (_setjmp(starts[fibers])) run_thread();
+    _longjmp(scheduler, 1);
+}
+
+static void add_fiber() {
+    ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {stacks[fibers], 0, STACK_BYTES};
+    makecontext(&context, fiber, 0);
+    if (!_setjmp(scheduler)) setcontext(&context);
+    fibers++;
+}
+
 static void run_block(int threads) {
-    for (int thread = 0; thread < threads; thread++) {
-        getcontext(&fibers[thread]);
-        fibers[thread].uc_stack = {stacks[thread], 0, STACK_BYTES};
-        fibers[thread].uc_link = &scheduler;
-        makecontext(&fibers[thread], run_thread, 0);
-    }
-    for (finished = 0; !finished;)
-        for (threadIdx.x = threads; threadIdx.x--;) swapcontext(&scheduler, &fibers[threadIdx.x]);
+    while (fibers < threads) add_fiber();
+    finished = 0;
+    for (jmp_buf* places = starts; !finished; places = pauses)
+        for (threadIdx.x = threads; threadIdx.x--;) switch_between(scheduler, places[threadIdx.x]);
     if (finished != threads) fault = DIVERGED;
 }
 
