@@ -18,6 +18,7 @@ import numpy as np
 
 import anfold
 from anfold._core.backends.cuda import blas, dnn, driver
+from anfold._core.backends.cuda.autocast import AUTOCAST
 from anfold._core.backends.cuda.backend import PASSES
 from anfold._core.backends.registry import register
 from anfold._core.compiler.report import bytes_moved
@@ -25,9 +26,8 @@ from anfold._core.ops.lowered.routines import Routine
 from anfold._core.ops.primitives.control import Foreign
 from anfold._core.runtime.arrays import Array, meta_of
 from anfold._core.runtime.backend import HostMemory, ResultPlace
-from anfold._core.runtime.device import CUDA
+from anfold._core.runtime.device import CPU, CUDA
 from anfold._core.runtime.memory import allocate
-from anfold._core.tensor import autocasting
 
 sys.path.insert(0, str(Path(__file__).parent / "yardstick"))
 import full_models
@@ -93,6 +93,7 @@ def install_planner():
 
 
 def own_step(name):
+    CUDA.backend.autocast = AUTOCAST
     model, loss, arrays = workloads.WORKLOADS[name](anfold, np.random.default_rng(0), **workloads.SIZES["cuda"][name])
     optimizer = anfold.optim.AdamW(model.cuda().parameters())
     step = measure.training_step(anfold, None, loss, optimizer, name in workloads.AUTOCAST)
@@ -114,7 +115,7 @@ def library_step(name):
         running = drawing = lambda *_: contextlib.nullcontext()
 
     devices.known[devices.HOST] = StandIn(devices.HOST)
-    autocasting._LISTS["cuda"] = autocasting._LISTS["cpu"]  # or the result types would not be those that PyTorch gives
+    CUDA.backend.autocast = CPU.backend.autocast  # or the result types would not be those that PyTorch gives
     kind, make_batch, options, _, size = full_models.MODELS[name]
     kind = getattr(transformers, kind)
     model = kind(kind.config_class(**options | dict(attention_probs_dropout_prob=0.0))).train()
