@@ -185,6 +185,21 @@ def test_an_activation_is_computed_again_for_its_gradient():
     assert sum("tanh" in kernel.ops for kernel in anfold.explain(compiled).kernels) == 2
 
 
+@pytest.mark.parametrize("dtype", [anfold.bfloat16, anfold.float16], ids=str)
+def test_max_pooling_pads_its_operand_in_half_precision(dtype):
+    def pool(x):
+        return anfold.nn.functional.max_pool2d(x, 3, 2, 1, return_indices=True)
+
+    x, compiled = anfold.randn(2, 8, 15, 15).to(dtype), anfold.jit(pool)
+    x[0, 0], x[0, 1, 0, 0] = -math.inf, math.nan
+    values, places = pool(x.float())
+    for found in (compiled(x), compiled(x.cuda())):
+        anfold.testing.assert_close(
+            [y.cpu() for y in found], [values.to(dtype), places], rtol=0, atol=0, equal_nan=True
+        )
+    assert not any("(float*)" in kernel.source for kernel in anfold.explain(compiled).kernels)
+
+
 def test_moments_of_parts_take_one_pass():
     x = normal(8, 512, 64) + 10_000
     x[0, :, 0], x[1, 0, 1], x[2, 7, 2] = 3.1, math.inf, -math.inf

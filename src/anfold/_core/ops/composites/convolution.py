@@ -328,7 +328,7 @@ class MaxPool(Pooling):
         return TensorType(inputs[0].dtype, shape), TensorType(int32, shape)
 
     def expand(self, emit: Emitter, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term]:
-        x = _channels_last(inputs[0])
+        x = _move(inputs[0], 1, -1)  # comparing is exact in any precision, so the padded copy need not be wider
         windows = self.sliding.windows(x, self.window, extremes(x.dtype)[0])
         greatest = windows.reduce("amax", self.taps, keep=True)
         hit = matches(windows, greatest)
@@ -336,7 +336,7 @@ class MaxPool(Pooling):
             inside = emit.full(TensorType(int32, (1, *x.shape[1:-1], 1)), 1)
             hit = hit & self.sliding.windows(inside, self.window).eq(1)
         place = hit.select(self._places(emit), extremes(int32)[1]).reduce("amin", self.taps)
-        return _move(greatest.reshape(place.shape), -1, 1).cast(inputs[0].dtype), _move(place, -1, 1)
+        return _move(greatest.reshape(place.shape), -1, 1), _move(place, -1, 1)
 
     def backward(self, use: Use) -> Gradients:
         hit = self.spread(use.outputs[1]).eq(self._places(use.emit))
