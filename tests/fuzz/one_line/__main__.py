@@ -23,6 +23,7 @@ def main():
     parser.add_argument("--count", type=int, default=1000, help="how many programs")
     parser.add_argument("--start", type=int, default=0, help="the seed of the first")
     parser.add_argument("--device", default="cpu", help="of PyTorch's tensors")
+    parser.add_argument("--whole", action="store_true", help="do not cut down a program that fails, which is slow")
     options, failed = parser.parse_args(), 0
     world.device = options.device
     faulthandler.enable()
@@ -32,7 +33,7 @@ def main():
         program = generate(random.Random(seed))
         for route, compiled in runs_for(seed) if options.device == "cpu" else [("step", True), ("part", True)]:
             if failure(program, route, compiled):
-                program = shrunk(program, route, compiled)
+                program = program if options.whole else shrunk(program, route, compiled)
                 error = failure(program, route, compiled)
                 causes = [error, getattr(error, "__cause__", None)]
                 report = "\n".join([f"seed {seed}", *[f"{each!r:.300}" for each in causes if each]])
