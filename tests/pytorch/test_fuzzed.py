@@ -3,7 +3,7 @@
 import pytest
 import torch
 from fuzz.one_line.judge import check
-from fuzz.one_line.world import BackwardError, Call, Program, history
+from fuzz.one_line.world import Call, Program
 
 import anfold
 
@@ -114,6 +114,87 @@ PROGRAMS = {
     "a checkpoint that saves nothing is not repeated": Program(
         ["c = checkpoint(lambda x: (norm(x), x + 1)[1], layer(a), use_reentrant=False)"], [], [BACKWARD]
     ),
+    "the result of a custom function in a checkpoint is overwritten": Program(
+        ["c = checkpoint(Scale.apply, layer(a), b, k, use_reentrant=False)", "c.mul_(2)"], ["backward(c.sum())"]
+    ),
+    "the result of a checkpoint with a read is overwritten": Program(
+        ["c = checkpoint(lambda x: (x * x.mean().item()).tanh(), layer(a), use_reentrant=False)"], [], [WRITE]
+    ),
+    "an argument that a checkpoint does not use is overwritten": Program(
+        ["c = checkpoint(lambda x, y: layer(x), a, b, use_reentrant=False)", "b.mul_(2)"], [], [BACKWARD]
+    ),
+    "a checkpoint repeats its writes before a reentrant one": Program(
+        ["c = checkpoint(norm, layer(a), use_reentrant=False)", "c = checkpoint(torch.sin, c, use_reentrant=True)"],
+        ["backward(c.sum())"],
+    ),
+    "a checkpoint does not repeat a write after its last saved tensor": Program(
+        ["c = checkpoint(lambda x: (norm(x).sin(), state.mul_(2))[0], layer(a), use_reentrant=False)"], [], [BACKWARD]
+    ),
+    "a checkpoint is not repeated for a gradient that stops at its result": Program(
+        ["c = checkpoint(norm, layer(a), use_reentrant=False)", "d = slope(c.sin().sum(), c)"]
+    ),
+    "a checkpoint reads what it has written": Program(
+        ["c = checkpoint(lambda x: x.sin() * state.mul_(0.5)[:n].clone(), layer(a), use_reentrant=False)"],
+        [],
+        [BACKWARD],
+    ),
+    "a checkpoint draws from a generator that is not restored": Program(
+        ["c = checkpoint(lambda x: x * torch.empty_like(x).normal_(generator=generator), a, use_reentrant=False)"],
+        [],
+        [Call(a="leaf", then="backward")],
+    ),
+    "PyTorch takes over a checkpoint after a dropout and a custom function": Program(
+        ["c = checkpoint(lambda x: norm(Scale.apply(F.dropout(x), x, k)), layer(a), use_reentrant=False)"],
+        [],
+        [BACKWARD] * 2,
+    ),
+    "a checkpoint lies inside another": Program(
+        [
+            "inner = lambda x: checkpoint(norm, x.sin(), use_reentrant=False).sin()",
+            "c = checkpoint(inner, layer(a), use_reentrant=False)",
+        ],
+        [],
+        [BACKWARD],
+    ),
+    "a transform that bans hooks on saved tensors follows a saved result": Program(
+        ["c = layer(a).tanh()", "d = torch.func.grad(lambda v: (v * c).sin().sum())(b)"], [], [BACKWARD]
+    ),
+    "only None reaches a hook": Program(
+        ["c = layer(a)", "hook(c, 'c')", "d = checkpoint(lambda x, y: y * 2, c.sin(), table[:n], use_reentrant=True)"],
+        ["backward(d.sum())"],
+    ),
+    "only None reaches a custom function and a parameter's hook": Program(
+        [
+            "hook(weight, 'weight')",
+            "c = Scale.apply(layer(a), b, k)",
+            "d = checkpoint(lambda x, y, z: z * 2, c, b @ weight, table[:n], use_reentrant=True)",
+        ],
+        ["backward(d.sum())"],
+    ),
+    "a gradient of another result reaches a hook": Program(
+        ["c, d, _ = Pair.apply(layer(a))", "hook(c, 'c')", "c, d = torch.cat([d, d]).chunk(2)", "hook(c, 'c')"],
+        ["backward(d.sum())"],
+    ),
+    "a custom function without gradients returns a new leaf": Program(
+        ["c = checkpoint(lambda x: torch.ones_like(x, requires_grad=True), a, use_reentrant=True)"]
+    ),
+    "numbers are drawn into a negated view": Program(
+        ["d = torch.complex(d, c).conj().imag", "d.normal_()"], [], [Call(n=6)]
+    ),
+    "a backward with chosen inputs frees what it has passed": Program(
+        ["d = a * b"], ["c = slope(d.sin().sum(), a)"], [Call(a="leaf", then="backward")]
+    ),
+    "a backward with chosen inputs leaves the rest for later": Program(
+        ["d = a.sin() + b.cos()"],
+        ["c = slope(d.sum(), a)", "d = slope(d.sum(), b)"],
+        [Call(a="leaf", b="leaf")],
+    ),
+    "a backward with chosen inputs passes by what is freed": Program(
+        ["d = layer(a).sin() + b"], ["backward(d.sum())", "c = slope(d.sum(), b)"], [Call(b="leaf")]
+    ),
+    "a backward with chosen inputs passes by what is overwritten": Program(
+        ["d = a.sin() + b.cos()"], ["a.detach().mul_(2)", "c = slope(d.sum(), b)"], [Call(a="leaf", b="leaf")]
+    ),
 }
 
 
@@ -121,12 +202,6 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_fuzzed(name, route):
     check(PROGRAMS[name], route)
-
-
-def test_a_custom_function_in_a_checkpoint_never_reads_an_overwritten_result():
-    lines = ["c = checkpoint(Scale.apply, layer(a), b, k, use_reentrant=False)", "c.mul_(2)", "backward(c.sum())"]
-    _, (failure,) = history(Program(lines), anfold.jit, lambda part: part)
-    assert type(failure) is BackwardError and "modified by an inplace operation" in str(failure.__cause__)
 
 
 @pytest.mark.parametrize("last", [torch.tanh, torch.sigmoid, torch.exp, torch.sin, lambda x: x.softmax(-1)])

@@ -12,6 +12,7 @@ from anfold._core.ir.layout import dense_strides
 from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.handle import Tensor
 from anfold._pytorch.attention_kernels import Options, choose
+from anfold._pytorch.checkpoints import drawing
 from anfold._pytorch.deferred import RefusedError, tensors_in
 from anfold._pytorch.devices import Gpu, device_for
 from anfold._pytorch.draws import check_usual, kept_of, put_off, record_draw, strides_of
@@ -36,6 +37,7 @@ def _arguments(
 
 
 @handles(F.scaled_dot_product_attention)
+@drawing
 def _attention(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     query, key, value, mask, p, is_causal, scale, shares = arguments = _arguments(*args, **kwargs)
     if (

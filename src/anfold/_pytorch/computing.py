@@ -174,6 +174,7 @@ def _flag(translation: Translation, func: Any, tensor: Tensor) -> Fixed:
 
 
 def _set_flag(translation: Translation, func: Any, tensor: Tensor, requires_grad: bool = True) -> Tensor | None:
+    translation.check_outside_checkpoint(tensor._storage)
     if requires_grad != tensor.requires_grad and any(translation.twins[x]._base is tensor for x in translation.views):
         raise RefusedError("it has views")  # which keep the history that they have, and are only made at the end
     if tensor._cut_off or (not tensor.is_leaf and not requires_grad) or not tensor._dtype.is_floating_point:

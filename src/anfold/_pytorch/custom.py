@@ -1,4 +1,4 @@
-"""Custom `autograd.Function`s and gradient checkpoints, inside a jitted call. The ops in them are put off as usual."""
+"""Custom `autograd.Function`s inside a jitted call, reentrant checkpoints among them. Their ops are put off too."""
 
 from __future__ import annotations
 
@@ -7,22 +7,22 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.autograd.function import FunctionCtx
-from torch.utils.checkpoint import CheckpointFunction, get_device_states, set_device_states
+from torch.utils.checkpoint import CheckpointFunction
 
-from anfold._core.differentiation.tape import Leaf, TapeNode, Tracked
+from anfold._core.differentiation.tape import TapeNode, Tracked
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tensor.storage import Storage
 from anfold._core.tracing.jit import Jitted
 from anfold._pytorch import private
 from anfold._pytorch.deferred import Deferred, RefusedError, Slot, tensors_in
-from anfold._pytorch.gradients import Frontier, add_hook
+from anfold._pytorch.gradients import NO_GRADIENT, Frontier
 from anfold._pytorch.history import Versions
-from anfold._pytorch.paths import Fixed, Input
+from anfold._pytorch.paths import Input
+from anfold._pytorch.piece import Piece
 from anfold._pytorch.session import Session, handles
 from anfold._pytorch.translation import Name, Own, Translation
 
@@ -49,6 +49,19 @@ class Context(FunctionCtx):
     def saved_tensors(self) -> tuple[Any, ...]:
         return tuple(self.to_save)
 
+    def _has_gradient(self, result: torch.Tensor) -> bool:
+        dtype = result.dtype
+        return (dtype.is_floating_point or dtype.is_complex) and not _is_among(result, self.non_differentiable)
+
+    def _given_out(self, result: torch.Tensor, args: Sequence[Any], has_gradient: bool) -> torch.Tensor:
+        """An argument that is returned keeps its own history, and a result without a gradient loses any that it has."""
+        is_argument = _is_among(result, args)
+        if has_gradient or not result.requires_grad:
+            return result.view_as(result) if is_argument and not _is_among(result, self.dirty_tensors) else result
+        if is_argument:
+            return result.detach()
+        return result.detach_() if result._base is None else result
+
     def _backward(self, call: Callable[..., Any], douts: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:
         given = dict(zip(self._followed, douts))
         gradients = [given.get(place) for place in range(len(self._results))]
@@ -73,7 +86,9 @@ class Context(FunctionCtx):
                 self.to_save = session.record(_AFTER, (saved, [each for each in douts if each is not None]))
         with session, torch.no_grad():
             for tensor, gradient in zip(onward, self._backward(functools.partial(_watched, session), douts)):
-                if tensor is not None and gradient is not None:
+                if tensor is not None and gradient is None:
+                    frontier.append((tensor, NO_GRADIENT))
+                elif tensor is not None:
                     fits = gradient.shape == tensor.shape
                     frontier.append((tensor, gradient if fits else gradient.sum_to_size(tensor.shape)))
         self.to_save = saved if retain else ()
@@ -81,11 +96,9 @@ class Context(FunctionCtx):
             vars(self).clear()  # what it holds would be computed for nothing
         return frontier
 
-    def attach(
-        self, inputs: Sequence[Any], outputs: Sequence[torch.Tensor], broken: str | None, watched: Versions
-    ) -> None:
+    def attach(self, inputs: Sequence[Any], outputs: Sequence[Any], broken: str | None, watched: Versions) -> Any:
         """Give real results a node of PyTorch's, whose backward is the custom function's."""
-        _node_class(getattr(self, "_function", None)).apply([self, outputs, broken, watched], *inputs)
+        return _node_class(getattr(self, "_function", None)).apply([self, outputs, broken, watched], *inputs)
 
 
 @functools.lru_cache(maxsize=256)
@@ -215,37 +228,48 @@ def apply(session: Session, function: Any, args: Sequence[Any]) -> Any:
             else:
                 returned = _watched(session, forward, context, *args)
     results = [*returned] if isinstance(returned, tuple) else [returned]
-    if not any(needs):
-        return returned
-    if not torch.is_grad_enabled():
-        with session:  # an argument that is returned must not bring its history along
-            results = [x.detach() if any(x is y for y, need in zip(args, needs) if need) else x for x in results]
-        return tuple(results) if isinstance(returned, tuple) else results[0]
-    context._results = [isinstance(x, torch.Tensor) and (x.shape, x.dtype, x.device) for x in results]
-    context._followed = [
-        place
-        for place, form in enumerate(context._results)
-        if form
-        and (form[1].is_floating_point or form[1].is_complex)
-        and not any(results[place] is each for each in context.non_differentiable)
-    ]
-    inputs = [each if need else None for each, need in zip(args, needs)]
-    outputs = [results[place] for place in context._followed]
-    with session, torch.no_grad():  # an argument that is returned as it is keeps its own history
-        kept = [each for each in args if not any(each is dirty for dirty in context.dirty_tensors)]
-        outputs = [x.view_as(x) if any(x is each for each in kept) else x for x in outputs]
+    places = [place for place, each in enumerate(results) if isinstance(each, torch.Tensor)]
+    is_followed = any(needs) and torch.is_grad_enabled()
+    with session, torch.no_grad():
+        context._results = [isinstance(x, torch.Tensor) and (x.shape, x.dtype, x.device) for x in results]
+        context._followed = [place for place in places if is_followed and context._has_gradient(results[place])]
+        for place in places:
+            results[place] = context._given_out(results[place], args, place in context._followed)
+    if context._followed:
+        inputs = [each if need else None for each, need in zip(args, needs)]
+        outputs = _with_history(session, piece, context, inputs, [results[place] for place in context._followed])
+        for place, output in zip(context._followed, outputs):
+            results[place] = output
+    return tuple(results) if isinstance(returned, tuple) else results[0]
+
+
+def _with_history(session: Session, piece: Piece, context: Context, inputs: Any, outputs: Any) -> Sequence[Any]:
+    """Make the custom function the history of its results. Its forward has begun in `piece`."""
+    if session.checkpoint is not None:
+        # The user may overwrite what a checkpoint has computed, so the context must share no tensor with the user.
+        with session:
+            context.to_save = tuple(
+                [x.clone() if type(x) is Deferred and not _is_among(x, outputs) else x for x in context.to_save]
+            )
+    in_pytorch = functools.partial(context.attach, inputs, outputs, None, Versions(()))
     try:
         if context.dirty_tensors or (piece is not session.piece and Deferred not in map(type, outputs)):
             raise RefusedError
-        outputs = session.record(_ATTACH, (inputs, outputs, [*tensors_in(context.to_save)]))
-        context.non_differentiable = ()
-        session.piece.stops.append(context)
+        attached = session.record(_ATTACH, (inputs, outputs, [*tensors_in(context.to_save)]))
     except RefusedError:
-        session.read(f"{function.__name__}.apply runs in PyTorch")
-        outputs = session.in_pytorch(_node_class(function).apply, [context, outputs, None, Versions(())], *inputs)
-    for place, output in zip(context._followed, outputs):
-        results[place] = output
-    return tuple(results) if isinstance(returned, tuple) else results[0]
+        session.read(f"{context._function.__name__}.apply runs in PyTorch")
+        return session.in_pytorch(in_pytorch)  # type: ignore[no-any-return]
+    context.non_differentiable = ()
+    session.piece.stops.append(context)
+    if session.checkpoint is None:
+        return attached  # type: ignore[no-any-return]
+    session.checkpoint.note_original(session.piece.step.parent, in_pytorch, attached)
+    with session:
+        return [each.clone() if _is_among(each, context.to_save) else each for each in attached]
+
+
+def _is_among(tensor: torch.Tensor, others: Sequence[Any]) -> bool:
+    return any(tensor is each for each in others)
 
 
 @handles(torch.Tensor.view_as)
@@ -254,90 +278,3 @@ def _view_as(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str,
     if private.is_applying_function() and type(args[0]) is not Deferred:
         return func(*args, **kwargs)
     return session.record(func, args, kwargs)
-
-
-# Checkpoints that are not reentrant
-
-
-def _open(translation: Translation, device: torch.device | None) -> Fixed:
-    """`device` decides that of a piece that starts here."""
-    is_outermost = translation.checkpoint is None
-    if is_outermost:
-        translation.checkpoint = translation.step.depth
-        translation.before_checkpoint = len(translation.writes)
-        translation.checkpoint_calls, translation.older = [], {*translation.owners}
-    return Fixed(is_outermost)
-
-
-def _save_inputs(translation: Translation, inputs: Collection[Storage]) -> None:
-    """PyTorch saves a checkpoint's inputs in the place of what is computed inside it."""
-    calls = {*translation.checkpoint_calls}
-    custom = {each for stop in translation.stops if type(stop) is _Stop for each in stop.origin.saved}
-    for storage in {each for call in calls for each in call.saved} - custom:  # a `ctx` holds the very tensors
-        if storage not in translation.older and type(translation.owners.get(storage)) is not Input:
-            translation.savers.pop(storage, None)
-    for call in calls:
-        call.saved = call.saved_itself = [*inputs, *[each for each in call.saved if each in translation.savers]]
-    for storage in inputs:
-        translation.savers.setdefault(storage, []).extend(calls)
-
-
-def _close(translation: Translation, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Tensor | None:
-    """If the checkpoint has written to a real tensor, gives the one at whose gradient PyTorch would run it again.
-
-    That is the last on the way to its results for which something is saved.
-    """
-    written, number = translation.writes[translation.before_checkpoint :], translation.checkpoint
-    translation.checkpoint = None
-    _save_inputs(translation, {each._storage for each in inputs}.difference(written))
-    if Input not in [type(translation.owners.get(storage)) for storage in written]:
-        return None
-    twins = {each._edge[0]: each for each in translation.twins.values() if each._edge is not None}
-    waiting: set[Any] = {edge[0] for each in results if (edge := each._grad_edge())} if results else {*twins}
-    while waiting:
-        waiting.remove(node := max(waiting, key=lambda each: each.order))
-        if type(node) is not Leaf and node in twins and node.origin.checkpoint == number and node.origin.saves:
-            return twins[node]
-        waiting.update(edge[0] for edge in node.edges if edge)
-    return None
-
-
-_OPEN, _CLOSE = Own("checkpoint", _open), Own("checkpoint", _close)
-
-
-def checkpoint(session: Session, function: Any, keeps_draws: bool, args: Any, kwargs: Any) -> Iterator[None]:
-    """What PyTorch runs round a checkpoint's forward. Backward computes its ops again, without running its Python.
-
-    PyTorch's second run also repeats what the function writes, such as running statistics. If there is any such
-    write, a hook therefore calls the function once more, for its writes alone.
-    """
-    devices = [each for each in tensors_in(args) if each.device.type == "cuda"]
-    draws = (torch.get_rng_state(), *get_device_states(*devices)) if keeps_draws else None
-    lower = [torch.autocast(kind, dtype) for kind, dtype in private.autocast_state()]
-    is_outermost, piece, writes = None, session.piece, session.writes
-    with private.without_top_mode(session), contextlib.suppress(RefusedError):
-        is_outermost = session.record(_OPEN, (), {"device": devices[0].device if devices else None})
-
-    def again(_: torch.Tensor) -> None:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.random.fork_rng(draws[1] if draws else [], bool(draws)))
-            for each in lower:
-                stack.enter_context(each)
-            if draws:
-                torch.set_rng_state(draws[0])
-                set_device_states(draws[1], draws[2], device_type="cuda") if draws[1] else None
-            function(*args, **kwargs)
-
-    try:
-        yield
-    finally:
-        results = [*tensors_in(private.result_of_checkpoint())]
-        if is_outermost and piece is session.piece:
-            with private.without_top_mode(session), contextlib.suppress(RefusedError):
-                inputs = [each for each in args if type(each) is Deferred or id(each) in piece.known]
-                last = session.record(_CLOSE, (inputs, [each for each in results if type(each) is Deferred]))
-                if last is not None:
-                    add_hook(session, last, again)
-        elif is_outermost is not False and session.writes > writes:  # a read has cut it
-            for result in [each for each in results if not each.is_leaf][:1]:
-                result.register_hook(again)  # type: ignore[no-untyped-call]

@@ -24,6 +24,7 @@ from anfold._core.tensor.dispatch import apply
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import arranged_like
 from anfold._pytorch import private
+from anfold._pytorch.checkpoints import drawing
 from anfold._pytorch.deferred import PLAIN, Deferred, RefusedError, tensors_in
 from anfold._pytorch.devices import Draw, Gpu, device_for
 from anfold._pytorch.foreign import TorchWork
@@ -55,11 +56,13 @@ def check_usual(*tensors: Any) -> None:
 
 
 @handles(torch.rand, torch.randn, torch.randint, torch.randperm)
+@drawing
 def _draw(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     raise RefusedError
 
 
 @handles(torch.rand_like, torch.randn_like, torch.randint_like)
+@drawing
 def _draw_like(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if not args or len([*tensors_in((args, kwargs))]) != 1:
         raise RefusedError
@@ -68,16 +71,24 @@ def _draw_like(session: Session, func: Any, args: Sequence[Any], kwargs: dict[st
 
 
 @handles(T.normal_, T.uniform_, T.bernoulli_, T.exponential_, T.random_, T.geometric_, T.log_normal_, T.cauchy_)
+@drawing
 def _fill(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensor = args[0]
     if type(tensor) is not Deferred or 0 in tensor._slot.strides or len([*tensors_in((args, kwargs))]) != 1:
         raise RefusedError
-    drawn = func(_like(tensor), *args[1:], **kwargs)
-    with session:
-        return tensor.copy_(drawn)
+    device = tensor.device
+    default = torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+    generator = kwargs.get("generator") or default
+    state = generator.get_state()
+    try:
+        return session.record(T.copy_, (tensor, func(_like(tensor), *args[1:], **kwargs)))
+    except RefusedError:
+        generator.set_state(state)  # PyTorch draws again, and the order of its numbers depends on the real tensor
+        raise
 
 
 @handles(torch.normal)
+@drawing
 def _normal(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """PyTorch draws standard numbers for a tensor of means and one spread, and then adds the means."""
     if len(args) != 2 or kwargs or type(args[0]) is not Deferred or isinstance(args[1], torch.Tensor):
@@ -208,17 +219,20 @@ def put_off(session: Session, call: Own, args: Sequence[Any], otherwise: Callabl
 
 
 @handles(F.dropout)
+@drawing
 def _functional_dropout(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return _dropout(session, *args, **kwargs)
 
 
 @handles(torch.dropout, torch.dropout_)
+@drawing
 def _raw_dropout(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     options = {"training" if name == "train" else name: each for name, each in kwargs.items()}
     return _dropout(session, *args, **options | {"inplace": func is torch.dropout_})
 
 
 @handles(torch.feature_dropout, torch.feature_dropout_)
+@drawing
 def _channel_dropout(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if kwargs or args[0].ndim < 2 or not args[0].numel() or not (args[2] and 0 < args[1] < 1):
         raise RefusedError
@@ -231,6 +245,7 @@ def _channel_dropout(session: Session, func: Any, args: Sequence[Any], kwargs: d
 
 
 @handles(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+@drawing
 def _recurrent(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """On a CPU, PyTorch's dropout between layers is its ordinary one, on each layer's results with time first."""
     if kwargs or type(args[3]) is not bool or not (args[4] > 1 and args[5] and args[6]):

@@ -116,7 +116,7 @@ class Ending:
         self.printed: list[Any] | None = None  # its blueprint, for `check=True`
         if blueprint.sketch.graph.nodes or blueprint.sketch.graph.outputs:
             self.program = compile_graph(graph, metas, blueprint.donated, True, blueprint.blank, self.place.lender)
-        self.segments: list[tuple[Segment, list[Callable[[Results], Any]], list[Any]]] = []
+        self.segments: list[tuple[Segment, list[Callable[[Results], Any]], dict[int, list[Any]]]] = []
         for number, segment in enumerate(blueprint.segments):
             if translated is not None:
                 segment = segment.resized(sizes, lambda number=number: translated().segments[number])  # type: ignore[misc]
@@ -124,7 +124,7 @@ class Ending:
 
     def _sources(
         self, blueprint: Blueprint, segment: Segment, forms: Sequence[Form], metas: Sequence[ArrayMeta]
-    ) -> tuple[list[Callable[[Results], Any]], list[Any]]:
+    ) -> tuple[list[Callable[[Results], Any]], dict[int, list[Any]]]:
         """What gives each value that a segment keeps, and the tensors that only PyTorch would have saved."""
         sources: list[Callable[[Results], Any]] = []
         inputs, held = {value: number for number, value in enumerate(blueprint.sketch.graph.inputs)}, set()
@@ -139,9 +139,13 @@ class Ending:
                 sources.append(functools.partial(_constant, at - len(forms), offset, meta))
             else:
                 held.add(name := blueprint.inputs[at])
-                is_saved, itself = name in segment.saved_by_pytorch, name in segment.saved_itself
-                sources.append(functools.partial(_input, name.index, is_saved, itself, forms[at], offset, meta))
-        return sources, [name for name in segment.saved_by_pytorch - held if type(name) is Input or name in self._roots]
+                needed_for, itself = segment.saved_by_pytorch.get(name, 0), name in segment.saved_itself
+                sources.append(functools.partial(_input, name.index, needed_for, itself, forms[at], offset, meta))
+        watched: dict[int, list[Any]] = {}
+        for name, needed_for in segment.saved_by_pytorch.items():
+            if name not in held and (type(name) is Input or name in self._roots):
+                watched.setdefault(needed_for, []).append(name)
+        return sources, watched
 
     def run(self, piece: Piece, alive: dict[int, Deferred]) -> Results:
         """Compute the results. Nothing has changed if this raises."""
@@ -202,12 +206,12 @@ def _constant(number: int, offset: int, meta: ArrayMeta, results: Results) -> Ar
 
 
 def _input(
-    index: int, is_saved: bool, itself: bool, form: Form, offset: int, meta: ArrayMeta, results: Results
+    index: int, needed_for: int, itself: bool, form: Form, offset: int, meta: ArrayMeta, results: Results
 ) -> Held:
     """The user may write to an input that PyTorch would not have saved, so backward gets a copy of that."""
     tensor = results.piece.inputs[index]
-    if not is_saved:
+    if not needed_for:
         tensor = results.piece.snapshots[index] if index in results.piece.snapshots else snapshot(tensor)
     elif not (itself and tensor.requires_grad and tensor.is_leaf):
         tensor = tensor.detach()  # any other tensor may yet get a history that leads here, which is a cycle
-    return Held(tensor, private.version(tensor), form, offset, meta)
+    return Held(tensor, private.version(tensor), needed_for, form, offset, meta)

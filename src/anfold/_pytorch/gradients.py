@@ -36,6 +36,9 @@ from anfold._pytorch.walking import Walk, repeat, to_repeat
 T: Any = torch.Tensor
 Frontier: TypeAlias = list[tuple[torch.Tensor, Any]]  # tensors, each with a gradient that has yet to go back from it
 
+# The gradient in a frontier where a custom function has given None. PyTorch still goes on from there, and calls hooks.
+NO_GRADIENT = ...
+
 # What a tensor says of its history
 
 
@@ -108,9 +111,12 @@ class Hook:
 
 
 def _place_hook(translation: Translation, tensor: Tensor) -> None:
-    edge = tensor._grad_edge()
+    translation.check_outside_checkpoint()
+    edge, maker = tensor._grad_edge(), translation.views.get(translation.names[id(tensor)])  # type: ignore[arg-type]
     if edge is None or id(tensor) in translation.complex:
         raise RefusedError
+    if maker is not None and len(maker.slots) > 1:
+        raise RefusedError("a gradient of any of the views that one call has made would reach the hook")
     if tensor._base is not None:  # PyTorch drops the hooks of a view when its memory is written
         translation.frozen.add(tensor._storage)
     translation.stops.append(edge)
@@ -133,11 +139,13 @@ def add_hook(session: Session, tensor: torch.Tensor, function: Callable[[torch.T
     return hook.handle
 
 
-def _hooked(session: Session, hook: Callable[[torch.Tensor], Any], gradient: torch.Tensor) -> torch.Tensor:
+def _hooked(session: Session, hook: Callable[[torch.Tensor], Any], gradient: Any) -> Any:
     with session, torch.no_grad():
         result = hook(gradient)
     if result is None:
-        return gradient
+        return NO_GRADIENT if gradient is None else gradient
+    if gradient is None:
+        raise RuntimeError("can't replace a None gradient with a non-None value")
     if not isinstance(result, torch.Tensor):
         raise TypeError(f"expected Variable, but hook returned '{type(result).__name__}'")
     if (result.shape, result.dtype) != (gradient.shape, gradient.dtype):
@@ -159,11 +167,15 @@ class _Backward(Walk):
             if type(stop) is tuple:
                 self.hooks.setdefault(stop[0], []).append((stop[1], number))
 
-    def start(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None], with_history: bool = False) -> None:
+    def start(self, roots: Sequence[Tensor], seeds: Sequence[Any], with_history: bool = False) -> None:
+        self._translation.check_outside_checkpoint()
         for root, seed in zip(roots, seeds, strict=True):
             edge = root._grad_edge()
             if edge is None or id(root) in self._translation.complex or (seed is None and root._type.size != 1):
                 raise RefusedError
+            if seed is NO_GRADIENT:
+                self.send(edge, None)
+                continue
             seed = root.new_ones(root._shape) if seed is None else seed.to(root._dtype)
             if seed._shape != root._shape:
                 raise RefusedError
@@ -237,7 +249,7 @@ def _pull_back(
     its number, the gradients that have reached it, and the tensors from which its own gradients go on.
     """
     backward, leaves, gradients = _Backward(translation), [], []
-    frontier: list[tuple[Tensor, Tensor]] = []
+    frontier: list[tuple[Tensor, Any]] = []
     stop: Any = None
 
     def tensor(gradient: Tracked | None) -> Tensor | None:
@@ -246,7 +258,7 @@ def _pull_back(
     with grad_mode(False):
         backward.start(roots, seeds)
         for node, douts in backward:
-            hooks = [pair for pair in backward.hooks.get(node, ()) if douts[pair[0]] and pair[1] not in passed]
+            hooks = [pair for pair in backward.hooks.get(node, ()) if pair[1] not in passed]
             if stop is None and hooks:
                 index, number = hooks[0]
                 stop, douts[index] = (
@@ -255,7 +267,7 @@ def _pull_back(
                 )
             elif type(node) is Leaf and not hooks:
                 leaves.append(leaf := translation.twins[translation.leaves[node]])
-                gradients.append(_gradient_for(translation, leaf, cast("Tracked", douts[0])))
+                gradients.append(douts[0] and _gradient_for(translation, leaf, douts[0]))
                 continue
             elif stop is None:
                 backward.enter(node)
@@ -266,6 +278,8 @@ def _pull_back(
                     stop = Fixed(node.number), tuple(map(tensor, douts)), onward  # type: ignore[attr-defined]
                 continue
             frontier += [(_stand_in(translation, (node, n)), Tensor._wrap(g.value)) for n, g in enumerate(douts) if g]
+            if not any(douts):
+                frontier.append((_stand_in(translation, (node, 0)), Fixed(NO_GRADIENT)))
     if not retain:
         backward.release()
     return tuple(leaves), tuple(gradients), tuple(frontier), stop
@@ -374,34 +388,54 @@ def _go_backward(session: Session, frontier: Frontier, retain: bool) -> None:
                 passed[context], context.has_run = number, True
             elif context:
                 frontier += context.run_backward(session, *stop[1:], retain)
-        if not frontier and all(tensor.is_leaf and private.has_only_tensor_hooks(tensor) for tensor, _ in theirs):
+        if not frontier and all(_needs_no_engine(*pair) for pair in theirs):
             return _run_leaf_hooks(session, theirs)
         session.read(f"backward runs in PyTorch ({cause})")
         session.grads.spares.clear()
-        tensors, seeds = zip(*frontier, *theirs)
-        session.in_pytorch(torch.autograd.backward, tensors, seeds, retain)
+        session.in_pytorch(_backward_in_pytorch, [*frontier, *theirs], retain)
     finally:
         for hook in passed:
             hook.has_run = False
 
 
-def _hand_to_leaves(session: Session, leaves: Sequence[Slot | Input], gradients: Sequence[Slot]) -> Frontier:
+def _needs_no_engine(tensor: torch.Tensor, gradient: Any) -> bool:
+    return gradient is not NO_GRADIENT and tensor.is_leaf and private.has_only_tensor_hooks(tensor)
+
+
+class _GivesNone(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return torch.zeros((), device=tensor.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> None:
+        return None
+
+
+def _backward_in_pytorch(frontier: Frontier, retain: bool) -> None:
+    with torch.enable_grad():
+        pairs = [(_GivesNone.apply(x), None) if seed is NO_GRADIENT else (x, seed) for x, seed in frontier]  # type: ignore[no-untyped-call]
+    tensors, seeds = zip(*pairs)
+    torch.autograd.backward(tensors, seeds, retain)
+
+
+def _hand_to_leaves(session: Session, leaves: Sequence[Slot | Input], gradients: Sequence[Any]) -> Frontier:
     """Add to the `.grad` of each leaf. Gives those real tensors, with their gradients, that need more than that."""
     piece, theirs, sums = session.piece, Frontier(), Frontier()
-    if leaves and Slot not in map(type, leaves):  # nearly always they are parameters that have no `.grad` yet
+    if leaves and Slot not in map(type, leaves) and all(gradients):  # nearly always parameters without a `.grad`
         tensors = [piece.inputs[name.index] for name in leaves]  # type: ignore[union-attr]
         if private.are_bare_leaves(tensors) and {*map(type, session.grads.of(tensors))} == {type(None)}:
             session.grads.set(piece.step.depth, tensors, gradients)
             return theirs
     for name, slot in zip(leaves, gradients):
         if type(name) is Slot:
-            if _flag(session, T.requires_grad.__get__, (leaf := piece.handle(name),), {}):
+            if slot and _flag(session, T.requires_grad.__get__, (leaf := piece.handle(name),), {}):
                 sums.append((leaf, piece.handle(slot)))
         elif not (tensor := piece.inputs[name.index]).requires_grad:  # type: ignore[union-attr]
             continue
         elif not tensor.is_leaf or private.has_gradient_hooks(tensor):
-            theirs.append((tensor, piece.handle(slot)))
-        elif private.is_cut_off(tensor):
+            theirs.append((tensor, piece.handle(slot) if slot else NO_GRADIENT))
+        elif slot is None or private.is_cut_off(tensor):
             continue
         elif session.grads.of([tensor])[0] is None:
             session.grads.set(piece.step.depth, [tensor], [slot])

@@ -251,9 +251,9 @@ def _hook(number: int, key: Any, results: Results) -> None:
 
 def _compiled_node(number: int, results: Results, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
     segment, sources, watched = results.ending.segments[number]
-    state = State(segment, None if segment.broken else [source(results) for source in sources], inputs)
+    state = State(segment, [source(results) for source in sources], inputs)
     state.results = tuple(outputs)
-    state.watched = Versions([results[name] for name in watched])
+    state.watched = {needed_for: Versions(map(results.__getitem__, names)) for needed_for, names in watched.items()}
     attach(state, inputs)
 
 

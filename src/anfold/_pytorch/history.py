@@ -8,6 +8,7 @@ has the ancestors that it would have had in PyTorch and no others, and what was 
 from __future__ import annotations
 
 import array
+import collections
 import contextlib
 import copy
 import functools
@@ -31,7 +32,7 @@ from anfold._core.runtime.backend import Program
 from anfold._core.support.settings import settings
 from anfold._pytorch import private
 from anfold._pytorch.deferred import RefusedError
-from anfold._pytorch.devices import TorchDevice
+from anfold._pytorch.devices import HOST, TorchDevice
 from anfold._pytorch.memory import THEIR_DTYPES, borrowed, copy_out, meta_for
 from anfold._pytorch.tracer import Call, CallEntry, Resizing, Sketch, Tracer
 from anfold._pytorch.translation import OVERWRITTEN, Translation
@@ -73,11 +74,9 @@ def partition(
         used[edge[0]].add(edge)
     for node in sorted(seen, key=lambda node: -node.order):
         head, *others = users[node] or [node]
-        if others or node in shown or type(node) is not CallEntry or type(head) is not CallEntry:
-            head = node
-        elif (
-            node.origin.broken == OVERWRITTEN != head.origin.broken
-        ):  # a backward with chosen inputs may stop before it
+        is_inner = not others and node not in shown and type(node) is CallEntry and type(head) is CallEntry
+        # A backward with chosen inputs may stop before a call that would raise.
+        if not is_inner or (node.origin.broken and not head.origin.broken):  # type: ignore[attr-defined]
             head = node
         segments.setdefault(head, []).append(node)
         for edge in filter(None, node.edges):
@@ -85,6 +84,16 @@ def partition(
                 users[edge[0]].add(head)
                 used[edge[0]].add(edge)
     return [(nodes[::-1], sorted(used[head], key=lambda edge: edge[1])) for head, nodes in reversed(segments.items())]
+
+
+def _inputs_behind(entries: Sequence[CallEntry], inputs: Sequence[Edge]) -> dict[Call, int]:
+    bits, calls = {edge: 1 << number for number, edge in enumerate(inputs)}, collections.defaultdict[Call, int](int)
+    behind: dict[TapeNode, int] = collections.defaultdict(int)
+    for entry in entries:
+        for edge in filter(None, entry.edges):
+            behind[entry] |= bits.get(edge) or behind[edge[0]]
+        calls[entry.origin] |= behind[entry]
+    return calls
 
 
 class _Saved(NamedTuple):
@@ -121,8 +130,15 @@ class Segment:
         self.inputs: list[Any] = [*dict.fromkeys(edges)]
         self.place: TorchDevice = translation.place
         self.broken = next((entry.origin.broken for entry in entries if entry.origin.broken), None)
-        self.saves = any(entry.origin.saves for entry in entries)
-        self.saved_by_pytorch = {translation.owners.get(each) for entry in entries for each in entry.origin.saved}
+        # A backward with chosen inputs only runs the calls that lead to one of them. So each call that saves something
+        # is known by the inputs behind it, with a bit for each, and so is each tensor that these calls save.
+        behind = _inputs_behind(entries, self.inputs)
+        self.saving = frozenset(inputs for call, inputs in behind.items() if call.saves)
+        self.needs_more = any(entry.saved and not entry.origin.saves for entry in entries)  # than PyTorch's backward
+        self.saved_by_pytorch: dict[Any, int] = collections.defaultdict(int)
+        for call, inputs in behind.items():
+            for storage in call.saved:
+                self.saved_by_pytorch[translation.owners.get(storage)] |= inputs
         self.saved_itself = {translation.owners.get(each) for entry in entries for each in entry.origin.saved_itself}
         self.kept: list[Value] = []  # the forward values that its backward starts from
         self.forms: Sequence[Form] = ()  # of the gradients of its inputs
@@ -268,10 +284,11 @@ class Segment:
 
 
 class Held(NamedTuple):
-    """A kept value that lies in a tensor of PyTorch's. That must still have this version when backward reads it."""
+    """A kept value that lies in a tensor of PyTorch's. It must still have this version if backward needs it."""
 
     tensor: torch.Tensor
     version: int
+    needed_for: int  # the inputs of the segment, with a bit for each
     form: Form
     offset: int
     meta: ArrayMeta
@@ -280,10 +297,10 @@ class Held(NamedTuple):
     def address(self) -> int:
         return self.tensor.data_ptr() + self.offset
 
-    def as_it_is_now(self) -> Held:
+    def as_it_is_now(self, wanted: private.WantedInputs) -> Held:
         """Setting `.data` may have given the tensor other strides."""
         tensor, (shape, strides, dtype) = self.tensor, self.form
-        if private.version(tensor) != self.version:
+        if private.version(tensor) != self.version and wanted.any_of(self.needed_for):
             raise RuntimeError(f"{OVERWRITTEN}: a tensor of shape {list(tensor.shape)}")
         if tensor.stride() == strides and tensor.shape == shape and tensor.dtype is dtype:
             return self
@@ -296,7 +313,7 @@ class Versions:
 
     __slots__ = ("_counters", "_others")
 
-    def __init__(self, tensors: Iterable[torch.Tensor], others: Versions | None = None) -> None:
+    def __init__(self, tensors: Iterable[torch.Tensor], others: Iterable[Versions] = ()) -> None:
         self._counters = [(private.version_counter(each), private.version(each)) for each in tensors]
         self._others = others
 
@@ -304,33 +321,42 @@ class Versions:
         for counter, version in self._counters:
             if private.version(counter) != version:
                 raise RuntimeError(OVERWRITTEN)
-        if self._others is not None:
-            self._others.check()
+        for other in self._others:
+            other.check()
 
 
 class State:
     """What one call has kept for a segment's backward."""
 
-    __slots__ = ("ancestors", "kept", "results", "segment", "watched")
+    __slots__ = ("ancestors", "freed", "kept", "results", "segment", "watched")
 
-    def __init__(self, segment: Segment, kept: list[Array | Held] | None, inputs: Sequence[torch.Tensor]) -> None:
-        self.segment, self.kept = segment, kept
+    def __init__(self, segment: Segment, kept: list[Any], inputs: Sequence[torch.Tensor]) -> None:
+        self.segment = segment
+        self.kept = kept  # each is an `Array` or is `Held`, and only its `ArrayMeta` is left once it has been freed
         self.results: Any = None
-        self.watched = Versions(())  # of what PyTorch would have saved besides
-        self.ancestors = [each if each.is_leaf else _stand_in_for(each) for each in (() if kept is None else inputs)]
+        self.watched: dict[int, Versions] = {}  # of what PyTorch would have saved besides, by the inputs that need it
+        self.freed: frozenset[int] = frozenset()  # those of the segment's `saving` calls that a backward has run
+        self.ancestors = [each if each.is_leaf else _stand_in_for(each) for each in (() if segment.broken else inputs)]
 
     def backward(self, node: Any, douts: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
-        gradients = private.for_each_in_batch(functools.partial(self._gradients, node), douts)
-        if self.segment.saves and private.frees_graph():
-            self.kept = None
+        wanted, saving = private.WantedInputs(node), self.segment.saving
+        gradients = private.for_each_in_batch(functools.partial(self._gradients, node, wanted), douts)
+        if saving and not private.keeps_graph():
+            self.freed = self.freed.union(filter(wanted.any_of, saving))
+            if self.freed == saving:
+                self.kept = [each if type(each) is ArrayMeta else each.meta for each in self.kept]
         return gradients
 
-    def _gradients(self, node: Any, douts: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
+    def _gradients(self, node: Any, wanted: private.WantedInputs, douts: Sequence[Any]) -> Sequence[Any]:
         segment, place = self.segment, self.segment.place
-        if self.kept is None:
+        is_lacking = segment.needs_more and self.freed == segment.saving and bool(self.freed)
+        if segment.broken or is_lacking or any(map(wanted.any_of, self.freed)):
             raise RuntimeError(segment.broken or FREED)
-        self.watched.check()
-        kept = [each.as_it_is_now() if isinstance(each, Held) else each for each in self.kept]
+        watched = [versions for inputs, versions in self.watched.items() if wanted.any_of(inputs)]
+        Versions((), watched).check()
+        kept = [each.as_it_is_now(wanted) if type(each) is Held else each for each in self.kept]
+        if self.freed:
+            kept = [_zeros(each, place) if type(each) is ArrayMeta else each for each in kept]
         if all(dout is None for dout in douts):  # PyTorch too looks at what it has saved before it finds that out
             return [None] * len(segment.forms)
         douts = [dout if dout is None else private.plain(dout) for dout in douts]
@@ -340,7 +366,7 @@ class State:
             arrays = [borrowed(x.tensor, x.offset, x.meta) if isinstance(x, Held) else x for x in kept]
             with untraced():
                 tape = segment.as_tape(arrays)
-            read = Versions([each.tensor for each in kept if isinstance(each, Held)], self.watched)
+            read = Versions([x.tensor for x in kept if isinstance(x, Held) and wanted.any_of(x.needed_for)], watched)
             results = node.saved_tensors if segment.saved_results else ()
             sources, forms = [*self.ancestors, *results], [*segment.forms, *map(_dense_form, results)]
             gradients = _differentiated(place, *tape, sources, forms, read, douts)[: len(segment.forms)]
@@ -355,6 +381,12 @@ class State:
                 addresses.append(gradient.data_ptr())
             program.run_at(array.array("q", addresses), place.lender)
         return gradients
+
+
+def _zeros(meta: ArrayMeta, place: TorchDevice) -> Array:
+    """In the place of a freed value. It only goes into gradients that the running backward does not want."""
+    device = place.theirs if meta.device is place.ours else HOST
+    return borrowed(torch.zeros(meta.byte_span()[1], dtype=torch.uint8, device=device), 0, meta)
 
 
 class AnfoldFunction(torch.autograd.Function):

@@ -80,11 +80,9 @@ def _translate(piece: Piece, step: Step) -> None:
     except RefusedError as refusal:
         if type(func) is Own or refusal.harmless or translation.written:
             raise
-        count = len(translation.foreign)
         try:
             translation.translate(step, in_pytorch)
         except RefusedError as second:
-            del translation.foreign[count:]
             raise (refusal if str(refusal) else second) from None
     finally:
         piece.translation = translation if step.way or not translation.written else None

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from anfold._core.support.errors import skip_frames_in
-from anfold._pytorch import custom, optimizers, private
+from anfold._pytorch import checkpoints, custom, optimizers, private
 from anfold._pytorch.deferred import Deferred, RefusedError
 from anfold._pytorch.session import Session, suspend_compile, thread
 
@@ -127,12 +127,14 @@ def _unseen_method(function: Any, method: Any) -> Any:
 
 
 def _checkpoint(session: Session, original: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
+    theirs: Iterator[None] = original(*args, **kwargs)
     with private.without_top_mode(session):
-        is_usual = private.sees_every_op(Session)
-    if is_usual and private.is_on_top(session) and (given := private.checkpoint_arguments(original, args, kwargs)):
-        return custom.checkpoint(session, *given)
+        is_usual = private.sees_every_op(Session) and session.checkpoint is None
+    arguments = private.checkpoint_arguments(original, args, kwargs)
+    if is_usual and private.is_on_top(session) and arguments is not None:
+        return checkpoints.run(session, theirs, arguments)
     session.read("checkpoint runs in PyTorch")
-    return original(*args, **kwargs)  # type: ignore[no-any-return]
+    return theirs
 
 
 def _new_parameter(session: Session, original: Any, cls: Any, data: Any = None, requires_grad: bool = True) -> Any:

@@ -11,7 +11,7 @@ import operator
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -147,14 +147,14 @@ def methods_of(function: Any) -> tuple[Any, Any]:
     return forward, None if setup is _NO_SETUP else setup
 
 
-def checkpoint_arguments(original: Any, args: Any, kwargs: Any) -> tuple[Any, bool, Any, Any] | None:
-    """The function, whether its draws are repeated, and its arguments. None if an option needs PyTorch's own way."""
+def checkpoint_arguments(original: Any, args: Any, kwargs: Any) -> Any:
+    """The positional arguments of a checkpoint's function, or None if one of its options needs PyTorch's own way."""
     bound = _signature(original).bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments
     if given["context_fn"] is not checkpoint.noop_context_fn or given["debug"]:
         return None
-    return given["fn"], given["preserve_rng_state"], given["args"], given["kwargs"]
+    return given["args"]
 
 
 def may_nest(encoder: Any, src: Any, mask: Any = None, src_key_padding_mask: Any = None, *_: Any, **__: Any) -> bool:
@@ -198,14 +198,6 @@ def caller_of_patch(patches: str) -> Any:
     return frame.f_code
 
 
-def result_of_checkpoint() -> Any:
-    """What the function of the innermost checkpoint has just returned."""
-    frame: Any = sys._getframe()
-    while frame is not None and (frame.f_code.co_name != "checkpoint" or frame.f_globals is not vars(checkpoint)):
-        frame = frame.f_back
-    return frame and frame.f_locals.get("ret")
-
-
 def running_compiled_call() -> tuple[Any, bool] | None:
     """What `torch.compile` was given for the call that is under way, and whether this is the first question in it."""
     frame: Any = sys._getframe()
@@ -230,8 +222,14 @@ def use_plain_checkpoints(graph: Any) -> None:
         nodes = [node for node in getattr(getattr(module, "graph", None), "nodes", ()) if node.op == "call_function"]
         for node in nodes:
             if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
-                node.target, node.kwargs = checkpoint.checkpoint, {"use_reentrant": False}
+                node.target, node.kwargs = plain_checkpoint, {}
                 module.recompile()
+
+
+def plain_checkpoint(function: Callable[..., Any], *args: Any) -> Any:
+    """A captured function takes its buffers as arguments too, and a checkpoint's arguments may not be written."""
+    followed = [each for each in args if isinstance(each, torch.Tensor) and each.requires_grad]
+    return checkpoint.checkpoint(lambda *_: function(*args), *followed, use_reentrant=False)
 
 
 # Modes
@@ -242,6 +240,7 @@ without_autocast = _C._DisableAutocast
 push_mode = _C._push_on_torch_function_stack
 
 _saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
+_ban_on_hooks = _C._autograd._saved_tensors_hooks_get_disabled_error_message  # such as that of `torch.func.grad`
 _function_modes, _dispatch_modes = _C._len_torch_function_stack, _C._len_torch_dispatch_stack
 _mode_at, _pop_mode = _C._get_function_stack_at, _C._pop_torch_function_stack
 _mode_stack: Any = torch.overrides._get_current_function_mode_stack
@@ -352,12 +351,30 @@ def remove_modes(is_unwanted: Callable[[Any], bool]) -> None:
 
 def in_plain_modes() -> contextlib.AbstractContextManager[Any]:
     """In which tensors get their history, whatever the function was doing when its calls had to run."""
-    if is_usual() and torch.is_grad_enabled():
+    if is_usual() and torch.is_grad_enabled() and _ban_on_hooks() is None:
         return contextlib.nullcontext()
     stack = contextlib.ExitStack()
     for each in (_C._InferenceMode(False), torch.enable_grad(), without_autocast(), _C._DisableTorchDispatch()):
         stack.enter_context(each)
+    stack.enter_context(_without_saved_tensor_hooks())
     return stack
+
+
+@contextlib.contextmanager
+def _without_saved_tensor_hooks() -> Iterator[None]:
+    """Takes this thread's hooks away for a while, and any ban on them. New ones end up below the others."""
+    taken, ban = [], _ban_on_hooks()
+    while hooks := _saved_tensor_hooks(True):
+        taken.append(hooks)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        _C._autograd._saved_tensors_hooks_enable()
+        yield
+    finally:
+        for hooks in reversed(taken):
+            _C._autograd._push_saved_tensors_default_hooks(*hooks)
+        if ban is not None:
+            _C._autograd._saved_tensors_hooks_disable(ban)
 
 
 def with_autograd() -> contextlib.AbstractContextManager[Any]:
@@ -397,10 +414,6 @@ def version_counter(tensor: torch.Tensor) -> torch.Tensor:
     if not counter.is_inference():
         counter.data = counter.new_empty(0)
     return counter
-
-
-def is_view(tensor: Any) -> bool:
-    return bool(tensor._is_view())
 
 
 def is_cut_off(leaf: Any) -> bool:
@@ -518,9 +531,32 @@ _flags_of = operator.attrgetter("requires_grad", "is_leaf")
 _hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
-def frees_graph() -> bool:
-    """Whether the running backward goes through all of each node that it reaches, and has no `retain_graph`."""
-    return not _C._autograd._get_current_graph_task_keep_graph() and torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
+keeps_graph = _C._autograd._get_current_graph_task_keep_graph  # whether the running backward has `retain_graph`
+
+
+class WantedInputs:
+    """Tells which inputs of a node the running backward goes on to. That is all, unless it was given `inputs`."""
+
+    def __init__(self, node: Any) -> None:
+        self._node, self._unwanted = node, 0
+        self._wanted = -1 if torch.autograd._is_checkpoint_valid() else 0  # type: ignore[no-untyped-call]
+
+    def any_of(self, inputs: int) -> bool:
+        """`inputs` has a bit for each. PyTorch is slow to answer, so it is asked about as few as possible."""
+        while not inputs & self._wanted and (unknown := inputs & ~self._unwanted):
+            bit = unknown & -unknown
+            if _will_run(self._node.next_functions[bit.bit_length() - 1][0]):
+                self._wanted |= bit
+            else:
+                self._unwanted |= bit
+        return bool(inputs & self._wanted)
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return node is not None and bool(_C._will_engine_execute_node(node))
+    except RuntimeError:  # which it raises for the leaves that `autograd.grad` has been asked about, and no others
+        return True
 
 
 def for_each_in_batch(function: Callable[[Sequence[Any]], Sequence[Any]], douts: Sequence[Any]) -> Sequence[Any]:

@@ -66,7 +66,8 @@ class Session(TorchFunctionMode):
         self.grads = Grads()
         self.piece = Piece(self, paths)
         self.ends: list[Step] = []  # of the pieces that have run
-        self.has_ended, self.writes = False, 0  # the count of calls that have written to a real tensor
+        self.has_ended = False
+        self.checkpoint: Any = None  # the one that is open, unless PyTorch runs it
         self._lock, self._thread = threading.RLock(), threading.get_ident()
         self._func: Any = None  # that is being matched
         self._failure: BaseException | None = None  # of a piece that a fork or another thread has run
@@ -154,7 +155,6 @@ class Session(TorchFunctionMode):
             if piece.siblings:
                 piece.check_writes(step.writes)
             piece.written.update(step.writes)
-            self.writes += 1
 
     def finish_writes(self, step: Step) -> None:
         """A write to memory that others use has to land before Python can look."""
@@ -178,7 +178,8 @@ class Session(TorchFunctionMode):
             is_reading = func in READING
             reason = "Python needs a value" if is_reading else f"{name_of(func)} runs in PyTorch"
             reason += f" ({cause})" if cause and not is_reading else ""
-            if self.piece.concerns(tensors, harmless or is_reading):
+            may_save = self.checkpoint and not is_reading and (not harmless or any(x.requires_grad for x in tensors))
+            if may_save or self.piece.concerns(tensors, harmless or is_reading):
                 self.read(reason)
                 self.confirm()
             elif is_reading and not all(each.is_cpu for each in tensors):
@@ -213,6 +214,9 @@ class Session(TorchFunctionMode):
             pending = self.piece
             if pending.step.parent is None or piece not in (None, pending):
                 return
+            if self.checkpoint is not None and threading.get_ident() == self._thread:
+                return self.checkpoint.leave_to_pytorch(reason)  # type: ignore[no-any-return]
+            self.checkpoint = None
             if reason is not None:
                 self.journal.note_read(reason)
             try:

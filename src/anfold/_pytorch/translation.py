@@ -109,7 +109,6 @@ class Translation(Tracer):
         self.stand_ins: set[Slot] = set()  # their slots
         self.checkpoints: dict[Node, int] = {}  # the nodes inside checkpoints, with the number of each checkpoint
         self.checkpoint: int | None = None  # the open one, whose number is its depth on the path
-        self.before_checkpoint = 0  # how many writes came before it
         self.checkpoint_calls: list[Call] = []  # those of its calls that save something
         self.older: Collection[Storage] = ()  # the storages from before it
         self.writes: list[Storage] = []  # of all calls so far
@@ -131,7 +130,7 @@ class Translation(Tracer):
         source, nodes, numbers = CallSource(step.source, step.depth), len(self.emit.nodes), len(self.numbers)
         self.call, self.written, self.checks = Call(source), [], []
         self.mark(source)
-        slots = len(self.slots)
+        slots, foreign = len(self.slots), len(self.foreign)
         try:
             with self.active(modes.grad):
                 args, kwargs = arguments_of(key or step.key, self._resolve)
@@ -149,7 +148,7 @@ class Translation(Tracer):
                 self._conclude(step, operands, result, start)
         except Exception as failure:
             self.emit.nodes[nodes:] = [node for node in self.emit.nodes[nodes:] if not node.op.has_effect]
-            del self.numbers[numbers:], self.slots[slots:]
+            del self.numbers[numbers:], self.slots[slots:], self.foreign[foreign:]
             for marked in (self.complex, self.unversioned, self.copied_views, self.only_history):
                 marked.intersection_update(self.names)  # the ids of this call's twins will be used again
             if isinstance(failure, RefusedError):
@@ -290,6 +289,7 @@ class Translation(Tracer):
             owner = self.owners.get(storage)
             if type(owner) is Input and self.kinds[owner].device != self.place.theirs:
                 raise RefusedError("it writes to a tensor on the CPU")
+            self.check_outside_checkpoint(storage)
             if type(owner) is Input and not _is_without_overlap(self.kinds[owner]):
                 raise RefusedError("several elements of the written tensor share one place")
             if storage in self.call.uncounted:
@@ -301,6 +301,14 @@ class Translation(Tracer):
                 self.counted.add(storage)
             for call in waiting:
                 call.broken = OVERWRITTEN
+
+    def is_older_than_checkpoint(self, storage: Storage) -> bool:
+        return storage in self.older or type(self.owners.get(storage)) is Input
+
+    def check_outside_checkpoint(self, changed: Storage | None = None) -> None:
+        """For a call that does more than compute, unless all it has `changed` is the open checkpoint's own tensor."""
+        if self.checkpoint is not None and (changed is None or self.is_older_than_checkpoint(changed)):
+            raise RefusedError("a checkpoint has to do it again in backward")
 
     # What PyTorch would see
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, cast
 
@@ -28,13 +29,15 @@ class Walk:
         self._arrived: dict[TapeNode, list[Total | None]] = {}
         self._queue: list[tuple[int, TapeNode]] = []
 
-    def send(self, edge: Edge, gradient: Tracked) -> None:
+    def send(self, edge: Edge, gradient: Tracked | None) -> None:
+        """None adds nothing, but still gives the node its turn."""
         node, index = edge
         totals = self._arrived.get(node)
         if totals is None:
             totals = self._arrived[node] = [None] * len(node.types)
             heapq.heappush(self._queue, (-node.order, node))
-        totals[index] = added(totals[index], gradient)
+        if gradient is not None:
+            totals[index] = added(totals[index], gradient)
 
     def __iter__(self) -> Walk:
         return self
@@ -51,7 +54,9 @@ class Walk:
         key, graph, places, _ = entry.template
         wants = tuple([edge is not None and self._wanted(edge) for edge in entry.edges])
         flows = tuple([dout is not None for dout in douts])
-        if True not in wants:
+        if True not in wants or True not in flows:
+            for edge in itertools.compress(entry.edges, wants):
+                self.send(cast("Edge", edge), None)
             return
         if graph is not None and (wants, flows) != key[4:]:
             graph = backward_graph_for((*key[:4], wants, flows), True)

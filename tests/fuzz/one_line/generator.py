@@ -133,9 +133,6 @@ FAILURES = [
     "{x} = F.embedding(risky, table)",
 ]  # fmt: skip
 
-# With a custom function or a read inside, a checkpoint saves what it computes, so its result must not be overwritten.
-_SAVING_IN_CHECKPOINTS = ("apply", "item", "> 0.123", "bernoulli", "multinomial", "normal")
-
 VALUES = [(COMPUTED, 5), (LEARNED, 5), (VIEWS, 5), (DRAWS, 2), (LACKING, 1.5), (READING, 1), (NESTED, 2.5)]
 STATEMENTS = [(WRITES, 5), (GRADIENTS, 4), (HISTORY, 4), (UPDATES, 2.5), (LOOKS, 1.5), (FAILURES, 1)]
 
@@ -161,8 +158,6 @@ def _checkpointed(rng):
         for _ in range(2)
     ]
     function = f"lambda c, d: (lambda c: {inner[1]})({inner[0]})"
-    if any(word in function for word in _SAVING_IN_CHECKPOINTS):
-        function += " * 1"
     return _filled(rng, f"checkpoint({function}, {{x}}, {{y}}, use_reentrant={rng.random() < 0.4})")
 
 

@@ -1,0 +1,198 @@
+"""Gradient checkpoints that are not reentrant, inside a jitted call.
+
+PyTorch runs a checkpoint's function a second time during backward. If the function only computes, the program gets the
+same values by repeating its ops, so those are put off as usual. Any other function, such as one that updates running
+statistics or reads a value, needs PyTorch's second run. That only shows part of the way through. The calls so far are
+then dropped from the piece and made again under PyTorch's own checkpoint, which also sees the rest of the function.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from anfold._core.tensor.handle import Tensor
+from anfold._pytorch import private
+from anfold._pytorch.deferred import PLAIN, Deferred, RefusedError, Slot, tensors_in
+from anfold._pytorch.paths import FLOAT_NUMBER, Input, Modes, Step, arguments_of, members_of
+from anfold._pytorch.session import Handler, Session
+from anfold._pytorch.translation import Own, Translation
+from anfold._pytorch.trials import in_modes
+
+
+def _open(translation: Translation, device: torch.device | None) -> None:
+    """`device` decides that of a piece that starts here."""
+    translation.checkpoint = translation.step.depth
+    translation.checkpoint_calls, translation.older = [], {*translation.owners}
+
+
+def _close(translation: Translation, arguments: Sequence[Tensor]) -> None:
+    """PyTorch saves a checkpoint's arguments in the place of what is computed inside it."""
+    calls, inputs = translation.checkpoint_calls, {each._storage for each in arguments}
+    for storage in {each for call in calls for each in call.saved}:
+        if not translation.is_older_than_checkpoint(storage):
+            translation.savers.pop(storage, None)
+    for call in calls:
+        call.saved = call.saved_itself = [*inputs, *[each for each in call.saved if each in translation.savers]]
+    for storage in inputs:
+        translation.savers.setdefault(storage, []).extend(calls)
+    translation.checkpoint = None
+
+
+_OPEN, _CLOSE = Own("checkpoint", _open), Own("checkpoint", _close)
+
+
+class _Generators:
+    """The present states of PyTorch's default generators, on the CPU and on this device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._on_host = device, torch.get_rng_state()
+        self._on_device = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._on_host)
+        if self._on_device is not None:
+            torch.cuda.set_rng_state(self._on_device, self._device)
+
+
+class _Original(NamedTuple):
+    """One call of the user's that a handler has put off as several steps."""
+
+    call: Callable[[], Any]
+    results: Sequence[torch.Tensor]  # that the handler has given for it
+    generators: _Generators | None = None  # as they were before it
+
+
+_NOTHING = _Original(tuple, ())
+
+
+class Checkpoint:
+    """One that is open, and has only computed so far. `theirs` is the generator that PyTorch would have run it by."""
+
+    def __init__(self, session: Session, theirs: Iterator[None]) -> None:
+        self._session, self._theirs, self._start = session, theirs, session.piece.step
+        self._device: torch.device = self._start.place.theirs
+        self._generators = _Generators(self._device)
+        self._originals: dict[int, _Original] = {}  # by the depth of each step that it stands for
+        self.is_drawing = self.is_in_pytorch = False
+
+    def note_original(self, since: Step, call: Callable[[], Any], results: Any, generators: Any = None) -> None:
+        """Should PyTorch take over, it makes `call` in the place of the steps after `since`."""
+        depths = range(since.depth + 1, self._session.piece.step.depth + 1)
+        self._originals.update(dict.fromkeys(depths, _NOTHING))
+        if depths:
+            self._originals[depths[-1]] = _Original(call, [*tensors_in(results)], generators)
+
+    def draw(self, handler: Handler, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A handler is not interrupted, since the rest of its calls would save other tensors than PyTorch's one."""
+        since, generators = self._session.piece.step, _Generators(self._device)
+        try:
+            self.is_drawing = True
+            result = handler(self._session, func, args, kwargs)
+        except BaseException:
+            generators.restore()
+            self.note_original(since, _NOTHING.call, ())
+            raise
+        finally:
+            self.is_drawing = False
+        self.note_original(since, functools.partial(func, *args, **kwargs), result, generators)
+        return result
+
+    def leave_to_pytorch(self, reason: str | None) -> None:
+        """Run the calls from before the checkpoint as a program, and have PyTorch make those inside it."""
+        if self.is_drawing:
+            raise RefusedError(reason or "")
+        session, piece = self._session, self._session.piece
+        steps = piece.step.since(self._start)
+        handles = {slot: piece.handle(slot) for step in steps for slot in members_of(step.key, Slot)}
+        for slot in [slot for step in steps for slot in step.slots]:  # the program must not compute these
+            handles[slot], slot.tensor = piece.handle(slot), None
+            vars(handles[slot])["_paths"] = None
+            piece.loose.pop(slot, None)
+        numbers = iter(piece.numbers[self._start.numbers :])
+        inputs = [x if x.requires_grad else piece.snapshots.get(index, x) for index, x in enumerate(piece.inputs)]
+
+        def resolve(item: Any) -> Any:
+            if type(item) is object:
+                return next(numbers) if item is FLOAT_NUMBER else int(next(numbers))
+            name = item[0] if type(item) is tuple else item
+            return inputs[name.index] if type(name) is Input else handles[name]
+
+        session.checkpoint = None
+        session.read(reason)
+        session.in_pytorch(self._replay, steps, resolve)
+
+    def _replay(self, steps: Sequence[Step], resolve: Callable[[Any], Any]) -> None:
+        now = _Generators(self._device)
+        with private.without_hooks(), private.in_plain_modes():
+            self._generators.restore()
+            with self._in_modes_of(self._start):
+                next(self._theirs)
+            self.is_in_pytorch = True
+            for step in steps:
+                func, (args, kwargs) = step.key[0], arguments_of(step.key, resolve)
+                original = self._originals.get(step.depth)
+                if original is None and type(func) is not Own:
+                    results = [*map(resolve, members_of([step.outcome], (Slot, Input)))]
+                    original = _Original(functools.partial(func, *args, **kwargs), results)
+                with self._in_modes_of(step):
+                    _make(original or _NOTHING, [*tensors_in((args, kwargs))])
+        now.restore()
+
+    def _in_modes_of(self, step: Step) -> contextlib.AbstractContextManager[None]:
+        return in_modes(Modes(*step.key[1:4]), self._device.type)
+
+
+def _make(original: _Original, operands: Collection[torch.Tensor]) -> None:
+    """Each deferred result of the call becomes the tensor that PyTorch gives."""
+    if original.generators is not None:
+        original.generators.restore()
+    for handle, tensor in zip(original.results, tensors_in(original.call())):
+        if type(handle) is Deferred:
+            private.become(handle, tensor.view_as(tensor) if any(tensor is each for each in operands) else tensor)
+
+
+def drawing(handler: Handler) -> Handler:
+    """For the handler of a call that may draw. Only PyTorch's second run moves a generator of the user's again."""
+
+    def handle(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        checkpoint = session.checkpoint
+        if checkpoint is None or checkpoint.is_drawing:
+            return handler(session, func, args, kwargs)
+        if kwargs.get("generator") is not None:
+            session.read("a checkpoint draws from a generator of its own")
+            raise RefusedError
+        return checkpoint.draw(handler, func, args, kwargs)
+
+    return handle
+
+
+def run(session: Session, theirs: Iterator[None], args: Sequence[Any]) -> Iterator[None]:
+    """Takes the place of `theirs`, whose two halves PyTorch runs before a checkpoint's function and after it."""
+    if not torch.is_grad_enabled():
+        return (yield)
+    tensors = [each for each in args if type(each) is Deferred or type(each) in PLAIN]
+    with private.without_top_mode(session):
+        try:
+            session.record(_OPEN, (), {"device": next((x.device for x in tensors if x.device.type == "cuda"), None)})
+            session.checkpoint = Checkpoint(session, theirs)
+        except RefusedError:
+            session.read("checkpoint runs in PyTorch")
+    if (checkpoint := session.checkpoint) is None:
+        return (yield from theirs)
+    try:
+        yield
+    finally:
+        if session.checkpoint is checkpoint:
+            with private.without_top_mode(session):
+                try:
+                    session.record(_CLOSE, ([x for x in tensors if x.device == session.piece.step.place.theirs],))
+                except RefusedError:
+                    session.read("checkpoint runs in PyTorch")
+            session.checkpoint = None
+        if checkpoint.is_in_pytorch:
+            next(theirs, None)
