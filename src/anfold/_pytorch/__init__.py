@@ -15,9 +15,10 @@ from anfold._core.tracing.foreign import Caller
 def load() -> Caller:
     """A release of PyTorch that has other internals keeps its work, so a program still runs, and is right."""
     try:
-        from anfold._pytorch import attention, draws, gradients, patches, session  # noqa: F401  # for their handlers
+        from anfold._pytorch import attention, draws, gradients, methods, patches, session  # noqa: F401  # they add handlers
 
         patches.install()
+        methods.install()
     except (AttributeError, ImportError) as cause:
         release = getattr(sys.modules["torch"], "__version__", "")
         message = f"anfold.jit cannot compile the tensors of PyTorch {release}, and leaves them to it: {cause}"

@@ -73,8 +73,9 @@ class Step:
     """A call at one place in the tree, and what it was found to give."""
 
     __slots__ = (
-        "acts", "all_slots", "checks", "children", "depth", "endings", "inputs", "ints", "key", "likely", "numbers",
-        "only", "outcome", "outline", "parent", "place", "refusal", "slots", "source", "way", "writes",
+        "acts", "all_slots", "checks", "children", "depth", "endings", "func", "inputs", "ints", "key", "likely",
+        "matches", "method", "numbers", "only", "outcome", "outline", "parent", "place", "refusal", "slots", "source",
+        "way", "writes",
     )  # fmt: skip
 
     def __init__(self, parent: Step | None = None, key: Any = None) -> None:
@@ -95,6 +96,9 @@ class Step:
         self.outline: Any = None  # its key without the ints, as `stencils.py` knows it
         self.ints: list[int] = []
         self.likely: Step | None = None  # the child that was taken last, which is compared before any is looked up
+        self.matches: Any = None  # once it has repeated, the function from `matchers.py` that compares a call with it
+        self.func: Any = None  # the key's function, from then on
+        self.method: Any = None  # the same, if a match needs no further care and may skip the mode
         self.all_slots: list[Slot] | None = None  # of the whole path, where pieces have ended here
         self.endings: dict[Hashable, Any] | None = None  # by what was still needed, where pieces have ended here
 

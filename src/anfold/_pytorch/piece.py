@@ -26,7 +26,7 @@ WITH_VARYING_NUMBERS = frozenset({*_OPTIONS, object})
 
 _TRUE, _FALSE = (bool, True), (bool, False)
 MANY = 4  # tensors in a list, from which it pays to treat them together
-_EXACT = 2**53  # a float64 holds every int up to here
+GREATEST_EXACT = 2**53  # a float64 holds every int up to here
 _references, _tensor_of = private.references, operator.attrgetter("tensor")
 
 
@@ -83,7 +83,7 @@ class Piece:
         if kind is bool:
             return _TRUE if value else _FALSE
         if kind is float or kind is int:
-            if object not in literal or (kind is int and abs(value) > _EXACT):
+            if object not in literal or (kind is int and abs(value) > GREATEST_EXACT):
                 return value if kind is int else (float, value if value and value == value else repr(value))
             self.numbers.append(value)
             return FLOAT_NUMBER if kind is float else INT_NUMBER
@@ -93,22 +93,27 @@ class Piece:
         return self.describe(_plainer(value), literal) if kind is not complex else (complex, repr(value))
 
     def admit(self, tensor: torch.Tensor) -> Any:
-        """Make a real tensor the next input."""
-        number = id(tensor)
+        """Make a real tensor the next input, and describe it."""
         try:
-            storage = tensor.untyped_storage()
-            dtype, shape, strides, base = tensor.dtype, tensor.shape, tensor.stride(), storage.data_ptr()
+            dtype, shape, strides, _ = tensor.dtype, tensor.shape, tensor.stride(), tensor.untyped_storage().data_ptr()
         except RuntimeError:
             raise RefusedError("a tensor's layout") from None
         if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
             raise RefusedError("a tensor's layout")
-        if self.exposed and number in self.exposed:
+        if id(tensor) in self.exposed:
             return self._use_again(tensor)
-        if self.late and number in self.late:
+        name = INPUTS[len(self.inputs)]
+        return name, dtype, shape, strides, tensor.device, tensor.requires_grad, not self.admit_like(tensor, None)
+
+    def admit_like(self, tensor: Any, guard: Any) -> bool:
+        """Make a tensor the next input if it is new and passes the guard. True if it then proves not to be exposed."""
+        number, index = id(tensor), len(self.inputs)
+        if guard is not None and (not guard.check(tensor) or number in self.known or number in self.exposed):
+            return False
+        if number in self.late:
             raise StaleError("an optimiser's count of steps is used")
-        index, requires_grad, device = len(self.inputs), tensor.requires_grad, tensor.device
-        first = self.bases.setdefault(base, index)
-        name = INPUTS[index]
+        storage = tensor.untyped_storage()
+        first = self.bases.setdefault(base := storage.data_ptr(), index)
         self.inputs.append(tensor)
         if first != index:
             self._add_sibling(base, first, index)
@@ -116,12 +121,12 @@ class Piece:
             (not storage.resizable() and is_foreign(tensor, storage))
             or (storage.is_shared() and tensor.is_cpu)
             or _references(storage) > private.STORAGE_REFERENCES
-            or (not requires_grad and tensor._use_count() > 1 and self._is_exported(tensor, storage))  # type: ignore[attr-defined]
+            or (tensor._use_count() > 1 and not tensor.requires_grad and self._is_exported(tensor, storage))
         ):
-            self._expose(name, tensor)
-            return name, dtype, shape, strides, device, requires_grad, True
-        self.known[number] = name
-        return name, dtype, shape, strides, device, requires_grad, False
+            self._expose(INPUTS[index], tensor)
+            return False
+        self.known[number] = INPUTS[index]
+        return True
 
     def _describe_many(self, tensors: Sequence[Any]) -> tuple[Any, ...] | None:
         """A quicker `describe` for a list of real tensors that are all known, or all new and held by nothing else.

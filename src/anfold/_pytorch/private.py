@@ -163,7 +163,7 @@ def may_nest(encoder: Any, src: Any, mask: Any = None, src_key_padding_mask: Any
         return False
     layer = encoder.layers[0]
     wants_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (src, *layer.parameters()))
-    return _function_modes() == 1 and not layer.training and not wants_gradient
+    return function_modes() == 1 and not layer.training and not wants_gradient
 
 
 class _Stance:
@@ -241,20 +241,13 @@ push_mode = _C._push_on_torch_function_stack
 
 _saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
 _ban_on_hooks = _C._autograd._saved_tensors_hooks_get_disabled_error_message  # such as that of `torch.func.grad`
-_function_modes, _dispatch_modes = _C._len_torch_function_stack, _C._len_torch_dispatch_stack
+function_modes, _dispatch_modes = _C._len_torch_function_stack, _C._len_torch_dispatch_stack
 _mode_at, _pop_mode = _C._get_function_stack_at, _C._pop_torch_function_stack
 _mode_stack: Any = torch.overrides._get_current_function_mode_stack
 _transforms_active, _forward_ad = _C._are_functorch_transforms_active, torch.autograd.forward_ad
 _any_autocast, _is_inference = _C._is_any_autocast_enabled, torch.is_inference_mode_enabled
 _has_autocast, _autocast_dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
-_UNUSUAL = (
-    _any_autocast,
-    _function_modes,
-    _is_inference,
-    _dispatch_modes,
-    _transforms_active,
-    functools.partial(_saved_tensor_hooks, True),
-)
+_sees_calls = _C._is_torch_function_mode_enabled
 
 
 class _DispatchMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
@@ -269,24 +262,29 @@ DispatchMode: Any = _DispatchMode
 
 def is_usual() -> bool:
     """Whether the grad mode and the default dtype are all of PyTorch's state that a call reads."""
-    return not any(map(operator.call, _UNUSUAL)) and _forward_ad._current_level < 0
+    return plain_autocast() == () and not function_modes()
 
 
-def _is_intercepted() -> bool:
-    return bool(
-        _saved_tensor_hooks(True) or _dispatch_modes() or _transforms_active() or _forward_ad._current_level >= 0
-    )
+def plain_autocast() -> tuple[tuple[str, torch.dtype], ...] | None:
+    """The state of autocast. None in inference mode, or if anything but a function mode wants to see each op."""
+    if _is_inference() or _is_intercepted():
+        return None
+    return autocast_state() if _any_autocast() else ()
+
+
+def _is_intercepted() -> object:
+    return _saved_tensor_hooks(True) or _dispatch_modes() or _transforms_active() or _forward_ad._current_level >= 0
 
 
 def sees_every_op(own_mode: type) -> bool:
     """False if something else wants to see each op: hooks on saved tensors, a transform, or a mode."""
-    others = _mode_stack() if _function_modes() else ()
+    others = _mode_stack() if function_modes() else ()
     return not _is_intercepted() and all(type(each) in (own_mode, DeviceContext) for each in others)
 
 
 def unusual_modes(own_mode: type, func: Any, kwargs: dict[str, Any] | None) -> tuple[bool, Any, dict[str, Any] | None]:
     """The grad mode and the state of autocast for a call's key, and its keywords with any default device."""
-    if _function_modes() or _is_intercepted():
+    if function_modes() or _is_intercepted():
         if not sees_every_op(own_mode):
             raise RefusedError("a hook on saved tensors, a transform or a mode is active")
         default = [each.device for each in _mode_stack() if type(each) is DeviceContext]
@@ -320,8 +318,12 @@ def with_quick_handover(original: Any, mode_of_thread: Callable[[], Any]) -> Any
 
 
 def is_on_top(mode: Any) -> bool:
-    count = _function_modes()
-    return bool(count) and _mode_at(count - 1) is mode and _C._is_torch_function_mode_enabled()
+    count = function_modes()
+    return count > 0 and _mode_at(count - 1) is mode and _sees_calls()  # type: ignore[no-any-return]
+
+
+def is_only_mode(mode: Any) -> bool:
+    return function_modes() == 1 and _mode_at(0) is mode and _sees_calls()  # type: ignore[no-any-return]
 
 
 class without_top_mode:
@@ -340,7 +342,7 @@ class without_top_mode:
 
 def remove_modes(is_unwanted: Callable[[Any], bool]) -> None:
     """From anywhere in this thread's stack of function modes."""
-    if count := _function_modes():
+    if count := function_modes():
         stack = [*map(_mode_at, range(count))]
         if any(map(is_unwanted, stack)):
             for _ in stack:

@@ -23,6 +23,7 @@ from anfold._pytorch.devices import HOST, device_for, obstacle
 from anfold._pytorch.functions import ARITHMETIC, METADATA, PICKING, READING, THRESHOLDS, body_of
 from anfold._pytorch.grads import Grads
 from anfold._pytorch.learning import learn
+from anfold._pytorch.matchers import add_matcher
 from anfold._pytorch.paths import Paths, Step, name_of
 from anfold._pytorch.piece import LITERAL, WITH_VARYING_FLOATS, WITH_VARYING_NUMBERS, Piece, StaleError
 from anfold._pytorch.running import indices_are_valid, run_piece
@@ -40,7 +41,7 @@ HANDLERS: dict[Any, Handler] = {}
 _LITERALS = dict.fromkeys(ARITHMETIC, WITH_VARYING_NUMBERS) | dict.fromkeys(THRESHOLDS, WITH_VARYING_FLOATS)
 _BASIC = frozenset({int, slice, type(None), type(...)})
 _NO_KEYWORDS: dict[str, Any] = {}
-_has_grad, _default_dtype, _is_usual = torch.is_grad_enabled, torch.get_default_dtype, private.is_usual
+_has_grad, _default_dtype, _function_modes = torch.is_grad_enabled, torch.get_default_dtype, private.function_modes
 
 
 class _Thread(threading.local):
@@ -68,7 +69,7 @@ class Session(TorchFunctionMode):
         self.ends: list[Step] = []  # of the pieces that have run
         self.has_ended = False
         self.checkpoint: Any = None  # the one that is open, unless PyTorch runs it
-        self._lock, self._thread = threading.RLock(), threading.get_ident()
+        self.lock, self._thread = threading.RLock(), threading.get_ident()
         self._func: Any = None  # that is being matched
         self._failure: BaseException | None = None  # of a piece that a fork or another thread has run
 
@@ -86,7 +87,7 @@ class Session(TorchFunctionMode):
 
     def record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Any:
         """Put a call off and give its results, or raise `RefusedError`."""
-        with self._lock:
+        with self.lock:
             piece = self.piece
             try:
                 step = self.advance(func, args, kwargs)
@@ -107,29 +108,16 @@ class Session(TorchFunctionMode):
 
     def advance(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Step:
         """Move along the tree by one call. Nothing has changed if this raises."""
-        piece, paths = self.piece, self.paths
-        key = [func, _has_grad(), _default_dtype(), ()]
-        literal = _LITERALS.get(func) or (WITH_VARYING_NUMBERS if type(func) is Own and func.varying else LITERAL)
-        self._func = func
+        piece, self._func = self.piece, func
         try:
             if piece.step.parent is None and (reason := obstacle()):
                 raise RefusedError(reason)
-            if not _is_usual():
-                key[1], key[3], kwargs = private.unusual_modes(Session, func, kwargs)
-            for each in args:
-                kind = type(each)
-                if kind is Deferred and each._paths is paths:
-                    key.append(each._slot)
-                else:
-                    key.append(each if kind in literal else piece.describe(each, literal))
-            if kwargs:
-                keywords: list[Any] = [dict]
-                for name, each in kwargs.items():
-                    keywords += name, each if type(each) in literal else piece.describe(each, literal)
-                key.append(tuple(keywords))
-            step, whole = piece.step.likely, tuple(key)
-            if step is None or step.key != whole:
-                step = piece.step.likely = piece.step.children.get(whole) or self._learn(whole)
+            step = piece.step.likely
+            if step is None or step.func != func or _function_modes():
+                step = self._look_up(piece, func, args, kwargs)
+            elif not step.matches(piece, args, kwargs):
+                piece.roll_back()
+                step = self._look_up(piece, func, args, kwargs)
             if step.only is None:
                 self._take_care(piece, step)
             if piece is not self.piece:
@@ -138,6 +126,31 @@ class Session(TorchFunctionMode):
             piece.roll_back()
             raise
         piece.step = step
+        return step
+
+    def _look_up(self, piece: Piece, func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Step:
+        """Find the call's step by its key, or else add one."""
+        key, paths = [func, _has_grad(), _default_dtype(), private.plain_autocast()], self.paths
+        literal = _LITERALS.get(func) or (WITH_VARYING_NUMBERS if type(func) is Own and func.varying else LITERAL)
+        if is_unusual := key[3] is None or _function_modes():
+            key[1], key[3], kwargs = private.unusual_modes(Session, func, kwargs)
+        for each in args:
+            kind = type(each)
+            if kind is Deferred and each._paths is paths:
+                key.append(each._slot)
+            else:
+                key.append(each if kind in literal else piece.describe(each, literal))
+        if kwargs:
+            keywords: list[Any] = [dict]
+            for name, each in kwargs.items():
+                keywords += name, each if type(each) in literal else piece.describe(each, literal)
+            key.append(tuple(keywords))
+        step = piece.step.children.get(whole := tuple(key))
+        if step is None:
+            step = self._learn(whole)
+        elif step.matches is None and not is_unusual:
+            add_matcher(step, args, kwargs, literal)
+        piece.step.likely = step
         return step
 
     def _learn(self, key: tuple[Any, ...]) -> Step:
@@ -210,7 +223,7 @@ class Session(TorchFunctionMode):
 
     def read(self, reason: str | None, piece: Piece | None = None) -> None:
         """Run the pending calls, and make every deferred tensor real. With `piece`, only if that is still pending."""
-        with self._lock:
+        with self.lock:
             pending = self.piece
             if pending.step.parent is None or piece not in (None, pending):
                 return

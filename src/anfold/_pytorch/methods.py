@@ -1,0 +1,56 @@
+"""Lets the methods of a deferred tensor match a repeated call themselves.
+
+PyTorch takes a microsecond to parse a call's arguments and to find the mode, which is longer than the match takes.
+Only a call that is the next step again skips that. Any other goes to PyTorch's own method.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from anfold._pytorch import private
+from anfold._pytorch.deferred import Deferred, Slot
+from anfold._pytorch.functions import OURS
+from anfold._pytorch.session import HANDLERS, thread
+
+T: Any = torch.Tensor
+
+# The method that a mode is shown for an operator.
+_OPERATORS = {
+    "__add__": "add", "__radd__": "add", "__sub__": "sub", "__mul__": "mul", "__rmul__": "mul", "__truediv__": "div",
+    "__neg__": "neg", "__matmul__": "matmul", "__getitem__": "__getitem__",
+}  # fmt: skip
+
+
+def _method(name: str, func: Any) -> Callable[..., Any]:
+    stock, is_only_mode = getattr(T, name), private.is_only_mode
+
+    @functools.wraps(stock)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        original, session = getattr(T, name), thread.session  # the user may have patched it since
+        if session is not None and original is stock:
+            with session.lock:
+                piece = session.piece
+                step = piece.step.likely
+                if step is not None and step.method is func and type(slot := step.outcome) is Slot:
+                    if slot.tensor is not None and is_only_mode(session) and step.matches(piece, args, kwargs):
+                        if piece is session.piece:  # unless a signal's handler has used a tensor
+                            piece.step = step
+                            return slot.tensor
+        return original(*args, **kwargs)
+
+    return method
+
+
+def install() -> None:
+    names = {name: name for name in dir(T) if name[0] != "_" and name not in vars(Deferred)}
+    for name, shown in (names | _OPERATORS).items():
+        func = getattr(T, shown)
+        is_compiled = type(getattr(T, name)) in (types.MethodDescriptorType, types.WrapperDescriptorType)
+        if is_compiled and func in OURS and (name in _OPERATORS or func not in HANDLERS):
+            setattr(Deferred, name, _method(name, func))
