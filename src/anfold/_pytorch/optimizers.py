@@ -7,6 +7,8 @@ of each group. Inside a jitted call that puts the whole update off and finds non
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +35,8 @@ from anfold._pytorch.session import Session, handles
 from anfold._pytorch.translation import Number, Own, Translation
 
 Group = dict[str, Any]
+
+_value_of = operator.attrgetter("value")
 
 
 class Stock(NamedTuple):
@@ -157,10 +161,11 @@ def _record_update(
         counts = counters = [state["step"] for state in states]
     scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
     is_beside = (group.get("fused") or group.get("capturable")) and device_for(parameters[0].device).queues
-    if counters and found_inf is None and not is_beside and all(type(x) is torch.Tensor and x.is_cpu for x in counters):
+    cells = private.cells_of(counters) if counters and found_inf is None and not is_beside else None
+    if cells or (counters and found_inf is None and not is_beside and all(map(_is_on_host, counters))):
         if id(counters[0]) in piece.late or (id(counters[0]) in piece.known):
             raise StaleError("an optimiser steps again")
-        counts = [*map(torch.Tensor.item, counters)]
+        counts = [*map(_value_of, cells)] if cells else [*map(torch.Tensor.item, counters)]
         counts = counts[:1] if counts.count(counts[0]) == len(counts) else counts
     else:
         counters = []
@@ -169,10 +174,14 @@ def _record_update(
     arguments = (gradients, lists, counts, settings, scale, found_inf, bool(group.get("fused")))
     step = session.advance(_update_with(update), arguments)
     if counters:
-        piece.counters.append((step.depth, counters))
+        piece.counters.append((step.depth, counters, cells))
         piece.late.update(map(id, counters))
     if piece.snapshots:
         session.finish_writes(step)
+
+
+def _is_on_host(counter: Any) -> bool:
+    return type(counter) is torch.Tensor and counter.is_cpu
 
 
 def _with_gradients(session: Session, parameters: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[Any]]:
@@ -210,7 +219,7 @@ def _make_state(
 
 
 def zero_grad(session: Session, optimizer: torch.optim.Optimizer, set_to_none: bool = True) -> None:
-    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    parameters = [*itertools.chain.from_iterable([group["params"] for group in optimizer.param_groups])]
     if not set_to_none or not PLAIN.issuperset(map(type, parameters)):
         raise RefusedError
     if parameters:

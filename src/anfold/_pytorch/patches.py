@@ -161,6 +161,14 @@ def _is_compiling(session: Session, original: Any) -> bool:
     return bool(original() or sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] != "torch")
 
 
+def _enter_range(session: Session, original: Any, marker: Any) -> Any:
+    """An optimiser marks each step for the profiler, which costs a tenth of a small step even if none is running."""
+    if marker.name.startswith("Optimizer.") and not private.is_profiling():
+        marker.run_callbacks_on_exit = False
+        return marker
+    return original(marker)
+
+
 def _compile(session: Session, original: Any, *args: Any, **kwargs: Any) -> Any:
     """The first use of `torch.compile` imports what `suspend_compile` changes."""
     compiled = original(*args, **kwargs)
@@ -208,6 +216,7 @@ def install() -> None:
     _patch(torch.nn.TransformerEncoder, "forward", _encode)
     _patch(torch.compiler, "is_compiling", _is_compiling)
     _patch(torch, "compile", _compile)
+    _patch(torch.autograd.profiler.record_function, "__enter__", _enter_range)
     for module in private.PYTHON_FUNCTIONS:
         handle = private.with_quick_handover(
             module.handle_torch_function, functools.partial(getattr, thread, "session")

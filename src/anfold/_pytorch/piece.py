@@ -56,7 +56,7 @@ class Piece:
         self.loose: dict[Slot, weakref.ref[Deferred]] = {}  # the deferred tensors that their slots do not hold
         self.grads: Grads = session.grads
         self.stops: list[Any] = []  # the hooks and the contexts of custom functions, in the order of their calls
-        self.counters: list[tuple[int, list[torch.Tensor]]] = []  # that a call advances by one, once it has run
+        self.counters: list[tuple[int, Any, Any]] = []  # that the call at a depth advances, once it has run
         self.late: set[int] = set()  # their ids
         self.series: dict[int, Any] = {}  # the state of a GPU's generator at the start of each series of draws
         self.drawn_to: Any = None  # and after the last draw

@@ -40,6 +40,7 @@ WITHOUT_TENSORS = [
 ]
 ADD_TO_EACH, UNSCALE_EACH = torch._foreach_add_, torch._amp_foreach_non_finite_check_and_unscale_
 WEIGHT_NORM, MASK_IS_LEFT_ALIGNED = torch._weight_norm, torch._nested_tensor_from_mask_left_aligned
+is_profiling = _C._autograd._profiler_enabled
 PAD = _C._nn.pad  # what `torch.compile` captures of `nn.functional.pad`
 LOSE_ARGUMENTS = {torch.nn.functional.l1_loss: "weight", torch.chain_matmul: "out"}  # when they hand a call to a mode
 
@@ -444,13 +445,24 @@ def tensor_at(address: int, device: torch.device, dtype: torch.dtype, nbytes: in
     return _C.TensorBase.set_(torch.empty(0, dtype=dtype, device=device), storage, 0, *layout)  # type: ignore[no-any-return]
 
 
-def advance(counters: Sequence[torch.Tensor]) -> None:
-    """Add one to each of these 0-d tensors on the CPU. In float32 that takes a fifth of the time by their addresses."""
-    if {*map(_dtype_of, counters)} != {torch.float32}:
+def cells_of(counters: Sequence[torch.Tensor]) -> list[Any] | None:
+    """For plain 0-d float32 tensors on the CPU, objects whose `value` is their element. None for any others."""
+    return [*map(_float_at, map(_T.data_ptr, counters))] if _guard_for_counters(len(counters)).check(*counters) else None
+
+
+@functools.lru_cache(maxsize=64)
+def _guard_for_counters(count: int) -> Any:
+    with in_plain_modes():
+        return guard_for([torch.zeros((), dtype=torch.float32, device="cpu") for _ in range(count)])
+
+
+def advance(counters: Sequence[torch.Tensor], cells: Sequence[Any] | None) -> None:
+    """Add one to each counter. By way of their `cells` that takes a tenth of the time."""
+    if cells is None:
         ADD_TO_EACH([*counters], 1)
         return
-    for address in map(_T.data_ptr, counters):
-        _float_at(address).value += 1
+    for cell in cells:
+        cell.value += 1
     increment_versions(counters)
 
 

@@ -101,9 +101,9 @@ def _run(piece: Piece, ending: Ending, alive: dict[int, Deferred], until: float 
     with ending.place.running(piece.series) if piece.series else _WITHOUT_DRAWS:
         results = ending.run(piece, alive)
     ending.hand_back(results)
-    for depth, counters in piece.counters:
+    for depth, counters, cells in piece.counters:
         if depth < until:
-            private.advance(counters)
+            private.advance(counters, cells)
     for owner, gradient in gradients:
         if gradient is not None and Deferred not in (type(gradient), type(owner)):
             owner.grad = gradient
