@@ -135,7 +135,10 @@ def rebound(request: Compilation, run: Callable[[Compilation], T]) -> tuple[T, R
 
 
 def _keep(structure: Hashable, recipes: list[_Recorded]) -> None:
-    """Once there are too many, all others are forgotten. Credit is not, so those that return stay within it."""
+    """When recipes take too much memory, all but the newest are forgotten.
+
+    Each kind of graph keeps its `credit`, so graphs that keep pushing each other out soon stop being recorded.
+    """
     global _slots
     _slots += len(recipes[0].recipe.slots)
     if _slots > MOST_SLOTS:
@@ -145,14 +148,16 @@ def _keep(structure: Hashable, recipes: list[_Recorded]) -> None:
 
 
 def _follow(
-    known: Sequence[_Recorded], numbers: list[Any], request: Compilation, run: Callable[[Compilation], T]
+    known: list[_Recorded], numbers: list[Any], request: Compilation, run: Callable[[Compilation], T]
 ) -> tuple[T, Remake] | None:
     """The result of the first recipe that applies. With ANFOLD_VERIFY, it is compared with that of the passes."""
-    for each in known:
+    for each in known.copy():
         inputs = [numbers[place] for place in each.firsts]
         if each.numbers_for(inputs) == numbers and (result := each.recipe.follow(inputs)) is not None:
             if settings.verify and _contents(result) != _contents(run(each.with_choices(request))):
                 raise MalformedError(f"rebinding to {inputs} does not give what the passes give")
+            if each is not known[0]:  # most sizes fit the same recipe, which should be tried first
+                known[:] = [each, *[other for other in known if other is not each]]
             return result, functools.partial(each.request_for, inputs)
     return None
 

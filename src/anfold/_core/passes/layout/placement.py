@@ -14,7 +14,7 @@ from anfold._core.ir.layout import Ints, Layout, coalesce
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import Types
 from anfold._core.ops.lowered.physical import Loop, Physical
-from anfold._core.ops.primitives.arithmetic import Cast, Copy, Mul
+from anfold._core.ops.primitives.arithmetic import Add, Cast, Copy, Mul
 from anfold._core.ops.primitives.contraction import Contract
 from anfold._core.ops.primitives.reductions import Reduction, Sum
 from anfold._core.ops.primitives.sources import Constant, is_generated
@@ -24,6 +24,7 @@ from anfold._core.support.sizes import least
 PART_ELEMENTS = 4096
 LEAST_PART_ROWS = 32  # keeps the partial results small beside the operand
 MOST_PARTS = 1024
+ROUND = 8  # an extent that is no multiple of this may have no divisor that makes good parts
 
 
 class View(NamedTuple):
@@ -65,6 +66,17 @@ def first_loop(layout: Layout, coalesced: Layout) -> Ints:
     """The extents of the axes of `layout` that were joined into the first of `coalesced`."""
     sizes = itertools.accumulate(layout.shape, operator.mul)
     return tuple(extent for extent, size in zip(layout.shape, sizes) if size <= coalesced.shape[0])
+
+
+def evened(extent: int, parts: int) -> int | None:
+    """How much of an awkward extent makes `parts` equal parts. None if a divisor will do, or the parts would be short.
+
+    The few rows that are left over are taken on their own. There are always at least two, so that one plan serves all
+    awkward extents: the number of nodes in a sampled graph would otherwise need a plan for each pattern of divisors.
+    """
+    if parts < 2 or extent % ROUND == 0 or extent < parts * LEAST_PART_ROWS:
+        return None
+    return (extent - 2) // parts * parts
 
 
 def packed(shape: Ints, order: Sequence[int]) -> Layout:
@@ -109,6 +121,11 @@ class Placer(GraphEmitter):
     def converted(self, x: View, dtype: DType) -> View:
         return x if x.dtype is dtype else self.pointwise(Cast(dtype), dtype, x.layout.shape, [x])
 
+    def added(self, first: Value, second: Value) -> Value:
+        """Of two values whose elements lie alike."""
+        flat = Layout.dense((first.type.size,))
+        return self.pointwise(Add(), first.dtype, flat.shape, [View(first, flat), View(second, flat)]).source
+
     def stored(self, x: View, order: Sequence[int] | None = None) -> View:
         """A copy of `x` in memory of its own, row-major or with its axes in `order`."""
         order = range(len(x.layout.shape)) if order is None else order
@@ -124,14 +141,18 @@ class Placer(GraphEmitter):
         if not along:
             return View(x.source, x.layout)
         limit = least(view.size // PART_ELEMENTS, view.size // result.size // LEAST_PART_ROWS, MOST_PARTS)
+        if along[0] == 0 and type(op) is Sum and (even := evened(view.shape[0], limit)):
+            most, others = (View(x.source, view.slice(0, *rows)) for rows in ((0, even), (even, view.shape[0] - even)))
+            totals = [self.reduced_in_parts(op, *each, wide, wide) for each in ((most, along, limit), (others, along, 1))]
+            return self.converted(View(self.added(*totals), result), x.dtype)
         parts = leading_parts(first_loop(x.layout.permute(x.layout.order()), view), limit) if along[0] == 0 else 1
-        return View(self.reduced_in_parts(op, View(x.source, view), along, parts, wide), result)
+        return View(self.reduced_in_parts(op, View(x.source, view), along, parts, wide, x.dtype), result)
 
-    def reduced_in_parts(self, op: Reduction, x: View, along: Ints, parts: int, wide: DType) -> Value:
+    def reduced_in_parts(self, op: Reduction, x: View, along: Ints, parts: int, wide: DType, dtype: DType) -> Value:
         """One loop over `x`, or else one for `parts` equal parts of the first of `along`, and one over those parts."""
         view, first = x.layout, along[0]
         if parts == 1:
-            return self.physical(Loop(op, x.dtype, (view,), along), [x.source])
+            return self.physical(Loop(op, dtype, (view,), along), [x.source])
         rows, stride = view.shape[first] // parts, view.strides[first]
         cut = view.replace_axis(first, [(parts, rows * stride), (rows, stride)] if rows > 1 else [(parts, stride)])
         along = tuple(axis + 1 for axis in along) if rows > 1 else along[1:]
@@ -139,7 +160,7 @@ class Placer(GraphEmitter):
         partial = self.physical(Loop(op, wide, (cut,), along), [x.source])
         after = partial.type.size // math.prod(view.shape[:first]) // parts
         each = Layout.dense((*view.shape[:first], parts, *[after] * (after > 1)))
-        return self.physical(Loop(op, x.dtype, (each,), (first,)), [partial])
+        return self.physical(Loop(op, dtype, (each,), (first,)), [partial])
 
     def contracted(self, op: Contract, dtype: DType, shape: Ints, left: View, right: View) -> View:
         """A contraction as a multiplication and a sum. A backend that has kernels for products places those itself."""

@@ -5,11 +5,12 @@ import math
 from anfold._core.backends.cpu.ops import Product, RoundedContract
 from anfold._core.ir.dtypes import DType, widened
 from anfold._core.ir.extents import leading_parts
+from anfold._core.ir.graph import Value
 from anfold._core.ir.layout import Ints, Layout
 from anfold._core.ops.primitives.contraction import Contract
 from anfold._core.ops.primitives.reductions import Sum
-from anfold._core.passes.layout.placement import Placer, View, first_loop, over_domain, reach
-from anfold._core.support.sizes import least, pure
+from anfold._core.passes.layout.placement import Placer, View, evened, first_loop, over_domain, reach
+from anfold._core.support.sizes import least, most
 
 # A deep product with a small result is cut along its depth, so that each thread reads a part of the operands.
 DEEP = 8  # times the longer side of the result
@@ -41,31 +42,36 @@ class ProductPlacer(Placer):
         down, across = left.layout.permute(axes.rows).coalesced(), right.layout.permute(axes.columns).coalesced()
         operands = sum(least(reach(x.layout), x.source.type.size) for x in (left, right))
         limit = least(depth // LEAST_PART_DEPTH, operands // (OPERAND_SHARE * math.prod(shape)), MOST_PARTS)
-        outermost = first_loop(left.layout.permute(axes.left_depth), deep[0])
-        parts = _parts(outermost, limit, batch[0].size, rows, depth, columns)
-        if parts >= LEAST_PARTS:
-            length = deep[0].shape[0] // parts
-            batch = tuple(_joined(Layout((parts,), (d.strides[0] * length,)), b) for b, d in zip(batch, deep))
-            deep = over_domain([d.slice(0, 0, length) for d in deep], range(len(deep[0].shape)))
-        product = Product(
-            _joined(batch[0], down, deep[0])._replace(offset=left.layout.offset),
-            _joined(batch[1], deep[1], across)._replace(offset=right.layout.offset),
-            len(batch[0].shape),
-            len(deep[0].shape),
-            rounds,
-        )
-        result = self.physical(product, [left.source, right.source])
-        if parts >= LEAST_PARTS:
+        is_deep = depth >= DEEP * most(rows, columns) and (batch[0].size < LARGE_BATCH or depth > CACHED_DEPTH)
+
+        def product(first: int, count: int, parts: int) -> Value:
+            """Over `count` steps of the outermost axis of depth, in equal parts."""
+            outer, inner = batch, tuple([d.slice(0, first, count // parts) for d in deep])
+            if parts > 1:
+                outer = tuple([_joined(Layout((parts,), (d.strides[0] * d.shape[0],)), b) for b, d in zip(outer, inner)])
+                inner = over_domain(inner, range(len(inner[0].shape)))
+            op = Product(
+                _joined(outer[0], down, inner[0])._replace(offset=left.layout.offset + first * deep[0].strides[0]),
+                _joined(outer[1], inner[1], across)._replace(offset=right.layout.offset + first * deep[1].strides[0]),
+                len(outer[0].shape),
+                len(inner[0].shape),
+                rounds,
+            )
+            result = self.physical(op, [left.source, right.source])
+            if parts == 1:
+                return result
             partials = View(result, Layout.dense((parts, math.prod(shape))))
-            result = self.reduced(Sum((0,), True), partials, (0,), result.dtype).source
+            return self.reduced(Sum((0,), True), partials, (0,), result.dtype).source
+
+        extent = deep[0].shape[0]
+        if not is_deep or limit < LEAST_PARTS:
+            result = product(0, extent, 1)
+        elif even := evened(extent, limit):
+            result = self.added(product(0, even, limit), product(even, extent - even, 1))
+        else:
+            parts = leading_parts(first_loop(left.layout.permute(axes.left_depth), deep[0]), limit)
+            result = product(0, extent, parts if parts >= LEAST_PARTS else 1)
         return self.converted(View(result, Layout.dense(shape)), dtype)
-
-
-@pure
-def _parts(outermost: Ints, limit: int, batch: int, rows: int, depth: int, columns: int) -> int:
-    if batch >= LARGE_BATCH and depth <= CACHED_DEPTH:
-        return 1
-    return leading_parts(outermost, limit) if depth >= DEEP * max(rows, columns) else 1
 
 
 def _joined(*groups: Layout) -> Layout:

@@ -52,4 +52,4 @@ def _reduce(placer: Placer, op: Reduction, x: View, along: Ints, results: int) -
         limit = least(MOST_BLOCKS // blocks, 2 * view.size // blocks // BLOCK_ELEMENTS)
         extents = tuple([view.shape[axis] for axis in along])
         parts = leading_parts(extents[:1], least(limit, math.prod(extents) // 4))
-    return placer.reduced_in_parts(op, x, along, parts, wide)
+    return placer.reduced_in_parts(op, x, along, parts, wide, x.dtype)
