@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from anfold._pytorch import private
-from anfold._pytorch.deferred import PLAIN, Deferred
+from anfold._pytorch.deferred import PLAIN, Deferred, Slot
 from anfold._pytorch.paths import FLOAT_NUMBER, INT_NUMBER, Input, Step
 from anfold._pytorch.piece import GREATEST_EXACT, LITERAL
 
@@ -46,7 +46,8 @@ def add_matcher(step: Step, args: Sequence[Any], kwargs: dict[str, Any] | None, 
     if kwargs:
         writer.members("kwargs.values()", [*kwargs.values()], items[-1][2::2], literal)
     step.matches, step.func = writer.finish(), func
-    if not (writer.calls_pytorch or step.refusal or step.checks or step.writes) and step.parent and step.parent.parent:
+    needs_care = writer.calls_pytorch or step.refusal or step.checks or step.writes or step.depth == 1
+    if type(step.outcome) is Slot and not needs_care:
         step.method = func
 
 

@@ -14,16 +14,17 @@ from typing import Any
 import torch
 
 from anfold._pytorch import private
-from anfold._pytorch.deferred import Deferred, Slot
+from anfold._pytorch.deferred import Deferred
 from anfold._pytorch.functions import OURS
 from anfold._pytorch.session import HANDLERS, thread
 
 T: Any = torch.Tensor
 
-# The method that a mode is shown for an operator.
+# The method that a mode is shown for an operator. Python would call a reflected one, such as `__radd__`, before the
+# left operand's own, so those stay as they are.
 _OPERATORS = {
-    "__add__": "add", "__radd__": "add", "__sub__": "sub", "__mul__": "mul", "__rmul__": "mul", "__truediv__": "div",
-    "__neg__": "neg", "__matmul__": "matmul", "__getitem__": "__getitem__",
+    "__add__": "add", "__sub__": "sub", "__mul__": "mul", "__truediv__": "div", "__neg__": "neg",
+    "__matmul__": "matmul", "__getitem__": "__getitem__",
 }  # fmt: skip
 
 
@@ -37,11 +38,16 @@ def _method(name: str, func: Any) -> Callable[..., Any]:
             with session.lock:
                 piece = session.piece
                 step = piece.step.likely
-                if step is not None and step.method is func and type(slot := step.outcome) is Slot:
-                    if slot.tensor is not None and is_only_mode(session) and step.matches(piece, args, kwargs):
-                        if piece is session.piece:  # unless a signal's handler has used a tensor
-                            piece.step = step
-                            return slot.tensor
+                if (
+                    step is not None
+                    and step.method is func
+                    and (result := step.outcome.tensor) is not None
+                    and is_only_mode(session)
+                    and step.matches(piece, args, kwargs)
+                    and piece is session.piece  # unless a signal's handler has used a tensor
+                ):
+                    piece.step = step
+                    return result
         return original(*args, **kwargs)
 
     return method

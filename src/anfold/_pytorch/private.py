@@ -320,11 +320,11 @@ def with_quick_handover(original: Any, mode_of_thread: Callable[[], Any]) -> Any
 
 def is_on_top(mode: Any) -> bool:
     count = function_modes()
-    return count > 0 and _mode_at(count - 1) is mode and _sees_calls()  # type: ignore[no-any-return]
+    return count > 0 and _mode_at(count - 1) is mode and _sees_calls()
 
 
 def is_only_mode(mode: Any) -> bool:
-    return function_modes() == 1 and _mode_at(0) is mode and _sees_calls()  # type: ignore[no-any-return]
+    return function_modes() == 1 and _mode_at(0) is mode and _sees_calls()
 
 
 class without_top_mode:
@@ -447,7 +447,9 @@ def tensor_at(address: int, device: torch.device, dtype: torch.dtype, nbytes: in
 
 def cells_of(counters: Sequence[torch.Tensor]) -> list[Any] | None:
     """For plain 0-d float32 tensors on the CPU, objects whose `value` is their element. None for any others."""
-    return [*map(_float_at, map(_T.data_ptr, counters))] if _guard_for_counters(len(counters)).check(*counters) else None
+    return (
+        [*map(_float_at, map(_T.data_ptr, counters))] if _guard_for_counters(len(counters)).check(*counters) else None
+    )
 
 
 @functools.lru_cache(maxsize=64)

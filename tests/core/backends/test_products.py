@@ -59,6 +59,13 @@ def test_a_deep_product_is_split_along_its_depth():
     assert "sum" in plan.launches[-1].origin.name
 
 
+@pytest.mark.parametrize("depth", [2053, 2049, 2050, 4100])
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_a_depth_without_good_divisors_is_split_too(depth, batch):
+    left, right = numbers((*batch, depth, 9), np.float32).swapaxes(-1, -2), numbers((*batch, depth, 19), np.float32)
+    assert [launch.origin.name for launch in check(left, right, len(batch)).launches].count("matmul") == 2
+
+
 def test_a_wide_product_is_cut_across_its_columns():
     plan = check(numbers((5, 200), np.float32), numbers((200, 1001), np.float32), threads=3)
     assert plan.bands[-1].column_tasks > 1

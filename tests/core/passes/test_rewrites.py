@@ -146,6 +146,11 @@ def test_a_long_sum_down_columns_is_cut_into_parts():
     assert [loop.domain for loop in ops(physical(lambda x: [x.sum([1])], (16, 2048)), Loop)] == [(16, 2048)]
 
 
+def test_a_prime_number_of_rows_is_cut_into_parts_and_a_rest():
+    domains = [loop.domain for loop in ops(physical(lambda x: [x.sum([0])], (2053, 16)), Loop)]
+    assert domains == [(8, 256, 16), (8, 16), (5, 16), (16,)]
+
+
 def test_a_slice_moves_to_the_operands():
     before = physical(lambda x: [-x.exp().slice(0, 1, 4, 2)], (10,))
     assert [loop.domain for loop in ops(before, Loop)] == [(10,), (4,)]

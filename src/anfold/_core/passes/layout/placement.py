@@ -143,7 +143,9 @@ class Placer(GraphEmitter):
         limit = least(view.size // PART_ELEMENTS, view.size // result.size // LEAST_PART_ROWS, MOST_PARTS)
         if along[0] == 0 and type(op) is Sum and (even := evened(view.shape[0], limit)):
             most, others = (View(x.source, view.slice(0, *rows)) for rows in ((0, even), (even, view.shape[0] - even)))
-            totals = [self.reduced_in_parts(op, *each, wide, wide) for each in ((most, along, limit), (others, along, 1))]
+            totals = [
+                self.reduced_in_parts(op, *each, wide, wide) for each in ((most, along, limit), (others, along, 1))
+            ]
             return self.converted(View(self.added(*totals), result), x.dtype)
         parts = leading_parts(first_loop(x.layout.permute(x.layout.order()), view), limit) if along[0] == 0 else 1
         return View(self.reduced_in_parts(op, View(x.source, view), along, parts, wide, x.dtype), result)

@@ -48,7 +48,9 @@ class ProductPlacer(Placer):
             """Over `count` steps of the outermost axis of depth, in equal parts."""
             outer, inner = batch, tuple([d.slice(0, first, count // parts) for d in deep])
             if parts > 1:
-                outer = tuple([_joined(Layout((parts,), (d.strides[0] * d.shape[0],)), b) for b, d in zip(outer, inner)])
+                outer = tuple(
+                    [_joined(Layout((parts,), (d.strides[0] * d.shape[0],)), b) for b, d in zip(outer, inner)]
+                )
                 inner = over_domain(inner, range(len(inner[0].shape)))
             op = Product(
                 _joined(outer[0], down, inner[0])._replace(offset=left.layout.offset + first * deep[0].strides[0]),
