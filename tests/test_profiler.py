@@ -30,3 +30,12 @@ def test_refuses_what_it_cannot_do():
         profile().stop()
     with pytest.raises(ValueError, match="cannot sort by"):
         profile().key_averages().table(sort_by="flops")
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, anfold.jit], ids=["eager", "jit"])
+def test_a_loop_whose_weights_are_packed_before_it(wrap):
+    layer = anfold.nn.LSTM(64, 64)
+    with anfold.profiler.profile() as profiler:
+        wrap(lambda x: layer(x)[0].sum().backward())(anfold.ones(5, 16, 64))
+    names = [row.key for row in profiler.key_averages()]
+    assert all(names) and any("loop" in name or "recurrence" in name for name in names), names

@@ -74,7 +74,7 @@ def report_on(programs: Sequence[Program], notes: dict[str, list[str]]) -> Repor
 def group_launches(plan: Plan) -> list[list[Launch]]:
     """The launches in order. A product is grouped with its packing and epilogue, and a gather with its index check.
 
-    A scatter is grouped with the launch that finds the owner of each update.
+    A scatter is grouped with the launch that finds the owner of each update, and a loop with its weights' packing.
     """
     groups: list[list[Launch]] = []
     packs = {}
@@ -85,11 +85,10 @@ def group_launches(plan: Plan) -> list[list[Launch]]:
             read = [operand.allocation for operand in launch.operands if not operand.writes]
             if _prepares(launch):
                 packs[launch.operands[-1].allocation] = launch
-            elif isinstance(launch.kernel, Nest) and launch.kernel.filtered is not None:
-                groups.append([packs.pop(read[-1]), launch])
-            elif _is_product(launch):
+            elif _is_product(launch) or not packs.keys().isdisjoint(read):
                 groups.append([*[packs.pop(allocation) for allocation in read if allocation in packs], launch])
-                products[launch.operands[-1].allocation] = groups[-1]
+                if _is_product(launch):
+                    products[launch.operands[-1].allocation] = groups[-1]
             elif isinstance(launch.kernel, Nest) and (
                 fed := [allocation for allocation in read if allocation in products]
             ):
