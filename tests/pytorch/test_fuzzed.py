@@ -159,6 +159,43 @@ PROGRAMS = {
     "a transform that bans hooks on saved tensors follows a saved result": Program(
         ["c = layer(a).tanh()", "d = torch.func.grad(lambda v: (v * c).sin().sum())(b)"], [], [BACKWARD]
     ),
+    "a parameter that a checkpoint closes over is updated before backward": Program(
+        ["c = checkpoint(lambda x: layer(layer(x)).sin(), a * 2, use_reentrant=False)"],
+        ["with torch.no_grad(): layer.weight.mul_(2), layer.bias.add_(1)", "backward(c.sum())"],
+    ),
+    "a pending tensor that a checkpoint closes over is written before backward": Program(
+        ["d = b * 2", "c = checkpoint(lambda x: (x * d).sin(), layer(a), use_reentrant=False)"],
+        ["d.mul_(2)", "backward(c.sum())"],
+    ),
+    "what a checkpoint has drawn is overwritten": Program(
+        [
+            "noisy = lambda x, e, f: (x * e * f, e, f)",
+            "both = lambda x: noisy(x, torch.randn_like(x), torch.rand(n, 3))",
+            "c, e, f = checkpoint(both, layer(a), use_reentrant=False)",
+            "e.zero_(), f.zero_()",
+        ],
+        [],
+        [BACKWARD],
+    ),
+    "PyTorch takes over a checkpoint after a custom function that saves nothing": Program(
+        ["c = checkpoint(lambda x: norm(sum(Pair.apply(Reverse.apply(x)))), layer(a), use_reentrant=False)"],
+        [],
+        [BACKWARD],
+    ),
+    "a saved result is changed through data": Program(["c = layer(a).tanh()"], ["c.data.mul_(k)"], [BACKWARD]),
+    "a saved operand is changed through NumPy": Program(
+        ["d = layer(a)", "c = d.sin()"], ["d.detach().numpy()[0] = k"], [BACKWARD]
+    ),
+    "an argument that only our backward needs is overwritten in the call": Program(
+        ["c = b + F.cross_entropy(a, index % 3)", "with torch.no_grad(): a.mul_(2)"],
+        [],
+        [Call(a="leaf", then="backward")],
+    ),
+    "an argument is overwritten after a copy of it was saved": Program(
+        ["d = a.sin() + torch.empty_like(a).copy_(a.detach()) * b"],
+        ["a.detach().mul_(2)", "c = slope(d.sum(), b)"],
+        [Call(a="leaf", b="leaf")],
+    ),
     "only None reaches a hook": Program(
         ["c = layer(a)", "hook(c, 'c')", "d = checkpoint(lambda x, y: y * 2, c.sin(), table[:n], use_reentrant=True)"],
         ["backward(d.sum())"],

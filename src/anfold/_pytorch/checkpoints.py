@@ -27,19 +27,23 @@ from anfold._pytorch.trials import in_modes
 def _open(translation: Translation, device: torch.device | None) -> None:
     """`device` decides that of a piece that starts here."""
     translation.checkpoint = translation.step.depth
-    translation.checkpoint_calls, translation.older = [], {*translation.owners}
+    translation.checkpoint_calls, translation.closed_over, translation.older = [], {}, {*translation.owners}
 
 
 def _close(translation: Translation, arguments: Sequence[Tensor]) -> None:
-    """PyTorch saves a checkpoint's arguments in the place of what is computed inside it."""
-    calls, inputs = translation.checkpoint_calls, {each._storage for each in arguments}
-    for storage in {each for call in calls for each in call.saved}:
-        if not translation.is_older_than_checkpoint(storage):
-            translation.savers.pop(storage, None)
+    """PyTorch saves only a checkpoint's arguments. Any other tensor that it uses is read as it is during backward."""
+    calls, inputs = translation.checkpoint_calls, [*dict.fromkeys(each._storage for each in arguments)]
+    saving, inside = [call for call in calls if call.saves], {*calls}
+    for storage in {each for call in saving for each in call.saved}.intersection(translation.savers):
+        translation.savers[storage] = [call for call in translation.savers[storage] if call not in inside]
     for call in calls:
-        call.saved = call.saved_itself = [*inputs, *[each for each in call.saved if each in translation.savers]]
+        call.reads = translation.closed_over
+    for call in saving:
+        call.saved = inputs
     for storage in inputs:
-        translation.savers.setdefault(storage, []).extend(calls)
+        translation.savers.setdefault(storage, []).extend(saving)
+    for storage in {*translation.closed_over.values()}.difference(inputs):
+        translation.readers.setdefault(storage, []).extend(saving)
     translation.checkpoint = None
 
 
@@ -68,6 +72,7 @@ class _Original(NamedTuple):
 
 
 _NOTHING = _Original(tuple, ())
+_DRAWING_LIKE = (torch.rand_like, torch.randn_like, torch.randint_like)
 
 
 class Checkpoint:
@@ -100,7 +105,15 @@ class Checkpoint:
         finally:
             self.is_drawing = False
         self.note_original(since, functools.partial(func, *args, **kwargs), result, generators)
-        return result
+        return self.hand_out(result) if func in _DRAWING_LIKE else result
+
+    def hand_out(self, made: Any) -> Any:
+        """Backward reads a tensor that PyTorch has made here as it is then, so the user gets a copy to write to."""
+        if type(made) is torch.Tensor and private.has_storage(made) and made.untyped_storage().resizable():
+            with contextlib.suppress(RefusedError):
+                if made.device == self._device and not made.requires_grad:
+                    return self._session.record(torch.clone, (made,))
+        return made
 
     def leave_to_pytorch(self, reason: str | None) -> None:
         """Run the calls from before the checkpoint as a program, and have PyTorch make those inside it."""

@@ -20,7 +20,6 @@ from anfold._core.tracing.jit import Jitted
 from anfold._pytorch import private
 from anfold._pytorch.deferred import Deferred, RefusedError, Slot, tensors_in
 from anfold._pytorch.gradients import NO_GRADIENT, Frontier
-from anfold._pytorch.history import Versions
 from anfold._pytorch.paths import Input
 from anfold._pytorch.piece import Piece
 from anfold._pytorch.session import Session, handles
@@ -96,15 +95,15 @@ class Context(FunctionCtx):
             vars(self).clear()  # what it holds would be computed for nothing
         return frontier
 
-    def attach(self, inputs: Sequence[Any], outputs: Sequence[Any], broken: str | None, watched: Versions) -> Any:
+    def attach(self, inputs: Sequence[Any], outputs: Sequence[Any], broken: str | None = None) -> Any:
         """Give real results a node of PyTorch's, whose backward is the custom function's."""
-        return _node_class(getattr(self, "_function", None)).apply([self, outputs, broken, watched], *inputs)
+        return _node_class(getattr(self, "_function", None)).apply([self, outputs, broken], *inputs)
 
 
 @functools.lru_cache(maxsize=256)
 def _node_class(function: Any) -> Any:
     def forward(node: Any, held: list[Any], *inputs: Any) -> Any:
-        node.context, outputs, node.broken, node.watched = held
+        node.context, outputs, node.broken = held
         node.set_materialize_grads(False)
         node.save_for_backward(*node.context.to_save)
         node.saves = bool(node.context.to_save)
@@ -116,7 +115,6 @@ def _node_class(function: Any) -> Any:
     def backward(node: Any, *douts: torch.Tensor | None) -> Any:
         if node.broken:
             raise RuntimeError(node.broken)
-        node.watched.check()
         node.context.to_save = node.saved_tensors if node.saves else ()  # asking would raise in a second backward
         try:
             compiles = issubclass(function, CheckpointFunction) and not torch.is_grad_enabled()
@@ -181,6 +179,8 @@ def _attach(translation: Translation, inputs: Sequence[Any], outputs: Sequence[T
     """The results get their history in place, except those that are real or have one already."""
     if translation.complex.intersection(map(id, [*inputs, *outputs])):
         raise RefusedError("complex numbers")
+    if saved:  # a context holds the very tensors, which the program cannot compute again
+        translation.check_outside_checkpoint()
     stop, results = _Stop(translation, inputs, outputs, saved), list[Tensor]()
     for index, twin in enumerate(outputs):
         name = translation.names[id(twin)]
@@ -245,13 +245,7 @@ def apply(session: Session, function: Any, args: Sequence[Any]) -> Any:
 
 def _with_history(session: Session, piece: Piece, context: Context, inputs: Any, outputs: Any) -> Sequence[Any]:
     """Make the custom function the history of its results. Its forward has begun in `piece`."""
-    if session.checkpoint is not None:
-        # The user may overwrite what a checkpoint has computed, so the context must share no tensor with the user.
-        with session:
-            context.to_save = tuple(
-                [x.clone() if type(x) is Deferred and not _is_among(x, outputs) else x for x in context.to_save]
-            )
-    in_pytorch = functools.partial(context.attach, inputs, outputs, None, Versions(()))
+    in_pytorch = functools.partial(context.attach, inputs, outputs)
     try:
         if context.dirty_tensors or (piece is not session.piece and Deferred not in map(type, outputs)):
             raise RefusedError
@@ -261,11 +255,9 @@ def _with_history(session: Session, piece: Piece, context: Context, inputs: Any,
         return session.in_pytorch(in_pytorch)  # type: ignore[no-any-return]
     context.non_differentiable = ()
     session.piece.stops.append(context)
-    if session.checkpoint is None:
-        return attached  # type: ignore[no-any-return]
-    session.checkpoint.note_original(session.piece.step.parent, in_pytorch, attached)
-    with session:
-        return [each.clone() if _is_among(each, context.to_save) else each for each in attached]
+    if session.checkpoint is not None:
+        session.checkpoint.note_original(session.piece.step.parent, in_pytorch, attached)
+    return attached  # type: ignore[no-any-return]
 
 
 def _is_among(tensor: torch.Tensor, others: Sequence[Any]) -> bool:

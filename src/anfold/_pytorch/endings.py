@@ -23,11 +23,11 @@ from anfold._pytorch.devices import device_for
 from anfold._pytorch.grads import set_grads
 from anfold._pytorch.handover import Handover, Results
 from anfold._pytorch.history import Form, Held, Segment
-from anfold._pytorch.memory import meta_for, snapshot
+from anfold._pytorch.memory import borrowed, meta_for, snapshot
 from anfold._pytorch.paths import Input, Step
 from anfold._pytorch.piece import Piece
 from anfold._pytorch.tracer import Call, CallSource, Resizing, Sketch
-from anfold._pytorch.translation import Translation
+from anfold._pytorch.translation import Name, Translation
 
 _data_ptr = torch.Tensor.data_ptr
 
@@ -58,7 +58,9 @@ class Blueprint:
         self.roots, self.actions, self.segments = handover.roots, handover.actions, handover.segments
         self.counted = [name.index for name in written if translation.twins[name]._storage in translation.counted]
         kept = [*dict.fromkeys(value for segment in self.segments for value in segment.kept)]
-        self.computed = {value: number for number, value in enumerate([x for x in kept if x.node is not None])}
+        lost = {translation.given[name] for name in written}  # unless the program gives a copy
+        copied = [x for each in self.segments for x in each.kept if x not in each.live and (x.node or x in lost)]
+        self.computed = {value: number for number, value in enumerate(dict.fromkeys(copied))}
         nodes, outputs = translation.nodes_for([*written.values(), *roots, *self.computed])
         read = {value for node in nodes for value in node.inputs}.union(outputs, kept)
         self.inputs = [name for name, value in translation.given.items() if value in read or name in written]
@@ -127,8 +129,16 @@ class Ending:
     ) -> tuple[list[Callable[[Results], Any]], dict[int, list[Any]]]:
         """What gives each value that a segment keeps, and the tensors that only PyTorch would have saved."""
         sources: list[Callable[[Results], Any]] = []
-        inputs, held = {value: number for number, value in enumerate(blueprint.sketch.graph.inputs)}, set()
+        inputs = {value: number for number, value in enumerate(blueprint.sketch.graph.inputs)}
+        places = {name: number for number, name in enumerate(blueprint.inputs)}
         for value in segment.kept:
+            if (name := segment.live.get(value)) is not None:
+                slot: Any = self._roots.get(name)  # type: ignore[arg-type]
+                form = Form(slot.shape, slot.strides, slot.dtype) if slot else forms[places[name]]
+                meta = meta_for(form.dtype, *form[:2], self.place.ours) if slot else metas[places[name]]
+                needed_for, itself = segment.saved_by_pytorch.get(name, 0), name in segment.saved_itself
+                sources.append(functools.partial(_live, name, needed_for, itself, form, meta))
+                continue
             if self.program is not None and value in blueprint.computed:
                 at, offset, meta = self.program.result_places[blueprint.computed[value]]
             else:
@@ -138,9 +148,8 @@ class Ending:
             elif at >= len(forms):
                 sources.append(functools.partial(_constant, at - len(forms), offset, meta))
             else:
-                held.add(name := blueprint.inputs[at])
-                needed_for, itself = segment.saved_by_pytorch.get(name, 0), name in segment.saved_itself
-                sources.append(functools.partial(_input, name.index, needed_for, itself, forms[at], offset, meta))
+                sources.append(functools.partial(_copied, blueprint.inputs[at].index, offset, meta))
+        held = {*segment.live.values()}
         watched: dict[int, list[Any]] = {}
         for name, needed_for in segment.saved_by_pytorch.items():
             if name not in held and (type(name) is Input or name in self._roots):
@@ -205,13 +214,14 @@ def _constant(number: int, offset: int, meta: ArrayMeta, results: Results) -> Ar
     return Array(table.buffer, table.offset + offset, meta)
 
 
-def _input(
-    index: int, needed_for: int, itself: bool, form: Form, offset: int, meta: ArrayMeta, results: Results
-) -> Held:
-    """The user may write to an input that PyTorch would not have saved, so backward gets a copy of that."""
-    tensor = results.piece.inputs[index]
-    if not needed_for:
-        tensor = results.piece.snapshots[index] if index in results.piece.snapshots else snapshot(tensor)
-    elif not (itself and tensor.requires_grad and tensor.is_leaf):
+def _live(name: Name, needed_for: int, itself: bool, form: Form, meta: ArrayMeta, results: Results) -> Held:
+    tensor = results[name]
+    if not (itself and tensor.requires_grad and tensor.is_leaf):
         tensor = tensor.detach()  # any other tensor may yet get a history that leads here, which is a cycle
-    return Held(tensor, private.version(tensor), needed_for, form, offset, meta)
+    return Held(tensor, private.version(tensor), needed_for, form, meta)
+
+
+def _copied(index: int, offset: int, meta: ArrayMeta, results: Results) -> Array:
+    """The user may write to an input that PyTorch would not have saved, so backward gets a copy of that."""
+    piece = results.piece
+    return borrowed(piece.snapshots[index] if index in piece.snapshots else snapshot(piece.inputs[index]), offset, meta)

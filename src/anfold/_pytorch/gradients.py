@@ -184,6 +184,8 @@ class _Backward(Walk):
     def enter(self, node: Any) -> None:
         if node.origin.broken:
             raise RefusedError(node.origin.broken.partition(" (")[0])
+        if node.origin.is_stale:
+            raise RefusedError("a tensor that a checkpoint uses has been written")
         self._calls.append(node.origin)
 
     def release(self) -> None:

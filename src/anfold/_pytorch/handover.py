@@ -155,7 +155,7 @@ class Handover:
         head = nodes[-1]
         make: Callable[[Results, list[Any], list[torch.Tensor]], object]
         if type(head) is CallEntry:
-            segment = Segment(self._translation, nodes, results, self._given)
+            segment = Segment(self._translation, nodes, results, self._given, self.roots)
             edges: Sequence[Edge | None] = segment.inputs
             segment.forms, segment.inputs = [*map(self._form_of, segment.inputs)], []
             make = functools.partial(_compiled_node, len(self.segments))
@@ -165,9 +165,7 @@ class Handover:
             edges, results = stop.edges, [(stop, index) for index in range(len(stop.types))]
             for name in stop.saved:
                 self._key(name, (edge := self._edge_of(name)) is None or edge[0].order < stop.order or edge[0] is stop)
-            saved = {*map(self._translation.owners.get, stop.origin.saved)}  # with the inputs of a checkpoint round it
-            watched = [name for name in saved.difference(stop.saved) if type(name) is Input or name in self.roots]
-            make = functools.partial(_custom_node, stop.number, stop.origin.broken, watched)
+            make = functools.partial(_custom_node, stop.number, stop.origin.broken)
         inputs = [
             edge and (self._key(self._given[edge], True) if edge in self._given else self._at(edge)) for edge in edges
         ]
@@ -257,7 +255,5 @@ def _compiled_node(number: int, results: Results, inputs: list[torch.Tensor], ou
     attach(state, inputs)
 
 
-def _custom_node(
-    number: int, broken: str | None, watched: list[Any], results: Results, inputs: list[Any], outputs: list[Any]
-) -> None:
-    results.piece.stops[number].attach(inputs, outputs, broken, Versions([results[name] for name in watched]))
+def _custom_node(number: int, broken: str | None, results: Results, inputs: list[Any], outputs: list[Any]) -> None:
+    results.piece.stops[number].attach(inputs, outputs, broken)

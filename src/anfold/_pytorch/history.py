@@ -31,11 +31,12 @@ from anfold._core.runtime.arrays import Array, ArrayMeta
 from anfold._core.runtime.backend import Program
 from anfold._core.support.settings import settings
 from anfold._pytorch import private
-from anfold._pytorch.deferred import RefusedError
+from anfold._pytorch.deferred import RefusedError, Slot
 from anfold._pytorch.devices import HOST, TorchDevice
 from anfold._pytorch.memory import THEIR_DTYPES, borrowed, copy_out, meta_for
+from anfold._pytorch.paths import Input
 from anfold._pytorch.tracer import Call, CallEntry, Resizing, Sketch, Tracer
-from anfold._pytorch.translation import OVERWRITTEN, Translation
+from anfold._pytorch.translation import OVERWRITTEN, Name, Translation
 from anfold._pytorch.trials import WithHistory
 from anfold._pytorch.walking import Walk, repeat, to_repeat
 
@@ -123,7 +124,12 @@ class Segment:
     """What a segment's node is on every call."""
 
     def __init__(
-        self, translation: Translation, entries: Sequence[Any], results: Sequence[Edge], given: Collection[Edge]
+        self,
+        translation: Translation,
+        entries: Sequence[Any],
+        results: Sequence[Edge],
+        given: Collection[Edge],
+        roots: Collection[Slot],
     ) -> None:
         inside = set(entries)
         edges = [edge for entry in entries for edge in entry.edges if edge and (edge in given or edge[0] not in inside)]
@@ -139,8 +145,13 @@ class Segment:
         for call, inputs in behind.items():
             for storage in call.saved:
                 self.saved_by_pytorch[translation.owners.get(storage)] |= inputs
-        self.saved_itself = {translation.owners.get(each) for entry in entries for each in entry.origin.saved_itself}
+        self.saved_itself = {
+            translation.owners.get(each)
+            for call in behind
+            for each in (call.saved_itself if call.checkpoint is None else call.reads.values())
+        }
         self.kept: list[Value] = []  # the forward values that its backward starts from
+        self.live: dict[Value, Name] = {}  # those of them that it reads from the user's tensors, as PyTorch's would
         self.forms: Sequence[Form] = ()  # of the gradients of its inputs
         self.saved_results: Sequence[int] = ()  # the places of its results that PyTorch's last node would save
         self._types = [node.types[index] for node, index in self.inputs]
@@ -151,12 +162,19 @@ class Segment:
         self._sizes, self._translated = Resizing(), cast("Callable[[], Segment] | None", None)
         self._programs: dict[Hashable, tuple[Program, list[int], list[Array]] | None] = {}
         if not self.broken:
-            self._note(translation, entries)
+            holders = {
+                value: name
+                for reads in {id(call.reads): call.reads for call in behind}.values()
+                for value, storage in reads.items()
+                if type(name := translation.owners.get(storage)) is Input or name in roots
+            }
+            self._note(translation, entries, holders)
+            self._choose_live(entries, behind, holders)
         if not self.broken and (saved := entries[-1].origin.saved):
             saved_edges = {twin._edge for twin in translation.twins.values() if twin._storage in saved}
             self.saved_results = [place for place, edge in enumerate(results) if edge in saved_edges]
 
-    def _note(self, translation: Translation, entries: Sequence[Any]) -> None:
+    def _note(self, translation: Translation, entries: Sequence[Any], holders: Collection[Value]) -> None:
         """Views and constants are made again instead of being kept, and so is what a checkpoint has computed."""
         inputs = {edge: (number, 0) for number, edge in enumerate(self.inputs)}
         numbers = {entry: number for number, entry in enumerate(entries, len(inputs))}
@@ -166,7 +184,7 @@ class Segment:
             values, checkpoint = [*map(translation.term, entry.saved)], entry.origin.checkpoint
 
             def repeats(node: Node, checkpoint: int | None = checkpoint) -> bool:
-                is_free = isinstance(node.op, Movement) or not node.inputs
+                is_free = (isinstance(node.op, Movement) or not node.inputs) and node.outputs[0] not in holders
                 return not node.op.has_effect and (is_free or checkpoints.get(node, -1) == checkpoint)
 
             done = made.setdefault(checkpoint, set())
@@ -179,6 +197,23 @@ class Segment:
             self._entries.append(_Saved(entry.template, values, edges, origin, nodes))
         self._entries.reverse()
         self.kept = [*kept]
+
+    def _choose_live(self, entries: Sequence[Any], behind: dict[Call, int], holders: dict[Value, Any]) -> None:
+        """The user may write to a tensor that PyTorch has no use for, so a value that only we need is not live."""
+        needed_for = collections.defaultdict[tuple[int | None, Value], int](int)  # in each checkpoint, and outside
+        for entry, each in zip(entries, self._entries):
+            for value in each.values:
+                needed_for[entry.origin.checkpoint, value] |= behind[entry.origin]
+        for each in self._entries:
+            for node in reversed(each.repeated):
+                for value, output in itertools.product(node.inputs, node.outputs):
+                    needed_for[each.origin.checkpoint, value] |= needed_for[each.origin.checkpoint, output]
+        self.live = {value: holders[value] for value in self.kept if value in holders}
+        closed_over = {call.checkpoint: call.reads for call in behind if call.checkpoint is not None}
+        for (checkpoint, value), inputs in needed_for.items():
+            is_unchecked = value in self.live and inputs & ~self.saved_by_pytorch.get(self.live[value], 0)
+            if is_unchecked and value not in closed_over.get(checkpoint, ()):
+                del self.live[value]
 
     def _tape(self, kept: Sequence[Array]) -> tuple[list[Leaf], list[Edge], Callable[..., Sequence[Array]]]:
         """The segment as a tape: its inputs, its results, and the function that gives what an entry has saved."""
@@ -290,12 +325,11 @@ class Held(NamedTuple):
     version: int
     needed_for: int  # the inputs of the segment, with a bit for each
     form: Form
-    offset: int
     meta: ArrayMeta
 
     @property
     def address(self) -> int:
-        return self.tensor.data_ptr() + self.offset
+        return self.tensor.data_ptr()
 
     def as_it_is_now(self, wanted: private.WantedInputs) -> Held:
         """Setting `.data` may have given the tensor other strides."""
@@ -363,7 +397,7 @@ class State:
         metas = [d if d is None else meta_for(d.dtype, d.shape, d.stride(), place.ours) for d in douts]
         compiled = None if torch.is_grad_enabled() else segment.compiled([each.meta for each in kept], metas)
         if compiled is None:
-            arrays = [borrowed(x.tensor, x.offset, x.meta) if isinstance(x, Held) else x for x in kept]
+            arrays = [borrowed(x.tensor, 0, x.meta) if isinstance(x, Held) else x for x in kept]
             with untraced():
                 tape = segment.as_tape(arrays)
             read = Versions([x.tensor for x in kept if isinstance(x, Held) and wanted.any_of(x.needed_for)], watched)

@@ -199,7 +199,8 @@ class Session(TorchFunctionMode):
                 self.confirm()
             elif not (harmless or is_reading) and any(each.ndim or each.requires_grad for each in tensors):
                 self.journal.note_read(reason)
-        return self.in_pytorch(func, *args, **kwargs)
+        result = self.in_pytorch(func, *args, **kwargs)
+        return result if tensors or self.checkpoint is None else self.checkpoint.hand_out(result)
 
     def in_pytorch(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A call that this session has no part in. A jitted function that it reaches is a call of its own."""

@@ -85,7 +85,10 @@ class CallSource(NamedTuple):
 class Call:
     """What PyTorch's own autograd would know of the call that made some entries of the tape."""
 
-    __slots__ = ("broken", "checkpoint", "is_silent", "saved", "saved_itself", "saves", "source", "uncounted")
+    __slots__ = (
+        "broken", "checkpoint", "is_silent", "is_stale", "reads", "saved", "saved_itself", "saves", "source",
+        "uncounted",
+    )  # fmt: skip
 
     def __init__(self, source: CallSource | None = None, checkpoint: int | None = None) -> None:
         self.source = source
@@ -93,6 +96,8 @@ class Call:
         self.saves = False  # whether PyTorch would save anything for its backward
         self.saved: Sequence[Storage] = ()  # those of its operands and results that it would save
         self.saved_itself: Sequence[Storage] = ()  # those not saved as a view, in which a new `.data` would show
+        self.reads: dict[Value, Storage] = {}  # those that its backward would read, by their values at the call
+        self.is_stale = False  # whether one of them has been written since, in a way that PyTorch does not object to
         self.uncounted: Sequence[Storage] = ()  # those that it writes without PyTorch counting that as a new version
         self.is_silent = False  # whether all its writes are like those through `.data`
         self.broken: str | None = None  # the error that a backward through it would raise

@@ -109,7 +109,9 @@ class Translation(Tracer):
         self.stand_ins: set[Slot] = set()  # their slots
         self.checkpoints: dict[Node, int] = {}  # the nodes inside checkpoints, with the number of each checkpoint
         self.checkpoint: int | None = None  # the open one, whose number is its depth on the path
-        self.checkpoint_calls: list[Call] = []  # those of its calls that save something
+        self.checkpoint_calls: list[Call] = []
+        self.closed_over: dict[Value, Storage] = {}  # those from before it that its calls use, by their values
+        self.readers: dict[Storage, list[Call]] = {}  # the calls of checkpoints, whose second run reads each anew
         self.older: Collection[Storage] = ()  # the storages from before it
         self.writes: list[Storage] = []  # of all calls so far
         self.given_back: Any = None  # by the last call
@@ -245,9 +247,12 @@ class Translation(Tracer):
                 own_edge(root)
         outcome = mapped(result, (Tensor, Fixed), lambda each: each if type(each) is Fixed else named(each))
         self.given_back = outcome
-        if self.checkpoint is not None and self.call.saves:
+        if self.checkpoint is not None:
+            older = [each._storage for each in operands if self.is_older_than_checkpoint(each._storage)]
+            self.closed_over.update({self.term(storage.value): storage for storage in older})
             self.checkpoint_calls.append(self.call)
         for storage in self.call.saved:
+            self.call.reads[self.term(storage.value)] = storage
             self.savers.setdefault(storage, []).append(self.call)
         self.writes += written
         if step.way is None:
@@ -292,6 +297,11 @@ class Translation(Tracer):
             self.check_outside_checkpoint(storage)
             if type(owner) is Input and not _is_without_overlap(self.kinds[owner]):
                 raise RefusedError("several elements of the written tensor share one place")
+            readers = [call for call in self.readers.get(storage, ()) if call.broken is None]
+            if readers and type(owner) is not Input:
+                raise RefusedError("it writes to a tensor that a checkpoint will read again")
+            for call in readers:
+                call.is_stale = True
             if storage in self.call.uncounted:
                 continue
             waiting = [call for call in self.savers.pop(storage, ()) if call.broken is None]
