@@ -196,6 +196,12 @@ PROGRAMS = {
         ["a.detach().mul_(2)", "c = slope(d.sum(), b)"],
         [Call(a="leaf", b="leaf")],
     ),
+    "a saved argument gets new data": Program(["c = layer(a)"], ["a.data = b.cos()"], [BACKWARD]),
+    "a parameter gets new data after an alias of it was saved": Program(
+        ["c = layer(a) @ weight.detach()", "e = weight.t()", "d = checkpoint(lambda: c @ e, use_reentrant=False)"],
+        ["weight.data = weight.data * 0.9"],
+        [BACKWARD],
+    ),
     "only None reaches a hook": Program(
         ["c = layer(a)", "hook(c, 'c')", "d = checkpoint(lambda x, y: y * 2, c.sin(), table[:n], use_reentrant=True)"],
         ["backward(d.sum())"],

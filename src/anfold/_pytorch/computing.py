@@ -135,7 +135,7 @@ def note_saved(translation: Translation, trial: Trial, tensors: Sequence[Tensor]
     call.saves |= trial.saves
     call.saved = [*call.saved, *[tensors[place]._storage for place in trial.saved if place < len(tensors)]]
     itself = [tensors[place] for place in trial.saved_itself if place < len(tensors)]
-    call.saved_itself = [*call.saved_itself, *[each._storage for each in itself if each._view is None]]
+    call.saved_itself = [*call.saved_itself, *[each._storage for each in itself if translation.is_owner(each)]]
 
 
 def _like(translation: Translation, twin: Tensor, expected: Result, operands: Sequence[Tensor]) -> Tensor:

@@ -215,9 +215,8 @@ def _constant(number: int, offset: int, meta: ArrayMeta, results: Results) -> Ar
 
 
 def _live(name: Name, needed_for: int, itself: bool, form: Form, meta: ArrayMeta, results: Results) -> Held:
-    tensor = results[name]
-    if not (itself and tensor.requires_grad and tensor.is_leaf):
-        tensor = tensor.detach()  # any other tensor may yet get a history that leads here, which is a cycle
+    """If PyTorch would have saved the tensor `itself` and not an alias, backward sees a `.data` that is set later."""
+    tensor = results[name] if itself else results[name].detach()
     return Held(tensor, private.version(tensor), needed_for, form, meta)
 
 

@@ -145,10 +145,10 @@ class Segment:
         for call, inputs in behind.items():
             for storage in call.saved:
                 self.saved_by_pytorch[translation.owners.get(storage)] |= inputs
-        self.saved_itself = {
-            translation.owners.get(each)
-            for call in behind
-            for each in (call.saved_itself if call.checkpoint is None else call.reads.values())
+        self.saved_itself = {  # without its own results, which would hold their node in turn
+            name
+            for storage in {each for call in behind for each in call.saved_itself}
+            if (name := translation.owners.get(storage)) and translation.twins[name]._edge not in results
         }
         self.kept: list[Value] = []  # the forward values that its backward starts from
         self.live: dict[Value, Name] = {}  # those of them that it reads from the user's tensors, as PyTorch's would

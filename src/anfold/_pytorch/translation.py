@@ -248,8 +248,9 @@ class Translation(Tracer):
         outcome = mapped(result, (Tensor, Fixed), lambda each: each if type(each) is Fixed else named(each))
         self.given_back = outcome
         if self.checkpoint is not None:
-            older = [each._storage for each in operands if self.is_older_than_checkpoint(each._storage)]
-            self.closed_over.update({self.term(storage.value): storage for storage in older})
+            older = [each for each in operands if self.is_older_than_checkpoint(each._storage)]
+            self.closed_over.update({self.term(each._storage.value): each._storage for each in older})
+            self.call.saved_itself = [each._storage for each in older if self.is_owner(each)]
             self.checkpoint_calls.append(self.call)
         for storage in self.call.saved:
             self.call.reads[self.term(storage.value)] = storage
@@ -311,6 +312,10 @@ class Translation(Tracer):
                 self.counted.add(storage)
             for call in waiting:
                 call.broken = OVERWRITTEN
+
+    def is_owner(self, twin: Tensor) -> bool:
+        """Whether its storage was made for it, so that it is neither a view nor a detached alias."""
+        return id(twin) in self.names and self.owners.get(twin._storage) is self.names[id(twin)]
 
     def is_older_than_checkpoint(self, storage: Storage) -> bool:
         return storage in self.older or type(self.owners.get(storage)) is Input
