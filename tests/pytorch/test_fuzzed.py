@@ -202,6 +202,9 @@ PROGRAMS = {
         ["weight.data = weight.data * 0.9"],
         [BACKWARD],
     ),
+    "one call gives a view with a history and one without": Program(
+        ["c, d = torch.broadcast_tensors(layer(a), b[0])"], [], [BACKWARD]
+    ),
     "only None reaches a hook": Program(
         ["c = layer(a)", "hook(c, 'c')", "d = checkpoint(lambda x, y: y * 2, c.sin(), table[:n], use_reentrant=True)"],
         ["backward(d.sum())"],

@@ -137,7 +137,7 @@ class Handover:
                     self.actions.append(functools.partial(_detach, next(iter(keys.values())), name))
                 else:
                     grad = followed if has_ancestors else step.key[1]
-                    self.actions.append(functools.partial(_view, step, keys, grad, number, key))
+                    self.actions.append(functools.partial(_view, step, keys, grad, followed, number, key))
             elif name in translation.stand_ins and not has_ancestors:
                 self.actions.append(functools.partial(_stand_in, name))
             has_no_node = not has_ancestors or (step is not None and name not in translation.attached)
@@ -222,13 +222,16 @@ def _detach(operand: Any, slot: Slot, results: Results) -> None:
     results.settle(slot, results[operand].detach())
 
 
-def _view(step: Step, keys: dict[Name, Any], followed: bool, number: int, key: Any, results: Results) -> None:
-    """PyTorch makes the view itself, by the call that the function has made."""
-    made = results.tensors.get(call := (step, followed, *keys.values()))
+def _view(step: Step, keys: Any, grad: bool, followed: bool, number: int, key: Any, results: Results) -> None:
+    """PyTorch makes the view itself, by the call that the function has made, and with it that call's other views.
+
+    Those that are not `followed` are made before the operands have their history, so they serve no other kind.
+    """
+    made = results.tensors.get(call := (step, grad, followed, *keys.values()))
     if made is None:
         tensors = {_number_of(name): results[each] for name, each in keys.items()}
         args, kwargs = arguments_of(results.steps[step.depth - 1].key, lambda item: tensors[_number_of(item)])
-        with torch.set_grad_enabled(followed):
+        with torch.set_grad_enabled(grad):
             made = results.tensors[call] = members_of([step.key[0](*args, **kwargs)], torch.Tensor)
         operands = members_of((args, kwargs), torch.Tensor)
         made[:] = [each.view_as(each) if any(each is x for x in operands) else each for each in made]

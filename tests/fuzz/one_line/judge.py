@@ -10,6 +10,8 @@ from fuzz.one_line.soundness import failures_in_pytorch
 from fuzz.one_line.world import Call, Program, history
 
 import anfold
+from anfold._core.tracing.worth import Worth
+from anfold._pytorch import custom
 
 TOLERANCE = 1e-7
 COMPILED_EVERY = 20  # nearly every program has kernels of its own, so the other seeds use the reference interpreter
@@ -54,14 +56,34 @@ def _compare(got, wanted):
 
 def check(program, route, compiled=True):
     """Raise `Mismatch` if the line changes anything. Unless `compiled`, graphs run on the reference interpreter."""
+    custom._compiled_call._memory.worth = Worth()  # or earlier programs would decide whether it is compiled
     with contextlib.nullcontext() if compiled else interpreted():
         got = history(program, *ROUTES[route]())
     try:
         _compare(got, history(program, _unchanged, _unchanged))
     except Mismatch:
-        if route != "backend":
+        wrap = _compiled_by("eager") if route == "backend" else _unchanged  # what Dynamo changes is not up to us
+        if not any(_agree(got, history(each, _unchanged, wrap)) for each in (program, _with_fresh_views(program))):
             raise
-        _compare(got, history(program, _unchanged, _compiled_by("eager")))  # what Dynamo changes is not up to us
+
+
+def _agree(got, wanted):
+    with contextlib.suppress(Mismatch):
+        _compare(got, wanted)
+        return True
+    return False
+
+
+def _with_fresh_views(program):
+    """The same program, which also asks before each line whether its variables are leaves.
+
+    That should change nothing, but PyTorch has a bug: after a write to its base, a view keeps its old history until
+    something asks for that. So `a = torch.ones(3, 4).T; a[0] = parameter; a.mul_(2)` raises that `a` is a leaf, and
+    works with `a.is_leaf` before the last step. Anfold has always asked by then.
+    """
+    asking = "a.is_leaf, b.is_leaf, c.is_leaf, d.is_leaf"
+    part, rest = ([x for line in (*lines, "") for x in (asking, line)] for lines in (program.part, program.rest))
+    return program._replace(part=part, rest=rest)
 
 
 def runs_for(seed):

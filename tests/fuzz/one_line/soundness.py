@@ -16,7 +16,6 @@ from fuzz.one_line.world import BackwardError, World
 from torch.utils.checkpoint import checkpoint
 
 _LIMITS = ("is a view and", "A view was created in no_grad mode", "has been detached in-place", "but got NoneType")
-_IS_LEAF, _ASKING = "a leaf Variable that requires grad", "a.is_leaf, b.is_leaf, c.is_leaf, d.is_leaf"
 
 
 class _Watch:
@@ -88,18 +87,4 @@ def failures_in_pytorch(program):
         watch.forget()
     messages = [f"{each} {each.__cause__}" for each in failures]
     has_limit = any(limit in message for limit in _LIMITS for message in messages)
-    if watch.is_unsound or has_limit or (_IS_LEAF in str(messages) and _depends_on_asking(program, failures)):
-        return None
-    return failures
-
-
-def _depends_on_asking(program, failures):
-    """PyTorch has a bug: a view whose base has gained a history counts as a leaf until Python asks whether it is one.
-
-    So `a = torch.ones(3, 4).T; a[0] = parameter; a.mul_(2)` raises, and works with `a.is_leaf` before the last step.
-    """
-    if _ASKING in program.part:
-        return False
-    part, rest = ([x for line in (*lines, "") for x in (_ASKING, line)] for lines in (program.part, program.rest))
-    others = failures_in_pytorch(program._replace(part=part, rest=rest))
-    return others is None or [*map(str, others)] != [*map(str, failures)]
+    return None if watch.is_unsound or has_limit else failures
