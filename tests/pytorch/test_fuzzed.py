@@ -205,6 +205,12 @@ PROGRAMS = {
     "one call gives a view with a history and one without": Program(
         ["c, d = torch.broadcast_tensors(layer(a), b[0])"], [], [BACKWARD]
     ),
+    "a view gets a hook after a write to its base": Program(
+        ["a.detach().mul_(2)", "hook(b, 'b', torch.sin)"], [], [Call(a="leaf", b="view", then="backward")]
+    ),
+    "a view with a hook is used before a write": Program(
+        ["hook(b, 'b', torch.sin)", "c = b + 1", "b.detach().mul_(2)"], [], [Call(a="leaf", b="view", then="backward")]
+    ),
     "only None reaches a hook": Program(
         ["c = layer(a)", "hook(c, 'c')", "d = checkpoint(lambda x, y: y * 2, c.sin(), table[:n], use_reentrant=True)"],
         ["backward(d.sum())"],

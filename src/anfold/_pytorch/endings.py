@@ -130,7 +130,7 @@ class Ending:
         """What gives each value that a segment keeps, and the tensors that only PyTorch would have saved."""
         sources: list[Callable[[Results], Any]] = []
         inputs = {value: number for number, value in enumerate(blueprint.sketch.graph.inputs)}
-        places = {name: number for number, name in enumerate(blueprint.inputs)}
+        places: dict[Name, int] = {name: number for number, name in enumerate(blueprint.inputs)}
         for value in segment.kept:
             if (name := segment.live.get(value)) is not None:
                 slot: Any = self._roots.get(name)  # type: ignore[arg-type]

@@ -34,6 +34,7 @@ from anfold._pytorch.translation import Own, Translation
 from anfold._pytorch.walking import Walk, repeat, to_repeat
 
 T: Any = torch.Tensor
+_GRAD_FN = T.grad_fn.__get__
 Frontier: TypeAlias = list[tuple[torch.Tensor, Any]]  # tensors, each with a gradient that has yet to go back from it
 
 # The gradient in a frontier where a custom function has given None. PyTorch still goes on from there, and calls hooks.
@@ -44,7 +45,18 @@ NO_GRADIENT = ...
 
 @handles(*[getattr(T, name).__get__ for name in ("requires_grad", "is_leaf", "retains_grad", "grad_fn")])
 def _flag(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return session.record(func, args) if type(args[0]) is Deferred else func(*args)
+    if type(args[0]) is Deferred:
+        return session.record(func, args)
+    if func == _GRAD_FN:
+        _wait_for_writes(session, args[0])
+    return func(*args)
+
+
+def _wait_for_writes(session: Session, tensor: torch.Tensor) -> None:
+    """A write gives the views of a tensor new nodes, and a hook must not be left on an old one."""
+    if session.piece.written and private.is_view(tensor) and session.piece.concerns([tensor], True):
+        session.read("the history of a view is used after a write")
+        _ = tensor.grad_fn  # PyTorch only makes the new node when it is asked for it
 
 
 @handles(T.requires_grad.__set__, T.requires_grad_)
@@ -129,11 +141,8 @@ _PLACE_HOOK = Own("register_hook", _place_hook)
 def _register_hook(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensor, function = *args, *kwargs.values()
     if type(tensor) is not Deferred:
+        _wait_for_writes(session, tensor)
         return session.in_pytorch(func, tensor, function)
-    return add_hook(session, tensor, function)
-
-
-def add_hook(session: Session, tensor: torch.Tensor, function: Callable[[torch.Tensor], Any]) -> RemovableHandle:
     session.record(_PLACE_HOOK, (tensor,))
     session.piece.stops.append(hook := Hook(function))
     return hook.handle

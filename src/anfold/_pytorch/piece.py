@@ -37,7 +37,7 @@ class StaleError(Exception):
 class Piece:
     __slots__ = (
         "bases", "counters", "drawn_to", "exposed", "fitting", "grads", "inputs", "known", "late", "loose", "numbers",
-        "paths", "series", "session", "siblings", "snapshots", "step", "stops", "translation", "written",
+        "paths", "series", "session", "siblings", "snapshots", "step", "stops", "translation", "views", "written",
     )  # fmt: skip
 
     def __init__(self, session: Any, paths: Paths) -> None:
@@ -52,6 +52,7 @@ class Piece:
         self.bases: dict[int, int] = {}  # the first input in each of PyTorch's storages, by the storage's address
         self.siblings: dict[int, list[int]] = {}  # all of them, where there are several
         self.written: set[int] = set()
+        self.views: set[int] = set()  # the addresses of the storages in which an input is a view that requires grad
         self.numbers = array.array("d")
         self.loose: dict[Slot, weakref.ref[Deferred]] = {}  # the deferred tensors that their slots do not hold
         self.grads: Grads = session.grads
@@ -117,6 +118,8 @@ class Piece:
         self.inputs.append(tensor)
         if first != index:
             self._add_sibling(base, first, index)
+        if private.is_view(tensor) and tensor.requires_grad:
+            self.views.add(base)
         if (
             (not storage.resizable() and is_foreign(tensor, storage))
             or (storage.is_shared() and tensor.is_cpu)
@@ -198,6 +201,8 @@ class Piece:
     def check_writes(self, indices: Sequence[int]) -> None:
         """A program takes each of its inputs for a memory of its own."""
         chosen = set(indices)
+        if self.views and not self.views.isdisjoint([self.inputs[n].untyped_storage().data_ptr() for n in chosen]):
+            raise StaleError("a write gives a view a new history")  # and its earlier uses must keep the old one
         for siblings in self.siblings.values():
             if not chosen.isdisjoint(siblings):
                 others = [self.inputs[each] for each in siblings if each not in chosen]

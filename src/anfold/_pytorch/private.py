@@ -392,6 +392,7 @@ def with_autograd() -> contextlib.AbstractContextManager[Any]:
 
 memoryless: Any = _T._make_wrapper_subclass  # a tensor with a shape, strides and a dtype, and no elements
 increment_versions = _C._increment_version
+is_view = _T._is_view
 has_storage, _remove_batch = _C._has_storage, torch._remove_batch_dim
 references = sys.getrefcount
 _STORAGE, _dtype_of = _C.StorageBase, operator.attrgetter("dtype")

@@ -165,7 +165,7 @@ class Session(TorchFunctionMode):
         if step.checks and not indices_are_valid(piece.inputs, step.checks):
             raise RefusedError(BAD_INDEX)
         if step.writes:
-            if piece.siblings:
+            if piece.siblings or piece.views:
                 piece.check_writes(step.writes)
             piece.written.update(step.writes)
 
