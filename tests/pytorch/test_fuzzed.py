@@ -211,6 +211,9 @@ PROGRAMS = {
     "a view with a hook is used before a write": Program(
         ["hook(b, 'b', torch.sin)", "c = b + 1", "b.detach().mul_(2)"], [], [Call(a="leaf", b="view", then="backward")]
     ),
+    "a custom function and a dropout get a view that was taken under no_grad": Program(
+        ["with torch.no_grad(): c, d = table[:n], table[1 : n + 1]"], ["c = Pair.apply(c)[0]", "d = F.dropout(d)"]
+    ),
     "only None reaches a hook": Program(
         ["c = layer(a)", "hook(c, 'c')", "d = checkpoint(lambda x, y: y * 2, c.sin(), table[:n], use_reentrant=True)"],
         ["backward(d.sum())"],

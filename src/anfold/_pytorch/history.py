@@ -209,10 +209,10 @@ class Segment:
                 for value, output in itertools.product(node.inputs, node.outputs):
                     needed_for[each.origin.checkpoint, value] |= needed_for[each.origin.checkpoint, output]
         self.live = {value: holders[value] for value in self.kept if value in holders}
-        closed_over = {call.checkpoint: call.reads for call in behind} | {None: {}}
+        closed_over = {call.checkpoint: call.reads for call in behind}
         for (checkpoint, value), inputs in needed_for.items():
             is_unchecked = value in self.live and inputs & ~self.saved_by_pytorch.get(self.live[value], 0)
-            if is_unchecked and value not in closed_over.get(checkpoint, ()):
+            if is_unchecked and (checkpoint is None or value not in closed_over[checkpoint]):
                 del self.live[value]
 
     def _tape(self, kept: Sequence[Array]) -> tuple[list[Leaf], list[Edge], Callable[..., Sequence[Array]]]:

@@ -139,7 +139,7 @@ class Translation(Tracer):
                 operands = members_of((args, kwargs), Tensor)
                 for operand in operands:  # the history of a view is brought up to date, which is no part of the call
                     operand._grad_edge()
-                if modes.grad and type(step.key[0]) is not Own and step.key[0] not in IGNORING_HISTORY:
+                if modes.grad and step.key[0] not in IGNORING_HISTORY:
                     _check_not_cut_off(operands)
                 self.call, start = Call(source, self.checkpoint), tick()
                 lower = dict(modes.autocast).get(self.place.theirs.type)
