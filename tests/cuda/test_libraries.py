@@ -1,6 +1,9 @@
 """What cuBLASLt and cuDNN are given, and the cases in which they are known to fail."""
 
 import math
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -133,3 +136,28 @@ def test_odd_extents_are_padded(gpu, monkeypatch, inputs, outputs):
     check_step(lambda *operands: F.linear(*operands).tanh(), (3, 5, inputs), (outputs, inputs), (outputs,))
     stored = list(map(blas.as_matrix, matrices))
     assert len(stored) >= 6 and all(matrix.rows % 8 == matrix.leading % 8 == 0 for matrix in stored)
+
+
+PLAN_AND_EXIT = """
+import atexit, gc
+atexit.register(lambda: print(alive()))  # the first to be registered runs last
+
+import pytest, simulator
+from anfold import float16
+from anfold._core.backends.cuda import dnn
+from anfold._core.ir.layout import Layout
+
+def alive():
+    return sum(type(x) in (simulator.libraries.Graph, simulator.libraries.Tensor) for x in gc.get_objects())
+
+simulator.install(pytest.MonkeyPatch())
+x = dnn.Described(float16, Layout.dense((1, 1, 1, 1)), 0)
+call = dnn.plan(dnn.Request("conv_fprop", (x, x), (x,), ()), False, False)
+print(alive())
+"""
+
+
+def test_no_object_of_cudnn_is_alive_at_exit(simulator):
+    """Its frontend would print a line of "nanobind: leaked" for each."""
+    job = subprocess.run([sys.executable, "-c", PLAN_AND_EXIT], cwd=Path(__file__).parent, capture_output=True)
+    assert job.stdout.split() == [b"4", b"0"], job.stderr.decode()

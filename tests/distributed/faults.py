@@ -30,6 +30,7 @@ def raises(faulty):
 
 def raises_before_joining(faulty):
     if faulty:
+        time.sleep(1)  # Open MPI's launcher can hang if it ends a job just as another rank connects to it
         raise ValueError("the data are missing")
     mpi_job.LEAST_START_SECONDS = 1
     dist.init_process_group(timeout=timedelta(seconds=3))
