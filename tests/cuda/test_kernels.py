@@ -147,7 +147,7 @@ def test_sums_down_the_columns_join_a_pointwise_kernel(shape):
 @pytest.mark.parametrize(("classes", "pitch"), [(20_003, 20_008), (9000, 9000), (70_001, 70_008), (9001, 9001)])
 def test_cross_entropy_reads_half_precision_scores_once(classes, pitch):
     def loss(emit, x, target):
-        scores = x.slice(1, 0, classes).widen()
+        scores = x.widen().slice(1, 0, classes)
         each, top, excess = emit.apply(named("cross_entropy", -100), [scores, target])
         return each, (scores - top - excess).cast(bfloat16)
 

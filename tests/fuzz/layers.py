@@ -106,7 +106,7 @@ def classification(pick):
     classes, smoothing, cut = pick.width(least=3), pick.choice([0, 0, 0.1]), pick.choice([0, 0, 1])
 
     def function(scores, target):
-        wide = scores[:, : classes - cut].to(pick.wide)
+        wide = scores.to(pick.wide)[:, : classes - cut]
         return [F.cross_entropy(wide, target, ignore_index=1, reduction="none", label_smoothing=smoothing)]
 
     return function, [pick.floats(LENGTH, classes), pick.indices(LENGTH, bound=classes - cut)]

@@ -9,7 +9,6 @@ from anfold._core.backends.cuda.driver import gpu
 from anfold._core.backends.cuda.memory import ForeignGpuBuffer, pool
 from anfold._core.backends.cuda.passes.batch_launches import batch_launches
 from anfold._core.backends.cuda.passes.call_libraries import call_libraries
-from anfold._core.backends.cuda.passes.gather_before_widening import gather_before_widening
 from anfold._core.backends.cuda.passes.hoist_scalars import hoist_scalars
 from anfold._core.backends.cuda.passes.loops import keep_loops, plan_loops
 from anfold._core.backends.cuda.passes.moments_in_one_pass import moments_in_one_pass
@@ -56,7 +55,6 @@ PASSES = (
     optional(moments_in_one_pass),
     optional(use_tensor_cores),
     required("expand", lambda graph, _: expand(graph, keep_standalone=False)),
-    optional(gather_before_widening),
     optional(swap_halves),
     shared.ORDER_COLLECTIVES,
     required("lay_out", _lay_out),

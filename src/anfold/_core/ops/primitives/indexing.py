@@ -16,7 +16,7 @@ from anfold._core.ir.types import TensorType, Types
 from anfold._core.ops.composite import Composite
 from anfold._core.ops.primitives.arithmetic import Cast
 from anfold._core.ops.primitives.logic import Require
-from anfold._core.ops.primitives.movement import Movement, Reshape
+from anfold._core.ops.primitives.movement import Movement
 from anfold._core.ops.primitives.reductions import matches
 from anfold._core.support.errors import OutOfRangeError, error
 
@@ -128,11 +128,16 @@ class Gather(Indexed):
     def fold(self, inputs: Sequence[Term], sizes: Shape) -> Sequence[Term] | None:
         """Pick first and widen then: a table must be in memory, and a wide copy of it is then never stored."""
         table, index = inputs
-        node = producer(table)
-        node = producer(node.inputs[0]) if node and isinstance(node.op, Reshape) else node
-        if node and isinstance(node.op, Cast) and node.inputs[0].dtype in HALVES and table.dtype is float32:
-            return [table.emit(self, node.inputs[0].reshape(table.shape), index).widen()]
-        return None
+        node, moves = producer(table), []
+        while node and isinstance(node.op, Movement):
+            moves.append(node)
+            node = producer(node.inputs[0])
+        if not (node and isinstance(node.op, Cast) and node.inputs[0].dtype in HALVES and table.dtype is float32):
+            return None
+        narrow: Term = node.inputs[0]
+        for move in reversed(moves):
+            narrow = table.emit(move.op, narrow, sizes=move.sizes)
+        return [table.emit(self, narrow, index).widen()]
 
 
 class Bisect(Composite):
