@@ -214,6 +214,13 @@ PROGRAMS = {
     "a custom function and a dropout get a view that was taken under no_grad": Program(
         ["with torch.no_grad(): c, d = table[:n], table[1 : n + 1]"], ["c = Pair.apply(c)[0]", "d = F.dropout(d)"]
     ),
+    "a parameter is changed through data after a row at a tensor's index was saved": Program(
+        ["c = layer(a) * table[index[0]]", "d = table[:n] * table[5 : 5 + n]"], ["table.data.mul_(k)"], [BACKWARD]
+    ),
+    "one of several views is written": Program(["c = torch.cat([layer(a), b]).chunk(2)[0]", "c.mul_(2)"]),
+    "a custom function gets a view without a history beside a tensor with one": Program(
+        ["with torch.no_grad(): c = table[:n]", "d = Scale.apply(c, layer(a), k)"], [], [BACKWARD]
+    ),
     "only None reaches a hook": Program(
         ["c = layer(a)", "hook(c, 'c')", "d = checkpoint(lambda x, y: y * 2, c.sin(), table[:n], use_reentrant=True)"],
         ["backward(d.sum())"],

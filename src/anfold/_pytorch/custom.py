@@ -179,6 +179,8 @@ def _attach(translation: Translation, inputs: Sequence[Any], outputs: Sequence[T
     """The results get their history in place, except those that are real or have one already."""
     if translation.complex.intersection(map(id, [*inputs, *outputs])):
         raise RefusedError("complex numbers")
+    if any(each is not None and each._grad_edge() is None for each in inputs):
+        raise RefusedError("a view that was taken under no_grad")
     if saved:  # a context holds the very tensors, which the program cannot compute again
         translation.check_outside_checkpoint()
     stop, results = _Stop(translation, inputs, outputs, saved), list[Tensor]()

@@ -184,7 +184,8 @@ class Segment:
             values, checkpoint = [*map(translation.term, entry.saved)], entry.origin.checkpoint
 
             def repeats(node: Node, checkpoint: int | None = checkpoint) -> bool:
-                is_free = (isinstance(node.op, Movement) or not node.inputs) and node.outputs[0] not in holders
+                is_view = isinstance(node.op, Movement) or node in translation.view_nodes
+                is_free = (is_view or not node.inputs) and node.outputs[0] not in holders
                 return not node.op.has_effect and (is_free or checkpoints.get(node, -1) == checkpoint)
 
             done = made.setdefault(checkpoint, set())

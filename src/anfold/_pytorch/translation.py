@@ -103,6 +103,10 @@ class Translation(Tracer):
         self.foreign: list[tuple[str, int]] = []  # PyTorch's calls inside the program, and the elements that each gives
         self.counted: set[Storage] = set()  # with a write that PyTorch counts
         self.frozen: set[Storage] = set()  # whose aliases could not follow a write
+        self.split: set[Storage] = set()  # of which one call has made several views, as `chunk` does
+        self.view_nodes: set[Node] = (
+            set()
+        )  # that pick the elements of a saved view of an input, which may take a gather
         self.savers: dict[Storage, list[Call]] = {}
         self.stops: list[TapeNode | Edge] = []  # custom functions and hooked edges, which backward has to stop at
         self.only_history: set[int] = set()  # the ids of twins that have no value
@@ -252,6 +256,11 @@ class Translation(Tracer):
             self.closed_over.update({self.term(each._storage.value): each._storage for each in older})
             self.call.saved_itself = [each._storage for each in older if self.is_owner(each)]
             self.checkpoint_calls.append(self.call)
+        for operand in operands:
+            if operand._view is not None and (operand._storage in self.call.saved or self.checkpoint is not None):
+                self._note_view_nodes(operand)
+        if len(slots) > 1:
+            self.split.update(self.twins[slot]._storage for slot in slots if slot in self.views)
         for storage in self.call.saved:
             self.call.reads[self.term(storage.value)] = storage
             self.savers.setdefault(storage, []).append(self.call)
@@ -262,6 +271,13 @@ class Translation(Tracer):
             step.acts = bool(written) or type(step.key[0]) is Own
             if type(outcome) is Slot and slots and not step.writes and not step.checks:
                 step.only = outcome
+
+    def _note_view_nodes(self, view: Tensor) -> None:
+        if type(self.owners.get(view._storage)) is Input:
+            whole, value = self.term(view._storage.value), self.term(view._read())
+            while value is not whole and value.node is not None and value.node.inputs:
+                self.view_nodes.add(value.node)
+                value = value.node.inputs[0]
 
     def _slot_for(self, twin: Tensor) -> Slot:
         dtype, (shape, strides, _), _ = self.described(twin)
@@ -296,6 +312,8 @@ class Translation(Tracer):
             if type(owner) is Input and self.kinds[owner].device != self.place.theirs:
                 raise RefusedError("it writes to a tensor on the CPU")
             self.check_outside_checkpoint(storage)
+            if storage in self.split and type(owner) is Slot and self.twins[owner]._edge is not None:
+                raise RefusedError("it writes to one of several views")  # after which PyTorch refuses their gradients
             if type(owner) is Input and not _is_without_overlap(self.kinds[owner]):
                 raise RefusedError("several elements of the written tensor share one place")
             readers = [call for call in self.readers.get(storage, ()) if call.broken is None]
