@@ -221,6 +221,13 @@ PROGRAMS = {
     "a custom function gets a view without a history beside a tensor with one": Program(
         ["with torch.no_grad(): c = table[:n]", "d = Scale.apply(c, layer(a), k)"], [], [BACKWARD]
     ),
+    "a real view that was taken under no_grad has a hook and a second derivative": Program(
+        ["with torch.no_grad(): d = table[:n]"],
+        ["hook(d, 'd')", "backward(d.sum() * k)", "c = slope(d.sin().sum(), d, create_graph=True)"],
+    ),
+    "the base of a view that is in use begins to require grad": Program(
+        ["d = b @ weight", "a.requires_grad_()"], ["d = b * 2"], [Call(b="view")]
+    ),
     "only None reaches a hook": Program(
         ["c = layer(a)", "hook(c, 'c')", "d = checkpoint(lambda x, y: y * 2, c.sin(), table[:n], use_reentrant=True)"],
         ["backward(d.sum())"],

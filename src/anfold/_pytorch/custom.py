@@ -18,7 +18,7 @@ from anfold._core.differentiation.tape import TapeNode, Tracked
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing.jit import Jitted
 from anfold._pytorch import private
-from anfold._pytorch.deferred import Deferred, RefusedError, Slot, tensors_in
+from anfold._pytorch.deferred import CUT_OFF, Deferred, RefusedError, Slot, tensors_in
 from anfold._pytorch.gradients import NO_GRADIENT, Frontier
 from anfold._pytorch.paths import Input
 from anfold._pytorch.piece import Piece
@@ -180,7 +180,7 @@ def _attach(translation: Translation, inputs: Sequence[Any], outputs: Sequence[T
     if translation.complex.intersection(map(id, [*inputs, *outputs])):
         raise RefusedError("complex numbers")
     if any(each is not None and each._grad_edge() is None for each in inputs):
-        raise RefusedError("a view that was taken under no_grad")
+        raise RefusedError(CUT_OFF)
     if saved:  # a context holds the very tensors, which the program cannot compute again
         translation.check_outside_checkpoint()
     stop, results = _Stop(translation, inputs, outputs, saved), list[Tensor]()

@@ -11,6 +11,7 @@ import torch
 from anfold._core.support.errors import error
 
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+CUT_OFF = "a view that was taken under no_grad"
 
 
 class RefusedError(Exception):

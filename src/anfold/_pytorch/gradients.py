@@ -65,8 +65,10 @@ def _set_flag(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str
     if type(tensor) is Deferred:
         return session.record(func, args, kwargs)
     before, result = tensor.requires_grad, func(*args, **kwargs)
-    if tensor.requires_grad != before and (id(tensor) in piece.known or id(tensor) in piece.exposed):
+    if tensor.requires_grad != before and piece.concerns([tensor], False):
         try:
+            if not piece.is_only_input_in_storage(tensor):  # the flag of a view follows that of its base
+                raise RefusedError("it has views")
             session.record(T.requires_grad_, (tensor, not before))
         except RefusedError:
             tensor.requires_grad_(before)  # until the calls so far have run

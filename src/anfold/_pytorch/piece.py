@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from anfold._pytorch import private
-from anfold._pytorch.deferred import PLAIN, Deferred, RefusedError, Slot
+from anfold._pytorch.deferred import CUT_OFF, PLAIN, Deferred, RefusedError, Slot
 from anfold._pytorch.grads import Grads
 from anfold._pytorch.memory import is_foreign, snapshot, span
 from anfold._pytorch.paths import FLOAT_NUMBER, INPUTS, INT_NUMBER, Fixed, Input, Paths, Step
@@ -120,6 +120,8 @@ class Piece:
             self._add_sibling(base, first, index)
         if private.is_view(tensor) and tensor.requires_grad:
             self.views.add(base)
+            if torch.is_grad_enabled() and private.is_cut_off(tensor):
+                raise RefusedError(CUT_OFF)
         if (
             (not storage.resizable() and is_foreign(tensor, storage))
             or (storage.is_shared() and tensor.is_cpu)
@@ -222,6 +224,10 @@ class Piece:
             ):
                 return True
         return False
+
+    def is_only_input_in_storage(self, tensor: torch.Tensor) -> bool:
+        is_input = id(tensor) in self.known or id(tensor) in self.exposed
+        return is_input and tensor.untyped_storage().data_ptr() not in self.siblings
 
     # Results
 

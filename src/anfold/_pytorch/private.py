@@ -420,9 +420,9 @@ def version_counter(tensor: torch.Tensor) -> torch.Tensor:
     return counter
 
 
-def is_cut_off(leaf: Any) -> bool:
-    """Whether a leaf is a view taken under `no_grad`. It says that it requires grad, but never gets one."""
-    return leaf._is_view() and leaf._base.requires_grad  # type: ignore[no-any-return]
+def is_cut_off(tensor: Any) -> bool:
+    """Whether it is a view, taken under `no_grad`, of a tensor that requires grad. It says so too, but gets none."""
+    return tensor._is_view() and tensor._base.requires_grad and tensor.is_leaf  # type: ignore[no-any-return]
 
 
 def memory_of(tensor: torch.Tensor) -> int:

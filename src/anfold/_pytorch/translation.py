@@ -27,7 +27,7 @@ from anfold._core.runtime.autocast import Autocast
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.promotion import defaults
 from anfold._core.tensor.storage import Storage
-from anfold._pytorch.deferred import RefusedError, Slot
+from anfold._pytorch.deferred import CUT_OFF, RefusedError, Slot
 from anfold._pytorch.devices import HOST, TorchDevice, device_for
 from anfold._pytorch.memory import OUR_DTYPES, THEIR_DTYPES, geometry
 from anfold._pytorch.paths import FLOAT_NUMBER, Fixed, Input, Kind, Modes, Step, arguments_of, mapped, members_of
@@ -392,7 +392,7 @@ def is_cut_off(twin: Tensor) -> bool:
 def _check_not_cut_off(operands: Sequence[Tensor]) -> None:
     """Such a view would give the result a history that leads nowhere, unless it gets one anyway."""
     if any(map(is_cut_off, operands)) and all(each._edge is None for each in operands):
-        raise RefusedError("a view that was taken under no_grad")
+        raise RefusedError(CUT_OFF)
 
 
 @functools.lru_cache(maxsize=4096)
