@@ -107,6 +107,14 @@ def test_batches_and_several_axes_in_each_role(unit):
     check(np.broadcast_to(left[:, :1, :1, :, :, :1], (3, 2, 5, 8, 7, 9)), right[..., ::2], 2, 2)
 
 
+def test_a_left_operand_whose_runs_are_whole_squares(unit):
+    """The vector instructions read such an operand where it lies."""
+    left, right = numbers((2, 13, 3, 9, 97)).astype(bfloat16), numbers((2, 9, 64, 41)).astype(bfloat16)
+    check(left[..., 1:65], right, 1, 2, 2)
+    check(left[:, ::-1, :, ::-1, 32:96], right, 1, 2)
+    check(numbers((37, 1056)).astype(bfloat16), numbers((1056, 33)).astype(bfloat16))
+
+
 def test_bits_do_not_depend_on_the_threads(unit):
     anfold.set_float32_matmul_precision("medium")
     left, right = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((200, 530), (530, 40)))

@@ -61,7 +61,8 @@ class Packer:
     def __init__(self, arguments: Arguments, kernel: TileMultiply | TilePack, processor: Processor) -> None:
         self.function, self.processor = arguments.function, processor
         self.dtype, self.element = kernel.dtype, elements.memory_type(kernel.dtype)
-        self.along_depth, self.is_left = kernel.along_depth, isinstance(kernel, TileMultiply)
+        self.along_depth = kernel.along_depth
+        self.turns = self.along_depth != isinstance(kernel, TileMultiply)  # whether each square is then transposed
         self.line_table = arguments.scratch
         self.step_table = self.line_table.at(I64, SQUARE)
         self.staged = self.step_table.at(I64, BLOCK_DEPTH)
@@ -70,16 +71,15 @@ class Packer:
 
     def pack(self, source: Register, lines: Offsets, steps: Offsets, target: Register) -> None:
         """Write one square for every 32 of `steps`. Reading along the depth gives [line, pair], else [pair, line]."""
-        turns = self.along_depth != self.is_left
         with self.function.loop(0, steps.length, SQUARE, at_least_once=True) as first:
             square = target.at(I8, first // SQUARE * SQUARE_BYTES)
-            paired = self.zipped if turns else square
+            paired = self.zipped if self.turns else square
             if self.along_depth:
                 self.read(source, lines, steps.part(first), paired)
             else:
                 self.read(source, steps.part(first), lines, self.staged)
                 self.zip_steps(self.staged, paired)
-            if turns:
+            if self.turns:
                 self.transpose(paired, square)
 
     def read(self, source: Register, down: Offsets, across: Offsets, target: Register) -> None:
