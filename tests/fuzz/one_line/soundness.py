@@ -1,10 +1,10 @@
 """Tells the programs that have a right answer from those that are left out.
 
-PyTorch gives a wrong gradient, without a word, if a tensor that it has saved is changed behind its back: through
-`.data`, through NumPy, or before a checkpoint reads it again. Anfold gives the true gradient or raises. Such a change
-to a parameter is common, and must have the same effect in both. PyTorch also refuses to follow a gradient
-past some writes to views and past `detach_`, where Anfold may be able to, and its fused SGD fails if only some
-parameters have a momentum yet.
+PyTorch gives a wrong gradient, without a word, if a tensor that it has saved is changed behind its back, through
+`.data` or NumPy. Such a change to a parameter is common, and must have the same effect under Anfold. PyTorch's
+documentation warns of a wrong gradient too if a checkpoint's function does something else in its second run, as it does
+once a tensor, a flag or a forward hook has changed. PyTorch also refuses to follow a gradient past some writes to views
+and past `detach_`, where Anfold may be able to, and its fused SGD fails if only some parameters have a momentum yet.
 """
 
 import contextlib
@@ -41,6 +41,7 @@ class _Watch:
         def state():
             tensors = [*self._parameters, self._scope["state"], self._scope["shared"]]
             flags = [each.requires_grad for each in tensors] + [self._scope["norm"].training]
+            flags.append(len(self._scope["layer"]._forward_hooks))
             tensors.append(self._scope["generator"].get_state())
             return [each.tolist() for each in tensors], self._scope["array"].tolist(), flags
 
