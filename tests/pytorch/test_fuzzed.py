@@ -228,6 +228,9 @@ PROGRAMS = {
     "the base of a view that is in use begins to require grad": Program(
         ["d = b @ weight", "a.requires_grad_()"], ["d = b * 2"], [Call(b="view")]
     ),
+    "NumPy changes a saved argument in the middle of a step": Program(
+        ["c = layer(a)", "array[0] += k"], ["backward(c.sum())"], [Call(a="shared")]
+    ),
     "only None reaches a hook": Program(
         ["c = layer(a)", "hook(c, 'c')", "d = checkpoint(lambda x, y: y * 2, c.sin(), table[:n], use_reentrant=True)"],
         ["backward(d.sum())"],

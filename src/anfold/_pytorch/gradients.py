@@ -26,6 +26,7 @@ from anfold._core.tensor.storage import Storage
 from anfold._pytorch import private
 from anfold._pytorch.deferred import PLAIN, Deferred, RefusedError, Slot
 from anfold._pytorch.history import FREED
+from anfold._pytorch.memory import is_unchanged
 from anfold._pytorch.paths import Fixed, Input
 from anfold._pytorch.piece import StaleError
 from anfold._pytorch.session import Session, handles
@@ -338,6 +339,13 @@ def _listed(tensors: Any, count: int | None = None) -> list[Any]:
     return [tensors] if isinstance(tensors, torch.Tensor) else [*tensors]
 
 
+def _notice_foreign_writes(session: Session) -> None:
+    """A backward sees what NumPy has written to a saved tensor, and one that is put off would only see a snapshot."""
+    piece = session.piece
+    if not all(is_unchanged(piece.inputs[index], copy) for index, copy in piece.snapshots.items() if copy.is_cpu):
+        raise RefusedError("NumPy or another process has written to a tensor")
+
+
 def _check_only_ours(session: Session, inputs: Sequence[Any]) -> None:
     """For a backward with chosen inputs. One of them may lie behind any real tensor that has a history."""
     for tensor in (*session.piece.inputs, *inputs):
@@ -356,6 +364,7 @@ def _autograd_grad(session: Session, func: Any, args: Sequence[Any], kwargs: dic
     if Deferred not in map(type, roots):
         raise RefusedError
     _check_only_ours(session, [*roots, *inputs])
+    _notice_foreign_writes(session)
     retain = create if kwargs.get("retain_graph") is None else bool(kwargs["retain_graph"])
     seeds = _listed(kwargs.get("grad_outputs"), len(roots))
     return session.record(_GRAD, (roots, seeds, inputs, retain, create, bool(kwargs.get("allow_unused"))))
@@ -367,6 +376,7 @@ def _backward(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str
     seeds = _listed(kwargs.get("gradient" if func is T.backward else "grad_tensors"), len(roots))
     if kwargs.get("create_graph") or torch.is_anomaly_enabled() or len(seeds) != len(roots):
         raise RefusedError
+    _notice_foreign_writes(session)
     if kwargs.get("inputs") is None:
         return _go_backward(session, [*zip(roots, seeds)], retain)
     if isinstance(kwargs["inputs"], dict) or Deferred not in map(type, roots):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,9 @@ from anfold._pytorch.deferred import RefusedError
 OUR_DTYPES: dict[torch.dtype, dtypes.DType] = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
 THEIR_DTYPES = {ours: theirs for theirs, ours in OUR_DTYPES.items()}
 MAPS = Path("/proc/self/maps")
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 @functools.lru_cache(maxsize=8192)
@@ -54,6 +58,15 @@ def snapshot(tensor: torch.Tensor) -> torch.Tensor:
     start, end = span(tensor)
     memory = tensor.detach().as_strided(((end - start) // tensor.itemsize,), (1,))
     return memory.clone().as_strided(tensor.shape, tensor.stride())
+
+
+def is_unchanged(tensor: torch.Tensor, copy: torch.Tensor) -> bool:
+    """Whether a tensor still has the bits of its `snapshot`. Comparing their whole memory is by far the quickest."""
+    start, end = span(tensor)
+    is_alike = (tensor.dtype, tensor.shape, tensor.stride()) == (copy.dtype, copy.shape, copy.stride())
+    if tensor.is_cpu and is_alike and _memcmp(start, copy.data_ptr(), end - start) == 0:
+        return True
+    return torch.equal(*[each.detach().flatten().contiguous().view(torch.uint8) for each in (tensor, copy)])
 
 
 def is_foreign(tensor: torch.Tensor, storage: Any) -> bool:

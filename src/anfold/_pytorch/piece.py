@@ -15,7 +15,7 @@ import torch
 from anfold._pytorch import private
 from anfold._pytorch.deferred import CUT_OFF, PLAIN, Deferred, RefusedError, Slot
 from anfold._pytorch.grads import Grads
-from anfold._pytorch.memory import is_foreign, snapshot, span
+from anfold._pytorch.memory import is_foreign, is_unchanged, snapshot, span
 from anfold._pytorch.paths import FLOAT_NUMBER, INPUTS, INT_NUMBER, Fixed, Input, Paths, Step
 
 # The classes of the arguments that stand for themselves in a key. No value of one equals a value of another.
@@ -171,7 +171,7 @@ class Piece:
 
     def _use_again(self, tensor: torch.Tensor) -> Input:
         name = self.exposed[id(tensor)]
-        if name.index < self.step.inputs and not private.have_same_bits(self.snapshots[name.index], tensor):
+        if name.index < self.step.inputs and not is_unchanged(tensor, self.snapshots[name.index]):
             raise StaleError("NumPy or another process has written to a tensor")
         return name
 

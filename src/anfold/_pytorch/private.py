@@ -436,10 +436,6 @@ def plain(gradient: torch.Tensor) -> torch.Tensor:
     return gradient.clone() if gradient._is_zerotensor() or gradient.is_neg() or gradient.is_conj() else gradient
 
 
-def have_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch.equal(*[each.detach().flatten().contiguous().view(torch.uint8) for each in (first, second)])
-
-
 def tensor_at(address: int, device: torch.device, dtype: torch.dtype, nbytes: int, *layout: Any) -> torch.Tensor:
     """A tensor of this shape and these strides on memory that it does not own."""
     storage = _C._construct_storage_from_data_pointer(address, device, nbytes)

@@ -41,7 +41,8 @@ class _Watch:
         def state():
             tensors = [*self._parameters, self._scope["state"], self._scope["shared"]]
             flags = [each.requires_grad for each in tensors] + [self._scope["norm"].training]
-            flags.append(len(self._scope["layer"]._forward_hooks))
+            if not use_reentrant:  # a reentrant one is differentiated as it runs the second time
+                flags += [len(self._scope["layer"]._forward_hooks), *[each.requires_grad for each in args]]
             tensors.append(self._scope["generator"].get_state())
             return [each.tolist() for each in tensors], self._scope["array"].tolist(), flags
 
