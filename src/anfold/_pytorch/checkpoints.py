@@ -25,7 +25,7 @@ from anfold._pytorch.trials import in_modes
 
 
 def _open(translation: Translation, device: torch.device | None) -> None:
-    """`device` decides that of a piece that starts here."""
+    """If a piece starts with this call, it is a piece for `device`."""
     translation.checkpoint = translation.step.depth
     translation.checkpoint_calls, translation.closed_over, translation.older = [], {}, {*translation.owners}
 
@@ -76,7 +76,7 @@ _DRAWING_LIKE = (torch.rand_like, torch.randn_like, torch.randint_like)
 
 
 class Checkpoint:
-    """One that is open, and has only computed so far. `theirs` is the generator that PyTorch would have run it by."""
+    """A checkpoint whose function is running. `theirs` is PyTorch's own generator for it, which has not started."""
 
     def __init__(self, session: Session, theirs: Iterator[None]) -> None:
         self._session, self._theirs, self._start = session, theirs, session.piece.step
@@ -93,7 +93,7 @@ class Checkpoint:
             self._originals[depths[-1]] = _Original(call, [*tensors_in(results)], generators)
 
     def draw(self, handler: Handler, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """A handler is not interrupted, since the rest of its calls would save other tensors than PyTorch's one."""
+        """Call the handler of a draw. Its steps save other tensors than PyTorch would, so they count as one."""
         since, generators = self._session.piece.step, _Generators(self._device)
         try:
             self.is_drawing = True

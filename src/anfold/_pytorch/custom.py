@@ -92,7 +92,7 @@ class Context(FunctionCtx):
                     frontier.append((tensor, gradient if fits else gradient.sum_to_size(tensor.shape)))
         self.to_save = saved if retain else ()
         if saved and not retain and self in session.piece.stops:
-            vars(self).clear()  # what it holds would be computed for nothing
+            vars(self).clear()  # or the program would have to compute the pending tensors that it still holds
         return frontier
 
     def attach(self, inputs: Sequence[Any], outputs: Sequence[Any], broken: str | None = None) -> Any:
@@ -115,7 +115,7 @@ def _node_class(function: Any) -> Any:
     def backward(node: Any, *douts: torch.Tensor | None) -> Any:
         if node.broken:
             raise RuntimeError(node.broken)
-        node.context.to_save = node.saved_tensors if node.saves else ()  # asking would raise in a second backward
+        node.context.to_save = node.saved_tensors if node.saves else ()  # a second backward may not ask for them
         try:
             compiles = issubclass(function, CheckpointFunction) and not torch.is_grad_enabled()
             return None, *node.context._backward(_compiled_call if compiles else _call, douts)
@@ -166,7 +166,7 @@ class _Watch:
 
 
 class _Stop(TapeNode):
-    """A custom function on the tape."""
+    """A custom function on the tape. A backward that is put off stops here, so that its Python can run."""
 
     def __init__(self, translation: Translation, inputs: Sequence[Any], outputs: Sequence[Tensor], saved: Any) -> None:
         edges = [None if each is None else each._grad_edge() for each in inputs]
@@ -176,7 +176,7 @@ class _Stop(TapeNode):
 
 
 def _attach(translation: Translation, inputs: Sequence[Any], outputs: Sequence[Tensor], saved: Any) -> Any:
-    """The results get their history in place, except those that are real or have one already."""
+    """Put a custom function on the tape. A result that is real, or has a history already, is replaced by a copy."""
     if translation.complex.intersection(map(id, [*inputs, *outputs])):
         raise RefusedError("complex numbers")
     if any(each is not None and each._grad_edge() is None for each in inputs):
@@ -216,7 +216,7 @@ _ATTACH, _AFTER = Own("autograd.Function.apply", _attach), Own("checkpoint", _af
 def apply(session: Session, function: Any, args: Sequence[Any]) -> Any:
     """`function.apply(*args)`. The session is off PyTorch's stack."""
     forward, setup = private.methods_of(function)
-    if setup is not None and forward.__defaults__:  # `setup_context` gets those too
+    if setup is not None and forward.__defaults__:  # `setup_context` also gets the arguments that were left out
         bound = inspect.signature(forward).bind(*args)
         bound.apply_defaults()
         args = bound.args

@@ -22,10 +22,11 @@ from anfold._pytorch.deferred import Deferred, Slot
 from anfold._pytorch.devices import device_for
 from anfold._pytorch.grads import set_grads
 from anfold._pytorch.handover import Handover, Results
-from anfold._pytorch.history import Form, Held, Segment
+from anfold._pytorch.history import Held
 from anfold._pytorch.memory import borrowed, meta_for, snapshot
 from anfold._pytorch.paths import Input, Step
 from anfold._pytorch.piece import Piece
+from anfold._pytorch.segments import Form, Segment
 from anfold._pytorch.tracer import Call, CallSource, Resizing, Sketch
 from anfold._pytorch.translation import Name, Translation
 

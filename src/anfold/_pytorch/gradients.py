@@ -72,7 +72,7 @@ def _set_flag(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str
                 raise RefusedError("it has views")
             session.record(T.requires_grad_, (tensor, not before))
         except RefusedError:
-            tensor.requires_grad_(before)  # until the calls so far have run
+            tensor.requires_grad_(before)  # PyTorch sets it again once the pending calls have run
             raise
     return result
 
@@ -347,7 +347,7 @@ def _notice_foreign_writes(session: Session) -> None:
 
 
 def _check_only_ours(session: Session, inputs: Sequence[Any]) -> None:
-    """For a backward with chosen inputs. One of them may lie behind any real tensor that has a history."""
+    """Refuse a backward with chosen inputs if one of them has hooks, or might lie in a history of PyTorch's."""
     for tensor in (*session.piece.inputs, *inputs):
         if type(tensor) in PLAIN and tensor.requires_grad and not tensor.is_leaf:
             raise RefusedError("a tensor has a history of PyTorch's")
@@ -384,7 +384,7 @@ def _backward(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str
     inputs = kwargs["inputs"] = _listed(kwargs["inputs"])  # which may be a generator, and PyTorch may need it too
     _check_only_ours(session, [*roots, *inputs])
     if not all(_flag(session, T.is_leaf.__get__, (each,), {}) for each in inputs):
-        raise RefusedError("one of its inputs is no leaf")  # which PyTorch makes retain its gradient from then on
+        raise RefusedError("one of its inputs is no leaf")  # PyTorch would turn on `retain_grad` for it
     inputs = [*{id(each): each for each in inputs}.values()]
     gradients = session.record(_GRAD, (roots, seeds, inputs, retain, False, True))
     return _accumulate(session, [pair for pair in zip(inputs, gradients) if pair[1] is not None])
@@ -497,7 +497,7 @@ def _run_leaf_hooks(session: Session, reached: Frontier) -> None:
         before, after = private.hooks_of(tensor)
         gradient = functools.reduce(lambda gradient, hook: _hooked(session, hook, gradient), before, gradient)
         with session, torch.no_grad():
-            gradient = torch.empty_like(tensor).copy_(gradient)  # the hook may have kept its own
+            gradient = torch.empty_like(tensor).copy_(gradient)  # a copy, since a hook may have kept the gradient
         _accumulate(session, [(tensor, gradient)])
         with session, torch.no_grad():
             for hook in after:

@@ -25,16 +25,15 @@ def set_grads(owners: Sequence[torch.Tensor], gradients: Any) -> None:
 
 
 class Grads:
-    """Those of one jitted call. A real `.grad` is None for as long as a pending one takes its place."""
+    """The gradients of one jitted call. A real `.grad` is None for as long as a pending one takes its place."""
 
     def __init__(self) -> None:
         self.slots: dict[int, Slot] = {}  # the pending ones, by their owner's id
         self.owners: dict[int, torch.Tensor] = {}
         self.shown: set[int] = set()  # the ids of the real ones that the function has asked for
         self.spares: dict[int, torch.Tensor] = {}  # those that it has dropped, by their owner's id
-        self._changes: list[
-            tuple[int, Sequence[torch.Tensor], Sequence[Any]]
-        ] = []  # after which call, whose, from what
+        # For each change: the depth of the call before it, the owners, and the gradients that they had.
+        self._changes: list[tuple[int, Sequence[torch.Tensor], Sequence[Any]]] = []
 
     def of(self, owners: Sequence[torch.Tensor]) -> list[Any]:
         """For each a slot if its `.grad` is pending, and else the `.grad` itself."""

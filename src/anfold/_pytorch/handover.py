@@ -15,19 +15,11 @@ from anfold._core.ir.types import TensorType
 from anfold._core.runtime.arrays import Array
 from anfold._pytorch import private
 from anfold._pytorch.deferred import Deferred, Slot
-from anfold._pytorch.history import (
-    Form,
-    Segment,
-    State,
-    Versions,
-    attach,
-    partition,
-    stand_in,
-    stand_in_of_type,
-)
+from anfold._pytorch.history import State, Versions, attach, stand_in, stand_in_of_type
 from anfold._pytorch.memory import THEIR_DTYPES
 from anfold._pytorch.paths import Input, Step, arguments_of, members_of
 from anfold._pytorch.piece import Piece
+from anfold._pytorch.segments import Form, Segment, partition
 from anfold._pytorch.tracer import CallEntry
 from anfold._pytorch.translation import Name, Translation, is_cut_off
 
@@ -107,7 +99,7 @@ class Handover:
             self.roots[name] = None
 
     def cut_tape(self) -> None:
-        """Every value has been read from its twin by now, so this can seal the graph."""
+        """Cut the tape into segments and plan the actions. This seals the graph, so no twin may be read afterwards."""
         translation = self._translation
         for entry in [node for nodes, _ in self._parts for node in nodes if type(node) is CallEntry]:
             entry.saved = [translation.pending(translation.term(value)) for value in entry.saved or ()]
@@ -184,7 +176,7 @@ class Handover:
                     _stand_in(key, found)
             sources = [key and found[key] for key in inputs]
             frozen = [each for each in sources if each is not None and not each.requires_grad]
-            for each in frozen:  # what counts is whether it required grad at the op
+            for each in frozen:  # these required grad at the op, and have been frozen since
                 each.requires_grad_(True)
             make(found, sources, [found[key] for key in keys])
             for each in frozen:
@@ -199,7 +191,7 @@ class Handover:
         return self._visible.get(edge) or (edge[0].order, edge[1])
 
     def _form_of(self, edge: Edge) -> Form:
-        """That of the gradient along an edge. One that has its owner's strides becomes `.grad` without a copy."""
+        """The form of the gradient along an edge. One that has its owner's strides becomes `.grad` without a copy."""
         name = self._given.get(edge) or self._visible.get(edge)
         if name is None:
             type = edge[0].types[edge[1]]
