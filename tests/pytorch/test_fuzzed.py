@@ -231,6 +231,10 @@ PROGRAMS = {
     "NumPy changes a saved argument in the middle of a step": Program(
         ["c = layer(a)", "array[0] += k"], ["backward(c.sum())"], [Call(a="shared")]
     ),
+    "a view under no_grad of a custom function's view": Program(
+        ["c = checkpoint(lambda x: x.sin()[:], layer(a), use_reentrant=True)"],
+        ["with torch.no_grad(): note('', c[:].requires_grad)"],
+    ),
     "only None reaches a hook": Program(
         ["c = layer(a)", "hook(c, 'c')", "d = checkpoint(lambda x, y: y * 2, c.sin(), table[:n], use_reentrant=True)"],
         ["backward(d.sum())"],

@@ -169,6 +169,8 @@ def _flag(translation: Translation, func: Any, tensor: Tensor) -> Fixed:
     name = func.__self__.__name__
     if name == "grad_fn" and not tensor.is_leaf:
         raise RefusedError
+    if is_cut_off(tensor) and translation.twins[translation.owners[tensor._storage]]._edge is None:
+        raise RefusedError  # PyTorch asks a view's first base, which need not be the tensor that has the history
     requires_grad = tensor.requires_grad or is_cut_off(tensor)
     return Fixed({"requires_grad": requires_grad, "is_leaf": tensor.is_leaf, "retains_grad": False}.get(name))
 

@@ -23,7 +23,7 @@ from anfold._pytorch.devices import device_for
 from anfold._pytorch.grads import set_grads
 from anfold._pytorch.handover import Handover, Results
 from anfold._pytorch.history import Held
-from anfold._pytorch.memory import borrowed, meta_for, snapshot
+from anfold._pytorch.memory import meta_for, snapshot
 from anfold._pytorch.paths import Input, Step
 from anfold._pytorch.piece import Piece
 from anfold._pytorch.segments import Form, Segment
@@ -149,7 +149,7 @@ class Ending:
             elif at >= len(forms):
                 sources.append(functools.partial(_constant, at - len(forms), offset, meta))
             else:
-                sources.append(functools.partial(_copied, blueprint.inputs[at].index, offset, meta))
+                sources.append(functools.partial(_copied, blueprint.inputs[at].index, forms[at], offset, meta))
         held = {*segment.live.values()}
         watched: dict[int, list[Any]] = {}
         for name, needed_for in segment.saved_by_pytorch.items():
@@ -218,10 +218,11 @@ def _constant(number: int, offset: int, meta: ArrayMeta, results: Results) -> Ar
 def _live(name: Name, needed_for: int, itself: bool, form: Form, meta: ArrayMeta, results: Results) -> Held:
     """If PyTorch would have saved the tensor `itself` and not an alias, backward sees a `.data` that is set later."""
     tensor = results[name] if itself else results[name].detach()
-    return Held(tensor, private.version(tensor), needed_for, form, meta)
+    return Held(tensor, private.version(tensor), needed_for, form, 0, meta)
 
 
-def _copied(index: int, offset: int, meta: ArrayMeta, results: Results) -> Array:
+def _copied(index: int, form: Form, offset: int, meta: ArrayMeta, results: Results) -> Held:
     """The user may write to an input that PyTorch would not have saved, so backward gets a copy of that."""
     piece = results.piece
-    return borrowed(piece.snapshots[index] if index in piece.snapshots else snapshot(piece.inputs[index]), offset, meta)
+    copy = piece.snapshots[index] if index in piece.snapshots else snapshot(piece.inputs[index])
+    return Held(copy, private.version(copy), 0, form, offset, meta)

@@ -36,11 +36,12 @@ class Held(NamedTuple):
     version: int
     needed_for: int  # the inputs of the segment, with a bit for each
     form: Form
+    offset: int
     meta: ArrayMeta
 
     @property
     def address(self) -> int:
-        return self.tensor.data_ptr()
+        return self.tensor.data_ptr() + self.offset
 
     def as_it_is_now(self, wanted: private.WantedInputs) -> Held:
         """Setting `.data` may have given the tensor other strides."""
@@ -108,7 +109,7 @@ class State:
         metas = [d if d is None else meta_for(d.dtype, d.shape, d.stride(), place.ours) for d in douts]
         compiled = None if torch.is_grad_enabled() else segment.compiled([each.meta for each in kept], metas)
         if compiled is None:
-            arrays = [borrowed(x.tensor, 0, x.meta) if isinstance(x, Held) else x for x in kept]
+            arrays = [borrowed(x.tensor, x.offset, x.meta) if isinstance(x, Held) else x for x in kept]
             with untraced():
                 tape = segment.as_tape(arrays)
             read = Versions([x.tensor for x in kept if isinstance(x, Held) and wanted.any_of(x.needed_for)], watched)
