@@ -235,6 +235,13 @@ PROGRAMS = {
         ["c = checkpoint(lambda x: x.sin()[:], layer(a), use_reentrant=True)"],
         ["with torch.no_grad(): note('', c[:].requires_grad)"],
     ),
+    "a real view that was taken under no_grad is first used there": Program(
+        ["with torch.no_grad(): d = table[:n]"],
+        ["repr(d)", "with torch.no_grad(): c = d + 1", "d = slope(d.sin().sum(), d)"],
+    ),
+    "a real view that was taken under no_grad is written": Program(
+        ["with torch.no_grad(): e = table[:n]", "repr(e)", "with torch.no_grad(): e.mul_(2)", "d = b * (e > 0)"]
+    ),
     "only None reaches a hook": Program(
         ["c = layer(a)", "hook(c, 'c')", "d = checkpoint(lambda x, y: y * 2, c.sin(), table[:n], use_reentrant=True)"],
         ["backward(d.sum())"],

@@ -120,7 +120,7 @@ class Piece:
             self._add_sibling(base, first, index)
         if private.is_view(tensor) and tensor.requires_grad:
             self.views.add(base)
-            if torch.is_grad_enabled() and private.is_cut_off(tensor):
+            if private.is_cut_off(tensor):
                 raise RefusedError(CUT_OFF)
         if (
             (not storage.resizable() and is_foreign(tensor, storage))

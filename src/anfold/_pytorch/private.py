@@ -422,7 +422,10 @@ def version_counter(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_cut_off(tensor: Any) -> bool:
     """Whether it is a view, taken under `no_grad`, of a tensor that requires grad. It says so too, but gets none."""
-    return tensor._is_view() and tensor._base.requires_grad and tensor.is_leaf  # type: ignore[no-any-return]
+    try:
+        return tensor._is_view() and tensor._base.requires_grad and tensor.is_leaf  # type: ignore[no-any-return]
+    except RuntimeError:  # PyTorch refuses to look at the history of such a view once it has been written
+        return True
 
 
 def memory_of(tensor: torch.Tensor) -> int:
