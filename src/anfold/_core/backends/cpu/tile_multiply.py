@@ -3,8 +3,8 @@
 Four registers hold 32 by 32 sums, two a square of the left operand and two a square of the right (`tile_pack.py`).
 Each sum takes its steps of depth in order, so its bits depend neither on the blocks nor on the threads.
 
-A processor that has only vector instructions for pairs of bfloat16 takes a few rows at a time. It reads the left operand
-one pair at a time, so that need not be transposed, and often not be packed at all.
+A processor that has only vector instructions for pairs of bfloat16 takes a few rows at a time. It reads the left
+operand one pair at a time, so that need not be transposed, and often not be packed at all.
 """
 
 import contextlib
