@@ -242,6 +242,9 @@ PROGRAMS = {
     "a real view that was taken under no_grad is written": Program(
         ["with torch.no_grad(): e = table[:n]", "repr(e)", "with torch.no_grad(): e.mul_(2)", "d = b * (e > 0)"]
     ),
+    "a custom function has freed a view that it saved": Program(
+        ["c = checkpoint(torch.sin, layer(a)[:1].expand(n, 3), use_reentrant=True)", "backward(c.sum())"]
+    ),
     "only None reaches a hook": Program(
         ["c = layer(a)", "hook(c, 'c')", "d = checkpoint(lambda x, y: y * 2, c.sin(), table[:n], use_reentrant=True)"],
         ["backward(d.sum())"],

@@ -62,6 +62,7 @@ class Handover:
         self.segments: list[Segment] = []
         self.types: list[TensorType] = []  # of the segments' results
         self._translation, self._wanted = translation, wanted
+        self._is_wanted = frozenset(wanted).__contains__
         self._visible: dict[Edge, Slot] = {}  # the edges of roots, which the segments' nodes have to give
         self._given: dict[Edge, Name] = {}  # those of views and leaves, which PyTorch has a history for by itself
         self._done: set[Any] = set()
@@ -155,7 +156,7 @@ class Handover:
         else:
             stop: Any = head
             edges, results = stop.edges, [(stop, index) for index in range(len(stop.types))]
-            for name in stop.saved:
+            for name in filter(self._is_wanted, stop.saved):  # a backward may have let go of them
                 self._key(name, (edge := self._edge_of(name)) is None or edge[0].order < stop.order or edge[0] is stop)
             make = functools.partial(_custom_node, stop.number, stop.origin.broken)
         inputs = [
