@@ -245,6 +245,12 @@ PROGRAMS = {
     "a custom function has freed a view that it saved": Program(
         ["c = checkpoint(torch.sin, layer(a)[:1].expand(n, 3), use_reentrant=True)", "backward(c.sum())"]
     ),
+    "an optimiser steps again with more parameters": Program(
+        ["backward(layer(a).sin().sum()), optimizer.step()"],
+        ["backward(table.sin().sum()), optimizer.step()"],
+        [Call()],
+        "adam",
+    ),
     "only None reaches a hook": Program(
         ["c = layer(a)", "hook(c, 'c')", "d = checkpoint(lambda x, y: y * 2, c.sin(), table[:n], use_reentrant=True)"],
         ["backward(d.sum())"],

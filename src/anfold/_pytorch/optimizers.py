@@ -163,7 +163,8 @@ def _record_update(
     is_beside = (group.get("fused") or group.get("capturable")) and device_for(parameters[0].device).queues
     cells = private.cells_of(counters) if counters and found_inf is None and not is_beside else None
     if cells or (counters and found_inf is None and not is_beside and all(map(_is_on_host, counters))):
-        if id(counters[0]) in piece.late or (id(counters[0]) in piece.known):
+        numbers = [*map(id, counters)]
+        if not (piece.late.isdisjoint(numbers) and piece.known.keys().isdisjoint(numbers)):
             raise StaleError("an optimiser steps again")
         counts = [*map(_value_of, cells)] if cells else [*map(torch.Tensor.item, counters)]
         counts = counts[:1] if counts.count(counts[0]) == len(counts) else counts
@@ -175,7 +176,7 @@ def _record_update(
     step = session.advance(_update_with(update), arguments)
     if counters:
         piece.counters.append((step.depth, counters, cells))
-        piece.late.update(map(id, counters))
+        piece.late.update(numbers)
     if piece.snapshots:
         session.finish_writes(step)
 
