@@ -152,7 +152,8 @@ def compute(method, arrays, like, options):
         return [convolve(*operands, **options)]
     unknown = torch.zeros(like.dim, dtype=torch.float64, requires_grad=True)
     x, weight, dout = (unknown, *operands[::-1]) if method == "conv_dgrad" else (operands[0], unknown, operands[1])
-    return torch.autograd.grad(convolve(x, weight, **options), unknown, dout)
+    with torch.enable_grad():  # the program may be running inside PyTorch's backward
+        return torch.autograd.grad(convolve(x, weight, **options), unknown, dout)
 
 
 class Graph:
