@@ -251,6 +251,15 @@ PROGRAMS = {
         [Call()],
         "adam",
     ),
+    "a backward frees a saved number": Program(["c = a * k"], ["backward(c.sum())"], [Call(a="leaf", then="backward")]),
+    "a checkpoint that saves only a number does not need its argument": Program(
+        ["c = checkpoint(lambda x: x * k, a, use_reentrant=False)", "a.detach().mul_(2)"],
+        [],
+        [Call(a="leaf", then="backward")],
+    ),
+    "a custom function gives a view of another's view": Program(
+        ["d = Reverse.apply(b)", "c = Reverse.apply(d)"], [], [Call(b="computed", then="backward")]
+    ),
     "only None reaches a hook": Program(
         ["c = layer(a)", "hook(c, 'c')", "d = checkpoint(lambda x, y: y * 2, c.sin(), table[:n], use_reentrant=True)"],
         ["backward(d.sum())"],

@@ -133,6 +133,7 @@ def _conformed(translation: Translation, func: Any, result: Any, trial: Trial, o
 def note_saved(translation: Translation, trial: Trial, tensors: Sequence[Tensor]) -> None:
     call = translation.call
     call.saves |= trial.saves
+    call.saves_number |= trial.saves_number
     call.saved = [*call.saved, *[tensors[place]._storage for place in trial.saved if place < len(tensors)]]
     itself = [tensors[place] for place in trial.saved_itself if place < len(tensors)]
     call.saved_itself = [*call.saved_itself, *[each._storage for each in itself if translation.is_owner(each)]]

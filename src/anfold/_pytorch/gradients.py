@@ -202,7 +202,7 @@ class _Backward(Walk):
 
     def release(self) -> None:
         for call in self._calls:
-            if call.saves:
+            if call.is_freed_by_backward:
                 call.broken = FREED
 
     def saved_again(self) -> list[Storage]:

@@ -219,8 +219,9 @@ def _view(step: Step, keys: Any, grad: bool, followed: bool, number: int, key: A
     """PyTorch makes the view itself, by the call that the function has made, and with it that call's other views.
 
     Those that are not `followed` are made before the operands have their history, so they serve no other kind.
+    Nor does one that a slot takes over.
     """
-    made = results.tensors.get(call := (step, grad, followed, *keys.values()))
+    made = results.tensors.get(call := (step, grad, followed, type(key), *keys.values()))
     if made is None:
         tensors = {_number_of(name): results[each] for name, each in keys.items()}
         args, kwargs = arguments_of(results.steps[step.depth - 1].key, lambda item: tensors[_number_of(item)])

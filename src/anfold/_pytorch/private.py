@@ -575,6 +575,17 @@ def _will_run(node: Any) -> bool:
         return True
 
 
+def have_saved_anything(nodes: list[Any]) -> bool:
+    """Whether any of these nodes of PyTorch's graph, or any behind them, holds a saved tensor."""
+    while nodes:
+        if (node := nodes.pop()) is not None and not isinstance(node, torch.autograd.function.BackwardCFunction):
+            names = [name.removeprefix("_raw") for name in dir(node) if name.startswith("_raw_saved_")]
+            if any(isinstance(getattr(node, name), torch.Tensor) for name in names):
+                return True
+            nodes += [each for each, _ in node.next_functions]
+    return False
+
+
 def for_each_in_batch(function: Callable[[Sequence[Any]], Sequence[Any]], douts: Sequence[Any]) -> Sequence[Any]:
     """`function(douts)`. With `is_grads_batched`, each of them stands for several, which are then taken in turn."""
     if all(each is None or has_storage(each) or each.layout is not torch.strided for each in douts):

@@ -125,9 +125,9 @@ class Segment:
         # A backward with chosen inputs only runs the calls that lead to one of them. So each call that saves something
         # is known by the inputs behind it, with a bit for each, and so is each tensor that these calls save.
         behind = _inputs_behind(entries, self.inputs)
-        self.saving = frozenset(inputs for call, inputs in behind.items() if call.saves)
+        self.saving = frozenset(inputs for call, inputs in behind.items() if call.is_freed_by_backward)
         # Whether our backward needs values even for a call that saves nothing in PyTorch.
-        self.needs_more = any(entry.saved and not entry.origin.saves for entry in entries)
+        self.needs_more = any(entry.saved and not entry.origin.is_freed_by_backward for entry in entries)
         self.saved_by_pytorch: dict[Any, int] = collections.defaultdict(int)
         for call, inputs in behind.items():
             for storage in call.saved:

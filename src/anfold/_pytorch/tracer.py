@@ -86,14 +86,15 @@ class Call:
     """What PyTorch's own autograd would know of the call that made some entries of the tape."""
 
     __slots__ = (
-        "broken", "checkpoint", "is_silent", "is_stale", "reads", "saved", "saved_itself", "saves", "source",
-        "uncounted",
+        "broken", "checkpoint", "is_silent", "is_stale", "reads", "saved", "saved_itself", "saves", "saves_number",
+        "source", "uncounted",
     )  # fmt: skip
 
     def __init__(self, source: CallSource | None = None, checkpoint: int | None = None) -> None:
         self.source = source
         self.checkpoint = checkpoint  # the number of the one that it is inside
         self.saves = False  # whether PyTorch would save anything for its backward
+        self.saves_number = False  # whether it would save a Python number, which a checkpoint does not compute again
         self.saved: Sequence[Storage] = ()  # those of its operands and results that it would save
         self.saved_itself: Sequence[Storage] = ()  # those not saved as a view, in which a new `.data` would show
         self.reads: dict[Value, Storage] = {}  # those that its backward would read, by their values at the call
@@ -101,6 +102,10 @@ class Call:
         self.uncounted: Sequence[Storage] = ()  # those that it writes without PyTorch counting that as a new version
         self.is_silent = False  # whether all its writes are like those through `.data`
         self.broken: str | None = None  # the error that a backward through it would raise
+
+    @property
+    def is_freed_by_backward(self) -> bool:
+        return self.saves or self.saves_number
 
 
 class CallEntry(Entry):

@@ -51,6 +51,7 @@ class Trial(NamedTuple):
     saved: Sequence[int]
     saved_itself: Sequence[int]  # those of them that it has saved as they are, and not as a view
     saves: bool  # whether it has saved anything for backward, be it none of these tensors
+    saves_number: bool  # as `x * 2` does, which hooks on saved tensors do not see
 
 
 class WithHistory(torch.autograd.Function):
@@ -162,6 +163,7 @@ def _observed(func: Callable[..., Any], arguments: Any, device: torch.device, ba
         [place for place, memory in enumerate(memories) if memory in kept],
         itself,
         bool(saved),
+        not saved and private.have_saved_anything([each.grad_fn for each in tensors]),
     )
 
 
