@@ -144,6 +144,7 @@ def _observed(func: Callable[..., Any], arguments: Any, device: torch.device, ba
     tensors = members_of([returned], torch.Tensor)
     if any(each.device.type != device.type for each in tensors):
         raise RefusedError
+    saves_number = not saved and private.have_saved_anything([each.grad_fn for each in tensors])
     if backward and (roots := [each for each in tensors if each.requires_grad]):
         inputs, seeds = [each for each in operands if each.requires_grad], [*map(torch.zeros_like, roots)]
         gradients = torch.autograd.grad(roots, inputs, seeds, allow_unused=True)
@@ -163,7 +164,7 @@ def _observed(func: Callable[..., Any], arguments: Any, device: torch.device, ba
         [place for place, memory in enumerate(memories) if memory in kept],
         itself,
         bool(saved),
-        not saved and private.have_saved_anything([each.grad_fn for each in tensors]),
+        saves_number,
     )
 
 
