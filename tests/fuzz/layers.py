@@ -140,12 +140,15 @@ def messages(pick):
         return more, h.index_add(0, target, more[source] * weight / max(len(source), 1))
 
     edges = [pick.indices(LENGTH, bound=nodes) for _ in range(2)]
-    return function, [pick.floats(nodes, width), pick.floats(LENGTH, pick.choice([1, width])), *edges]
+    table, weight = pick.floats(nodes, width), pick.floats(LENGTH, pick.choice([1, width]))
+    pick.elements //= width // weight.shape[1]  # the messages are as wide as the table, however narrow their weights
+    return function, [table, weight, *edges]
 
 
 def perceptron(pick):
     inner, outer, out = (pick.width(least=3, most=1100) for _ in range(3))
     in_pieces = pick.chance(0.5)
+    pick.elements = pick.elements * outer // max(inner, outer, out)  # the input need not be the widest
 
     def function(x, up, bias, down, last):
         h = F.linear(x / outer**0.5, up, bias)
