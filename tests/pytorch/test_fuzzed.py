@@ -260,6 +260,9 @@ PROGRAMS = {
     "a custom function gives a view of another's view": Program(
         ["d = Reverse.apply(b)", "c = Reverse.apply(d)"], [], [Call(b="computed", then="backward")]
     ),
+    "a saved part of a complex tensor is overwritten": Program(
+        ["c = torch.complex(layer(a), b).imag", "d = c.cos()", "c.mul_(2)"], ["backward(d.sum())"]
+    ),
     "only None reaches a hook": Program(
         ["c = layer(a)", "hook(c, 'c')", "d = checkpoint(lambda x, y: y * 2, c.sin(), table[:n], use_reentrant=True)"],
         ["backward(d.sum())"],

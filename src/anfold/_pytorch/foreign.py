@@ -204,6 +204,7 @@ def in_pytorch(translation: Translation, func: Any, args: Sequence[Any], kwargs:
         if base is not None:  # the program has a copy, which is as good as a view until one of the two is written
             translation.frozen.update((base._storage, twin._storage))
             translation.copied_views.add(id(twin))
+            translation.originals[twin._storage] = translation.originals.get(base._storage, base._storage)
     note_saved(translation, trial, [*operands, *twins])
     rest = iter(twins)
     return mapped(trial.returned, Spec, lambda _: next(rest))

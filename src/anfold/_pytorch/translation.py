@@ -100,6 +100,7 @@ class Translation(Tracer):
         self.complex: set[int] = set()  # the ids of twins whose last axis holds a real and an imaginary part
         self.unversioned: set[int] = set()  # those of twins whose writes PyTorch does not count, as from `.data`
         self.copied_views: set[int] = set()  # those of twins that are views in PyTorch, and copies here
+        self.originals: dict[Storage, Storage] = {}  # for the storage of each such copy, the one that PyTorch uses
         self.foreign: list[tuple[str, int]] = []  # PyTorch's calls inside the program, and the elements that each gives
         self.counted: set[Storage] = set()  # with a write that PyTorch counts
         self.frozen: set[Storage] = set()  # whose aliases could not follow a write
@@ -261,6 +262,7 @@ class Translation(Tracer):
                 self._note_view_nodes(operand)
         if len(slots) > 1:
             self.split.update(self.twins[slot]._storage for slot in slots if slot in self.views)
+        self.call.saved = [self.originals.get(storage, storage) for storage in self.call.saved]
         for storage in self.call.saved:
             self.call.reads[self.term(storage.value)] = storage
             self.savers.setdefault(storage, []).append(self.call)
