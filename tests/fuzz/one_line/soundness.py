@@ -69,6 +69,8 @@ def _are_equal(first, second):
 
 def failures_in_pytorch(program):
     """What the calls of a program raise without the line, or None if it has no right answer."""
+    if "from_numpy" in program.source() and "share_memory_" in program.source():
+        return None  # in plain PyTorch, `x.share_memory_()` frees the memory that `from_numpy(x.numpy())` still uses
     watch, tensors = _Watch(), []
     world = World(program, lambda step: step, watch.enter, watch.checkpoint)
     failures = world.failures
