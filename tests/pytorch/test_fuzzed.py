@@ -263,6 +263,10 @@ PROGRAMS = {
     "a saved part of a complex tensor is overwritten": Program(
         ["c = torch.complex(layer(a), b).imag", "d = c.cos()", "c.mul_(2)"], ["backward(d.sum())"]
     ),
+    "saved data is overwritten": Program(["c = d.data", "d = c * weight[i]"], [], [WRITE]),
+    "the tensor of saved data is overwritten": Program(
+        ["c = a * 2", "d = c.data * weight[i]", "c.mul_(2)"], [], [BACKWARD]
+    ),
     "only None reaches a hook": Program(
         ["c = layer(a)", "hook(c, 'c')", "d = checkpoint(lambda x, y: y * 2, c.sin(), table[:n], use_reentrant=True)"],
         ["backward(d.sum())"],

@@ -218,6 +218,8 @@ class Translation(Tracer):
     def _conclude(self, step: Step, operands: Sequence[Tensor], result: Any, start: int) -> None:
         """Check what a call has written, and give its new tensors their slots."""
         written, slots, edges = dict.fromkeys(self.written), list[Slot](), set[Edge]()
+        if self.unversioned and any(id(x) in self.unversioned and x._storage in self.call.saved for x in operands):
+            raise RefusedError("it saves a tensor's .data, whose writes PyTorch counts apart")
         if written:
             self._account_for_writes(written, operands)
         known_slots = iter(step.slots)
