@@ -37,6 +37,8 @@ NOT_COMPARABLE = (
     "multi_head_attention", "multinomial", "log_normal", "rand", "resize", "rrelu", "scaled_dot_product", "uniform",
 )  # fmt: skip
 UP_TO_SIGN = ("linalg.eigh", "linalg.qr", "linalg.svd", "qr", "svd")  # each vector may be negated
+# Some samples give these a tensor whose values Python needs. That is a read only on PyTorch's tensors.
+NEED_VALUES = ("cov", "narrow", "tensor_split")
 
 
 class Verdict(NamedTuple):
@@ -241,7 +243,7 @@ def listed_as_right():
 
 def main_in_pytorch(chosen, dtype, count, device):
     """Those that Anfold lacks run too, since nothing may be refused."""
-    counts, listed = collections.Counter(), listed_as_right()
+    counts, listed = collections.Counter(), listed_as_right().difference(NEED_VALUES)
     for op in op_db:
         if chosen(op) and op.supports_dtype(dtype, device) and is_comparable(op):
             word, detail = judge_in_pytorch(op, dtype, count if lookup(anfold, op.name) else 1, device)
