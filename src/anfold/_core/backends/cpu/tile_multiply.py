@@ -23,7 +23,7 @@ from anfold._core.ir.dtypes import bfloat16
 LEFT, RIGHT, OUT = range(3)
 SUMS = dict(zip(itertools.product(range(2), repeat=2), range(4)))  # the register for each half of the rows and columns
 LEFTS, RIGHTS = (4, 5), (6, 7)
-RIGHT_BLOCK_BYTES = 768 << 10  # of the right operand, to stay in the second cache while the rows pass
+RIGHT_BLOCK_SHARE = 3 / 8  # of a core's second cache, for a block of the right operand to stay in while the rows pass
 SUMS_ROW, HALF_ROW = F32.times(SQUARE), F32.times(ROWS)
 PAIR_BYTES = 4
 VECTOR_ROWS = 8  # their sixteen vectors of sums hide the instruction's latency
@@ -46,6 +46,7 @@ class _Generator:
         self.row_axes = first_row_axis, first_depth_axis
         self.depth_axes = first_depth_axis, first_depth_axis + arguments.detail(2)
         self.depth, self.out_pitch = arguments.count(*self.depth_axes), arguments.extent(self.depth_axes[1])
+        self.right_block = int(processor.cache_bytes * RIGHT_BLOCK_SHARE) // 2  # elements
         self.edge = self.packer.spare  # the sums of a square that reaches beyond the task's rows or columns
         self.packed_left = self.edge.at(F32, SQUARE * SQUARE)
         self.reads_in_place = self.function.constant(I1, 0)
@@ -69,7 +70,7 @@ class _Generator:
     def multiply(self, left: Register, right: Register, out: Register, first_row: Register, end_row: Register) -> None:
         """32 rows of a block of depth are packed, and stay in the first cache while a block of columns passes."""
         arguments, function, packer = self.arguments, self.function, self.packer
-        width = function.word(RIGHT_BLOCK_BYTES // 2) // self.depth.at_most(BLOCK_DEPTH) & -SQUARE
+        width = function.word(self.right_block) // self.depth.at_most(BLOCK_DEPTH) & -SQUARE
         with (
             function.loop(arguments.column, arguments.column_end, width, at_least_once=True) as first_column,
             function.loop(0, self.depth, BLOCK_DEPTH, at_least_once=True) as first_step,
