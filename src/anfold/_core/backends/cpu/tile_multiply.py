@@ -140,12 +140,18 @@ class _Generator:
                     for half, total in enumerate(totals):
                         total.set(line.at(F32, half * ROWS).load(HALF_ROW, masks[half]))
             starts = [self.start_of_row(left, first, row, rows) for row in range(VECTOR_ROWS)]
+            # Each group of rows asks for its share of the next columns, which may have to come from main memory.
+            ahead = Variable(
+                square_at(right, self.depth, function.word(SQUARE), function.word(0)).at(I16, first * steps)
+            )
             with function.loop(0, steps, SQUARE, at_least_once=True) as step:
                 square = step * (SQUARE_BYTES // SQUARE)
                 along = self.reads_in_place.select(packer.step_table[step] * 2, square)
                 with function.loop(0, ROWS, at_least_once=True) as pair:
                     down = right.at(I8, square + pair * ROW_BYTES)
                     loaded = [down.at(I8, half * REGISTER_BYTES).load(I32.times(ROWS)) for half in range(2)]
+                    ahead.get().prefetch(level=2)
+                    ahead.set(ahead.get().at(I16, 2 * VECTOR_ROWS))
                     # Hiding the offset from LLVM keeps it one index for all rows.
                     across = function.opaque(along + pair * (PAIR_BYTES if packer.along_depth else ROW_BYTES))
                     for start, totals in zip(starts, sums):
