@@ -447,8 +447,7 @@ def _hand_to_leaves(session: Session, leaves: Sequence[Slot | Input], gradients:
     piece, theirs, sums = session.piece, Frontier(), Frontier()
     if leaves and Slot not in map(type, leaves) and all(gradients):  # nearly always parameters without a `.grad`
         tensors = [piece.inputs[name.index] for name in leaves]  # type: ignore[union-attr]
-        if private.are_bare_leaves(tensors) and {*map(type, session.grads.of(tensors))} == {type(None)}:
-            session.grads.set(piece.step.depth, tensors, gradients)
+        if private.are_bare_leaves(tensors) and session.grads.start(piece.step.depth, tensors, gradients):
             return theirs
     for name, slot in zip(leaves, gradients):
         if type(name) is Slot:

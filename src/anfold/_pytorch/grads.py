@@ -62,6 +62,16 @@ class Grads:
         if kinds != {type(None)}:
             set_grads(owners, itertools.repeat(None))
 
+    def start(self, depth: int, owners: Sequence[torch.Tensor], slots: Sequence[Slot]) -> bool:
+        """A quicker `set` for owners that have no gradient. If one has, this does nothing and gives False."""
+        numbers, old = [*map(id, owners)], [*map(_grad_of, owners)]
+        if {*map(type, old)} != {type(None)} or not self.slots.keys().isdisjoint(numbers):
+            return False
+        self._changes.append((depth, owners, old))
+        self.slots.update(zip(numbers, slots))
+        self.owners.update(zip(numbers, owners))
+        return True
+
     def undo_changes(self, depth: int) -> None:
         """Give each `.grad` what it had before the call at `depth`, which has failed."""
         earlier = [change for change in self._changes if change[0] < depth]

@@ -150,15 +150,14 @@ def _record_update(
     counts: Sequence[Any] = ()
     counters: list[torch.Tensor] = []
     if update.slots:
-        by_id = dict(zip(map(id, optimizer.state), optimizer.state.values()))  # since a tensor is hashed in Python
-        states = [by_id.get(id(each)) or optimizer.state[each] for each in parameters]
+        states = _states_of(optimizer, parameters)
     if type(update) is SgdUpdate:
         counts = _start_momentum(parameters, states) if update.slots else ()
         counts = counts if "step" in update.slots else ()
     else:
         if not all(states):
             _make_state(stock, optimizer, group, init_group, [p for p, state in zip(parameters, states) if not state])
-        counts = counters = [state["step"] for state in states]
+        counts = counters = [*map(operator.itemgetter("step"), states)]
     scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
     is_beside = (group.get("fused") or group.get("capturable")) and device_for(parameters[0].device).queues
     cells = private.cells_of(counters) if counters and found_inf is None and not is_beside else None
@@ -170,7 +169,7 @@ def _record_update(
         counts = counts[:1] if counts.count(counts[0]) == len(counts) else counts
     else:
         counters = []
-    lists = [parameters, *[[state[name] for state in states] for name in names]]
+    lists = [parameters, *[[*map(operator.itemgetter(name), states)] for name in names]]
     settings = (group["weight_decay"], *stock.settings(group))
     arguments = (gradients, lists, counts, settings, scale, found_inf, bool(group.get("fused")))
     step = session.advance(_update_with(update), arguments)
@@ -179,6 +178,14 @@ def _record_update(
         piece.late.update(numbers)
     if piece.snapshots:
         session.finish_writes(step)
+
+
+def _states_of(optimizer: Any, parameters: Sequence[torch.Tensor]) -> list[dict[str, Any]]:
+    """`optimizer.state[each]` for each, which would hash every tensor in Python."""
+    if len(optimizer.state) == len(parameters) and all(map(operator.is_, optimizer.state, parameters)):
+        return [*optimizer.state.values()]
+    by_id = dict(zip(map(id, optimizer.state), optimizer.state.values()))
+    return [by_id.get(id(each)) or optimizer.state[each] for each in parameters]
 
 
 def _is_on_host(counter: Any) -> bool:

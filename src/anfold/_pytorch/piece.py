@@ -142,8 +142,6 @@ class Piece:
         if numbers[0] in self.known:
             found = [*map(self.known.get, numbers)]
             return (type(tensors), *found) if all(found) else None
-        if not PLAIN.issuperset(map(type, tensors)):
-            return None
         guard, described, names = self.paths.lists.get((start, len(tensors), type(tensors))) or (None, None, ())
         if guard is not None and guard.check(*tensors) and self.late.isdisjoint(numbers):
             bases = dict(zip(private.private_bases(tensors), itertools.count(start)))
@@ -152,6 +150,8 @@ class Piece:
                 self.bases.update(bases)
                 self.known.update(zip(numbers, names))
                 return described
+        if not PLAIN.issuperset(map(type, tensors)):
+            return None
         described = (type(tensors), *[self.describe(each, LITERAL) for each in tensors])
         if all(type(each) is tuple and not each[-1] for each in described[1:]):
             names = [each[0] for each in described[1:]]

@@ -447,9 +447,9 @@ def tensor_at(address: int, device: torch.device, dtype: torch.dtype, nbytes: in
 
 def cells_of(counters: Sequence[torch.Tensor]) -> list[Any] | None:
     """For plain 0-d float32 tensors on the CPU, objects whose `value` is their element. None for any others."""
-    return (
-        [*map(_float_at, map(_T.data_ptr, counters))] if _guard_for_counters(len(counters)).check(*counters) else None
-    )
+    if not _guard_for_counters(len(counters)).check(*counters):
+        return None
+    return [*map(_float_at, map(_T.data_ptr, counters))]
 
 
 @functools.lru_cache(maxsize=64)
