@@ -4,12 +4,18 @@ import pytest
 import torch
 from fuzz.one_line.judge import check
 from fuzz.one_line.world import Call, Program
+from torch.utils.checkpoint import checkpoint
 
 import anfold
 
 BACKWARD, WRITE = Call(then="backward"), Call(then="write")
 
 PROGRAMS = {
+    "a custom function saves a tensor's data": Program(
+        ["c = layer(d)", "d = checkpoint(lambda c, d: (weight.sum(), d.sin())[1], c.data, c, use_reentrant=True)"],
+        [],
+        [BACKWARD],
+    ),
     "a saved result is overwritten by the caller": Program(["c = layer(c).tanh()"], [], [WRITE]),
     "a saved result is overwritten in the step": Program(["c = layer(a).tanh()"], ["c.normal_()"], [BACKWARD]),
     "a saved operand is overwritten": Program(["c = c + table[:n]", "d = (c @ weight).tanh()"], [], [WRITE]),
@@ -310,6 +316,15 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_fuzzed(name, route):
     check(PROGRAMS[name], route)
+
+
+def test_the_backend_notices_a_write_to_an_argument_of_a_checkpoint_that_needs_no_gradient():
+    layer, x = torch.nn.Linear(3, 3), torch.ones(4, 3)
+    compiled = torch.compile(lambda x: checkpoint(lambda x: layer(x).tanh(), x, use_reentrant=False), backend="anfold")
+    loss = compiled(x).sum()
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an in"):
+        loss.backward()
 
 
 @pytest.mark.parametrize("last", [torch.tanh, torch.sigmoid, torch.exp, torch.sin, lambda x: x.softmax(-1)])

@@ -85,7 +85,8 @@ def _translate(piece: Piece, step: Step) -> None:
         except RefusedError as second:
             raise (refusal if str(refusal) else second) from None
     finally:
-        piece.translation = translation if step.way or not translation.written else None
+        is_spoiled = translation.written or type(func) is Own  # a call that is refused may have done half its work
+        piece.translation = translation if step.way or not is_spoiled else None
 
 
 def _only_reads(step: Step) -> bool:

@@ -223,14 +223,15 @@ def use_plain_checkpoints(graph: Any) -> None:
         nodes = [node for node in getattr(getattr(module, "graph", None), "nodes", ()) if node.op == "call_function"]
         for node in nodes:
             if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
-                node.target, node.kwargs = plain_checkpoint, {}
+                buffers = [place for place, each in enumerate(node.args[1:]) if "_buffers_" in str(each)]
+                node.target, node.kwargs = plain_checkpoint, {"buffers": buffers}
                 module.recompile()
 
 
-def plain_checkpoint(function: Callable[..., Any], *args: Any) -> Any:
-    """A captured function takes its buffers as arguments too, and a checkpoint's arguments may not be written."""
-    followed = [each for each in args if isinstance(each, torch.Tensor) and each.requires_grad]
-    return checkpoint.checkpoint(lambda *_: function(*args), *followed, use_reentrant=False)
+def plain_checkpoint(function: Callable[..., Any], *args: Any, buffers: Sequence[int]) -> Any:
+    """A checkpoint's arguments may not be written. A captured function also takes its modules' `buffers`, which may."""
+    watched = [each for place, each in enumerate(args) if place not in buffers]
+    return checkpoint.checkpoint(lambda *_: function(*args), *watched, use_reentrant=False)
 
 
 # Modes
