@@ -116,18 +116,19 @@ def test_the_key_covers_all_source_that_writes_kernels():
     imported = {
         name.replace(".", "/")
         for file in (core / "backends/cpu").glob("*.py")
-        if file.stem not in ("backend", "program", "host_calls")  # they run kernels, and write none
+        if file.stem not in ("autocast", "backend", "host_calls", "ops", "program")  # they write no kernel
         for name in re.findall(r"^from anfold\._core\.(\S+) import", file.read_text(), re.MULTILINE)
     }
     others = {name for name in imported if not name.startswith(machine_code.GENERATING_FOLDERS)}
     assert others == {
         "runtime",
+        "runtime/backend",  # for `Twister`, whose addresses a kernel gets only when it runs
         "runtime/memory",
         "support/counters",
         "support/errors",
         "support/lru",
-        "support/recipes",
         "support/settings",
+        "support/sizes",
         "support/threads",
     }
 
