@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -159,22 +160,20 @@ class Ending:
 
     def run(self, piece: Piece, alive: dict[int, Deferred]) -> Results:
         """Compute the results. Nothing has changed if this raises."""
-        results, blanks, device = Results(piece, self, alive), [], self.place.theirs
+        results, device = Results(piece, self, alive), self.place.theirs
         spares = piece.grads.reusable(self._first_check, self._gradients)
-        for slot in self._roots.values():
-            blank = spares.get(slot)
-            if blank is None:
-                blank = torch.empty_strided(slot.shape, slot.strides, dtype=slot.dtype, device=device)
-            blanks.append(blank)
-        results.fixed = [table or _array_of(piece.numbers) for table in self._tables]
+        for slot in itertools.filterfalse(spares.__contains__, self._roots.values()):
+            spares[slot] = torch.empty_strided(slot.shape, slot.strides, dtype=slot.dtype, device=device)
+        blanks = [*map(spares.__getitem__, self._roots.values())]
+        results.fixed = [table or _array_of(piece.numbers[: piece.step.numbers]) for table in self._tables]
         if self.program is not None:
             tensors = piece.inputs
             if piece.snapshots:
                 tensors = [piece.snapshots.get(index, tensor) for index, tensor in enumerate(tensors)]
-            addresses = array.array("q", map(_data_ptr, map(tensors.__getitem__, self._inputs)))
-            addresses.extend([each.address for each in results.fixed])
-            addresses.extend(map(_data_ptr, blanks))
-            results.arrays = self.program.run_at(addresses, self.place.lender)
+            addresses = [*map(_data_ptr, map(tensors.__getitem__, self._inputs))]
+            addresses += [each.address for each in results.fixed]
+            addresses += map(_data_ptr, blanks)
+            results.arrays = self.program.run_at(array.array("q", addresses), self.place.lender)
         if self._counted:
             private.increment_versions([*map(piece.inputs.__getitem__, self._counted)])
         results.tensors.update(zip(self._roots, blanks))

@@ -47,20 +47,16 @@ class Grads:
     def set(self, depth: int, owners: Sequence[torch.Tensor], gradients: Sequence[Any]) -> None:
         """`depth` is that of the last call. The gradients are all slots, or else none is."""
         numbers, old = [*map(id, owners)], [*map(_grad_of, owners)]
-        kinds = {*map(type, old)}
-        if kinds == {torch.Tensor} and self.spares.keys().isdisjoint(numbers):
+        if {*map(type, old)} == {torch.Tensor} and self.spares.keys().isdisjoint(numbers):
             self.spares.update(zip(numbers, old))
             old = [_SPARE] * len(old)
         if self.slots:
             old = [self.slots.pop(number, each) for number, each in zip(numbers, old)]
+        if type(gradients[0]) is Slot:
+            self._add_pending(numbers, owners, gradients)
+            gradients = [None] * len(owners)
         self._changes.append((depth, owners, old))
-        if type(gradients[0]) is not Slot:
-            set_grads(owners, gradients)
-            return
-        self.slots.update(zip(numbers, gradients))
-        self.owners.update(zip(numbers, owners))
-        if kinds != {type(None)}:
-            set_grads(owners, itertools.repeat(None))
+        set_grads(owners, gradients)
 
     def start(self, depth: int, owners: Sequence[torch.Tensor], slots: Sequence[Slot]) -> bool:
         """A quicker `set` for owners that have no gradient. If one has, this does nothing and gives False."""
@@ -68,9 +64,12 @@ class Grads:
         if {*map(type, old)} != {type(None)} or not self.slots.keys().isdisjoint(numbers):
             return False
         self._changes.append((depth, owners, old))
+        self._add_pending(numbers, owners, slots)
+        return True
+
+    def _add_pending(self, numbers: Sequence[int], owners: Sequence[torch.Tensor], slots: Sequence[Slot]) -> None:
         self.slots.update(zip(numbers, slots))
         self.owners.update(zip(numbers, owners))
-        return True
 
     def undo_changes(self, depth: int) -> None:
         """Give each `.grad` what it had before the call at `depth`, which has failed."""

@@ -1,6 +1,6 @@
 """Writes a small function for each step that repeats, which says whether a call is that step again.
 
-Building a key only to compare it takes three times as long. For `x.view(2, -1)` the function comes to this:
+That is quicker than building a key only to compare it. For `x.view(2, -1)` the function comes to this:
 
     a0, a1, a2 = args
     if a0 is not c0.tensor or a0 is None: return False
@@ -28,18 +28,14 @@ from anfold._pytorch.piece import GREATEST_EXACT, LITERAL
 
 MOST_MEMBERS = 6  # of a list whose members are compared one by one
 
-_NAMES = {
-    "has_grad": torch.is_grad_enabled,
-    "default_dtype": torch.get_default_dtype,
-    "plain_autocast": private.plain_autocast,
-}
+_NAMES = vars(private) | {"has_grad": torch.is_grad_enabled, "default_dtype": torch.get_default_dtype}
 
 
 def add_matcher(step: Step, args: Sequence[Any], kwargs: dict[str, Any] | None, literal: frozenset[Any]) -> None:
     """`args` and `kwargs` are those of a call whose key is the step's."""
     writer, (func, grad, dtype, autocast, *items) = _Writer(), step.key
     writer.fail_if(f"has_grad() is not {writer.constant(grad)} or default_dtype() is not {writer.constant(dtype)}")
-    writer.fail_if(f"plain_autocast() != {writer.constant(autocast)}")
+    writer.fail_if(f"plain_autocast() != {writer.constant(autocast)}" if autocast else private.IS_NOT_PLAIN)
     writer.fail_if(f"not kwargs or tuple(kwargs) != {writer.constant(tuple(kwargs))}" if kwargs else "kwargs")
     writer.fail_if(f"len(args) != {len(args)}")
     writer.members("args", args, items, literal)

@@ -29,25 +29,34 @@ _OPERATORS = {
 
 
 def _method(name: str, func: Any) -> Callable[..., Any]:
-    stock, is_only_mode = getattr(T, name), private.is_only_mode
+    """It takes no lock. A piece is closed before it runs, and Python switches to another thread or to a signal's
+    handler only at a call or a loop, so none comes between the last test and the move along the path.
+    """
+    stock, count_modes, mode_at, sees_calls = (
+        getattr(T, name),
+        private.function_modes,
+        private.mode_at,
+        private.sees_calls,
+    )
 
     @functools.wraps(stock)
     def method(*args: Any, **kwargs: Any) -> Any:
         original, session = getattr(T, name), thread.session  # the user may have patched it since
         if session is not None and original is stock:
-            with session.lock:
-                piece = session.piece
-                step = piece.step.likely
-                if (
-                    step is not None
-                    and step.method is func
-                    and (result := step.outcome.tensor) is not None
-                    and is_only_mode(session)
-                    and step.matches(piece, args, kwargs)
-                    and piece is session.piece  # unless a signal's handler has used a tensor
-                ):
-                    piece.step = step
-                    return result
+            piece = session.piece
+            step = piece.step.likely
+            if (
+                step is not None
+                and step.method is func
+                and (result := step.outcome.tensor) is not None
+                and count_modes() == 1
+                and mode_at(0) is session
+                and sees_calls()
+                and step.matches(piece, args, kwargs)
+                and piece.is_open
+            ):
+                piece.step = step
+                return result
         return original(*args, **kwargs)
 
     return method

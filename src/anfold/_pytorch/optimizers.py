@@ -160,8 +160,9 @@ def _record_update(
         counts = counters = [*map(operator.itemgetter("step"), states)]
     scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
     is_beside = (group.get("fused") or group.get("capturable")) and device_for(parameters[0].device).queues
-    cells = private.cells_of(counters) if counters and found_inf is None and not is_beside else None
-    if cells or (counters and found_inf is None and not is_beside and all(map(_is_on_host, counters))):
+    counters = [] if is_beside or found_inf is not None else counters  # only those that the host may advance
+    cells = private.cells_of(counters) if counters else None
+    if cells or (counters and all(map(_is_on_host, counters))):
         numbers = [*map(id, counters)]
         if not (piece.late.isdisjoint(numbers) and piece.known.keys().isdisjoint(numbers)):
             raise StaleError("an optimiser steps again")

@@ -218,9 +218,7 @@ def install() -> None:
     _patch(torch, "compile", _compile)
     _patch(torch.autograd.profiler.record_function, "__enter__", _enter_range)
     for module in private.PYTHON_FUNCTIONS:
-        handle = private.with_quick_handover(
-            module.handle_torch_function, functools.partial(getattr, thread, "session")
-        )
+        handle = private.with_quick_handover(module.handle_torch_function, thread)
         module.handle_torch_function = handle  # type: ignore[attr-defined]
     os.register_at_fork(before=_before_fork, after_in_child=_leave_in_child)
     skip_frames_in(os.path.dirname(torch.__file__))

@@ -36,13 +36,14 @@ class StaleError(Exception):
 
 class Piece:
     __slots__ = (
-        "bases", "counters", "drawn_to", "exposed", "fitting", "grads", "inputs", "known", "late", "loose", "numbers",
-        "paths", "series", "session", "siblings", "snapshots", "step", "stops", "translation", "views", "written",
+        "bases", "counters", "drawn_to", "exposed", "fitting", "grads", "inputs", "is_open", "known", "late", "loose",
+        "numbers", "paths", "series", "session", "siblings", "snapshots", "step", "stops", "translation", "views",
+        "written",
     )  # fmt: skip
 
     def __init__(self, session: Any, paths: Paths) -> None:
         self.session, self.paths, self.step = session, paths, paths.start()
-        paths.piece = self
+        paths.piece, self.is_open = self, True  # until it starts to run
         self.translation: Any = None  # of the path so far, if that has been needed
         self.fitting: Any = None  # the stencils that it has tried
         self.inputs: list[torch.Tensor] = []  # which it holds, so that their ids stay theirs
@@ -246,6 +247,7 @@ class Piece:
 
     def take_kept(self) -> dict[int, Deferred]:
         """The deferred tensors that the function still holds, by the numbers of their slots, which let go of them."""
+        self.is_open = False
         slots = self.step.slots_so_far()
         if self.translation is None:  # or else the path may never be taken again, and should stay small
             tensors = [*map(_tensor_of, slots)]

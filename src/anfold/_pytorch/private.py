@@ -244,12 +244,12 @@ push_mode = _C._push_on_torch_function_stack
 _saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
 _ban_on_hooks = _C._autograd._saved_tensors_hooks_get_disabled_error_message  # such as that of `torch.func.grad`
 function_modes, _dispatch_modes = _C._len_torch_function_stack, _C._len_torch_dispatch_stack
-_mode_at, _pop_mode = _C._get_function_stack_at, _C._pop_torch_function_stack
+mode_at, _pop_mode = _C._get_function_stack_at, _C._pop_torch_function_stack
 _mode_stack: Any = torch.overrides._get_current_function_mode_stack
 _transforms_active, _forward_ad = _C._are_functorch_transforms_active, torch.autograd.forward_ad
 _any_autocast, _is_inference = _C._is_any_autocast_enabled, torch.is_inference_mode_enabled
 _has_autocast, _autocast_dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
-_sees_calls = _C._is_torch_function_mode_enabled
+sees_calls = _C._is_torch_function_mode_enabled
 
 
 class _DispatchMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
@@ -274,8 +274,12 @@ def plain_autocast() -> tuple[tuple[str, torch.dtype], ...] | None:
     return autocast_state() if _any_autocast() else ()
 
 
-def _is_intercepted() -> object:
-    return _saved_tensor_hooks(True) or _dispatch_modes() or _transforms_active() or _forward_ad._current_level >= 0
+# These are source in this module's names, so that `matchers.py` can ask them without the cost of a call.
+_IS_INTERCEPTED = (
+    "_saved_tensor_hooks(True) or _dispatch_modes() or _transforms_active() or _forward_ad._current_level >= 0"
+)
+IS_NOT_PLAIN = f"_is_inference() or {_IS_INTERCEPTED} or _any_autocast()"  # as `plain_autocast() != ()`
+_is_intercepted: Callable[[], object] = eval(f"lambda: {_IS_INTERCEPTED}")
 
 
 def sees_every_op(own_mode: type) -> bool:
@@ -304,11 +308,11 @@ def is_scripting_trace() -> bool:
     return _C._get_tracing_state() is not None
 
 
-def with_quick_handover(original: Any, mode_of_thread: Callable[[], Any]) -> Any:
+def with_quick_handover(original: Any, thread: Any) -> Any:
     """In the place of `handle_torch_function`, which looks through all operands before it asks the mode on top."""
 
     def handle(func: Any, operands: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or (mode := mode_of_thread()) is None or not is_on_top(mode):
+        if torch.compiler.is_dynamo_compiling() or (mode := thread.session) is None or not is_on_top(mode):
             return original(func, operands, *args, **kwargs)
         try:
             _pop_mode()
@@ -321,11 +325,7 @@ def with_quick_handover(original: Any, mode_of_thread: Callable[[], Any]) -> Any
 
 def is_on_top(mode: Any) -> bool:
     count = function_modes()
-    return count > 0 and _mode_at(count - 1) is mode and _sees_calls()
-
-
-def is_only_mode(mode: Any) -> bool:
-    return function_modes() == 1 and _mode_at(0) is mode and _sees_calls()
+    return count > 0 and mode_at(count - 1) is mode and sees_calls()
 
 
 class without_top_mode:
@@ -345,7 +345,7 @@ class without_top_mode:
 def remove_modes(is_unwanted: Callable[[Any], bool]) -> None:
     """From anywhere in this thread's stack of function modes."""
     if count := function_modes():
-        stack = [*map(_mode_at, range(count))]
+        stack = [*map(mode_at, range(count))]
         if any(map(is_unwanted, stack)):
             for _ in stack:
                 _pop_mode()
@@ -396,7 +396,8 @@ increment_versions = _C._increment_version
 is_view = _T._is_view
 has_storage, _remove_batch = _C._has_storage, torch._remove_batch_dim
 references = sys.getrefcount
-_STORAGE, _dtype_of = _C.StorageBase, operator.attrgetter("dtype")
+_STORAGE = _C.StorageBase
+_dtype_of, _nbytes_of, _cdata_of = map(operator.attrgetter, ("dtype", "nbytes", "_cdata"))
 _float_at = ctypes.c_float.from_address
 
 
@@ -470,14 +471,26 @@ def advance(counters: Sequence[torch.Tensor], cells: Sequence[Any] | None) -> No
 
 
 def guard_for(tensors: Sequence[torch.Tensor]) -> Any:
-    """Its `check(*others)` says whether those have the same classes, dtypes, shapes, strides, devices and flags."""
-    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    """Its `check(*others)` says whether those have the same classes, dtypes, shapes, strides, devices and flags.
+
+    Tensors that are alike share a guard, which then stays in the processor's cache.
+    """
+    shared = _guards_like(tuple([(each.shape, each.requires_grad) for each in tensors]))
+    guard = shared[0]
+    if guard is None or not guard.check(*tensors):
+        guard = shared[0] = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guard
+
+
+@functools.lru_cache(maxsize=256)
+def _guards_like(outline: tuple[Any, ...]) -> list[Any]:
+    return [None]
 
 
 def private_bases(tensors: Sequence[Any]) -> list[int]:
     """The address of each tensor's storage. The list is empty if another party might use any of them."""
     storages = [*map(_T.untyped_storage, tensors)]
-    if max(map(references, storages)) > _STORAGE_IN_LIST or max(map(_T._use_count, tensors)) > 1:
+    if sum(map(references, storages)) + sum(map(_T._use_count, tensors)) > (_STORAGE_IN_LIST + 1) * len(tensors):
         return []
     return [*map(_STORAGE.data_ptr, storages)] if _are_ordinary(storages, tensors[0].is_cpu) else []
 
@@ -491,25 +504,36 @@ def other_holders(storage: Any) -> int:
     return int(_C._storage_Use_Count(storage._cdata)) - 2
 
 
-def _holders(tensors: list[Any]) -> tuple[list[Any], list[tuple[int, ...]]]:
+def _holders(tensors: list[Any]) -> tuple[list[Any], list[list[int]]]:
+    """The storages, and a list for each way in which a tensor or its storage can be held, with a count for each."""
     storages = [*map(_T.untyped_storage, tensors)]
-    users = map(_C._storage_Use_Count, map(operator.attrgetter("_cdata"), storages))
-    weakly = map(weakref.getweakrefcount, tensors)
-    counts = [*map(references, tensors)], [*map(references, storages)], map(_T._use_count, tensors), users, weakly
-    return storages, [*zip(*counts)]
+    return storages, [
+        [*map(references, tensors)],
+        [*map(references, storages)],
+        [*map(_T._use_count, tensors)],
+        [*map(_C._storage_Use_Count, map(_cdata_of, storages))],
+        [*map(weakref.getweakrefcount, tensors)],
+    ]
 
 
-def are_unheld(tensors: list[Any]) -> list[bool]:
+def are_unheld(tensors: list[Any]) -> Iterable[bool]:
     """For each tensor, whether nothing but this list has it or its storage, and that storage has nothing more."""
     storages, counts = _holders(tensors)
-    is_whole = [*map(_STORAGE.nbytes, storages)] == [*map(operator.attrgetter("nbytes"), tensors)]
-    return [*map(_UNHELD.__eq__, counts)] if is_whole and _are_ordinary(storages, tensors[0].is_cpu) else []
+    if [*map(_STORAGE.nbytes, storages)] != [*map(_nbytes_of, tensors)] or not _are_ordinary(
+        storages, tensors[0].is_cpu
+    ):
+        return ()
+    if [*map(list.count, counts, _UNHELD)] == [len(tensors)] * len(counts):
+        return itertools.repeat(True)
+    return map(_UNHELD.__eq__, zip(*counts))
 
 
 def held_by_others(tensors: list[Any]) -> list[int]:
     """The places of the tensors that more than their slot and this list refer to, be it weakly. None counts as one."""
-    counts = map(operator.add, map(references, tensors), map(weakref.getweakrefcount, tensors))
-    return [*itertools.compress(itertools.count(), map(_IN_SLOT.__lt__, counts))]
+    counts: Iterable[int] = map(references, tensors)
+    if any(map(weakref.getweakrefcount, tensors)):
+        counts = map(operator.add, counts, map(weakref.getweakrefcount, tensors))
+    return [*itertools.compress(itertools.count(), map(operator.sub, counts, itertools.repeat(_IN_SLOT)))]
 
 
 def _count_in_slot() -> int:
@@ -525,13 +549,13 @@ def _count_references() -> tuple[tuple[int, ...], int]:
         return references(storage)
 
     held = [torch.empty(1, device="cpu")]
-    (alone,), of_unheld = _holders(held)[1], of_storage(held[0])
+    alone, of_unheld = _holders(held)[1], of_storage(held[0])
     for hold in (lambda x: x, _T.detach, _T.untyped_storage):
         other = hold(held[0])
-        if _holders(held)[1] == [alone] or (hold is _T.untyped_storage and of_storage(held[0]) <= of_unheld):
+        if _holders(held)[1] == alone or (hold is _T.untyped_storage and of_storage(held[0]) <= of_unheld):
             raise ImportError("reference counts do not show who holds a tensor")
         del other
-    return alone, of_unheld
+    return next(zip(*alone)), of_unheld
 
 
 with without_hooks(), _C._DisableTorchDispatch(), _C._InferenceMode(False):  # whatever modes the user is in
@@ -544,8 +568,8 @@ with without_hooks(), _C._DisableTorchDispatch(), _C._InferenceMode(False):  # w
 
 # Autograd
 
-_flags_of = operator.attrgetter("requires_grad", "is_leaf")
-_hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+_NEEDED = [*map(operator.attrgetter, ("requires_grad", "is_leaf"))]  # of a bare leaf
+_UNWANTED = [*map(operator.attrgetter, ("_backward_hooks", "_post_accumulate_grad_hooks")), _T._is_view]
 
 
 keeps_graph = _C._autograd._get_current_graph_task_keep_graph  # whether the running backward has `retain_graph`
@@ -606,15 +630,15 @@ def hooks_of(leaf: Any) -> tuple[list[Any], list[Any]]:
 
 def are_bare_leaves(tensors: Sequence[Any]) -> bool:
     """Whether a gradient has only to become the `.grad` of each. False need not mean that any has a hook."""
-    flags, has_grad_dtype = {*map(_flags_of, tensors)}, hasattr(_T, "grad_dtype")
-    if (
-        flags != {(True, True)}
-        or any(map(_T._is_view, tensors))
-        or any(map(any, map(_hooks_of, tensors)))
-        or max(map(_T._use_count, tensors)) > 1
-    ):
-        return False
-    return not has_grad_dtype or [*map(operator.attrgetter("grad_dtype"), tensors)] == [*map(_dtype_of, tensors)]
+    return (
+        all(all(map(each, tensors)) for each in _NEEDED)
+        and not any(any(map(each, tensors)) for each in _UNWANTED)
+        and sum(map(_T._use_count, tensors)) == len(tensors)
+        and (
+            not hasattr(_T, "grad_dtype")
+            or [*map(operator.attrgetter("grad_dtype"), tensors)] == [*map(_dtype_of, tensors)]
+        )
+    )
 
 
 def has_gradient_hooks(leaf: Any) -> bool:

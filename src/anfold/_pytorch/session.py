@@ -120,7 +120,7 @@ class Session(TorchFunctionMode):
                 step = self._look_up(piece, func, args, kwargs)
             if step.only is None:
                 self._take_care(piece, step)
-            if piece is not self.piece:
+            if not piece.is_open:
                 raise StaleError("a signal's handler has used a tensor")
         except BaseException:
             piece.roll_back()
