@@ -60,7 +60,10 @@ def _split(items: Iterable[Any], flat: list[Any], ints: list[int]) -> None:
         if kind is int:
             flat.append(int)
             ints.append(item)
-        elif kind is tuple or kind is _Size:
+        elif kind is _Size:
+            flat += _Size, len(item)
+            ints += item
+        elif kind is tuple:
             flat.append(~len(item))
             _split(item, flat, ints)
         else:
@@ -125,20 +128,13 @@ class Stencil:
             self.blueprint = blueprint = Blueprint(translation, wanted)
             parts = [*blueprint.forms_and_types(), *[part for each in blueprint.sketches() for part in each.parts()]]
             self._parts = tuple(dict.fromkeys(parts))
-            self._last, self.slots = recorder.finish_stage(self._parts), recorder.recipe.slots
+            self._last, self.slots = recorder.finish_stage(self._parts), recorder.slots
         self.wanted = tuple([slot.number for slot in wanted])
 
     def sizes(self, slots: list[Any]) -> Resizing | None:
         """For the blueprint, once all the calls have been followed."""
-        parts = _followed(self._last, slots)
+        parts = self._last.follow(slots)
         return None if parts is None else Resizing(zip(self._parts, parts))
-
-
-def _followed(stage: Stage, slots: list[Any]) -> Any:
-    try:
-        return stage.follow(slots)
-    except (ArithmeticError, ValueError, LookupError):  # on ints that do not belong together
-        return None
 
 
 class Fitting:
@@ -159,7 +155,7 @@ class Fitting:
             ints = step.ints
             for place, number in binds:
                 slots[number] = ints[place]
-            found = _followed(stage, slots)
+            found = stage.follow(slots)
             if found is None or [*found[0]] != ints:
                 return None
         self._tried[stencil] = end.depth, slots
@@ -174,7 +170,7 @@ class Fitting:
                 step.slots = tuple(map(_resized, model.slots, forms))
                 if model.only is not None:
                     step.only = step.outcome = step.slots[0]
-                else:
+                elif model.outcome is not None:
                     step.outcome = _outcome_like(model, step)
                 return True
         return False

@@ -37,12 +37,13 @@ def arithmetic(seed, inputs):
     return values
 
 
-def test_a_recipe_gives_what_the_code_gives_or_nothing():
+@pytest.mark.parametrize("fits_before_compiling", [1, 100])
+def test_a_recipe_gives_what_the_code_gives_or_nothing(monkeypatch, fits_before_compiling):
+    monkeypatch.setattr("anfold._core.support.recipes.FITS_BEFORE_COMPILING", fits_before_compiling)
     rng, served = random.Random(0), 0
     for seed in range(400):
         with recording([rng.randint(-1, 6), rng.randint(1, 6)]) as recorder:
-            recipe = recorder.recipe
-            recorder.finish(arithmetic(seed, recorder.inputs))
+            recipe = recorder.finish(arithmetic(seed, recorder.inputs))
         for inputs in [(rng.randint(-2, 9), rng.randint(-2, 9)) for _ in range(20)]:
             result = recipe.follow(inputs)
             assert result is None or result == arithmetic(seed, inputs)
@@ -56,16 +57,15 @@ def test_a_recipe_gives_what_the_code_gives_or_nothing():
 )
 def test_using_the_plain_number_fixes_it(code, fits):
     with recording([5]) as recorder:
-        recipe = recorder.recipe
-        recorder.finish([code(*recorder.inputs)])
+        recipe = recorder.finish([code(*recorder.inputs)])
     assert [n for n in (0, 4, 5, 6) if recipe.follow([n])] == fits
 
 
 def test_a_miss_in_an_exact_dict_is_a_question():
     with recording([5]) as recorder:
-        recipe, table = recorder.recipe, exact_dict()
+        table = exact_dict()
         table["a", (8,)] = "found"
-        recorder.finish([table.get(("a", (recorder.inputs[0] * 2,)))])
+        recipe = recorder.finish([table.get(("a", (recorder.inputs[0] * 2,)))])
     assert recipe.follow([6]) == [None] and recipe.follow([4]) is None
 
 

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from anfold._core.ir.graph import Graph, GraphEmitter, Value
 from anfold._core.ir.layout import Layout
@@ -249,9 +249,9 @@ def _record(
 
     with recording(list(distinct)) as recorder:
         starts = [firsts[n] for n in range(len(firsts))]
-        recorded = _Recorded(model, parts, numbers, starts, inputs, recorder.recipe, noted, settings.snapshot())
-        recorder.finish(run(dataclasses.replace(recorded.request_for(recorder.inputs), typical=typical)))
-    return recorded
+        recorded = _Recorded(model, parts, numbers, starts, inputs, cast("Recipe", None), noted, settings.snapshot())
+        request = dataclasses.replace(recorded.request_for(recorder.inputs), typical=typical)
+        return recorded._replace(recipe=recorder.finish(run(request)))
 
 
 def with_parts(graph: Graph, new: dict[Any, Any]) -> Graph:

@@ -17,87 +17,111 @@ import dataclasses
 import functools
 import numbers
 import operator
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 Slots = list[Any]
 Picker = Callable[[Sequence[Any]], Any]  # gives the values of some slots
 Operation = tuple[int, Callable[..., Any], Picker, Any]  # a slot, a function, its operands, and the answer it must give
+Building = tuple[int, Callable[[Any], Any], Picker]  # a slot, what makes an object for it, and that object's parts
 
+FITS_BEFORE_COMPILING = 32  # by then a stage has taken about as long as compiling it does
+
+_PLACES = range(sys.maxsize)  # from these a picker gives the numbers of its slots
+_SIGNS = {
+    operator.add: "+", operator.sub: "-", operator.mul: "*", operator.floordiv: "//", operator.mod: "%",
+    operator.eq: "==", operator.ne: "!=", operator.lt: "<", operator.le: "<=",
+}  # fmt: skip
 _ANY = object()  # what an operation expects if it asks no question
 _PLAIN = frozenset({int, bool, float, bytes, str, type(None)})
 _recording = contextvars.ContextVar("recording", default=False)
 
 
-class Recipe:
-    """Lists of operations that each fill one slot. The first slots are the inputs, and the last is the result."""
+class Stage:
+    """Operations that each fill one slot, and the result that they lead to.
 
-    def __init__(self, inputs: int) -> None:
-        self.slots: Slots = [None] * inputs
-        self.arithmetic: list[Operation] = []
-        self.building: list[tuple[int, Callable[[Any], Any], Picker]] = []
+    Stages are followed in order, on one copy of their recorder's slots.
+    """
+
+    def __init__(self, arithmetic: list[Operation], building: list[Building], result: Picker) -> None:
+        self._arithmetic, self._building, self._result = arithmetic, building, result
         self._asked_first: set[int] = set()
+        self._fits, self._compiled = 0, cast("Callable[[Slots], bool] | None", None)
 
-    def follow(self, inputs: Sequence[Any]) -> Any:
-        """A new result for these inputs, or None if the code would take another path."""
-        slots = self.slots.copy()
-        slots[: len(inputs)] = inputs
+    def follow(self, slots: Slots) -> Any:
+        """A new result, or None if the code would take another path."""
         try:
-            for slot, function, operands, expected in self.arithmetic:
-                slots[slot] = result = function(*operands(slots))
-                if expected is not _ANY and result != expected:
-                    self._ask_first(slot)
-                    return None
-        except (ArithmeticError, ValueError, LookupError):  # `_ask_first` has moved this ahead of its guarding question
+            if not (self._compiled or self._interpret)(slots):
+                return None
+        except (ArithmeticError, ValueError, LookupError):  # on numbers that a later question would have turned away
             return None
-        for slot, make, parts in self.building:
+        for slot, make, parts in self._building:
             slots[slot] = make(parts(slots))
-        return slots[-1]
+        return self._result(slots)[0]
+
+    def _interpret(self, slots: Slots) -> bool:
+        for slot, function, operands, expected in self._arithmetic:
+            slots[slot] = result = function(*operands(slots))
+            if expected is not _ANY and result != expected:
+                self._ask_first(slot)
+                return False
+        self._fits += 1
+        if self._fits == FITS_BEFORE_COMPILING:
+            self._compiled = _as_function(self._arithmetic)
+        return True
 
     def _ask_first(self, question: int) -> None:
         """Move a question that has turned numbers away to the front, with the operations that it needs."""
         if question not in self._asked_first:
-            needed = self._needed_for({question})
-            self.arithmetic = sorted(self.arithmetic, key=lambda each: each[0] not in needed)
+            needed = _needed_for({question}, self._arithmetic)
+            self._arithmetic = sorted(self._arithmetic, key=lambda each: each[0] not in needed)
             self._asked_first.add(question)
 
-    def drop_unused(self) -> None:
-        """Keep only the arithmetic that a question or the result depends on."""
-        places, questions = range(len(self.slots)), [each[0] for each in self.arithmetic if each[3] is not _ANY]
-        needed = self._needed_for({*questions, *[slot for _, _, parts in self.building for slot in parts(places)]})
-        self.arithmetic = [each for each in self.arithmetic if each[0] in needed]
 
-    def _needed_for(self, needed: set[int]) -> set[int]:
-        places = range(len(self.slots))
-        for slot, _, operands, _ in reversed(self.arithmetic):
-            if slot in needed:
-                needed.update(operands(places))
-        return needed
+def _needed_for(needed: set[int], arithmetic: Sequence[Operation]) -> set[int]:
+    for slot, _, operands, _ in reversed(arithmetic):
+        if slot in needed:
+            needed.update(operands(_PLACES))
+    return needed
 
 
-class Stage(NamedTuple):
-    """A part of a recipe. The stages are followed in order, on one copy of the recipe's slots."""
+def _as_function(arithmetic: Sequence[Operation]) -> Callable[[Slots], bool]:
+    """The operations as straight-line Python, with lines such as `s[7] = s[0] * s[5]`."""
+    lines, names = ["def follow(s):"], dict[str, Any]()
+    for slot, function, operands, expected in arithmetic:
+        parts = [f"s[{place}]" for place in operands(_PLACES)]
+        if function in _SIGNS:
+            value = f" {_SIGNS[function]} ".join(parts)
+        else:
+            value, names[f"f{slot}"] = f"f{slot}({', '.join(parts)})", function
+        if expected is _ANY:
+            lines.append(f"s[{slot}] = {value}")
+        else:
+            lines.append(f"if ({value}) != e{slot}: return False")
+            names[f"e{slot}"] = expected
+    exec("\n ".join([*lines, "return True"]), names)
+    return cast("Callable[[Slots], bool]", names.pop("follow"))
 
-    arithmetic: Sequence[Operation]
-    building: Sequence[tuple[int, Callable[[Any], Any], Picker]]
-    result: Picker
 
-    def follow(self, slots: Slots) -> Any:
-        """The result, or None if the code would take another path."""
-        for slot, function, operands, expected in self.arithmetic:
-            slots[slot] = result = function(*operands(slots))
-            if expected is not _ANY and result != expected:
-                return None
-        for slot, make, parts in self.building:
-            slots[slot] = make(parts(slots))
-        return self.result(slots)[0]
+class Recipe(NamedTuple):
+    """All that some code has done, as one stage. The first slots are for the inputs."""
+
+    slots: Slots
+    stage: Stage
+
+    def follow(self, inputs: Sequence[Any]) -> Any:
+        slots = self.slots.copy()
+        slots[: len(inputs)] = inputs
+        return self.stage.follow(slots)
 
 
 class Recorder:
     """Writes a recipe. Its `inputs` are to be given to the code."""
 
     def __init__(self, values: Sequence[Any]) -> None:
-        self.recipe = Recipe(len(values))
+        self.slots: Slots = [None] * len(values)
+        self._arithmetic, self._building = list[Operation](), list[Building]()  # since the last stage
         self._built: dict[int, tuple[int | None, object]] = {}  # by identity, which is safe while they are held here
         self.results: dict[Hashable, Any] = {}  # of the operations so far, none of which is recorded twice
         self.inputs = [Varying(self, slot, value) for slot, value in enumerate(values)]
@@ -111,21 +135,27 @@ class Recorder:
         function, *operands = key
         value = function(*map(_plain, operands))
         picker, slot = self._picker([self._slot_of(x) for x in operands], operands), self._new_slot()
-        self.recipe.arithmetic.append((slot, function, picker, value if asks else _ANY))
+        self._arithmetic.append((slot, function, picker, value if asks else _ANY))
         result = self.results[key if reuse else slot] = value if asks else Varying(self, slot, value)
         return result
 
-    def finish(self, result: object) -> None:
-        """Note how to build `result`, of tuples, lists and dataclasses. All that can change is built anew."""
+    def finish(self, result: object) -> Recipe:
+        """Note how to build `result`, of tuples, lists and dataclasses. All that can change is built anew.
+
+        Only the arithmetic that a question or the result depends on is kept.
+        """
         picker = self._picker([self._built_in(result)], [result])
-        self.recipe.building.append((self._new_slot(), operator.itemgetter(0), picker))
-        self.recipe.drop_unused()
+        pickers = [picker, *[parts for _, _, parts in self._building]]
+        needed = {slot for slot, _, _, expected in self._arithmetic if expected is not _ANY}
+        needed = _needed_for(needed.union(*[each(_PLACES) for each in pickers]), self._arithmetic)
+        return Recipe(
+            self.slots, Stage([each for each in self._arithmetic if each[0] in needed], self._building, picker)
+        )
 
     def finish_stage(self, result: object) -> Stage:
         """Like `finish`, for code whose result so far is needed before its later inputs are known."""
-        picker, recipe = self._picker([self._built_in(result)], [result]), self.recipe
-        stage = Stage(recipe.arithmetic, recipe.building, picker)
-        recipe.arithmetic, recipe.building = [], []
+        picker = self._picker([self._built_in(result)], [result])
+        stage, self._arithmetic, self._building = Stage(self._arithmetic, self._building, picker), [], []
         return stage
 
     def close(self) -> None:
@@ -136,8 +166,8 @@ class Recorder:
         vars(self).clear()
 
     def _new_slot(self, value: object = None) -> int:
-        self.recipe.slots.append(value)
-        return len(self.recipe.slots) - 1
+        self.slots.append(value)
+        return len(self.slots) - 1
 
     def _picker(self, slots: Sequence[int | None], values: Sequence[Any]) -> Picker:
         """Values without a slot are always the same, and get one now."""
@@ -165,7 +195,7 @@ class Recorder:
             slots = [*map(self._built_in, parts)]
             if changes or slots.count(None) < len(slots):
                 picker, slot = self._picker(slots, parts), self._new_slot()
-                self.recipe.building.append((slot, make, picker))
+                self._building.append((slot, make, picker))
             self._built[id(x)] = slot, x
         return self._built[id(x)][0]
 

@@ -40,7 +40,7 @@ def devices_of_values(graph: Graph, inputs: Iterable[Device]) -> dict[Value, Dev
     """The device of each value that is not on the CPU, given those of the graph's inputs."""
     found = {value: device for value, device in zip(graph.inputs, inputs) if device is not CPU}
     for node in graph.nodes:
-        if isinstance(node.op, Transfer):
+        if type(node.op) is Transfer:
             device = node.op.device
         elif found:
             device = common_device([found.get(value, CPU) for value in node.inputs])

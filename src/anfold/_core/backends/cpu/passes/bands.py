@@ -100,7 +100,9 @@ def _grow(band: Band, waiting: collections.deque[Launch], plan: Plan) -> list[La
         blocked = members.guards(launch) or put_off.guards(launch) or put_off.conflicts(launch)
         conflicts = [] if blocked else members.conflicts(launch)
         related = not blocked and (
-            conflicts or _shares(launch, members) or (_fits(launch, band, typical) and _is_light(band, typical))
+            conflicts
+            or _shares(launch, members, typical)
+            or (_fits(launch, band, typical) and _is_light(band, typical))
         )
         if related and (units := _units_with(band, launch, conflicts, plan)):
             band.launches.append(launch)
@@ -152,12 +154,13 @@ def _fits(launch: Launch, band: Band, typical: _Typical) -> bool:
     return typical(whole) % typical(band.units) == 0
 
 
-def _shares(launch: Launch, members: _Hazards) -> bool:
+def _shares(launch: Launch, members: _Hazards, typical: _Typical) -> bool:
     """Whether each unit of `launch` reads something that the same unit of the band has at hand."""
     for operand in launch.operands:
         if operand.allocation in members.uses and (slab := slab_of(launch, operand)):
             others = (slab_of(*use) for use in members.uses[operand.allocation])
-            if any(other and other.pitch == slab.pitch and other.low == slab.low for other in others):
+            start = typical(slab.pitch), typical(slab.low)
+            if any(other and (typical(other.pitch), typical(other.low)) == start for other in others):
                 return True
     return False
 
