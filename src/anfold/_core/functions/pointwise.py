@@ -16,7 +16,7 @@ from anfold._core.ops.primitives.elementwise import Elementwise
 from anfold._core.tensor.arguments import check_floating, integer, refuse
 from anfold._core.tensor.dispatch import apply
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tensor.promotion import arranged_like, convert, defaults, evaluate
+from anfold._core.tensor.promotion import arranged_like, convert, defaults, evaluate, without_gaps
 from anfold._core.tensor.public import public
 
 __all__ = [
@@ -46,7 +46,10 @@ def unary(op: Elementwise, name: str = "", floats: bool = True, doc: str | None 
     def function(input: Tensor) -> Tensor:
         if floats and not input._type.dtype.is_floating_point:
             input = floating(input)
-        return apply(op, input) if input._layout is None else arranged_like(apply(op, input), [input])
+        result = apply(op, input)
+        if input._layout is not None and (layout := without_gaps(input._layout)):  # `arranged_like`, but sooner
+            result._layout = layout
+        return result
 
     function.__doc__ = doc
     return public(function, name or op.name)

@@ -187,14 +187,14 @@ def arranged_like(result: Tensor, operands: Sequence[Operand]) -> Tensor:
     shape = result._type.shape
     for operand in operands:
         if isinstance(operand, Tensor) and operand._type.shape == shape:
-            if operand._layout is not None and (layout := _without_gaps(operand._layout)):
+            if operand._layout is not None and (layout := without_gaps(operand._layout)):
                 result._layout = layout
             break
     return result
 
 
 @functools.lru_cache(maxsize=4096)
-def _without_gaps(layout: Layout) -> Layout | None:
+def without_gaps(layout: Layout) -> Layout | None:
     """None if that is row-major."""
     dense = Layout.dense(layout.shape, layout.order())
     return None if layout.is_row_major() or dense.is_row_major() else dense

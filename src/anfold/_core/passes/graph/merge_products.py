@@ -16,7 +16,8 @@ def merge_products(graph: Graph) -> Graph:
 
     a1 @ b1 + a2 @ b2 + a3 @ b3   ->   concat(a1, a2, a3) @ concat(b1, b2, b3)
 
-    The gradient of a weight that a recurrent network uses at every step is such a sum.
+    The gradient of a weight that a recurrent network uses at every step is such a sum. A backward makes its terms
+    last step first, so they are joined the other way round. The gradient of the sequence then often joins the same.
     """
     if sum(isinstance(node.op, Contract) for node in graph.nodes) < LEAST_PRODUCTS:
         return graph
@@ -42,7 +43,7 @@ def merge_products(graph: Graph) -> Graph:
             return None
         op = merged[node.output][0].op
         assert isinstance(op, Contract)
-        lefts, rights = zip(*[operands[product] for product in merged[node.output]])
+        lefts, rights = zip(*[operands[product] for product in reversed(merged[node.output])])
         total = emit(op, emit.concat(lefts, lefts[0].rank - op.depth), emit.concat(rights, op.batch))
         return [total.cast(node.output.dtype)]
 

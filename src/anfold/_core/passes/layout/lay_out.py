@@ -1,7 +1,7 @@
 """Turns movement into strides, and gives every computed value its order in memory."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import cast
 
 from anfold._core.ir.dtypes import DType, identity_of, widened
@@ -20,6 +20,7 @@ from anfold._core.ops.primitives.sources import Generated
 from anfold._core.passes.layout.placement import Placer, View, over_domain, packed, reach
 from anfold._core.support.errors import error
 from anfold._core.support.settings import MAX_ELEMENTS
+from anfold._core.support.sizes import exact_dict
 
 Pieces = list[tuple[View, Ints]]  # the parts of a concatenation, each with the index at which it starts
 Special = Callable[[Placer, Node, list[View]], list[View] | None]  # places the nodes that a backend has its own way for
@@ -58,6 +59,7 @@ class _Layouts:
         self.views: dict[Value, View] = {}
         self.pieces: dict[Value, Pieces] = {}
         self.moved: dict[Value, View] = {}  # values that now lie inside a padded one, which later readers use instead
+        self.assembled: dict[Hashable, Value] = exact_dict()  # joins of other shapes may still fill memory alike
         joins = any(isinstance(node.op, Concat) for node in graph.nodes)
         self.users, self.outputs = graph.users() if joins else {}, set(graph.outputs)
         for value, layout in zip(graph.inputs, layouts):
@@ -175,15 +177,18 @@ class _Layouts:
             return
         pieces.sort(key=lambda piece: piece[0].is_generated)
         order = range(len(shape)) if op.dense else _order_of_largest([x.layout for x, _ in pieces])
-        whole, parts, places = packed(shape, order), [], []
+        whole, reads, places = packed(shape, order), [], []
         for piece, corner in pieces:
             place = Layout(
                 piece.layout.shape, whole.strides, sum(i * stride for i, stride in zip(corner, whole.strides))
             )
             view, spot = over_domain([piece.layout, place], order)
-            parts.append(self.placer.physical(Loop(Copy(), piece.dtype, (view,)), [piece.source]))
+            reads.append(View(piece.source, view))
             places.append(spot)
-        result = self.views[node.output] = View(self.placer.physical(Assemble(tuple(places)), parts), whole)
+        if (key := (*reads, *places)) not in self.assembled:
+            parts = [self.placer.physical(Loop(Copy(), x.dtype, (x.layout,)), [x.source]) for x in reads]
+            self.assembled[key] = self.placer.physical(Assemble(tuple(places)), parts)
+        result = self.views[node.output] = View(self.assembled[key], whole)
         first = pieces[0][0]
         if op.dense and first.is_whole and first.source.node and first.layout.is_row_major():
             self.moved[first.source] = View(result.source, places[0])
