@@ -82,7 +82,7 @@ def assembly(module, processor):
 
 def test_the_tile_for_neon_has_24_sums_in_registers():
     text = assembly(machine_code.generate(Multiply(float32), OTHERS["neon"]), OTHERS["neon"])
-    blocks = re.split(r"\n\.LBB", text[text.index("tile6x2:") : text.index("tile4x1:")])
+    blocks = re.split(r"\n\.LBB", text[text.index("tile6x2:") : text.index("tile4x2:")])
     step = next(block for block in blocks if block.count("fmla") == 24)
     assert len(set(re.findall(r"fmla\s+(v\d+)", step))) == 24 and not re.search(r"q\d+, \[sp", step)
 

@@ -31,8 +31,8 @@ def check(left, right, batch=0, depth=1, threads=2):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
 def test_every_remainder_of_the_tile(dtype, orders):
-    columns = itertools.cycle((2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 25, 31, 32, 33, 48, 65))
-    for rows, depth, _ in itertools.product(range(2, 15), (2, 7), range(3)):
+    columns = itertools.cycle((2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 18, 24, 25, 31, 32, 33, 48, 65, 80))
+    for rows, depth, _ in itertools.product(range(2, 19), (2, 7), range(4)):
         check(numbers((rows, depth), dtype, orders[0]), numbers((depth, next(columns)), dtype, orders[1]))
 
 

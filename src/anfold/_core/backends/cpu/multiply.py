@@ -5,7 +5,7 @@ depth axis is a "run"; the others number its segments. A tile of the result stay
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from anfold._core.backends.cpu.arguments import Arguments
@@ -25,13 +25,14 @@ from anfold._core.backends.cpu.builder import (
 from anfold._core.backends.cpu.elements import memory_type
 from anfold._core.backends.cpu.fetching import Fetcher
 from anfold._core.backends.cpu.kernels import FAR_STRIDE, Multiply
-from anfold._core.backends.cpu.target import CACHE_LINE, TILE_ROWS, TILE_VECTORS, Processor
+from anfold._core.backends.cpu.target import CACHE_LINE, TILE_VECTORS, Processor
 
 LEFT, RIGHT, OUT = range(3)
-TILE_HEIGHTS = (6, 4, 2)  # an odd last row is computed twice
 NARROW_ROWS = 8  # of a tile in a product one vector wide, where six sums would leave the adders waiting
 BLOCK_ROWS = 192  # whose offsets are worked out, and which are packed, at a time
-BLOCK_DEPTH = 256  # sums are cut at this depth whatever the threads, and a tile's rows then fit in the first cache
+# Sums are cut at this depth whatever the threads, and a tile's rows then fit in the first cache. Processors with
+# AVX-512 have a second cache large enough for deeper blocks, which go through the sums in memory less often.
+BLOCK_DEPTH, AVX512_BLOCK_DEPTH = 256, 384
 RIGHT_BLOCK_SHARE = 3 / 16  # of a core's second cache, which also holds the next block, the left operand's and sums
 SPAN_BLOCKS = 4  # of columns, which go through the whole depth before the next; each span reads the left operand again
 PACKED_ROWS = 8  # a tile's rows, when packed, take this many places for each step of depth
@@ -86,19 +87,31 @@ class _Next(NamedTuple):
 def generate_multiply(module: Module, kernel: Multiply, processor: Processor) -> None:
     element = memory_type(kernel.dtype)
     vector = element.times(processor.tile_vector_bytes // kernel.dtype.itemsize)
-    for height in TILE_HEIGHTS:
-        for vectors in range(1, TILE_VECTORS + 1):
-            _tile_function(module.function(f"tile{height}x{vectors}", VOID, TILE_TYPES), height, vectors, vector)
-    _tile_function(module.function(f"tile{NARROW_ROWS}x1", VOID, TILE_TYPES), NARROW_ROWS, 1, vector)
-    _Driver(Arguments(module, 3, 4), vector, int(processor.cache_bytes * RIGHT_BLOCK_SHARE)).generate()
+    for vectors in range(1, TILE_VECTORS + 2):
+        for height in _heights(processor, vectors):
+            # A loop with the usual strides as constants saves loads. With AVX-512 only a narrow tile is short of those.
+            unrolls = height == _heights(processor, vectors)[0] and vectors == (
+                1 if _is_avx512(vector) else TILE_VECTORS
+            )
+            function = module.function(f"tile{height}x{vectors}", VOID, TILE_TYPES)
+            _tile_function(function, height, vectors, vector, unrolls)
+    _Driver(Arguments(module, 3, 4), vector, processor).generate()
 
 
-def _tile_function(function: Function, height: int, vectors: int, vector: Type) -> None:
+def _heights(processor: Processor, vectors: int) -> Sequence[int]:
+    """Those of the tiles that are this wide. An odd last row is computed twice.
+
+    A narrow tile is the slowest. So where there are registers to spare, one tile takes it with the panel before it.
+    """
+    if vectors > TILE_VECTORS:
+        return [processor.tile_rows] if processor.has("avx512f") else []
+    return range(NARROW_ROWS if vectors == 1 else processor.tile_rows, 0, -2)
+
+
+def _tile_function(function: Function, height: int, vectors: int, vector: Type, unrolls: bool) -> None:
     tile, element, width = Tile(*function.parameters), vector.times(1), vectors * vector.lanes
     rows = [function.word(row) if row < height - 1 else tile.rows.at_most(height) - 1 for row in range(height)]
     lefts = [tile.left.at(element, tile.row_offsets[row]) for row in rows]
-    # A loop with the usual strides as constants gains a step 3 to 6% with AVX2, and nothing with AVX-512.
-    unrolls = (height, vectors) == (TILE_ROWS, TILE_VECTORS) and not _is_avx512(vector)
     panel, panel_ahead = Variable(tile.right), Variable(tile.ahead)
     with function.loop(0, tile.columns, width, at_least_once=True) as column:
         sums = [[Variable(function.constant(vector, 0)) for _ in range(vectors)] for _ in rows]
@@ -109,10 +122,12 @@ def _tile_function(function: Function, height: int, vectors: int, vector: Type) 
             cursor = _Cursor(Variable(tile.left_segments[segment]), Variable(down), ahead)
             done = Variable(function.word(0))
             for left_step in (1, PACKED_ROWS) if unrolls else ():
-                with function.when(tile.left_step.eq(left_step) & tile.right_step.eq(width)):
+                with function.when(tile.left_step.eq(left_step) & tile.right_step.eq(TILE_VECTORS * vector.lanes)):
                     done.set(tile.run & -UNROLLED_STEPS)
                     with function.loop(0, done.get(), UNROLLED_STEPS):
-                        known = tile._replace(left_step=function.word(left_step), right_step=function.word(width))
+                        known = tile._replace(
+                            left_step=function.word(left_step), right_step=function.word(TILE_VECTORS * vector.lanes)
+                        )
                         _add_steps(known, UNROLLED_STEPS, cursor, lefts, sums)
             with function.loop(done.get(), tile.run):
                 _add_steps(tile, 1, cursor, lefts, sums)
@@ -130,12 +145,14 @@ def _add_steps(tile: Tile, count: int, cursor: _Cursor, lefts: list[Register], s
     offset = tile.run.function.opaque(cursor.across.get())
     for step in range(count):
         line = cursor.down.get().at(element, tile.right_step * step)
-        loaded = [line.at(element, part * vector.lanes).load(vector) for part in range(len(sums[0]))]
+        places = [*[part * vector.lanes for part in range(TILE_VECTORS)], tile.panel_pitch]
+        loaded = [line.at(element, place).load(vector) for place in places[: len(sums[0])]]
         for left, row_sums in zip(lefts, sums):
             factor = left.at(element, offset).at(element, tile.left_step * step).load(element).spread(vector.lanes)
             for total, right in zip(row_sums, loaded):
                 total.set(factor.multiply_add(right, total.get()))
-        cursor.ahead.get().prefetch(level=2)
+        if len(loaded) > 1 or step % 2 == 0:
+            cursor.ahead.get().prefetch(level=2)
         cursor.ahead.set(cursor.ahead.get().at(I8, tile.pace))
     cursor.across.set(offset + tile.left_step * count)
     cursor.down.set(cursor.down.get().at(element, tile.right_step * count))
@@ -169,28 +186,30 @@ def _is_avx512(vector: Type) -> bool:
 
 
 class _Driver:
-    def __init__(self, arguments: Arguments, vector: Type, right_block_bytes: int) -> None:
-        self.arguments, self.function = arguments, arguments.function
+    def __init__(self, arguments: Arguments, vector: Type, processor: Processor) -> None:
+        self.arguments, self.function, self.processor = arguments, arguments.function, processor
+        self.height = processor.tile_rows  # of a tile that is as wide as a panel
         self.vector, self.element = vector, vector.times(1)
-        self.right_block = right_block_bytes * 8 // self.element.bits  # elements
+        self.block_depth = AVX512_BLOCK_DEPTH if _is_avx512(vector) else BLOCK_DEPTH
+        self.right_block = int(processor.cache_bytes * RIGHT_BLOCK_SHARE) * 8 // self.element.bits  # elements
         self.first_row_axis, row_axes, depth_axes, self.panel_pitch = (arguments.detail(n) for n in range(4))
         self.first_depth_axis = self.first_row_axis + row_axes
         self.run_axis = self.first_depth_axis + depth_axes - 1
         self.row_offsets = self.function.reserve(I64, BLOCK_ROWS)
-        self.left_segments, self.right_segments = (self.function.reserve(I64, BLOCK_DEPTH) for _ in range(2))
+        self.left_segments, self.right_segments = (self.function.reserve(I64, self.block_depth) for _ in range(2))
         wide = arguments.column_end - arguments.column > 2 * TILE_VECTORS * vector.lanes
         last = self.first_depth_axis - 1
-        whole_tiles = row_axes.eq(1) | (arguments.extent(last) % TILE_ROWS | arguments.row % TILE_ROWS).eq(0)
+        whole_tiles = row_axes.eq(1) | (arguments.extent(last) % self.height | arguments.row % self.height).eq(0)
         down, along = arguments.stride(last, LEFT), arguments.stride(self.run_axis, LEFT)
         far = FAR_STRIDE * 8 // self.element.bits
         self.packs = whole_tiles & down.eq(1) & (along >= far) & wide
         self.rows_apart = along.eq(1) & (down >= far)
         columns = arguments.column_end - arguments.column
-        self.tile_rows = (columns <= vector.lanes).select(NARROW_ROWS, TILE_ROWS)
+        self.tile_rows = (columns <= vector.lanes).select(NARROW_ROWS, self.height)
         tiles = (arguments.row_end - arguments.row + self.tile_rows - 1) // self.tile_rows
         depth = arguments.count(self.first_depth_axis, self.run_axis + 1)
-        span = SPAN_BLOCKS * (self.right_block // BLOCK_DEPTH & -TILE_VECTORS * vector.lanes)
-        self.span = ((depth > BLOCK_DEPTH) & (columns > span * 3 // 2)).select(span, columns)
+        span = SPAN_BLOCKS * (self.right_block // self.block_depth & -TILE_VECTORS * vector.lanes)
+        self.span = ((depth > self.block_depth) & (columns > span * 3 // 2)).select(span, columns)
         self.fetcher = Fetcher(arguments, self.run_axis + 2, tiles * self.panels(columns) * depth)
 
     def panels(self, columns: Register) -> Register:
@@ -231,8 +250,8 @@ class _Driver:
         arguments, function, element = self.arguments, self.function, self.element
         run, segments = arguments.extent(self.run_axis), arguments.count(self.first_depth_axis, self.run_axis)
         left_step, right_step = (arguments.stride(self.run_axis, operand) for operand in (LEFT, RIGHT))
-        together = _even_step(segments, (function.word(BLOCK_DEPTH) // run).at_least(1), 1)
-        piece = _even_step(run, BLOCK_DEPTH, 1)
+        together = _even_step(segments, (function.word(self.block_depth) // run).at_least(1), 1)
+        piece = _even_step(run, self.block_depth, 1)
         with function.loop(0, segments, together, at_least_once=True) as first:
             count = (segments - first).at_most(together)
             with function.loop(0, count, at_least_once=True) as segment:
@@ -276,9 +295,15 @@ class _Driver:
             narrow = (narrow <= self.vector.lanes).select(narrow, 0)
             with function.loop(0, block.rows, self.tile_rows, at_least_once=True) as row:
                 self.prefetch_rows(block, row + self.tile_rows)
+                joins = narrow.ne(0) & (count > panel) & (block.rows - row >= self.height)
+                joined = (
+                    joins.select(narrow + panel, 0) if _heights(self.processor, TILE_VECTORS + 1) else function.word(0)
+                )
+                rest = joined.ne(0).select(joined, narrow)
                 for vectors, start, width in (
-                    (TILE_VECTORS, first, count - narrow),
-                    (1, first + count - narrow, narrow),
+                    (TILE_VECTORS, first, count - rest),
+                    (TILE_VECTORS + 1, first + count - rest, joined),
+                    (1, first + count - rest, rest - joined),
                 ):
                     with function.when(width.ne(0)):
                         tile = block._replace(
@@ -306,7 +331,7 @@ class _Driver:
                 field.set(function.word(value))
 
         passes = -(-width * size // CACHE_LINE)  # that the right operand takes, at a line for each step
-        number, panels = row // TILE_ROWS, self.panels(tile.columns)
+        number, panels = row // self.height, self.panels(tile.columns)
         line = (number - following.has_right.select(passes, 0)) * panels * CACHE_LINE
         for right in function.either(line < 0):
             if right:
@@ -327,30 +352,32 @@ class _Driver:
     def prefetch_rows(self, block: Tile, first: Register) -> None:
         """Ask for the beginnings of a tile's rows if they lie far apart, since the processor foresees only the rest."""
         function, element, line = self.function, self.element, 8 * CACHE_LINE // self.element.bits
-        with function.when(self.rows_apart), function.loop(first, (first + TILE_ROWS).at_most(block.rows)) as row:
+        with function.when(self.rows_apart), function.loop(first, (first + self.height).at_most(block.rows)) as row:
             start = block.left.at(element, block.row_offsets[row] + block.left_segments[0])
             with function.loop(0, block.run.at_most(PREFETCH_LINES * line), line, at_least_once=True) as step:
                 start.at(element, step).prefetch()
 
     def call_tile(self, tile: Tile, vectors: int) -> None:
         needed = ((tile.rows + 1) & -2).at_most(self.tile_rows)
-        for height in (*TILE_HEIGHTS, *[NARROW_ROWS] * (vectors == 1)):
+        for height in _heights(self.processor, vectors):
             with self.function.when(needed.eq(height)):
                 self.function.call(f"tile{height}x{vectors}", VOID, *tile)
 
     def with_packed_left(self, block: Tile) -> Tile:
         """If it pays, copy a left operand whose rows are adjacent into [tile, depth, row of the tile]."""
         function, element, part = self.function, self.element, self.element.times(PACKED_ROWS)
-        pitch = (BLOCK_DEPTH + 2) * PACKED_ROWS  # a cache line more than a power of two spreads the tiles over the sets
+        pitch = (
+            self.block_depth + 2
+        ) * PACKED_ROWS  # a cache line more than a power of two spreads the tiles over the sets
         packed = self.arguments.scratch
-        rows, segments = function.reserve(I64, BLOCK_ROWS), function.reserve(I64, BLOCK_DEPTH)
+        rows, segments = function.reserve(I64, BLOCK_ROWS), function.reserve(I64, self.block_depth)
         with function.when(self.packs):
-            last = (block.rows - 1) // TILE_ROWS * TILE_ROWS
+            last = (block.rows - 1) // self.height * self.height
             whole, partial = (
-                function.first_lanes(n, PACKED_ROWS) for n in (function.word(TILE_ROWS), block.rows - last)
+                function.first_lanes(n, PACKED_ROWS) for n in (function.word(self.height), block.rows - last)
             )
             with function.loop(0, block.rows, at_least_once=True) as row:
-                rows[row] = row // TILE_ROWS * pitch + row % TILE_ROWS
+                rows[row] = row // self.height * pitch + row % self.height
             with function.loop(0, block.segments, at_least_once=True) as segment:
                 segments[segment] = segment * block.run * PACKED_ROWS
                 source = block.left.at(element, block.left_segments[segment])
@@ -359,7 +386,7 @@ class _Driver:
                         source.at(element, step * block.left_step),
                         Variable(packed.at(element, segments[segment] + step * PACKED_ROWS)),
                     )
-                    with function.loop(0, last, TILE_ROWS) as row:
+                    with function.loop(0, last, self.height) as row:
                         place = line.at(element, block.row_offsets[row])
                         place.at(element, block.left_step * PREFETCH_STEPS).prefetch()
                         target.get().store(place.load(part, whole))

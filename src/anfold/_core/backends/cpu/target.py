@@ -7,8 +7,7 @@ import llvmlite.binding as llvm
 
 from anfold._core.ir.dtypes import DType
 
-# The register tile of a product: twelve accumulators, two loaded vectors and a factor fill AVX2's sixteen registers.
-TILE_ROWS, TILE_VECTORS = 6, 2
+TILE_VECTORS = 2  # across the tile of a product, whose sums stay in registers
 CACHE_LINE = 64  # bytes
 USUAL_CACHE_BYTES = 1 << 20
 SHUFFLE_BYTES = 16  # processors shuffle cheaply within groups of this size
@@ -44,6 +43,14 @@ class Processor(NamedTuple):
     def tile_vector_bytes(self) -> int:
         """NEON has 32 registers, so a vector of the tile takes two of them, and its sums take 24."""
         return 2 * self.vector_bytes if self.is_arm else self.vector_bytes
+
+    @property
+    def tile_rows(self) -> int:
+        """Twelve sums, two loaded vectors and a factor fill AVX2's sixteen registers.
+
+        AVX-512 has room for more, but each row also takes one of the general registers.
+        """
+        return 8 if self.has("avx512f") else 6
 
     def panel_columns(self, dtype: DType) -> int:
         return TILE_VECTORS * self.tile_vector_bytes // dtype.itemsize

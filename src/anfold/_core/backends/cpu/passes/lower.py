@@ -1,5 +1,7 @@
 """Lowers the ops that only a CPU has: products, with the packing of their right operands, and transpositions."""
 
+import math
+
 from anfold._core.backends.cpu.kernels import FAR_STRIDE, Multiply, Pack, Transpose
 from anfold._core.backends.cpu.ops import Product, Transposition
 from anfold._core.backends.cpu.passes.lower_tiles import multiply_tiles, pack_tiles
@@ -14,10 +16,18 @@ from anfold._core.support.sizes import exact_dict, most
 PRODUCTS_PER_CYCLE = 16
 LARGE_PACK_BYTES = 1 << 20
 RECENT = 64  # launches
+FEW_ROWS = 256  # of a product, beside which packing its right operand takes a twentieth of the time or more
 
 
 def lower(graph: Graph, plan_branch: PlanBranch) -> Plan:
     return _CpuLowering(graph, plan_branch).plan()
+
+
+def _is_worth_packing(op: Product, right: Allocation) -> bool:
+    """Steps that lie far apart are slow to read, but not by much while a core's own cache holds all of them."""
+    if abs(op.right.strides[-2]) * right.dtype.itemsize < FAR_STRIDE:
+        return False
+    return right.nbytes > host.cache_bytes or math.prod(op.left.shape[: -op.depth]) > FEW_ROWS
 
 
 class _CpuLowering(Lowering):
@@ -39,7 +49,7 @@ class _CpuLowering(Lowering):
         dtype, left, right, columns = node.output.dtype, op.left, op.right, op.right.shape[-1]
         source, panel = self.allocation(node.inputs[1]), host.panel_columns(dtype)
         pitch = panel
-        if right.strides[-1] != 1 or columns % (panel // 2) or abs(right.strides[-2]) * dtype.itemsize >= FAR_STRIDE:
+        if right.strides[-1] != 1 or columns % (panel // 2) or _is_worth_packing(op, source):
             source, right = self.pack(node, op, panel)
             pitch = right.strides[-2]
         parallel = len(left.shape) - op.depth

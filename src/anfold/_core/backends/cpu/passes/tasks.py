@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from anfold._core.backends.cpu.kernels import SQUARE, Multiply, TileMultiply, Transpose
-from anfold._core.backends.cpu.target import TILE_ROWS, host
+from anfold._core.backends.cpu.target import host
 from anfold._core.loops.kernels import Nest, Schedule
 from anfold._core.loops.launches import Band, Launch
 from anfold._core.passes.lowering.slabs import bytes_cut
@@ -103,7 +103,7 @@ def _cut(work: _Work, threads: int) -> tuple[int, int, int, int]:
 
 def _cut_both_ways(work: _Work, threads: int) -> tuple[int, int, int, int]:
     """`_cut` for a large product on its own. Tasks that are nearly square read the least of both operands."""
-    row_step = SQUARE if work.tiled_rows else TILE_ROWS
+    row_step = SQUARE if work.tiled_rows else host.tile_rows
 
     def cut(down: int, across: int) -> tuple[int, int, int, int]:
         rows = min(-(-work.rows // (down * row_step)) * row_step, work.rows)
@@ -125,7 +125,7 @@ def _cut_both_ways(work: _Work, threads: int) -> tuple[int, int, int, int]:
 
 def _even_grain(work: _Work, tasks: int, threads: int) -> int:
     """The grain, for about this many tasks, that leaves the threads least idle and cuts no vector or tile in two."""
-    units, step = work.units, COLUMN_STEP if work.flat else TILE_ROWS if work.starts_with_product else 2
+    units, step = work.units, COLUMN_STEP if work.flat else host.tile_rows if work.starts_with_product else 2
     smallest = 4 * step  # a smaller grain would change too much by rounding
     if work.tiled_rows:  # a part of a square takes as long as all of it
         whole_squares = SQUARE // math.gcd(SQUARE, work.tiled_rows // units)
