@@ -296,24 +296,19 @@ class _Driver:
             with function.loop(0, block.rows, self.tile_rows, at_least_once=True) as row:
                 self.prefetch_rows(block, row + self.tile_rows)
                 joins = narrow.ne(0) & (count > panel) & (block.rows - row >= self.height)
-                joined = (
-                    joins.select(narrow + panel, 0) if _heights(self.processor, TILE_VECTORS + 1) else function.word(0)
-                )
-                rest = joined.ne(0).select(joined, narrow)
-                for vectors, start, width in (
-                    (TILE_VECTORS, first, count - rest),
-                    (TILE_VECTORS + 1, first + count - rest, joined),
-                    (1, first + count - rest, rest - joined),
-                ):
-                    with function.when(width.ne(0)):
-                        tile = block._replace(
-                            row_offsets=block.row_offsets.at(I64, row),
-                            right=block.right.at(element, start // panel * block.panel_pitch),
-                            out=block.out.at(element, row * block.out_pitch + start),
-                            rows=block.rows - row,
-                            columns=width,
-                        )
-                        self.call_tile(self.with_fetch(tile, ahead, row, (first, start), block.rows), vectors)
+                rest = joins.select(narrow + panel, narrow) if _heights(self.processor, TILE_VECTORS + 1) else narrow
+                with function.loop(rest.eq(count).select(1, 0), rest.eq(0).select(1, 2), at_least_once=True) as part:
+                    is_rest = part.ne(0)  # and else the whole panels before that
+                    start = first + is_rest.select(count - rest, 0)
+                    tile = block._replace(
+                        row_offsets=block.row_offsets.at(I64, row),
+                        right=block.right.at(element, start // panel * block.panel_pitch),
+                        out=block.out.at(element, row * block.out_pitch + start),
+                        rows=block.rows - row,
+                        columns=is_rest.select(rest, count - rest),
+                    )
+                    vectors = is_rest.select((rest > panel).select(TILE_VECTORS + 1, 1), TILE_VECTORS)
+                    self.call_tile(self.with_fetch(tile, ahead, row, (first, start), block.rows), vectors)
 
     def with_fetch(
         self, tile: Tile, following: _Next, row: Register, columns: tuple[Register, Register], rows: Register
@@ -357,11 +352,12 @@ class _Driver:
             with function.loop(0, block.run.at_most(PREFETCH_LINES * line), line, at_least_once=True) as step:
                 start.at(element, step).prefetch()
 
-    def call_tile(self, tile: Tile, vectors: int) -> None:
+    def call_tile(self, tile: Tile, vectors: Register) -> None:
         needed = ((tile.rows + 1) & -2).at_most(self.tile_rows)
-        for height in _heights(self.processor, vectors):
-            with self.function.when(needed.eq(height)):
-                self.function.call(f"tile{height}x{vectors}", VOID, *tile)
+        for width in range(1, TILE_VECTORS + 2):
+            for height in _heights(self.processor, width):
+                with self.function.when(vectors.eq(width) & needed.eq(height)):
+                    self.function.call(f"tile{height}x{width}", VOID, *tile)
 
     def with_packed_left(self, block: Tile) -> Tile:
         """If it pays, copy a left operand whose rows are adjacent into [tile, depth, row of the tile]."""
