@@ -259,16 +259,25 @@ def test_harmless_calls_do_not_cut_a_step(jit):
 def wide_trainer():
     model = nn.Linear(256, 256, bias=False)
     step = anfold.jit(trainer(model, torch.optim.SGD(model.parameters(), 0.1), F.mse_loss))
-    return model.weight, lambda: step(torch.randn(4, 256), torch.randn(4, 256))
+    return model.weight, lambda rows=4: step(torch.randn(rows, 256), torch.randn(rows, 256))
 
 
-def test_a_dropped_gradient_gives_its_memory_to_the_next(monkeypatch):
+@pytest.mark.parametrize("rows", [4, 5])
+def test_a_dropped_gradient_gives_its_memory_to_the_next(monkeypatch, rows):
     weight, step = wide_trainer()
     step()
     address, sizes, empty = weight.grad.data_ptr(), [], torch.empty_strided
     monkeypatch.setattr(torch, "empty_strided", lambda size, *a, **k: sizes.append(size) or empty(size, *a, **k))
-    step()
+    step(rows)
     assert weight.grad.data_ptr() == address and sizes == [()]
+
+
+def test_an_attribute_of_a_dropped_gradient_does_not_pass_to_the_next():
+    weight, step = wide_trainer()
+    step()
+    weight.grad.is_clipped = True
+    step()
+    assert not hasattr(weight.grad, "is_clipped")
 
 
 def kept_for_backward(gradient):

@@ -18,10 +18,11 @@ from anfold._core.ir.layout import Layout
 from anfold._core.runtime.arrays import Array, ArrayMeta, meta_of
 from anfold._core.runtime.backend import Program
 from anfold._core.runtime.device import CPU
+from anfold._core.runtime.memory import trim_heap
 from anfold._pytorch import private
 from anfold._pytorch.deferred import Deferred, Slot
 from anfold._pytorch.devices import device_for
-from anfold._pytorch.grads import set_grads
+from anfold._pytorch.grads import Grads, set_grads
 from anfold._pytorch.handover import Handover, Results
 from anfold._pytorch.history import Held
 from anfold._pytorch.memory import meta_for, snapshot
@@ -115,7 +116,8 @@ class Ending:
         metas += [meta_for(slot.dtype, slot.shape, slot.strides, self.place.ours) for slot in self._roots.values()]
         self.elements = sum([math.prod(slot.shape) for slot in slots])
         self._first_check = blueprint.first_check
-        self._gradients: Any = None  # what the tensors of the new `.grad`s are like
+        self._gradients: Any = None  # a guard for the tensors that could take the new `.grad`s
+        self._has_trimmed = False
         self.program: Program | None = None
         self.printed: list[Any] | None = None  # its blueprint, for `check=True`
         if blueprint.sketch.graph.nodes or blueprint.sketch.graph.outputs:
@@ -161,7 +163,7 @@ class Ending:
     def run(self, piece: Piece, alive: dict[int, Deferred]) -> Results:
         """Compute the results. Nothing has changed if this raises."""
         results, device = Results(piece, self, alive), self.place.theirs
-        spares = piece.grads.reusable(self._first_check, self._gradients)
+        spares = self._spares(piece.grads)
         for slot in itertools.filterfalse(spares.__contains__, self._roots.values()):
             spares[slot] = torch.empty_strided(slot.shape, slot.strides, dtype=slot.dtype, device=device)
         blanks = [*map(spares.__getitem__, self._roots.values())]
@@ -182,6 +184,22 @@ class Ending:
                 results.settle(slot, results.tensors[slot])
         return results
 
+    def _spares(self, grads: Grads) -> dict[Slot, torch.Tensor]:
+        """A new gradient moves into the tensor of the old one, unless anything else holds that.
+
+        Fresh memory would cost a fault for each of its pages, and on a GPU a new address for the recorded graph.
+        """
+        if not grads.can_spare_all(self._first_check):
+            return {}
+        if self._gradients is None:
+            forms = [(slot.shape, slot.strides, slot.dtype, slot.device) for slot in grads.slots.values()]
+            self._gradients = private.guard_for_forms(tuple(forms))
+        spares = grads.take_spares(self._gradients)
+        if not (spares or self._has_trimmed):  # the new tensors may not fit the gaps that the old have left in the heap
+            self._has_trimmed = True
+            trim_heap()
+        return spares
+
     def hand_back(self, results: Results) -> None:
         """Give the results their views and their history, and their owners the gradients."""
         for action in self._actions:
@@ -190,10 +208,6 @@ class Ending:
         if grads.slots:
             gradients = [tensors[slots[slot.number]] for slot in grads.slots.values()]
             set_grads([*map(grads.owners.__getitem__, grads.slots)], gradients)
-            if self._gradients is None and all(
-                map(self._roots.__contains__, [slots[s.number] for s in grads.slots.values()])
-            ):
-                self._gradients = private.guard_for(gradients)
 
 
 def _array_of(numbers: array.array[float]) -> Array:

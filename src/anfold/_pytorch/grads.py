@@ -83,16 +83,17 @@ class Grads:
                 owner.grad = None if type(each) is Slot else each
         self._changes = earlier
 
-    def reusable(self, first_check: float, guard: Any) -> dict[Slot, torch.Tensor]:
-        """A new gradient moves into the tensor of the old one, unless anything else holds that.
+    def can_spare_all(self, first_check: float) -> bool:
+        """Whether each pending gradient replaces one that has been dropped for good.
 
-        Fresh memory would cost a fault for each of its pages, and on a GPU a new address for the recorded graph.
-        `guard` knows the new ones. If the call at `first_check` fails, what was dropped after it has to come back.
+        If the call at `first_check` fails, what was dropped after it has to come back.
         """
-        if not (guard and self.spares.keys() >= self.slots.keys()):
-            return {}
-        if any(depth >= first_check and old[0] is _SPARE for depth, _, old in self._changes):
-            return {}
+        if not (self.slots and self.spares.keys() >= self.slots.keys()):
+            return False
+        return not any(depth >= first_check and old[0] is _SPARE for depth, _, old in self._changes)
+
+    def take_spares(self, guard: Any) -> dict[Slot, torch.Tensor]:
+        """Those of the old gradients that nothing else holds, provided that they all pass the guard."""
         tensors = [*map(self.spares.pop, self.slots)]
         if not guard.check(*tensors):
             return {}

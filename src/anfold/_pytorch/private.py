@@ -456,8 +456,17 @@ def cells_of(counters: Sequence[torch.Tensor]) -> list[Any] | None:
 
 @functools.lru_cache(maxsize=64)
 def _guard_for_counters(count: int) -> Any:
+    return guard_for_forms((((), (), torch.float32, torch.device("cpu")),) * count)
+
+
+@functools.lru_cache(maxsize=64)
+def guard_for_forms(forms: tuple[Any, ...]) -> Any:
+    """`guard_for` plain tensors, each of which is given by its shape, strides, dtype and device.
+
+    The guard never reads the elements of the tensors that it is made from, so those need no memory.
+    """
     with in_plain_modes():
-        return guard_for([torch.zeros((), dtype=torch.float32, device="cpu") for _ in range(count)])
+        return guard_for([tensor_at(0, device, dtype, sys.maxsize, *layout) for *layout, dtype, device in forms])
 
 
 def advance(counters: Sequence[torch.Tensor], cells: Sequence[Any] | None) -> None:
@@ -513,6 +522,7 @@ def _holders(tensors: list[Any]) -> tuple[list[Any], list[list[int]]]:
         [*map(_T._use_count, tensors)],
         [*map(_C._storage_Use_Count, map(_cdata_of, storages))],
         [*map(weakref.getweakrefcount, tensors)],
+        [*map(len, map(vars, tensors))],  # an attribute of the user's must not pass to another tensor either
     ]
 
 

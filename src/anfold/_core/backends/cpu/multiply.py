@@ -145,7 +145,7 @@ def _add_steps(tile: Tile, count: int, cursor: _Cursor, lefts: list[Register], s
     offset = tile.run.function.opaque(cursor.across.get())
     for step in range(count):
         line = cursor.down.get().at(element, tile.right_step * step)
-        places = [*[part * vector.lanes for part in range(TILE_VECTORS)], tile.panel_pitch]
+        places: list[Like] = [*[part * vector.lanes for part in range(TILE_VECTORS)], tile.panel_pitch]
         loaded = [line.at(element, place).load(vector) for place in places[: len(sums[0])]]
         for left, row_sums in zip(lefts, sums):
             factor = left.at(element, offset).at(element, tile.left_step * step).load(element).spread(vector.lanes)
