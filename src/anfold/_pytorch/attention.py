@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,14 +16,19 @@ from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.handle import Tensor
 from anfold._pytorch.attention_kernels import Options, choose
 from anfold._pytorch.checkpoints import drawing
-from anfold._pytorch.deferred import RefusedError, tensors_in
+from anfold._pytorch.deferred import Deferred, RefusedError, tensors_in
 from anfold._pytorch.devices import Gpu, device_for
 from anfold._pytorch.draws import check_usual, kept_of, put_off, record_draw, strides_of
 from anfold._pytorch.paths import Fixed
-from anfold._pytorch.patterns import CAUSAL, finder_for
+from anfold._pytorch.patterns import CAUSAL, finder_for, finders_for_factors
 from anfold._pytorch.session import Session, handles
 from anfold._pytorch.translation import Own, Translation
 from anfold.nn.functional._attention import attention_with_kept
+
+# Multiplications for the scores. With fewer, a causal mask saves less than it costs to recognise one at a new length.
+LEAST_CAUSAL_WORK = 1 << 28
+
+_TENSORS = (torch.Tensor, Deferred)
 
 
 def _arguments(
@@ -45,7 +53,11 @@ def _attention(session: Session, func: Any, args: Sequence[Any], kwargs: dict[st
         and (result := _with_kernel(session, place, arguments)) is not None
     ):
         return result
+    skips = is_causal is False and not place.queues and _hides_later_keys(session, query, key, mask)
     if not p:
+        if skips:
+            with contextlib.suppress(RefusedError):  # only one of PyTorch's own kernels takes both a mask and the flag
+                return session.record(func, (query, key, value, mask, p, True), {"scale": scale, "enable_gqa": shares})
         return session.record(func, args, kwargs)
     check_usual(*tensors_in((query, key, value, mask)))
     batch = query.shape[:-2]
@@ -57,8 +69,26 @@ def _attention(session: Session, func: Any, args: Sequence[Any], kwargs: dict[st
         raise RefusedError("it draws random numbers")
     shape, dtype = (*query.shape[:-1], key.shape[-2]), torch.promote_types(query.dtype, torch.float32)
     kept = kept_of(session, query, shape, dense_strides(shape), dtype, p, False)
-    arguments = (query, key, value, mask, kept, p, is_causal, scale, shares)
-    return put_off(session, _COMPOSED, arguments, lambda: _with_mask(*arguments))
+    operands = query, key, value, mask, kept, p
+    otherwise = functools.partial(_with_mask, *operands, is_causal, scale, shares)
+    return put_off(session, _COMPOSED, (*operands, is_causal or skips, scale, shares), otherwise)
+
+
+def _hides_later_keys(session: Session, query: Any, key: Any, mask: Any) -> bool:
+    """Whether a mask is known to hide all that a causal one does, so that our op can leave those tiles out."""
+    if type(mask) not in _TENSORS or query.ndim < 2 or query.numel() * query.shape[-2] < LEAST_CAUSAL_WORK:
+        return False
+    if mask.shape[-2:] != (query.shape[-2],) * 2 or key.shape[-2:] != query.shape[-2:]:
+        return False
+    if type(mask) is Deferred:
+        finders = session.record(_FIND_FACTORS, (mask,))
+        return any(each.pattern_for(session.piece.numbers) == CAUSAL for each in finders)
+    if mask.layout is not torch.strided or mask.requires_grad or session.piece.concerns([mask], True):
+        return False
+    return not (mask if mask.dtype is torch.bool else mask != -math.inf).triu(1).any()
+
+
+_FIND_FACTORS = Own("scaled_dot_product_attention", lambda *args: Fixed(finders_for_factors(*args)))
 
 
 # PyTorch's kernels

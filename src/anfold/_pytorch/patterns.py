@@ -12,12 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from anfold._core.ir.dtypes import bool_
 from anfold._core.ir.emitter import Emitter, Term
 from anfold._core.ir.extents import Shape, broadcast_shapes, known
-from anfold._core.ir.graph import build_graph
+from anfold._core.ir.graph import Value, build_graph
 from anfold._core.ir.op import Op
 from anfold._core.ir.types import Types
 from anfold._core.ops.interpreter import interpret
+from anfold._core.ops.primitives.logic import BitwiseAnd
+from anfold._core.ops.primitives.movement import Broadcast
 from anfold._core.support.recipes import is_recording
 from anfold._core.tensor.handle import Tensor
 from anfold._pytorch.deferred import RefusedError
@@ -78,16 +81,32 @@ def finder_for(translation: Translation, query: Tensor, key: Tensor, mask: Tenso
     """Only for as many queries as keys. A decoder's mask changes with every call, and costs its kernel little."""
     if min(query.ndim, key.ndim, mask.ndim) < 2 or not 1 < (length := query._shape[-2]) == key._shape[-2]:
         return None
-    term, budget = translation.term(mask._read()), iter(range(MOST_NODES))
+    scores = (*query._shape[:-1], length)
+    if mask.requires_grad or broadcast_shapes(scores, mask._shape) != scores:
+        return None
+    return _finder_for(translation, translation.term(mask._read()), length)
+
+
+def finders_for_factors(translation: Translation, mask: Tensor) -> tuple[Finder, ...]:
+    """For the square masks whose "and" a square mask is. One for a padded batch has a causal one among them."""
+    waiting, factors = [translation.term(mask._read())], []
+    while waiting:
+        if (term := waiting.pop()).node and term.dtype is bool_ and type(term.node.op) in (BitwiseAnd, Broadcast):
+            waiting += term.node.inputs
+        elif term.shape[-2:] == mask._shape[-2:]:
+            factors.append(term)
+    return tuple(filter(None, [_finder_for(translation, each, mask._shape[-1]) for each in factors]))
+
+
+def _finder_for(translation: Translation, term: Value, length: int) -> Finder | None:
+    budget = iter(range(MOST_NODES))
     nodes = to_repeat([term], lambda node: node.op.interned and next(budget, None) is not None, ())
     made = dict.fromkeys([value for node in nodes for value in node.outputs])
     read = dict.fromkeys([*[value for node in nodes for value in node.inputs], term])
     places = {value: place for place, value in enumerate(translation.numbers) if value in read}
     others = [value for value in read if value not in made and value not in places]
-    constants, scores = translation.constants_among(others), (*query._shape[:-1], length)
-    if len(constants) < len(others) or mask.requires_grad or mask._type.size > MOST_ELEMENTS:
-        return None
-    if broadcast_shapes(scores, mask._shape) != scores:
+    constants = translation.constants_among(others)
+    if len(constants) < len(others) or term.type.size > MOST_ELEMENTS:
         return None
     if is_recording():  # a formula holds its sizes, so no stencil can stand for this call
         raise RefusedError
