@@ -1,17 +1,23 @@
-"""A checkpoint that does more than compute is taken over by PyTorch part of the way through, and nothing shows it."""
+"""A checkpoint's function runs as it would in PyTorch, which takes it over if it does more than compute."""
 
 import contextlib
 import gc
+import queue
+import random
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from routes import gradients, under, under_jit
+from routes import gradients, one_program, unchanged, under, under_jit
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import anfold
+from anfold._pytorch import session
+from anfold._pytorch.second_runs import SecondRun
 
 
 class Block(nn.Module):
@@ -128,3 +134,97 @@ def test_a_checkpoint_keeps_nothing_that_it_has_computed(reads):
     assert inner[0]() is None
     y.sum().backward()
     torch.testing.assert_close(x.grad, -x.sin().sin() * x.cos() * (x.sin().sum() if reads else 2))
+
+
+# The Python of a checkpoint that only computes
+
+
+def one_backward(loss):
+    loss.backward()
+
+
+def two_backwards(loss):
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def after_a_read(loss):
+    loss.item()
+    loss.backward()
+
+
+@pytest.mark.parametrize("backward", [one_backward, two_backwards, after_a_read])
+@pytest.mark.parametrize("options", [{}, {"early_stop": False}, {"preserve_rng_state": False}], ids=str)
+@pytest.mark.parametrize("whole", [True, False])
+@under_jit
+def test_the_function_runs_again_as_far_as_in_pytorch(jit, whole, options, backward):
+    block, seen, chance = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.3), nn.Tanh()), [], random.Random(0)
+    for number, layer in enumerate(block):
+        layer.register_forward_hook(lambda _, __, y, number=number: seen.append((number, chance.random(), y.detach())))
+
+    def forward(x):
+        for _ in range(2):
+            x = checkpoint(block, x, use_reentrant=False, **options)
+        return x.square().sum()
+
+    forward = forward if whole else jit(forward)
+    step = (jit if whole else unchanged)(lambda x: backward(forward(x)))
+    for _ in range(3):
+        step(torch.randn(3, 4))
+        yield seen, gradients(block), torch.rand(2)
+
+
+def test_the_second_run_adds_nothing_to_the_program(monkeypatch):
+    block = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4), nn.Tanh())
+    optimizer = torch.optim.SGD(block.parameters(), 0.1, fused=True)
+
+    def kernels():
+        @one_program
+        def step(ids):
+            checkpoint(lambda: block(ids + 1), use_reentrant=False).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        with anfold.profiler.profile() as profile:
+            step(torch.arange(3))
+        return sorted((each.key, each.count) for each in profile.key_averages())
+
+    with_second_run = kernels()
+    monkeypatch.setattr(SecondRun, "run", lambda *_: None)
+    assert with_second_run == kernels()
+
+
+@under_jit
+def test_another_thread_waits_for_an_open_checkpoint(jit):
+    block, mail, runs = nn.Linear(4, 4), queue.SimpleQueue(), []
+
+    def region(x, earlier):
+        runs.append(1)
+        if len(runs) == 1:
+            mail.put(earlier)
+            time.sleep(0.2)
+        return block(x).tanh()
+
+    step = jit(lambda x: checkpoint(region, x, x.sum(), use_reentrant=False).sum().backward())
+    with ThreadPoolExecutor(1) as pool:
+        total = pool.submit(lambda: mail.get().item())
+        step(torch.randn(3, 4))
+    yield total.result(), runs, gradients(block)
+
+
+def test_threads_that_wait_for_each_other_in_a_checkpoint_get_an_error(monkeypatch):
+    monkeypatch.setattr(session, "CHECKPOINT_PATIENCE", 0.05)
+    there, back = queue.SimpleQueue(), queue.SimpleQueue()
+
+    def answer():
+        with pytest.raises(RuntimeError, match="waits in a checkpoint") as failure:
+            there.get().item()
+        back.put(failure)
+
+    def region(x):
+        there.put(x.sum())
+        return back.get(timeout=60)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(answer)
+        assert anfold.jit(lambda: checkpoint(region, torch.ones(2), use_reentrant=False))().type is RuntimeError

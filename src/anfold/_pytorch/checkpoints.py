@@ -1,9 +1,10 @@
 """Gradient checkpoints that are not reentrant, inside a jitted call.
 
 PyTorch runs a checkpoint's function a second time during backward. If the function only computes, the program gets the
-same values by repeating its ops, so those are put off as usual. Any other function, such as one that updates running
-statistics or reads a value, needs PyTorch's second run. That only shows part of the way through. The calls so far are
-then dropped from the piece and made again under PyTorch's own checkpoint, which also sees the rest of the function.
+same values by repeating its ops, so those are put off as usual, and `second_runs.py` sees to its Python. Any other
+function, such as one that updates running statistics or reads a value, needs PyTorch's own checkpoint. That only shows
+part of the way through. The calls so far are then dropped from the piece and made again under that checkpoint, which
+also sees the rest of the function.
 """
 
 from __future__ import annotations
@@ -18,7 +19,9 @@ import torch
 from anfold._core.tensor.handle import Tensor
 from anfold._pytorch import private
 from anfold._pytorch.deferred import PLAIN, Deferred, RefusedError, Slot, tensors_in
-from anfold._pytorch.paths import FLOAT_NUMBER, Input, Modes, Step, arguments_of, members_of
+from anfold._pytorch.devices import Generators
+from anfold._pytorch.paths import FLOAT_NUMBER, Fixed, Input, Modes, Step, arguments_of, members_of
+from anfold._pytorch.second_runs import SecondRun
 from anfold._pytorch.session import Handler, Session
 from anfold._pytorch.translation import Own, Translation
 from anfold._pytorch.trials import in_modes
@@ -26,12 +29,15 @@ from anfold._pytorch.trials import in_modes
 
 def _open(translation: Translation, device: torch.device | None) -> None:
     """If a piece starts with this call, it is a piece for `device`."""
-    translation.checkpoint = translation.step.depth
+    translation.checkpoint = translation.step.depth + 1
     translation.checkpoint_calls, translation.closed_over, translation.older = [], {}, {*translation.owners}
 
 
-def _close(translation: Translation, arguments: Sequence[Tensor]) -> None:
-    """PyTorch saves only a checkpoint's arguments. Any other tensor that it uses is read as it is during backward."""
+def _close(translation: Translation, arguments: Sequence[Tensor]) -> Fixed:
+    """Gives the count of its calls that save something.
+
+    PyTorch saves only a checkpoint's arguments. Any other tensor that it uses is read as it is during backward.
+    """
     calls, inputs = translation.checkpoint_calls, [*dict.fromkeys(each._storage for each in arguments)]
     saving, inside = [call for call in calls if call.saves], {*calls}
     for storage in {each for call in saving for each in call.saved}.intersection(translation.savers):
@@ -44,23 +50,11 @@ def _close(translation: Translation, arguments: Sequence[Tensor]) -> None:
         translation.savers.setdefault(storage, []).extend(saving)
     for storage in {*translation.closed_over.values()}.difference(inputs):
         translation.readers.setdefault(storage, []).extend(saving)
-    translation.checkpoint = None
+    translation.saving_calls[translation.checkpoint], translation.checkpoint = saving, None
+    return Fixed(len(saving))
 
 
 _OPEN, _CLOSE = Own("checkpoint", _open), Own("checkpoint", _close)
-
-
-class _Generators:
-    """The present states of PyTorch's default generators, on the CPU and on this device."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._on_host = device, torch.get_rng_state()
-        self._on_device = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
-
-    def restore(self) -> None:
-        torch.set_rng_state(self._on_host)
-        if self._on_device is not None:
-            torch.cuda.set_rng_state(self._on_device, self._device)
 
 
 class _Original(NamedTuple):
@@ -68,7 +62,7 @@ class _Original(NamedTuple):
 
     call: Callable[[], Any]
     results: Sequence[torch.Tensor]  # that the handler has given for it
-    generators: _Generators | None = None  # as they were before it
+    generators: Generators | None = None  # as they were before it
 
 
 _NOTHING = _Original(tuple, ())
@@ -78,10 +72,10 @@ _DRAWING_LIKE = (torch.rand_like, torch.randn_like, torch.randint_like)
 class Checkpoint:
     """A checkpoint whose function is running. `theirs` is PyTorch's own generator for it, which has not started."""
 
-    def __init__(self, session: Session, theirs: Iterator[None]) -> None:
-        self._session, self._theirs, self._start = session, theirs, session.piece.step
+    def __init__(self, session: Session, theirs: Iterator[None], call: private.CheckpointCall) -> None:
+        self._session, self._theirs, self._call, self._start = session, theirs, call, session.piece.step
         self._device: torch.device = self._start.place.theirs
-        self._generators = _Generators(self._device)
+        self._generators = Generators(self._device)
         self._originals: dict[int, _Original] = {}  # by the depth of each step that it stands for
         self.is_drawing = self.is_in_pytorch = False
 
@@ -94,7 +88,7 @@ class Checkpoint:
 
     def draw(self, handler: Handler, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call the handler of a draw. Its steps save other tensors than PyTorch would, so they count as one."""
-        since, generators = self._session.piece.step, _Generators(self._device)
+        since, generators = self._session.piece.step, Generators(self._device)
         try:
             self.is_drawing = True
             result = handler(self._session, func, args, kwargs)
@@ -114,6 +108,17 @@ class Checkpoint:
                 if made.device == self._device and not made.requires_grad:
                     return self._session.record(torch.clone, (made,))
         return made
+
+    def close(self, arguments: Sequence[torch.Tensor]) -> None:
+        """Its function has only computed."""
+        session, call = self._session, self._call
+        if not call.repeats_draws and self._generators.have_moved():
+            raise RefusedError  # its second run draws other numbers, and PyTorch's gradient goes by those
+        saving_calls = session.record(_CLOSE, ([x for x in arguments if x.device == self._device],))
+        if saving_calls and call.again is not None:
+            generators, modes = self._generators if call.repeats_draws else None, Modes(*self._start.key[1:4])
+            second_run = SecondRun(call.again, saving_calls * call.ends_early, modes, self._device, generators)
+            session.piece.second_runs[self._start.depth] = second_run
 
     def leave_to_pytorch(self, reason: str | None) -> None:
         """Run the calls from before the checkpoint as a program, and have PyTorch make those inside it."""
@@ -140,7 +145,7 @@ class Checkpoint:
         session.in_pytorch(self._replay, steps, resolve)
 
     def _replay(self, steps: Sequence[Step], resolve: Callable[[Any], Any]) -> None:
-        now = _Generators(self._device)
+        now = Generators(self._device)
         with private.without_hooks(), private.in_plain_modes():
             self._generators.restore()
             with self._in_modes_of(self._start):
@@ -184,15 +189,15 @@ def drawing(handler: Handler) -> Handler:
     return handle
 
 
-def run(session: Session, theirs: Iterator[None], args: Sequence[Any]) -> Iterator[None]:
+def run(session: Session, theirs: Iterator[None], call: private.CheckpointCall) -> Iterator[None]:
     """Takes the place of `theirs`, whose two halves PyTorch runs before a checkpoint's function and after it."""
     if not torch.is_grad_enabled():
         return (yield)
-    tensors = [each for each in args if type(each) is Deferred or type(each) in PLAIN]
+    tensors = [each for each in call.args if type(each) is Deferred or type(each) in PLAIN]
     with private.without_top_mode(session):
         try:
             session.record(_OPEN, (), {"device": next((x.device for x in tensors if x.device.type == "cuda"), None)})
-            session.checkpoint = Checkpoint(session, theirs)
+            session.checkpoint = Checkpoint(session, theirs, call)
         except RefusedError:
             session.read("checkpoint runs in PyTorch")
     if (checkpoint := session.checkpoint) is None:
@@ -203,7 +208,7 @@ def run(session: Session, theirs: Iterator[None], args: Sequence[Any]) -> Iterat
         if session.checkpoint is checkpoint:
             with private.without_top_mode(session):
                 try:
-                    session.record(_CLOSE, ([x for x in tensors if x.device == session.piece.step.place.theirs],))
+                    checkpoint.close(tensors)
                 except RefusedError:
                     session.read("checkpoint runs in PyTorch")
             session.checkpoint = None

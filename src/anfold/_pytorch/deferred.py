@@ -25,6 +25,10 @@ class RefusedError(Exception):
         self.harmless = harmless
 
 
+class EarlyEnd(Exception):
+    """Ends the second run of a checkpoint's function, once that has made all the calls that save something."""
+
+
 class Slot:
     """One result on a path. Every call that takes the path gets a result of this shape, in this role.
 

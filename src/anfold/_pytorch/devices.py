@@ -70,6 +70,23 @@ class TorchDevice:
         self.ours.backend.synchronize()
 
 
+class Generators:
+    """The present states of PyTorch's default generators, on the CPU and on this device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._states = device, [torch.get_rng_state()]
+        if device.type == "cuda":
+            self._states.append(torch.cuda.get_rng_state(device))
+
+    def have_moved(self) -> bool:
+        return not all(map(torch.equal, self._states, Generators(self._device)._states))
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._states[0])
+        for state in self._states[1:]:
+            torch.cuda.set_rng_state(state, self._device)
+
+
 class Draw:
     """A call that draws random numbers, at one size. `make` makes it on made-up tensors."""
 

@@ -29,6 +29,7 @@ from anfold._pytorch.history import FREED
 from anfold._pytorch.memory import is_unchanged
 from anfold._pytorch.paths import Fixed, Input
 from anfold._pytorch.piece import StaleError
+from anfold._pytorch.second_runs import SecondRun
 from anfold._pytorch.session import Session, handles
 from anfold._pytorch.tracer import Call, CallEntry
 from anfold._pytorch.translation import Own, Translation
@@ -205,6 +206,11 @@ class _Backward(Walk):
             if call.is_freed_by_backward:
                 call.broken = FREED
 
+    def checkpoints(self) -> Fixed:
+        """Those whose values it has needed, each as its number and whether all that it has saved is now freed."""
+        numbers, calls = dict.fromkeys([c.checkpoint for c in self._calls if c.saves]), self._translation.saving_calls
+        return Fixed(tuple([(n, all(call.broken for call in calls[n])) for n in numbers if n in calls]))
+
     def saved_again(self) -> list[Storage]:
         """What the calls on its way have saved and its own ops read, which a higher derivative needs in its turn."""
         translation, read = self._translation, set[Value]()
@@ -259,8 +265,9 @@ def _pull_back(
 ) -> Any:
     """Go backward up to the next stop that has not been `passed`.
 
-    Gives the leaves that were reached and their gradients; the frontier that is left; and the stop, if there is one:
-    its number, the gradients that have reached it, and the tensors from which its own gradients go on.
+    Gives the leaves that were reached and their gradients; the frontier that is left; the checkpoints on the way; and
+    the stop, if there is one: its number, the gradients that have reached it, and the tensors from which its own
+    gradients go on.
     """
     backward, leaves, gradients = _Backward(translation), [], []
     frontier: list[tuple[Tensor, Any]] = []
@@ -296,13 +303,16 @@ def _pull_back(
                 frontier.append((_stand_in(translation, (node, 0)), Fixed(NO_GRADIENT)))
     if not retain:
         backward.release()
-    return tuple(leaves), tuple(gradients), tuple(frontier), stop
+    return tuple(leaves), tuple(gradients), tuple(frontier), backward.checkpoints(), stop
 
 
 def _grad(
     translation: Translation, roots: Any, seeds: Any, inputs: Sequence[Tensor], retain: bool, create: bool, unused: bool
 ) -> Any:
-    """`autograd.grad`, where no stop lies on the way. `unused` allows an input that no gradient reaches."""
+    """`autograd.grad`, where no stop lies on the way. `unused` allows an input that no gradient reaches.
+
+    Gives the checkpoints on the way, and then the gradients.
+    """
     targets = [each._grad_edge() for each in inputs]
     if None in targets or not inputs:
         raise RefusedError
@@ -325,7 +335,8 @@ def _grad(
         backward.release()
     if create:
         translation.call.saves, translation.call.saved = True, backward.saved_again()
-    return tuple([(g := found.get(edge)) and _gradient_for(translation, x, g) for x, edge in zip(inputs, edges)])
+    gradients = [(g := found.get(edge)) and _gradient_for(translation, x, g) for x, edge in zip(inputs, edges)]
+    return backward.checkpoints(), *gradients
 
 
 _PULL_BACK, _GRAD = Own("backward", _pull_back), Own("torch.autograd.grad", _grad)
@@ -367,7 +378,20 @@ def _autograd_grad(session: Session, func: Any, args: Sequence[Any], kwargs: dic
     _notice_foreign_writes(session)
     retain = create if kwargs.get("retain_graph") is None else bool(kwargs["retain_graph"])
     seeds = _listed(kwargs.get("grad_outputs"), len(roots))
-    return session.record(_GRAD, (roots, seeds, inputs, retain, create, bool(kwargs.get("allow_unused"))))
+    return _gradients(session, roots, seeds, inputs, retain, create, bool(kwargs.get("allow_unused")))
+
+
+def _gradients(session: Session, *args: Any) -> tuple[Any, ...]:
+    checkpoints, *gradients = session.record(_GRAD, args)
+    for second_run in _second_runs(session, checkpoints):
+        second_run.run(session)
+    return tuple(gradients)
+
+
+def _second_runs(session: Session, checkpoints: Sequence[tuple[int, bool]]) -> list[SecondRun]:
+    """One that is not needed again is let go of, or the program would have to compute the arguments that it holds."""
+    kept = session.piece.second_runs
+    return [kept.pop(number) if is_freed else kept[number] for number, is_freed in checkpoints if number in kept]
 
 
 @handles(T.backward, torch.autograd.backward)
@@ -386,13 +410,14 @@ def _backward(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str
     if not all(_flag(session, T.is_leaf.__get__, (each,), {}) for each in inputs):
         raise RefusedError("one of its inputs is no leaf")  # PyTorch would turn on `retain_grad` for it
     inputs = [*{id(each): each for each in inputs}.values()]
-    gradients = session.record(_GRAD, (roots, seeds, inputs, retain, False, True))
+    gradients = _gradients(session, roots, seeds, inputs, retain, False, True)
     return _accumulate(session, [pair for pair in zip(inputs, gradients) if pair[1] is not None])
 
 
 def _go_backward(session: Session, frontier: Frontier, retain: bool) -> None:
     theirs: Frontier = []
     passed: dict[Hook, int] = {}
+    under_way = [True]
     cause, piece = "a tensor has a hook or a history of PyTorch's", session.piece
     try:
         while frontier and all(type(tensor) is Deferred for tensor, _ in frontier):
@@ -401,10 +426,13 @@ def _go_backward(session: Session, frontier: Frontier, retain: bool) -> None:
             except (RefusedError, StaleError) as refusal:
                 cause = str(refusal)
                 break
-            leaves, gradients, rest, stop = step.outcome
+            leaves, gradients, rest, checkpoints, stop = step.outcome
             frontier, stop = [*piece.built(rest)], piece.built(stop)
             context = stop and piece.stops[stop[0]]
+            second_runs = _second_runs(session, checkpoints.value)
             theirs += _hand_to_leaves(session, leaves, gradients)
+            while second_runs:
+                second_runs.pop(0).run_once(session, under_way)
             if type(context) is Hook:
                 number, (gradient,), (tensor,) = stop
                 frontier.append((tensor, _hooked(session, context, gradient)))
@@ -417,6 +445,7 @@ def _go_backward(session: Session, frontier: Frontier, retain: bool) -> None:
         session.grads.spares.clear()
         session.in_pytorch(_backward_in_pytorch, [*frontier, *theirs], retain)
     finally:
+        under_way.clear()
         for hook in passed:
             hook.has_run = False
 

@@ -247,7 +247,8 @@ def _hook(number: int, key: Any, results: Results) -> None:
 def _compiled_node(number: int, results: Results, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
     segment, sources, watched = results.ending.segments[number]
     state = State(segment, [source(results) for source in sources], inputs)
-    state.results = tuple(outputs)
+    state.results, runs = tuple(outputs), results.piece.second_runs
+    state.second_runs = {number: runs[number] for number in segment.checkpoints if number in runs}
     state.watched = {needed_for: Versions(map(results.__getitem__, names)) for needed_for, names in watched.items()}
     attach(state, inputs)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -74,21 +74,27 @@ class Versions:
 class State:
     """What one call has kept for a segment's backward."""
 
-    __slots__ = ("ancestors", "freed", "kept", "results", "segment", "watched")
+    __slots__ = ("ancestors", "freed", "kept", "results", "second_runs", "segment", "watched")
 
     def __init__(self, segment: Segment, kept: list[Any], inputs: Sequence[torch.Tensor]) -> None:
         self.segment = segment
         self.kept = kept  # each is an `Array` or is `Held`, and only its `ArrayMeta` is left once it has been freed
         self.results: Any = None
         self.watched: dict[int, Versions] = {}  # of what PyTorch would have saved besides, by the inputs that need it
+        self.second_runs: dict[int, Callable[[], None]] = {}  # of the segment's checkpoints, by their numbers
         self.freed: frozenset[int] = frozenset()  # those of the segment's `saving` calls that a backward has run
         self.ancestors = [each if each.is_leaf else _stand_in_for(each) for each in (() if segment.broken else inputs)]
 
     def backward(self, node: Any, douts: Sequence[torch.Tensor | None]) -> Sequence[torch.Tensor | None]:
-        wanted, saving = private.WantedInputs(node), self.segment.saving
-        gradients = private.for_each_in_batch(functools.partial(self._gradients, node, wanted), douts)
+        wanted, saving, checkpoints = private.WantedInputs(node), self.segment.saving, self.segment.checkpoints
+        with private.without_hooks():
+            gradients = private.for_each_in_batch(functools.partial(self._gradients, node, wanted), douts)
+        for number, second_run in reversed(self.second_runs.items()):
+            if number == self.segment.last_checkpoint or any(map(wanted.any_of, checkpoints[number])):
+                second_run()
         if saving and not private.keeps_graph():
             self.freed = self.freed.union(filter(wanted.any_of, saving))
+            self.second_runs = {n: each for n, each in self.second_runs.items() if not checkpoints[n] <= self.freed}
             if self.freed == saving:
                 self.kept = [each if type(each) is ArrayMeta else each.meta for each in self.kept]
         return gradients
@@ -146,8 +152,7 @@ class AnfoldFunction(torch.autograd.Function):
     @staticmethod
     @private.hidden_from_compile
     def backward(ctx: Any, *douts: torch.Tensor | None) -> Any:
-        with private.without_hooks():
-            return None, *ctx.state.backward(ctx, douts)
+        return None, *ctx.state.backward(ctx, douts)
 
 
 def attach(state: State, inputs: Sequence[torch.Tensor]) -> None:

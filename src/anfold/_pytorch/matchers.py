@@ -42,7 +42,7 @@ def add_matcher(step: Step, args: Sequence[Any], kwargs: dict[str, Any] | None, 
     if kwargs:
         writer.members("kwargs.values()", [*kwargs.values()], items[-1][2::2], literal)
     step.matches, step.func = writer.finish(), func
-    needs_care = writer.calls_pytorch or step.refusal or step.checks or step.writes or step.depth == 1
+    needs_care = writer.calls_pytorch or step.refusal or step.checks or step.writes or step.ends_run or step.depth == 1
     if type(step.outcome) is Slot and not needs_care:
         step.method = func
 

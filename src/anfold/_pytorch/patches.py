@@ -130,9 +130,9 @@ def _checkpoint(session: Session, original: Any, /, *args: Any, **kwargs: Any) -
     theirs: Iterator[None] = original(*args, **kwargs)
     with private.without_top_mode(session):
         is_usual = private.sees_every_op(Session) and session.checkpoint is None
-    arguments = private.checkpoint_arguments(original, args, kwargs)
-    if is_usual and private.is_on_top(session) and arguments is not None:
-        return checkpoints.run(session, theirs, arguments)
+    call = private.checkpoint_call(original, args, kwargs)
+    if is_usual and private.is_on_top(session) and call is not None:
+        return checkpoints.run(session, theirs, call)
     session.read("checkpoint runs in PyTorch")
     return theirs
 

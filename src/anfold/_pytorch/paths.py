@@ -73,9 +73,9 @@ class Step:
     """A call at one place in the tree, and what it was found to give."""
 
     __slots__ = (
-        "acts", "all_slots", "checks", "children", "depth", "endings", "func", "inputs", "ints", "key", "likely",
-        "matches", "method", "numbers", "only", "outcome", "outline", "parent", "place", "refusal", "slots", "source",
-        "way", "writes",
+        "acts", "all_slots", "checks", "children", "depth", "endings", "ends_run", "func", "inputs", "ints", "key",
+        "likely", "matches", "method", "numbers", "only", "outcome", "outline", "parent", "place", "refusal", "slots",
+        "source", "way", "writes",
     )  # fmt: skip
 
     def __init__(self, parent: Step | None = None, key: Any = None) -> None:
@@ -85,6 +85,7 @@ class Step:
         self.inputs = self.numbers = 0  # how many of each the path has, with those of this call
         self.place: Any = parent and parent.place  # the device of the path, which its first call decides
         self.acts = False  # whether it does more than give results
+        self.ends_run = False  # whether the second run of a checkpoint ends with it
         self.way: Any = None  # the function that translates the call
         self.refusal: Callable[[], Exception] | None = None  # for a call that cannot be put off here
         self.outcome: Any = None  # what the call gives, with slots and inputs in the place of tensors

@@ -37,8 +37,8 @@ class StaleError(Exception):
 class Piece:
     __slots__ = (
         "bases", "counters", "drawn_to", "exposed", "fitting", "grads", "inputs", "is_open", "known", "late", "loose",
-        "numbers", "paths", "series", "session", "siblings", "snapshots", "step", "stops", "translation", "views",
-        "written",
+        "numbers", "paths", "second_runs", "series", "session", "siblings", "snapshots", "step", "stops", "translation",
+        "views", "written",
     )  # fmt: skip
 
     def __init__(self, session: Any, paths: Paths) -> None:
@@ -58,6 +58,7 @@ class Piece:
         self.loose: dict[Slot, weakref.ref[Deferred]] = {}  # the deferred tensors that their slots do not hold
         self.grads: Grads = session.grads
         self.stops: list[Any] = []  # the hooks and the contexts of custom functions, in the order of their calls
+        self.second_runs: dict[int, Any] = {}  # of the checkpoints that a backward may yet enter, by their numbers
         self.counters: list[tuple[int, Any, Any]] = []  # that the call at a depth advances, once it has run
         self.late: set[int] = set()  # their ids
         self.series: dict[int, Any] = {}  # the state of a GPU's generator at the start of each series of draws
@@ -276,7 +277,7 @@ class Piece:
             if type(tensor := reference()) is Deferred:
                 vars(tensor)["_paths"] = None
         self.step, self.translation, self.fitting = Step(), None, None
-        for each in (self.inputs, self.known, self.snapshots, self.loose, self.stops):
+        for each in (self.inputs, self.known, self.snapshots, self.loose, self.stops, self.second_runs):
             each.clear()
         self.grads.end_piece()
 

@@ -12,7 +12,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch._functorch import eager_transforms, vmap
@@ -148,14 +148,25 @@ def methods_of(function: Any) -> tuple[Any, Any]:
     return forward, None if setup is _NO_SETUP else setup
 
 
-def checkpoint_arguments(original: Any, args: Any, kwargs: Any) -> Any:
-    """The positional arguments of a checkpoint's function, or None if one of its options needs PyTorch's own way."""
+class CheckpointCall(NamedTuple):
+    args: Sequence[Any]  # the positional arguments of its function
+    again: Callable[[], object] | None  # calls that function again. None if it is known to do nothing but compute
+    repeats_draws: bool
+    ends_early: bool
+
+
+def checkpoint_call(original: Any, args: Any, kwargs: Any) -> CheckpointCall | None:
+    """None if one of the checkpoint's options needs PyTorch's own way."""
     bound = _signature(original).bind(*args, **kwargs)
     bound.apply_defaults()
-    given = bound.arguments
+    given, ends_early = bound.arguments, checkpoint._enable_checkpoint_early_stop
     if given["context_fn"] is not checkpoint.noop_context_fn or given["debug"]:
         return None
-    return given["args"]
+    again = (
+        None if type(given["fn"]) is _Captured else functools.partial(given["fn"], *given["args"], **given["kwargs"])
+    )
+    ends_early = given.get("early_stop", True) if ends_early is None else ends_early
+    return CheckpointCall(given["args"], again, given["preserve_rng_state"], ends_early)
 
 
 def may_nest(encoder: Any, src: Any, mask: Any = None, src_key_padding_mask: Any = None, *_: Any, **__: Any) -> bool:
@@ -228,10 +239,17 @@ def use_plain_checkpoints(graph: Any) -> None:
                 module.recompile()
 
 
+class _Captured(functools.partial[Any]):
+    """A function that `torch.compile` has captured, which has its arguments already."""
+
+    def __call__(self, /, *_: Any, **__: Any) -> Any:
+        return super().__call__()
+
+
 def plain_checkpoint(function: Callable[..., Any], *args: Any, buffers: Sequence[int]) -> Any:
     """A checkpoint's arguments may not be written. A captured function also takes its modules' `buffers`, which may."""
     watched = [each for place, each in enumerate(args) if place not in buffers]
-    return checkpoint.checkpoint(lambda *_: function(*args), *watched, use_reentrant=False)
+    return checkpoint.checkpoint(_Captured(function, *args), *watched, use_reentrant=False)
 
 
 # Modes
@@ -582,6 +600,7 @@ _NEEDED = [*map(operator.attrgetter, ("requires_grad", "is_leaf"))]  # of a bare
 _UNWANTED = [*map(operator.attrgetter, ("_backward_hooks", "_post_accumulate_grad_hooks")), _T._is_view]
 
 
+running_backward = _C._current_graph_task_id
 keeps_graph = _C._autograd._get_current_graph_task_keep_graph  # whether the running backward has `retain_graph`
 
 

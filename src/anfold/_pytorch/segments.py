@@ -126,6 +126,11 @@ class Segment:
         # is known by the inputs behind it, with a bit for each, and so is each tensor that these calls save.
         behind = _inputs_behind(entries, self.inputs)
         self.saving = frozenset(inputs for call, inputs in behind.items() if call.is_freed_by_backward)
+        self.checkpoints: dict[int, set[int]] = {}  # those of them that each checkpoint has, by its number
+        for call, inputs in behind.items():
+            if call.saves and call.checkpoint is not None:
+                self.checkpoints.setdefault(call.checkpoint, set()).add(inputs)
+        self.last_checkpoint = entries[-1].origin.checkpoint if entries[-1].origin.saves else None
         # Whether our backward needs values even for a call that saves nothing in PyTorch.
         self.needs_more = any(entry.saved and not entry.origin.is_freed_by_backward for entry in entries)
         self.saved_by_pytorch: dict[Any, int] = collections.defaultdict(int)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -15,10 +16,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from anfold._core.differentiation.mode import mode
+from anfold._core.support.errors import error
 from anfold._core.support.interrupts import InterruptsHeld
 from anfold._core.tracing.foreign import Journal
 from anfold._pytorch import private
-from anfold._pytorch.deferred import Deferred, RefusedError, refuse_compiled_code, tensors_in
+from anfold._pytorch.deferred import Deferred, EarlyEnd, RefusedError, refuse_compiled_code, tensors_in
 from anfold._pytorch.devices import HOST, device_for, obstacle
 from anfold._pytorch.functions import ARITHMETIC, METADATA, PICKING, READING, THRESHOLDS, body_of
 from anfold._pytorch.grads import Grads
@@ -32,6 +34,7 @@ from anfold._pytorch.translation import Own
 MOST_COPIED_BYTES = 16 << 20  # of memory that others use, for a call that reads only a few of its elements
 BAD_INDEX = "an index is out of range"
 MOST_CALLS = 200_000  # in one piece
+CHECKPOINT_PATIENCE = 30.0  # seconds, after which a thread is taken to wait for the one that waits for its checkpoint
 
 Handler: TypeAlias = "Callable[[Session, Any, Sequence[Any], dict[str, Any]], Any]"
 
@@ -102,6 +105,8 @@ class Session(TorchFunctionMode):
                 result = piece.built(step.outcome)
                 if piece.snapshots and step.writes:
                     self.finish_writes(step)
+                if step.ends_run:
+                    raise EarlyEnd
                 return result
             self.read(reason)
             return self.record(func, args, kwargs)
@@ -225,12 +230,13 @@ class Session(TorchFunctionMode):
     def read(self, reason: str | None, piece: Piece | None = None) -> None:
         """Run the pending calls, and make every deferred tensor real. With `piece`, only if that is still pending."""
         with self.lock:
+            if self.checkpoint is not None and threading.get_ident() != self._thread:
+                self._wait_for_checkpoints()
             pending = self.piece
             if pending.step.parent is None or piece not in (None, pending):
                 return
-            if self.checkpoint is not None and threading.get_ident() == self._thread:
+            if self.checkpoint is not None:
                 return self.checkpoint.leave_to_pytorch(reason)  # type: ignore[no-any-return]
-            self.checkpoint = None
             if reason is not None:
                 self.journal.note_read(reason)
             try:
@@ -242,6 +248,17 @@ class Session(TorchFunctionMode):
                 if threading.get_ident() != self._thread:
                     self._failure = failure
                 raise
+
+    def _wait_for_checkpoints(self) -> None:
+        """Only its own thread can hand an open checkpoint to PyTorch."""
+        while (checkpoint := self.checkpoint) is not None:
+            deadline = time.monotonic() + CHECKPOINT_PATIENCE
+            while self.checkpoint is checkpoint:
+                if time.monotonic() > deadline:
+                    raise error(
+                        RuntimeError, "jit", "this tensor is pending in another thread, which waits in a checkpoint"
+                    )
+                threading.Condition(self.lock).wait(0.001)
 
     def confirm(self) -> None:
         """Before PyTorch looks at values, which knows nothing of a check of ours that has failed on a GPU."""

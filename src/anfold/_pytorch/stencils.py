@@ -167,7 +167,7 @@ class Fitting:
             if found := self._follow(stencil, step):
                 model, (_, forms, step.checks) = stencil.calls[step.depth - 1].model, found
                 step.way, step.place, step.writes, step.acts = model.way, model.place, model.writes, model.acts
-                step.slots = tuple(map(_resized, model.slots, forms))
+                step.slots, step.ends_run = tuple(map(_resized, model.slots, forms)), model.ends_run
                 if model.only is not None:
                     step.only = step.outcome = step.slots[0]
                 elif model.outcome is not None:

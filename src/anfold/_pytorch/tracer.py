@@ -131,6 +131,7 @@ class Tracer:
         self.terms: list[Value] = []  # for each of `values`
         self.call = Call()
         self.written: list[Storage] = []  # by the present call
+        self.optional: dict[Node | None, int] = {}  # nodes in numbered groups, which have effects only if they are used
         self._constants: dict[DType, list[tuple[bytes, Pending]]] = {}
         self._known_constants: dict[Hashable, Pending] = exact_dict()
         self._tables: list[tuple[Value, Array]] = []
@@ -223,11 +224,20 @@ class Tracer:
 
     def nodes_for(self, outputs: Sequence[Value]) -> tuple[tuple[Node, ...], tuple[Value, ...]]:
         """The nodes and the outputs of a graph that gives these values on the tracer's device."""
+        if self.optional:
+            self._drop_unused_groups(outputs)
         if self.device is not CPU:  # a value that is made from constants alone would count as the CPU's
             if not outputs:  # and so would the whole program, which may still draw
                 outputs = [node.outputs[0] for node in self.emit.nodes if node.op.has_effect][:1]
             outputs = [self.emit.add(Transfer(self.device, CPU), [each], (), [each.type])[0] for each in outputs]
         return live_nodes(self.emit.nodes, outputs), tuple(outputs)
+
+    def _drop_unused_groups(self, outputs: Sequence[Value]) -> None:
+        group_of = self.optional.get
+        used = {group_of(value.node) for value in outputs}
+        for node in self.emit.nodes:
+            used.update({group_of(value.node) for value in node.inputs} - {group_of(node)})
+        self.emit.nodes[:] = [node for node in self.emit.nodes if node not in self.optional or group_of(node) in used]
 
     # What `Trace` asks for
 

@@ -118,6 +118,9 @@ class Translation(Tracer):
         self.closed_over: dict[Value, Storage] = {}  # those from before it that its calls use, by their values
         self.readers: dict[Storage, list[Call]] = {}  # the calls of checkpoints, whose second run reads each anew
         self.older: Collection[Storage] = ()  # the storages from before it
+        self.saving_calls: dict[int | None, list[Call]] = {}  # of each checkpoint, those that save something
+        self.second_run: int | None = None  # during that of a checkpoint, the place of its first node
+        self.calls_to_end = 0  # those that save something, until that run ends early
         self.writes: list[Storage] = []  # of all calls so far
         self.given_back: Any = None  # by the last call
         self.checks: list[IndexCheck] = []  # of the present call
@@ -218,6 +221,7 @@ class Translation(Tracer):
     def _conclude(self, step: Step, operands: Sequence[Tensor], result: Any, start: int) -> None:
         """Check what a call has written, and give its new tensors their slots."""
         written, slots, edges = dict.fromkeys(self.written), list[Slot](), set[Edge]()
+        is_last = self.second_run is not None and self._ends_second_run()
         if self.unversioned and any(id(x) in self.unversioned and x._storage in self.call.saved for x in operands):
             raise RefusedError("it saves a tensor's .data, whose writes PyTorch counts apart")
         if written:
@@ -273,8 +277,15 @@ class Translation(Tracer):
             step.outcome, step.slots, step.checks = outcome, tuple(slots), tuple(self.checks)
             step.writes = tuple([n.index for each in written if type(n := self.owners.get(each)) is Input])
             step.acts = bool(written) or type(step.key[0]) is Own
-            if type(outcome) is Slot and slots and not step.writes and not step.checks:
+            step.ends_run = is_last
+            if type(outcome) is Slot and slots and not (step.writes or step.checks or is_last):
                 step.only = outcome
+
+    def _ends_second_run(self) -> bool:
+        """Count a call of it. PyTorch watches nothing that such a call saves, so any of that may be written."""
+        self.call.saved = self.call.saved_itself = ()
+        self.calls_to_end -= self.call.saves
+        return self.call.saves and not self.calls_to_end
 
     def _note_view_nodes(self, view: Tensor) -> None:
         if type(self.owners.get(view._storage)) is Input:

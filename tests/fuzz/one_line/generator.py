@@ -157,7 +157,8 @@ def _checkpointed(rng):
         _filled(rng, _template(rng, [*VALUES[:2], (DRAWS, 4), (NESTED[:4], 1), (READING[:3], 1)])[0], "cd")
         for _ in range(2)
     ]
-    function = f"lambda c, d: (lambda c: {inner[1]})({inner[0]})"
+    inner = [f"ran({{label}}, {each})" if rng.random() < 0.5 else each for each in inner]
+    function = f"lambda c, d: (lambda c: {inner[1]})(ran({{label}}, 0) or {inner[0]})"
     return _filled(rng, f"checkpoint({function}, {{x}}, {{y}}, use_reentrant={rng.random() < 0.4})")
 
 

@@ -59,8 +59,11 @@ def check(program, route, compiled=True):
     custom._compiled_call._memory.worth = Worth()  # or earlier programs would decide whether it is compiled
     with contextlib.nullcontext() if compiled else interpreted():
         got = history(program, *ROUTES[route]())
+    wanted = history(program, _unchanged, _unchanged)
+    if route == "backend":  # Dynamo drops what a checkpoint's Python does, before any backend sees it
+        got, wanted = [({k: x for k, x in seen.items() if "log of run" not in k}, rest) for seen, rest in (got, wanted)]
     try:
-        _compare(got, history(program, _unchanged, _unchanged))
+        _compare(got, wanted)
     except Mismatch:
         wrap = _compiled_by("eager") if route == "backend" else _unchanged  # what Dynamo changes is not up to us
         if not any(_agree(got, history(each, _unchanged, wrap)) for each in (program, _with_fresh_views(program))):

@@ -169,7 +169,7 @@ class World:
             each.__name__: each
             for each in (Scale, Reverse, Pair, Halve, backward, slope, inferred, in_thread, strides_of)
         }
-        scope |= {"hook": self.hook, "note": self.note, "caught": self.caught}
+        scope |= {"hook": self.hook, "note": self.note, "ran": self.ran, "caught": self.caught}
         exec(program.source(), scope)
         part, rest = wrap_part(scope["part"]), scope["rest"]
         self.step = wrap_step(lambda a, b, *values: rest(a, b, *part(a, b, a, b, *values), *values))
@@ -179,6 +179,11 @@ class World:
 
     def note(self, label, value):
         self.log[label].append(value)
+
+    def ran(self, label, result):
+        """Counts how often a checkpoint's function has come this far."""
+        self.note(f"run {label}", 1)
+        return result
 
     def caught(self, failure):
         self.failures.append(failure)

@@ -55,14 +55,22 @@ def _memory_of(function: Any) -> Memory:
 class Jitted:
     """A function whose tensor ops run as compiled programs. Its calls take turns, since they may share state.
 
-    One that is `quiet` was not the user's own choice, and gives no warning.
+    One that is `quiet` was not the user's own choice, and gives no warning when compiling cannot help it.
     """
 
-    def __init__(self, function: Callable[..., Any], check: bool, fullgraph: bool = False, quiet: bool = False) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        check: bool,
+        fullgraph: bool = False,
+        quiet: bool = False,
+        may_give_up: bool = True,
+    ) -> None:
         if not is_module(function):
             functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = function
         self._check, self._fullgraph, self._quiet = check, fullgraph, quiet
+        self._may_give_up = may_give_up and not fullgraph
         self._memory, self._turn = _memory_of(function), threading.RLock()
         _functions.add(self)
 
@@ -83,7 +91,7 @@ class Jitted:
         trace = mode.trace
         if settings.disable_jit or mode.detect_anomaly or (trace is not None and trace.stretches is not None):
             return self.__wrapped__(*args, **kwargs)
-        if (worth := self._memory.worth).rest and not self._fullgraph:
+        if (worth := self._memory.worth).rest and self._may_give_up:
             worth.rest -= 1
             return self.__wrapped__(*args, **kwargs)
         if trace is None:
@@ -112,7 +120,7 @@ class Jitted:
                 if journal.departure:
                     memory.paths.reasons.append(f"in call {memory.paths.calls}, {journal.departure}")
                 counters.traces += recording.built or journal.built
-            if not self._fullgraph:
+            if self._may_give_up:
                 memory.worth.count(journal)
                 if memory.worth.rest and not (memory.has_warned or self._quiet):
                     self._warn()
