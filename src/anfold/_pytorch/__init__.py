@@ -13,9 +13,12 @@ from anfold._core.tracing.foreign import Caller
 
 @functools.cache
 def load() -> Caller:
-    """A release of PyTorch that has other internals keeps its work, so a program still runs, and is right."""
+    """Patch PyTorch, and give the function that makes a jitted call.
+
+    A release of PyTorch with other internals gets a warning and does its own work, so programs still run correctly.
+    """
     try:
-        from anfold._pytorch import attention, draws, gradients, methods, patches, session  # noqa: F401  # they add handlers
+        from anfold._pytorch import attention, backward, draws, methods, patches, session  # noqa: F401  # they add handlers
 
         patches.install()
         methods.install()

@@ -136,7 +136,7 @@ def scaled_dot_product_attention(*args: Any) -> Tensor:
 
 
 def _compose(translation: Translation, query: Tensor, key: Tensor, value: Tensor, *args: Any) -> Tensor:
-    """Of its operands PyTorch saves only the values, and only if it need not copy them."""
+    """Translate attention with a mask for dropout. PyTorch saves only the values for it, unless it has to copy them."""
     result = translation.fresh(scaled_dot_product_attention(query, key, value, *args))
     translation.call.saves = True
     if result.requires_grad and (query.requires_grad or key.requires_grad) and result._dtype.itemsize > 2:
@@ -149,7 +149,7 @@ _COMPOSED = Own("scaled_dot_product_attention", _compose)
 
 
 def _with_mask(query: Any, key: Any, value: Any, mask: Any, kept: Any, p: float, *options: Any) -> torch.Tensor:
-    """Attention to the rows of an identity matrix gives the weights."""
+    """Attention with a mask for dropout, from PyTorch's ops. Attending to an identity matrix gives the weights."""
     is_causal, scale, shares = options
     rows = torch.eye(key.shape[-2], dtype=key.dtype, device=key.device).expand(*value.shape[:-1], -1)
     weights = F.scaled_dot_product_attention(query, key, rows, mask, 0.0, is_causal, scale=scale, enable_gqa=shares)

@@ -28,13 +28,13 @@ from anfold._pytorch.trials import in_modes
 
 
 def _open(translation: Translation, device: torch.device | None) -> None:
-    """If a piece starts with this call, it is a piece for `device`."""
+    """Translate the start of a checkpoint. If a piece starts with this call, it is a piece for `device`."""
     translation.checkpoint = translation.step.depth + 1
     translation.checkpoint_calls, translation.closed_over, translation.older = [], {}, {*translation.owners}
 
 
 def _close(translation: Translation, arguments: Sequence[Tensor]) -> Fixed:
-    """Gives the count of its calls that save something.
+    """Translate the end of a checkpoint, and give the count of its calls that save something.
 
     PyTorch saves only a checkpoint's arguments. Any other tensor that it uses is read as it is during backward.
     """
@@ -80,7 +80,7 @@ class Checkpoint:
         self.is_drawing = self.is_in_pytorch = False
 
     def note_original(self, since: Step, call: Callable[[], Any], results: Any, generators: Any = None) -> None:
-        """Should PyTorch take over, it makes `call` in the place of the steps after `since`."""
+        """Note the user's `call` that the steps after `since` stand for. PyTorch makes it if it takes over."""
         depths = range(since.depth + 1, self._session.piece.step.depth + 1)
         self._originals.update(dict.fromkeys(depths, _NOTHING))
         if depths:
@@ -102,7 +102,7 @@ class Checkpoint:
         return self.hand_out(result) if func in _DRAWING_LIKE else result
 
     def hand_out(self, made: Any) -> Any:
-        """Backward reads a tensor that PyTorch has made here as it is then, so the user gets a copy to write to."""
+        """Give the user a pending copy of a tensor that PyTorch has made here, so that the original stays as it is."""
         if type(made) is torch.Tensor and private.has_storage(made) and made.untyped_storage().resizable():
             with contextlib.suppress(RefusedError):
                 if made.device == self._device and not made.requires_grad:
@@ -110,7 +110,7 @@ class Checkpoint:
         return made
 
     def close(self, arguments: Sequence[torch.Tensor]) -> None:
-        """Its function has only computed."""
+        """End a checkpoint whose function has only computed, and keep that function for its second run."""
         session, call = self._session, self._call
         if not call.repeats_draws and self._generators.have_moved():
             raise RefusedError  # its second run draws other numbers, and PyTorch's gradient goes by those
@@ -166,7 +166,7 @@ class Checkpoint:
 
 
 def _make(original: _Original, operands: Collection[torch.Tensor]) -> None:
-    """Each deferred result of the call becomes the tensor that PyTorch gives."""
+    """Have PyTorch make one call of a checkpoint, and turn that call's deferred results into the real ones."""
     if original.generators is not None:
         original.generators.restore()
     for handle, tensor in zip(original.results, tensors_in(original.call())):
@@ -175,7 +175,10 @@ def _make(original: _Original, operands: Collection[torch.Tensor]) -> None:
 
 
 def drawing(handler: Handler) -> Handler:
-    """For the handler of a call that may draw. Only PyTorch's second run moves a generator of the user's again."""
+    """Wrap the handler of a call that may draw, so that an open checkpoint can repeat that draw.
+
+    One from a generator of the user's is left to PyTorch's own checkpoint.
+    """
 
     def handle(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         checkpoint = session.checkpoint

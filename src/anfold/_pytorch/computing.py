@@ -47,6 +47,7 @@ def with_ours(translation: Translation, func: Any, args: Sequence[Any], kwargs: 
 
 
 def _call(translation: Translation, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call our function for `func`. The first call of each kind is also tried in PyTorch, to learn from its results."""
     operands = members_of((args, kwargs), Tensor)
     if translation.complex and not translation.complex.isdisjoint(map(id, operands)):
         raise RefusedError("complex numbers")
@@ -106,13 +107,14 @@ def _kinds_of(operands: Iterable[Any]) -> tuple[Any, ...]:
 
 @functools.lru_cache(maxsize=8192)
 def _tensor_kind(type: TensorType, layout: Layout | None, followed: bool) -> str:
-    """A string, which remembers its hash."""
+    """What of a tensor belongs to the kind of a call. It is a string, since a string remembers its hash."""
     extents = [min(2, extent) for extent in type.shape]
     strides = layout and (layout.order(), layout.is_dense(), [min(2, stride) for stride in layout.strides])
     return f"{type.dtype.name} {extents} {strides} {followed}"
 
 
 def _conformed(translation: Translation, func: Any, result: Any, trial: Trial, operands: Sequence[Tensor]) -> Any:
+    """Give our function's results the strides and the classes that PyTorch's had in the trial."""
     if type(result) is not Tensor and not isinstance(result, tuple | list):
         if type(result) not in (bool, int, type(None), dtypes.DType):
             raise RefusedError(f"a result of type {type(result).__name__}")
@@ -197,7 +199,7 @@ def _detach_(translation: Translation, func: Any, tensor: Tensor) -> Tensor:
 
 
 def _alias(translation: Translation, func: Any, tensor: Tensor) -> Tensor:
-    """The calls that give the same elements, which may be complex."""
+    """Translate a call that gives the same elements, such as `detach` or `view_as_real`."""
     is_complex = id(tensor) in translation.complex
     if func is torch.view_as_complex:
         try_out(func, translation.specs(([tensor], {})), translation.modes, translation.place)
@@ -220,7 +222,7 @@ def _is_on_host(translation: Translation, twin: Tensor) -> bool:
 
 
 def _to(translation: Translation, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """A device's name or number means PyTorch's device, and never ours."""
+    """Translate `to`, `cpu`, `cuda` and `type_as`. A device's name or number means PyTorch's device, and never ours."""
     if (
         args
         and type(other := args[0]) is Tensor

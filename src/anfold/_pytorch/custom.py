@@ -18,8 +18,9 @@ from anfold._core.differentiation.tape import TapeNode, Tracked
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tracing.jit import Jitted
 from anfold._pytorch import private
+from anfold._pytorch.backward import Frontier
 from anfold._pytorch.deferred import CUT_OFF, Deferred, RefusedError, Slot, tensors_in
-from anfold._pytorch.gradients import NO_GRADIENT, Frontier
+from anfold._pytorch.gradients import NO_GRADIENT
 from anfold._pytorch.paths import Input
 from anfold._pytorch.piece import Piece
 from anfold._pytorch.session import Session, handles
@@ -53,7 +54,10 @@ class Context(FunctionCtx):
         return (dtype.is_floating_point or dtype.is_complex) and not _is_among(result, self.non_differentiable)
 
     def _given_out(self, result: torch.Tensor, args: Sequence[Any], has_gradient: bool) -> torch.Tensor:
-        """An argument that is returned keeps its own history, and a result without a gradient loses any that it has."""
+        """What the user gets for a result of `forward`.
+
+        An argument that is returned keeps its own history, and a result without a gradient loses any that it has.
+        """
         is_argument = _is_among(result, args)
         if has_gradient or not result.requires_grad:
             return result.view_as(result) if is_argument and not _is_among(result, self.dirty_tensors) else result
@@ -78,7 +82,7 @@ class Context(FunctionCtx):
         return tuple([each if need else None for each, need in zip(results, self.needs_input_grad)])
 
     def run_backward(self, session: Session, douts: Sequence[Any], onward: Sequence[Any], retain: bool) -> Frontier:
-        """In a backward that is put off. `onward` has a tensor for each argument that a gradient goes on from."""
+        """Call the function's `backward` inside one that is put off. `onward` has a tensor for each argument."""
         saved, frontier = self.to_save, []
         if issubclass(self._function, CheckpointFunction):
             with contextlib.suppress(RefusedError):
@@ -200,7 +204,7 @@ def _attach(translation: Translation, inputs: Sequence[Any], outputs: Sequence[T
 
 
 def _after(translation: Translation, saved: Sequence[Any], douts: Sequence[Tensor]) -> Any:
-    """What a checkpoint has saved, as new values. Its second forward would otherwise be merged with the first."""
+    """Give what a reentrant checkpoint has saved as new values, or its two forwards would be merged."""
     results = []
     for twin in saved:
         if twin is not None and twin._dtype.is_floating_point and id(twin) not in translation.complex:
@@ -268,7 +272,7 @@ def _is_among(tensor: torch.Tensor, others: Sequence[Any]) -> bool:
 
 @handles(torch.Tensor.view_as)
 def _view_as(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """When a custom function that PyTorch applies returns its argument, C++ makes this call and adds the history."""
+    """Let PyTorch make the view that its C++ asks for when a custom function returns its argument."""
     if private.is_applying_function() and type(args[0]) is not Deferred:
         return func(*args, **kwargs)
     return session.record(func, args, kwargs)

@@ -79,7 +79,7 @@ class Deferred(torch.Tensor):
         return shape[dim] if type(dim) is int and -len(shape) <= dim < len(shape) else super().size(dim)
 
     def as_subclass(self, cls: Any) -> Any:
-        """PyTorch shows this call to no mode."""
+        """Compute the tensor first, since PyTorch shows this call to no mode."""
         make_real(self)
         return self.as_subclass(cls)
 

@@ -47,7 +47,7 @@ def _like(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
 
 
 def check_usual(*tensors: Any) -> None:
-    """Nothing may be drawn for a call that PyTorch then has to make after all."""
+    """Refuse a call before it draws, if the modes or the operands would make us leave it to PyTorch afterwards."""
     if not private.is_usual():
         private.unusual_modes(Session, None, None)
     for each in tensors:
@@ -90,7 +90,7 @@ def _fill(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, An
 @handles(torch.normal)
 @drawing
 def _normal(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """PyTorch draws standard numbers for a tensor of means and one spread, and then adds the means."""
+    """Handle a tensor of means with one spread. PyTorch draws numbers round zero for it, and then adds the means."""
     if len(args) != 2 or kwargs or type(args[0]) is not Deferred or isinstance(args[1], torch.Tensor):
         raise RefusedError(harmless="out" not in kwargs)
     with session:
@@ -210,7 +210,7 @@ def _dense_strides(shape: Ints, strides: Ints) -> Ints:
 
 
 def put_off(session: Session, call: Own, args: Sequence[Any], otherwise: Callable[[], Any]) -> Any:
-    """The numbers have been drawn, so a call that is refused now must not go to PyTorch as it came."""
+    """Record a call whose numbers have been drawn. If it is refused, `otherwise` computes it from those numbers."""
     try:
         return session.record(call, args)
     except RefusedError:
@@ -247,7 +247,7 @@ def _channel_dropout(session: Session, func: Any, args: Sequence[Any], kwargs: d
 @handles(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 @drawing
 def _recurrent(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """On a CPU, PyTorch's dropout between layers is its ordinary one, on each layer's results with time first."""
+    """Run stacked layers with dropout one by one. On a CPU, PyTorch drops from each layer's results with time first."""
     if kwargs or type(args[3]) is not bool or not (args[4] > 1 and args[5] and args[6]):
         return session.record(func, args, kwargs)
     x, first, weights, has_biases, layers, p, _, is_bidirectional, batch_first = args

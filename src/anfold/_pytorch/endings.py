@@ -36,10 +36,11 @@ _data_ptr = torch.Tensor.data_ptr
 
 
 class Blueprint:
-    """What a translation comes to if these slots are still needed. That translation cannot go on afterwards.
+    """The graph and the actions that end a translation, given the slots that are still needed.
 
-    The graph takes PyTorch's tensors, then the tables, then an empty tensor for each root. It gives the new values of
-    the inputs that are written, then the roots, and then the values that a later backward starts from.
+    The translation cannot go on afterwards. The graph takes PyTorch's tensors, then the tables, then an empty tensor
+    for each *root*, which is a result with memory of its own. It gives the new values of the inputs that are written,
+    then the roots, and then the values that a later backward starts from.
     """
 
     def __init__(self, translation: Translation, wanted: Sequence[Slot]) -> None:
@@ -91,12 +92,12 @@ class Blueprint:
         return [*self.forms, *self._types, *[form for segment in self.segments for form in segment.forms]]
 
     def printed(self, sizes: Resizing) -> list[Any]:
-        """Two blueprints for which this is equal do the same."""
+        """A form in which blueprints can be compared. If it is equal for two, they do the same."""
         return [*[each.printed(sizes) for each in self.sketches()], *[sizes[x] for x in self.forms_and_types()]]
 
 
 class Ending:
-    """All that is the same whenever a piece ends at one step while the same slots are needed.
+    """The compiled program of a blueprint, which runs whenever a piece ends at one step with the same slots needed.
 
     The blueprint is that step's own, or else a stencil's. Then `sizes` fits it to the step, and `translated` gives the
     step's own for the rare backward that the stencil does not cover.
@@ -185,7 +186,7 @@ class Ending:
         return results
 
     def _spares(self, grads: Grads) -> dict[Slot, torch.Tensor]:
-        """A new gradient moves into the tensor of the old one, unless anything else holds that.
+        """Find the dropped gradients whose tensors can take the new ones.
 
         Fresh memory would cost a fault for each of its pages, and on a GPU a new address for the recorded graph.
         """
@@ -229,13 +230,13 @@ def _constant(number: int, offset: int, meta: ArrayMeta, results: Results) -> Ar
 
 
 def _live(name: Name, needed_for: int, itself: bool, form: Form, meta: ArrayMeta, results: Results) -> Held:
-    """If PyTorch would have saved the tensor `itself` and not an alias, backward sees a `.data` that is set later."""
+    """Hold a tensor of the user's for backward. If PyTorch would save it `itself`, backward sees a later `.data`."""
     tensor = results[name] if itself else results[name].detach()
     return Held(tensor, private.version(tensor), needed_for, form, 0, meta)
 
 
 def _copied(index: int, form: Form, offset: int, meta: ArrayMeta, results: Results) -> Held:
-    """The user may write to an input that PyTorch would not have saved, so backward gets a copy of that."""
+    """Hold a copy of an input for backward. PyTorch would not have saved it, so the user may write to it."""
     piece = results.piece
     copy = piece.snapshots[index] if index in piece.snapshots else snapshot(piece.inputs[index])
     return Held(copy, private.version(copy), 0, form, offset, meta)

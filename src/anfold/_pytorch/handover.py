@@ -86,6 +86,7 @@ class Handover:
         return edge is not None and type(edge[0]) is not Leaf
 
     def _need(self, name: Name, with_history: bool) -> None:
+        """Note that a result is needed, and with it the tensors that it is a view of."""
         if type(name) is not Slot:
             return
         step, has_ancestors = self._translation.views.get(name), self._has_ancestors(name)
@@ -114,7 +115,7 @@ class Handover:
             self._key(slot, True)
 
     def _key(self, name: Name, with_history: bool) -> Any:
-        """Where `Results` has a tensor, after the actions that this adds for it."""
+        """Add the actions that make a result, and give the key under which `Results` will then have it."""
         if type(name) is not Slot:
             return name
         translation, has_ancestors = self._translation, self._has_ancestors(name)
@@ -145,6 +146,7 @@ class Handover:
             self.actions.append(functools.partial(_hook, number, key))
 
     def _add_node(self, nodes: Sequence[TapeNode], results: Sequence[Edge]) -> None:
+        """Add the action that gives a segment, or a custom function, its node in PyTorch's autograd graph."""
         head = nodes[-1]
         make: Callable[[Results, list[Any], list[torch.Tensor]], object]
         if type(head) is CallEntry:
@@ -216,10 +218,10 @@ def _detach(operand: Any, slot: Slot, results: Results) -> None:
 
 
 def _view(step: Step, keys: Any, grad: bool, followed: bool, number: int, key: Any, results: Results) -> None:
-    """PyTorch makes the view itself, by the call that the function has made, and with it that call's other views.
+    """Have PyTorch make a view, by repeating the function's call. That also makes the call's other views.
 
-    Those that are not `followed` are made before the operands have their history, so they serve no other kind.
-    Nor does one that a slot takes over.
+    Views that are not `followed` are made before their operands have a history. So they are kept apart from those that
+    are, and so is one that becomes a slot's tensor.
     """
     made = results.tensors.get(call := (step, grad, followed, type(key), *keys.values()))
     if made is None:

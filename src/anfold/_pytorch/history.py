@@ -44,7 +44,7 @@ class Held(NamedTuple):
         return self.tensor.data_ptr() + self.offset
 
     def as_it_is_now(self, wanted: private.WantedInputs) -> Held:
-        """Setting `.data` may have given the tensor other strides."""
+        """Check the tensor's version, and copy it to its old strides if setting `.data` has changed them."""
         tensor, (shape, strides, dtype) = self.tensor, self.form
         if private.version(tensor) != self.version and wanted.any_of(self.needed_for):
             raise RuntimeError(f"{OVERWRITTEN}: a tensor of shape {list(tensor.shape)}")
@@ -136,7 +136,7 @@ class State:
 
 
 def _zeros(meta: ArrayMeta, place: TorchDevice) -> Array:
-    """In the place of a freed value. It only goes into gradients that the running backward does not want."""
+    """Make a stand-in for a freed value. It only goes into gradients that the running backward does not want."""
     device = place.theirs if meta.device is place.ours else HOST
     return borrowed(torch.zeros(meta.byte_span()[1], dtype=torch.uint8, device=device), 0, meta)
 
@@ -180,7 +180,7 @@ def stand_in_of_type(type: TensorType, device: torch.device) -> torch.Tensor:
 
 
 def _stand_in_for(tensor: torch.Tensor) -> torch.Tensor:
-    """A higher derivative needs the history of each input, which must not keep that input's elements alive."""
+    """Make a tensor with this one's history and none of its elements. A higher derivative needs no more."""
     return WithHistory.apply(tensor, [stand_in(tensor.shape, tensor.dtype, tensor.device)])  # type: ignore[no-untyped-call, no-any-return]
 
 

@@ -40,6 +40,7 @@ def translation_of(piece: Piece, place: TorchDevice) -> Translation:
 
 
 def learn(piece: Piece, key: tuple[Any, ...]) -> Step:
+    """Add the step for a new key. It is filled in from a stencil if one fits, and is translated otherwise."""
     parent, journal = piece.step, piece.session.journal
     step = Step(parent, key)
     step.inputs, step.numbers = len(piece.inputs), len(piece.numbers)
@@ -115,7 +116,7 @@ def _place_for(piece: Piece, step: Step) -> TorchDevice:
 
 
 def _is_counter(piece: Piece, operand: Any) -> bool:
-    """Optimisers keep numbers in 0-d tensors on the CPU, and read them straight after each change."""
+    """Whether an operand looks like an optimiser's count. Those are read after each change, so they stay real."""
     if type(operand) is not torch.Tensor or operand.ndim or operand.requires_grad or not operand.is_cpu:
         return False
     name = piece.known.get(id(operand))

@@ -32,7 +32,7 @@ _NAMES = vars(private) | {"has_grad": torch.is_grad_enabled, "default_dtype": to
 
 
 def add_matcher(step: Step, args: Sequence[Any], kwargs: dict[str, Any] | None, literal: frozenset[Any]) -> None:
-    """`args` and `kwargs` are those of a call whose key is the step's."""
+    """Give a step its generated comparison. `args` and `kwargs` are those of a call that has the step's key."""
     writer, (func, grad, dtype, autocast, *items) = _Writer(), step.key
     writer.fail_if(f"has_grad() is not {writer.constant(grad)} or default_dtype() is not {writer.constant(dtype)}")
     writer.fail_if(f"plain_autocast() != {writer.constant(autocast)}" if autocast else private.IS_NOT_PLAIN)
@@ -70,7 +70,10 @@ class _Writer:
             self._compare(name, value, item, literal)
 
     def _compare(self, name: str, value: Any, item: Any, literal: frozenset[Any]) -> None:
-        """The variable `name` must have the `item` in a key that `value` has."""
+        """Add the lines that test the variable `name`, whose present `value` stands in the key as `item`.
+
+        This must accept nothing for which `Piece.describe` would give another item.
+        """
         kind, constant = type(value), self.constant
         if kind is Deferred:
             self.fail_if(f"{name} is not {constant(item)}.tensor or {name} is None")

@@ -29,8 +29,10 @@ _OPERATORS = {
 
 
 def _method(name: str, func: Any) -> Callable[..., Any]:
-    """It takes no lock. A piece is closed before it runs, and Python switches to another thread or to a signal's
-    handler only at a call or a loop, so none comes between the last test and the move along the path.
+    """Wrap one of PyTorch's methods.
+
+    The wrapper takes no lock. A piece is closed before it runs, and Python switches to another thread or to a signal's
+    handler only at a call or a loop. So neither can come between the last test and the move along the path.
     """
     stock, count_modes, mode_at, sees_calls = (
         getattr(T, name),

@@ -100,7 +100,10 @@ def _update(
     found_inf: Tensor | None,
     is_fused: bool,
 ) -> None:
-    """`states` has a list for the parameters and one for each slot but the count. One count may stand for all."""
+    """Translate one group's update.
+
+    `states` has a list for the parameters and one for each slot but the count. One count may stand for all.
+    """
     scalars, slots = [*map(_scalar, settings)], ("parameter", *update.slots)
     translation.call.is_silent = is_fused  # PyTorch's fused updates leave the versions as they are
     skips = None if found_inf is None else found_inf.reshape(()) == 1
@@ -205,7 +208,7 @@ def _with_gradients(session: Session, parameters: Sequence[torch.Tensor]) -> tup
 
 
 def _start_momentum(parameters: Sequence[torch.Tensor], states: Sequence[dict[str, Any]]) -> list[float]:
-    """PyTorch's first momentum is the gradient, which is the same as one of zeros that is not dampened."""
+    """Give new momenta zeros, and say which are old. Undampened, zeros have the effect of PyTorch's first step."""
     counts = [float(state.get("momentum_buffer") is not None) for state in states]
     for parameter, state, count in zip(parameters, states, counts):
         if not count:
@@ -216,7 +219,7 @@ def _start_momentum(parameters: Sequence[torch.Tensor], states: Sequence[dict[st
 def _make_state(
     stock: Stock, optimizer: Any, group: Group, init_group: Any, parameters: Sequence[torch.Tensor]
 ) -> None:
-    """PyTorch makes the state of parameters that have a gradient. Each stands in for its own, which is pending."""
+    """Have PyTorch make the state of these parameters. It only does so if they have a `.grad`, so each is lent one."""
     real = [each.grad for each in parameters]
     try:
         for each in parameters:
@@ -257,7 +260,7 @@ def clip(
     error_if_nonfinite: bool = False,
     foreach: Any = None,
 ) -> Any:
-    """`clip_grad_norm_`. The order of the norm travels as text, since it is no number that may vary."""
+    """Put off `clip_grad_norm_`. The norm's order goes into the key as text, or it would count as a varying number."""
     if error_if_nonfinite or not PLAIN.issuperset(map(type, parameters)) or isinstance(max_norm, torch.Tensor):
         raise RefusedError
     piece = session.piece

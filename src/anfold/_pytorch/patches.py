@@ -40,7 +40,7 @@ def _patch(owner: Any, name: str, instead: Callable[..., Any], wrap: Callable[[A
 
 
 def _read_first(reason: str) -> Callable[..., Any]:
-    """For what may use any tensor without our seeing it. What it does next is put off as usual."""
+    """Make a patch that runs the pending calls first, for a function that may use any tensor without our seeing it."""
 
     def call(session: Session, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         session.read(reason)
@@ -65,7 +65,7 @@ def _in_pytorch(reason: str) -> Callable[..., Any]:
 
 
 def _as_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` does the work of the original in one call, or else refuses before it has done anything."""
+    """Make a patch that calls `function`, which either does all the original's work or refuses before it does any."""
 
     def call(session: Session, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if private.is_on_top(session):
@@ -89,7 +89,7 @@ def _clip(session: Session, original: Any, parameters: Any, *args: Any, **kwargs
 
 
 def _patch_optimizer(cls: Any, stock: optimizers.Stock) -> None:
-    """Only the stock `step` may find its lists empty, and only if the function that it gives them to is stock too."""
+    """Patch `_init_group` to put the update off. It only does so when the stock `step` and its helper are in use."""
     step, names = inspect.unwrap(cls.step).__code__, vars(sys.modules[cls.__module__])
     function = inspect.unwrap(names[stock.function]).__code__
     if step.co_filename != function.co_filename or function.co_filename != names["__file__"]:
@@ -118,7 +118,7 @@ def _apply(session: Session, original: Any, function: Any, /, *args: Any, **kwar
 
 
 def _unseen_method(function: Any, method: Any) -> Any:
-    """For an `apply` that no patch has seen. It needs real tensors, and must get real ones from its `forward`."""
+    """Wrap `forward` or `setup_context` for an `apply` that no patch has seen, and which so needs real tensors."""
     if _is_traced() or (session := thread.session) is None:
         return None
     name = f"{function.__name__}.apply"
@@ -152,17 +152,17 @@ def _encode(session: Session, original: Any, encoder: Any, *args: Any, **kwargs:
 def _is_causal_mask(
     session: Session, original: Any, mask: Any, is_causal: bool | None = None, size: Any = None
 ) -> bool:
-    """Comparing the mask would be a read. The layers apply it either way."""
+    """Trust the caller's hint, since comparing the mask would be a read. The layers apply the mask either way."""
     return is_causal is True
 
 
 def _is_compiling(session: Session, original: Any) -> bool:
-    """True for libraries, which then avoid reads. PyTorch itself would change its results."""
+    """Answer True to libraries, which then avoid reads. PyTorch itself gets False, or its results would change."""
     return bool(original() or sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] != "torch")
 
 
 def _enter_range(session: Session, original: Any, marker: Any) -> Any:
-    """An optimiser marks each step for the profiler, which costs a tenth of a small step even if none is running."""
+    """Skip an optimiser's range unless a profiler runs, since it costs a tenth of a small step."""
     if marker.name.startswith("Optimizer.") and not private.is_profiling():
         marker.run_callbacks_on_exit = False
         return marker
@@ -170,20 +170,20 @@ def _enter_range(session: Session, original: Any, marker: Any) -> Any:
 
 
 def _compile(session: Session, original: Any, *args: Any, **kwargs: Any) -> Any:
-    """The first use of `torch.compile` imports what `suspend_compile` changes."""
+    """Call `torch.compile`, whose first use imports the module that `suspend_compile` has to change."""
     compiled = original(*args, **kwargs)
     suspend_compile()
     return compiled
 
 
 def _before_fork() -> None:
-    """A child, such as a loader's worker, gets ordinary tensors."""
+    """Run what is pending, so that a child such as a loader's worker gets ordinary tensors."""
     if thread.session is not None:
         thread.session.read_quietly("fork")
 
 
 def _leave_in_child() -> None:
-    """The jitted call may never return there."""
+    """End the jitted call in a forked child, where it may never return."""
     thread.session = None
     private.remove_modes(lambda each: type(each) is Session)
 

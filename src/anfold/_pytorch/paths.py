@@ -139,7 +139,7 @@ class Paths:
         return self.root
 
     def _forget(self) -> None:
-        """The tree is taken apart, since its cycles would hold the memory until Python's next full collection."""
+        """Start a new tree. The old one is taken apart, or its cycles would last until a full garbage collection."""
         steps, self.root = [self.root], Step()
         if self.outlined < MOST_STEPS // 2:
             self.root.outline = steps[0].outline

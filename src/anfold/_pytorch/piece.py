@@ -35,6 +35,8 @@ class StaleError(Exception):
 
 
 class Piece:
+    """What one piece needs while its calls are put off: its place in the tree, and the real tensors that it has met."""
+
     __slots__ = (
         "bases", "counters", "drawn_to", "exposed", "fitting", "grads", "inputs", "is_open", "known", "late", "loose",
         "numbers", "paths", "second_runs", "series", "session", "siblings", "snapshots", "step", "stops", "translation",
@@ -166,18 +168,20 @@ class Piece:
         return holders - (id(tensor) in self.grads.shown) > private.other_holders(storage)
 
     def _expose(self, name: Input, tensor: torch.Tensor) -> None:
-        """Others may write to this input before the piece runs, so the program reads a copy."""
+        """Give the program a copy of this input, since others may write to it before the piece runs."""
         self.exposed[id(tensor)] = name
         self.session.check_worth_copying(tensor)
         self.snapshots[name.index] = snapshot(tensor)
 
     def _use_again(self, tensor: torch.Tensor) -> Input:
+        """Name an exposed input that is used once more, provided that its copy is still up to date."""
         name = self.exposed[id(tensor)]
         if name.index < self.step.inputs and not is_unchanged(tensor, self.snapshots[name.index]):
             raise StaleError("NumPy or another process has written to a tensor")
         return name
 
     def _add_sibling(self, base: int, first: int, index: int) -> None:
+        """Note that two inputs share a storage. The later one must not overlap one that has been written."""
         siblings = self.siblings.setdefault(base, [first])
         written = [*self.written.intersection(siblings)]
         siblings.append(index)
@@ -203,7 +207,7 @@ class Piece:
                 self.siblings[base].remove(index)
 
     def check_writes(self, indices: Sequence[int]) -> None:
-        """A program takes each of its inputs for a memory of its own."""
+        """Refuse to write to inputs that overlap others, since a program assumes that its inputs are apart."""
         chosen = set(indices)
         if self.views and not self.views.isdisjoint([self.inputs[n].untyped_storage().data_ptr() for n in chosen]):
             raise StaleError("a write gives a view a new history")  # and its earlier uses must keep the old one
@@ -243,11 +247,11 @@ class Piece:
         return tensor
 
     def let_go(self, tensor: Deferred) -> None:
-        """A deferred tensor that has been changed lives only as long as the function holds it."""
+        """Take a deferred tensor from its slot, so that it lives only as long as the function holds it."""
         tensor._slot.tensor, self.loose[tensor._slot] = None, weakref.ref(tensor)
 
     def take_kept(self) -> dict[int, Deferred]:
-        """The deferred tensors that the function still holds, by the numbers of their slots, which let go of them."""
+        """Close the piece, and give the deferred tensors that the function still holds, by their slots' numbers."""
         self.is_open = False
         slots = self.step.slots_so_far()
         if self.translation is None:  # or else the path may never be taken again, and should stay small
@@ -272,7 +276,7 @@ class Piece:
         return None if outcome is None else kind([*map(self.built, outcome)])
 
     def close(self) -> None:
-        """Once it has run, or has failed to. The traceback of that must keep nothing alive."""
+        """Drop all that a finished or failed piece holds, since a traceback may keep the piece itself alive."""
         for reference in self.loose.values():
             if type(tensor := reference()) is Deferred:
                 vars(tensor)["_paths"] = None

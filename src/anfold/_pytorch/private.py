@@ -46,7 +46,7 @@ LOSE_ARGUMENTS = {torch.nn.functional.l1_loss: "weight", torch.chain_matmul: "ou
 
 
 def with_lost_argument(func: Any, kwargs: dict[str, Any] | None) -> dict[str, Any]:
-    """For a function of `LOSE_ARGUMENTS`, whose frame still has what it has not passed on to the mode."""
+    """Add the argument that a function of `LOSE_ARGUMENTS` has not passed on to the mode. Its frame still has it."""
     frame: Any = sys._getframe()
     while frame is not None and frame.f_code is not func.__code__:
         frame = frame.f_back
@@ -108,9 +108,10 @@ def custom_apply() -> tuple[Any, str]:
 
 
 def when_applied(replace: Callable[[Any, Any], Any]) -> None:
-    """An `apply` in C++ looks up `setup_context` and `forward` before it reads its tensors.
+    """Catch the uses of an `apply` that is written in C++.
 
-    It then gets what `replace` gives for the class and that method, which is None if the class has none of its own.
+    It looks up `setup_context` and `forward` before it reads its tensors. It then gets what `replace` gives for the
+    class and that method, which is None if the class has none of its own.
     """
     watched: Any = torch.autograd.function.FunctionMeta
     if not _asks_for_setup_first(watched):
@@ -195,7 +196,7 @@ def run_eagerly_when(condition: Callable[[], bool]) -> None:
 
 
 def hidden_from_compile(function: F, with_callees: bool = True) -> F:
-    """For what PyTorch may call while `torch.compile` is looking for Python to capture, such as a backward."""
+    """Keep `torch.compile` from capturing a function of ours that PyTorch may call, such as a backward."""
     frames = _C._dynamo.eval_frame
     skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if with_callees else default))
@@ -229,7 +230,7 @@ def compiled_function(compiled: Any) -> Any:
 
 
 def use_plain_checkpoints(graph: Any) -> None:
-    """The operator that `torch.compile` captures a checkpoint as leaves it to the backend to repeat its draws."""
+    """Replace the captured checkpoints of a graph with ordinary ones, since the operator does not repeat draws."""
     for module in graph.modules():
         nodes = [node for node in getattr(getattr(module, "graph", None), "nodes", ()) if node.op == "call_function"]
         for node in nodes:
@@ -247,7 +248,7 @@ class _Captured(functools.partial[Any]):
 
 
 def plain_checkpoint(function: Callable[..., Any], *args: Any, buffers: Sequence[int]) -> Any:
-    """A checkpoint's arguments may not be written. A captured function also takes its modules' `buffers`, which may."""
+    """Checkpoint a captured function. Its modules' `buffers` are not saved as arguments, since it may write to them."""
     watched = [each for place, each in enumerate(args) if place not in buffers]
     return checkpoint.checkpoint(_Captured(function, *args), *watched, use_reentrant=False)
 
@@ -273,7 +274,7 @@ sees_calls = _C._is_torch_function_mode_enabled
 class _DispatchMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Or its first use would import `torch.compile`, which takes seconds."""
+        """Say no, since otherwise the mode's first use imports `torch.compile`, which takes seconds."""
         return False
 
 
@@ -327,7 +328,7 @@ def is_scripting_trace() -> bool:
 
 
 def with_quick_handover(original: Any, thread: Any) -> Any:
-    """In the place of `handle_torch_function`, which looks through all operands before it asks the mode on top."""
+    """Make a quicker `handle_torch_function`. PyTorch's looks through all operands before it asks the mode on top."""
 
     def handle(func: Any, operands: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or (mode := thread.session) is None or not is_on_top(mode):
@@ -372,7 +373,7 @@ def remove_modes(is_unwanted: Callable[[Any], bool]) -> None:
 
 
 def in_plain_modes() -> contextlib.AbstractContextManager[Any]:
-    """In which tensors get their history, whatever the function was doing when its calls had to run."""
+    """Switch off the user's modes, so that new tensors get an ordinary history whatever the function was doing."""
     if is_usual() and torch.is_grad_enabled() and _ban_on_hooks() is None:
         return contextlib.nullcontext()
     stack = contextlib.ExitStack()
@@ -400,7 +401,7 @@ def _without_saved_tensor_hooks() -> Iterator[None]:
 
 
 def with_autograd() -> contextlib.AbstractContextManager[Any]:
-    """For `__torch_dispatch__`, which is called with PyTorch's autograd and its tracking of views switched off."""
+    """Switch autograd and the tracking of views back on, which PyTorch switches off for `__torch_dispatch__`."""
     keys, excluded = _C.DispatchKey, _C._dispatch_tls_local_exclude_set()
     for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
         excluded = excluded.remove(key)
@@ -453,7 +454,7 @@ def memory_of(tensor: torch.Tensor) -> int:
 
 
 def plain(gradient: torch.Tensor) -> torch.Tensor:
-    """With elements in memory that mean what they say. The engine also has lazy zeros, negations and conjugates."""
+    """The same gradient with ordinary elements in memory. The engine also has lazy zeros, negations and conjugates."""
     if gradient.layout is not torch.strided:
         return gradient.to_dense()
     return gradient.clone() if gradient._is_zerotensor() or gradient.is_neg() or gradient.is_conj() else gradient
@@ -653,7 +654,7 @@ def for_each_in_batch(function: Callable[[Sequence[Any]], Sequence[Any]], douts:
 
 
 def hooks_of(leaf: Any) -> tuple[list[Any], list[Any]]:
-    """Those that see its gradient, and those that are called once its `.grad` has that."""
+    """A leaf's hooks: those that see its gradient, and those that are called once its `.grad` has that."""
     return [*(leaf._backward_hooks or {}).values()], [*(leaf._post_accumulate_grad_hooks or {}).values()]
 
 
@@ -694,7 +695,7 @@ def _no_hook(*gradients: Any) -> None:
 
 
 def _has_others(handle: Any) -> bool:
-    """A node shows its hooks only through the handle of a new one."""
+    """Whether a node has hooks beside the one of this handle. A new handle is the only way to see them."""
     with handle:
         return len(handle.hooks_dict_ref()) > 1
 
@@ -744,7 +745,7 @@ CHOOSING_DEVICE = [
 
 
 def end_spoiled_capture(device: torch.device, pool: Any, generators: Iterable[torch.Generator]) -> None:
-    """PyTorch's allocator and generators still take such a capture to be under way, until another one has ended."""
+    """Capture an empty graph, since PyTorch's allocator and generators take a failed capture to go on until then."""
     with contextlib.suppress(RuntimeError):
         _C._cuda_endAllocateToPool(device.index, pool)
     other = torch.cuda.CUDAGraph()

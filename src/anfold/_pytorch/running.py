@@ -39,7 +39,7 @@ def indices_are_valid(inputs: Sequence[torch.Tensor], checks: Sequence[IndexChec
 
 
 def run_piece(piece: Piece, alive: dict[int, Deferred]) -> None:
-    """The caller has switched PyTorch's function hooks off."""
+    """Run a piece's program and hand its results back. The caller has switched PyTorch's function hooks off."""
     try:
         with private.in_plain_modes():
             try:
@@ -96,7 +96,7 @@ def _new_ending(piece: Piece, wanted: Sequence[Slot]) -> Ending:
 
 
 def _run(piece: Piece, ending: Ending, alive: dict[int, Deferred], until: float = float("inf")) -> None:
-    """Only the calls before the depth `until` have an effect."""
+    """Run an ending. Only the calls before the depth `until` advance an optimiser's counts of steps."""
     journal, gradients = piece.session.journal, [(tensor, tensor._gradient) for tensor in alive.values()]
     with ending.place.running(piece.series) if piece.series else _WITHOUT_DRAWS:
         results = ending.run(piece, alive)
@@ -114,7 +114,7 @@ def _run(piece: Piece, ending: Ending, alive: dict[int, Deferred], until: float 
 
 
 def _run_what_is_left(piece: Piece, alive: dict[int, Deferred], failure: Exception) -> None:
-    """After a check has failed in a program, which has then written nothing.
+    """Make up for a program in which a check has failed, and which has therefore written nothing.
 
     PyTorch would have stopped at that call. So the writes before it are made, and none after it. A tensor gets its
     value unless it depends on that call.

@@ -22,7 +22,7 @@ from anfold._pytorch.translation import Own, Translation
 
 
 def _begin(translation: Translation, saving_calls: int, device: torch.device) -> None:
-    """If a piece starts with this call, it is a piece for `device`."""
+    """Translate the start of a second run. If a piece starts with this call, it is a piece for `device`."""
     translation.second_run, translation.calls_to_end = len(translation.emit.nodes), saving_calls
 
 
@@ -36,7 +36,10 @@ _BEGIN, _END = Own("checkpoint", _begin), Own("checkpoint", _end)
 
 
 class SecondRun:
-    """It ends after `saving_calls`, unless that is 0. It starts from `generators`, if it is given any."""
+    """A checkpoint's function with its arguments, its modes and the states of the generators at its first run.
+
+    It ends after `saving_calls`, unless that is 0. Without `generators` it draws new numbers.
+    """
 
     def __init__(
         self,
@@ -52,7 +55,7 @@ class SecondRun:
         self._backward: int | None = None  # the last one of PyTorch's engine in which it has run
 
     def run_once(self, session: Session, under_way: Sized) -> None:
-        """For a backward that is put off, which empties `under_way` when it ends. The engine may have to finish it."""
+        """Run it, unless it has run in this backward, which is put off and empties `under_way` when it ends."""
         if not self._under_way:
             self._under_way = under_way
             self.run(session)
@@ -74,7 +77,7 @@ class SecondRun:
                 self._function()
 
     def _mark(self, session: Session, call: Own, *args: int) -> None:
-        """Its draws on a GPU are a series of their own, so that no other draw depends on their being made."""
+        """Record the start or the end. Its draws on a GPU form a series of their own, so they can be dropped."""
         try:
             session.record(call, args, {"device": self._device})
         except RefusedError:
@@ -82,7 +85,7 @@ class SecondRun:
         session.piece.drawn_to = None
 
     def __call__(self) -> None:
-        """For PyTorch's engine."""
+        """Run it for PyTorch's engine, at most once in each backward."""
         if not self._under_way and self._backward != private.running_backward():
             self._backward = private.running_backward()
             _compiled(self)

@@ -74,6 +74,7 @@ def partition(
 
 
 def _inputs_behind(entries: Sequence[CallEntry], inputs: Sequence[Edge]) -> dict[Call, int]:
+    """For each call, the inputs of the segment that its gradients flow to, with a bit for each."""
     bits, calls = {edge: 1 << number for number, edge in enumerate(inputs)}, collections.defaultdict[Call, int](int)
     behind: dict[TapeNode, int] = collections.defaultdict(int)
     for entry in entries:
@@ -107,7 +108,7 @@ class _Last(CallEntry):
 
 
 class Segment:
-    """All of a segment's node that is the same on every call. The rest is a `State` of `history.py`."""
+    """The backward of a part of the tape. What differs from call to call is a `State` of `history.py`."""
 
     def __init__(
         self,
@@ -168,7 +169,7 @@ class Segment:
             self.saved_results = [place for place, edge in enumerate(results) if edge in saved_edges]
 
     def _note(self, translation: Translation, entries: Sequence[Any], holders: Collection[Value]) -> None:
-        """Views and constants are made again instead of being kept, and so is what a checkpoint has computed."""
+        """Work out which values backward keeps. Views, constants and a checkpoint's values are made again instead."""
         inputs = {edge: (number, 0) for number, edge in enumerate(self.inputs)}
         numbers = {entry: number for number, entry in enumerate(entries, len(inputs))}
         checkpoints, kept = translation.checkpoints, dict[Value, None]()
@@ -193,7 +194,10 @@ class Segment:
         self.kept = [*kept]
 
     def _choose_live(self, entries: Sequence[Any], behind: dict[Call, int], holders: dict[Value, Any]) -> None:
-        """The user may write to a tensor that PyTorch has no use for, so a value that only we need is not live."""
+        """Work out which kept values backward reads from the user's own tensors.
+
+        Only those that PyTorch would have saved qualify, since the user may write to any other.
+        """
         needed_for = collections.defaultdict[tuple[int | None, Value], int](int)  # in each checkpoint, and outside
         for entry, each in zip(entries, self._entries):
             for value in each.values:
@@ -260,6 +264,7 @@ class Segment:
         return compile_graph(graph, metas, donated, True, frozenset(donated), self.place.lender), reached, tables
 
     def _sketch(self, flows: Sequence[bool]) -> tuple[Sketch, list[int]]:
+        """Trace the backward for gradients that reach these results. Also gives the inputs that it reaches."""
         tracer = Tracer(self.place.ours)
         kept = [tracer.placeholder(value.type) for value in self.kept]
         douts = [tracer.placeholder(type) for type in itertools.compress(self._result_types, flows)]

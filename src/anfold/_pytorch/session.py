@@ -63,7 +63,10 @@ def handles(*funcs: Any) -> Callable[[Handler], Handler]:
 
 
 class Session(TorchFunctionMode):
-    """Its methods run with this mode off PyTorch's stack. The lock lets another thread make the pending calls run."""
+    """The mode of one jitted call. PyTorch takes it off its stack while one of its methods runs.
+
+    The lock lets another thread make the pending calls run.
+    """
 
     def __init__(self, journal: Journal, paths: Paths) -> None:
         self.journal, self.paths = journal, paths
@@ -165,6 +168,7 @@ class Session(TorchFunctionMode):
             return learn(self.piece, key)
 
     def _take_care(self, piece: Piece, step: Step) -> None:
+        """Do what a step needs beyond its match: repeat its refusal, check its indices and note its writes."""
         if step.refusal is not None:
             raise step.refusal()
         if step.checks and not indices_are_valid(piece.inputs, step.checks):
@@ -175,12 +179,13 @@ class Session(TorchFunctionMode):
             piece.written.update(step.writes)
 
     def finish_writes(self, step: Step) -> None:
-        """A write to memory that others use has to land before Python can look."""
+        """Run the piece at once if the step has written to memory that NumPy or another process can see."""
         snapshots = self.piece.snapshots
         if [snapshots.pop(index) for index in step.writes if index in snapshots]:
             self.read("a write to memory that NumPy, DLPack or another process shares")
 
     def check_worth_copying(self, tensor: torch.Tensor) -> None:
+        """Refuse to copy a large shared tensor for a call that only picks a few of its elements."""
         if self._func in PICKING and tensor.nbytes > MOST_COPIED_BYTES and not tensor.requires_grad:
             raise RefusedError("it reads a large tensor that others share", harmless=True)
 
@@ -213,7 +218,7 @@ class Session(TorchFunctionMode):
             return function(*args, **kwargs)
 
     def from_compiled_code(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """An op that C++ has applied to a deferred tensor, without showing it to the mode."""
+        """Serve an op that C++ has applied to a deferred tensor without showing it to the mode."""
         with private.without_hooks(), private.with_autograd():
             if func is torch.ops.aten.alias.default and thread.session is self:
                 alias = self.record(func, args)
@@ -250,7 +255,7 @@ class Session(TorchFunctionMode):
                 raise
 
     def _wait_for_checkpoints(self) -> None:
-        """Only its own thread can hand an open checkpoint to PyTorch."""
+        """Wait until the recording thread is outside any checkpoint, since only it can hand one to PyTorch."""
         while (checkpoint := self.checkpoint) is not None:
             deadline = time.monotonic() + CHECKPOINT_PATIENCE
             while self.checkpoint is checkpoint:
@@ -261,12 +266,12 @@ class Session(TorchFunctionMode):
                 threading.Condition(self.lock).wait(0.001)
 
     def confirm(self) -> None:
-        """Before PyTorch looks at values, which knows nothing of a check of ours that has failed on a GPU."""
+        """Raise any check that has failed on a GPU. PyTorch knows nothing of those, and would read invalid values."""
         if self.journal.programs and not obstacle():
             self.journal.programs[-1].confirm()
 
     def read_quietly(self, reason: str) -> None:
-        """For a caller that would swallow an error, which the jitted call then raises when it ends."""
+        """Like `read`, for a caller that would swallow an error. The jitted call raises it when it ends."""
         try:
             self.read(reason)
         except BaseException as failure:
@@ -314,7 +319,7 @@ def _with_lost_argument(session: Session, func: Any, args: Sequence[Any], kwargs
 
 
 def _subscript(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """PyTorch makes a view of a real tensor at once, so that the path is the same whichever part a call takes."""
+    """Let PyTorch slice a real tensor at once, so that the path is the same whichever part a call takes."""
     tensor, index = args
     if type(tensor) is torch.Tensor and not (tensor.requires_grad and _has_grad()):
         parts = index if type(index) is tuple else (index,)
@@ -324,6 +329,7 @@ def _subscript(session: Session, func: Any, args: Sequence[Any], kwargs: dict[st
 
 
 def _from_data(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Handle `torch.tensor` and `torch.as_tensor`, which PyTorch computes unless they are given a tensor."""
     if args and isinstance(args[0], torch.Tensor):
         return session.record(func, args, kwargs)
     if args and (device := kwargs.get("device")) is not None and kwargs.keys() <= {"device", "dtype"}:
@@ -334,7 +340,7 @@ def _from_data(session: Session, func: Any, args: Sequence[Any], kwargs: dict[st
 
 
 def _new_state(session: Session, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """An optimiser makes its state by these calls. As real tensors, they make its first step like all others."""
+    """Let PyTorch make an optimiser's zeros at once. With real state, its first step has the path of all others."""
     first = args[0] if args and "out" not in kwargs and not _has_grad() else None
     if type(first) is torch.nn.Parameter or (type(first) is tuple and not first):
         return func(*args, **kwargs)
@@ -394,5 +400,5 @@ def call(journal: Journal, function: Callable[..., Any], args: Sequence[Any], kw
 
 
 def _has_ended(session: Session, other: Any) -> bool:
-    """After a Ctrl-C inside PyTorch's own handling of modes, this one may be anywhere, and an earlier one too."""
+    """Whether a mode on PyTorch's stack is this session or a finished one, which a Ctrl-C may have left there."""
     return other is session or (type(other) is Session and other.has_ended)

@@ -55,6 +55,7 @@ def place_in_outline(step: Step, parent: Step) -> Outline:
 
 
 def _split(items: Iterable[Any], flat: list[Any], ints: list[int]) -> None:
+    """Separate the ints of a key from all the rest of it, which goes into `flat`."""
     for item in items:
         kind = type(item)
         if kind is int:
@@ -71,7 +72,7 @@ def _split(items: Iterable[Any], flat: list[Any], ints: list[int]) -> None:
 
 
 def _with_ints(items: Iterable[Any], ints: Iterator[Any]) -> tuple[Any, ...]:
-    """A `torch.Size` would ask a varying number for its value, so it becomes a tuple."""
+    """Put other ints into a key. A `torch.Size` becomes a tuple, since it would ask a varying int for its value."""
     return tuple(
         [
             next(ints)
@@ -101,6 +102,8 @@ class _Call(NamedTuple):
 
 
 class Stencil:
+    """A translation that was recorded with varying ints, and so serves other sizes too."""
+
     def __init__(self, end: Step, wanted: Sequence[Slot], seen: _Seen) -> None:
         steps = end.since(None)
         if any(step.way is in_pytorch for step in steps):  # such a node holds its sizes in a function
@@ -132,7 +135,7 @@ class Stencil:
         self.wanted = tuple([slot.number for slot in wanted])
 
     def sizes(self, slots: list[Any]) -> Resizing | None:
-        """For the blueprint, once all the calls have been followed."""
+        """The sizes for the blueprint, once all the calls have been followed. None if they do not fit."""
         parts = self._last.follow(slots)
         return None if parts is None else Resizing(zip(self._parts, parts))
 
@@ -188,7 +191,7 @@ class Fitting:
 
 
 def _outcome_like(model: Step, step: Step) -> Any:
-    """A call mostly gives new slots or its operands. A backward also names the leaves that it has reached."""
+    """What `step` gives, which is what `model` has given with this path's slots in the place of its own."""
     slots = {slot.number: slot for slot in (*members_of(step.key, Slot), *step.slots)}
 
     def like(part: Slot | Fixed) -> Any:
@@ -198,7 +201,7 @@ def _outcome_like(model: Step, step: Step) -> Any:
 
 
 def _resized(slot: Slot, form: tuple[tuple[int, ...], tuple[int, ...]]) -> Slot:
-    """A slot whose sizes are the same serves both paths."""
+    """A slot like this one with another shape and strides. If they are the same, the slot serves both paths."""
     shape, strides = form
     if shape == slot.shape and strides == slot.strides:
         return slot

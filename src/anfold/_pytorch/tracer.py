@@ -161,7 +161,7 @@ class Tracer:
         return self.pending(Value(self.emit, type, None))
 
     def term(self, value: Array) -> Value:
-        """An array that one of our functions has made from Python's numbers becomes an input that never changes."""
+        """The graph's value for an array. One that our functions have made from Python's numbers becomes an input."""
         if value.buffer is self.piece:
             return self.terms[value.offset]
         if not value.type.shape:

@@ -81,7 +81,7 @@ class _GivenStorage(Storage):
 
 
 class Translation(Tracer):
-    """The state of a path after `step`, in terms of twins."""
+    """Makes the calls of a path on twins, and notes all that PyTorch's autograd and its aliasing would know of them."""
 
     def __init__(self, root: Step, place: TorchDevice) -> None:
         super().__init__(place.ours)
@@ -194,6 +194,7 @@ class Translation(Tracer):
         return self._admit(item[0], Kind(*item[1:])) if type(item) is tuple else self.twins[item]
 
     def _admit(self, name: Input, kind: Kind) -> Tensor:
+        """Make the twin of a real tensor that the path meets for the first time."""
         if device_for(kind.device) is not self.place and (kind.shape or kind.requires_grad or kind.device != HOST):
             raise RefusedError(f"a tensor on {kind.device}")
         type, layout = geometry(kind.dtype, kind.shape, kind.strides)
@@ -282,12 +283,16 @@ class Translation(Tracer):
                 step.only = outcome
 
     def _ends_second_run(self) -> bool:
-        """Count a call of it. PyTorch watches nothing that such a call saves, so any of that may be written."""
+        """Count a call of a checkpoint's second run, and say whether the run ends with it.
+
+        PyTorch does not watch the tensors that such a call saves, so any of them may be written later.
+        """
         self.call.saved = self.call.saved_itself = ()
         self.calls_to_end -= self.call.saves
         return self.call.saves and not self.calls_to_end
 
     def _note_view_nodes(self, view: Tensor) -> None:
+        """Note the nodes that pick a saved view's elements from an input, so that backward can repeat them."""
         if type(self.owners.get(view._storage)) is Input:
             whole, value = self.term(view._storage.value), self.term(view._read())
             while value is not whole and value.node is not None and value.node.inputs:
@@ -299,7 +304,10 @@ class Translation(Tracer):
         return Slot(len(self.slots), torch.Size(shape), strides, dtype, self.place.theirs)
 
     def _add_view(self, slot: Slot, step: Step, operands: Sequence[Tensor]) -> None:
-        """PyTorch will make it by repeating the call, so an index among the operands has to keep its value."""
+        """Note that a slot is a view, which PyTorch will make later by repeating its call.
+
+        A tensor that indexes it must therefore keep its value until then.
+        """
         twin = self.twins[slot]
         owner = self.owners[twin._storage]
         if type(owner) is Input and (kind := self.kinds[owner]).exposed and not kind.requires_grad:
@@ -314,6 +322,7 @@ class Translation(Tracer):
                 self.frozen.add(operand._storage)
 
     def _account_for_writes(self, written: dict[Storage, None], operands: Sequence[Tensor]) -> None:
+        """Refuse the writes that a program cannot make as PyTorch would, and note what the others invalidate."""
         silent = {operand._storage for operand in operands if id(operand) in self.unversioned}
         silent.update(written if self.call.is_silent else ())
         if not self.frozen.isdisjoint(written):
@@ -354,7 +363,7 @@ class Translation(Tracer):
         return storage in self.older or type(self.owners.get(storage)) is Input
 
     def check_outside_checkpoint(self, changed: Storage | None = None) -> None:
-        """For a call that does more than compute, unless all it has `changed` is the open checkpoint's own tensor."""
+        """Refuse a call with a side effect inside a checkpoint, unless all it has `changed` was made in there."""
         if self.checkpoint is not None and (changed is None or self.is_older_than_checkpoint(changed)):
             raise RefusedError("a checkpoint has to do it again in backward")
 
@@ -405,7 +414,7 @@ def is_cut_off(twin: Tensor) -> bool:
 
 
 def _check_not_cut_off(operands: Sequence[Tensor]) -> None:
-    """Such a view would give the result a history that leads nowhere, unless it gets one anyway."""
+    """Refuse a call on a view from `no_grad` if that alone would make its result require grad."""
     if any(map(is_cut_off, operands)) and all(each._edge is None for each in operands):
         raise RefusedError(CUT_OFF)
 

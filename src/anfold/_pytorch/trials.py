@@ -81,9 +81,10 @@ def in_modes(modes: Modes, device: str) -> Iterator[None]:
 def try_out(
     func: Callable[..., Any], arguments: Any, modes: Modes, device: TorchDevice, backward: bool = False
 ) -> Trial:
-    """Zeros are valid indices. What refuses them, such as a division or a factorisation, gets a second try.
+    """Make a call on made-up tensors, and note what it has done.
 
-    With `backward`, a call is refused too if it gives an operand a sparse gradient.
+    They are zeros, which are valid indices. A call that refuses those, such as a division, gets a second try with
+    regular matrices. With `backward`, a call is refused too if it gives an operand a sparse gradient.
     """
     specs = members_of(arguments, Spec)
     if device.queues and any(map(_may_index, specs)) and not all(spec.layout.size for spec in specs):

@@ -5,7 +5,7 @@ import importlib
 import sys
 from types import SimpleNamespace
 
-from anfold._core.backends.cuda import machine_code, nvml, steps
+from anfold._core.backends.cuda import commands, machine_code, nvml
 from simulator import libraries
 from simulator.driver import Driver, Nvml
 from simulator.lender import SimulatedLender, queued
@@ -34,6 +34,6 @@ def install(patch, nvrtc=True):
         patch.setitem(sys.modules, name, module)
     patch.setattr(nvml, "_library", Nvml)
     patch.setattr(machine_code, "compile_unit", lambda source, target: compile_unit(source, target) and source.encode())
-    patch.setattr(steps, "bind_foreign", functools.partial(queued, fake.driver))
+    patch.setattr(commands, "bind_foreign", functools.partial(queued, fake.driver))
     patch.setattr(fake.driver, "lender", None)
     return fake

@@ -135,7 +135,7 @@ def rebound(request: Compilation, run: Callable[[Compilation], T]) -> tuple[T, R
 
 
 def _keep(structure: Hashable, recipes: list[_Recorded]) -> None:
-    """When recipes take too much memory, all but the newest are forgotten.
+    """Store the recipes of one structure. When all recipes take too much memory, only the newest is kept.
 
     Each kind of graph keeps its `credit`, so graphs that keep pushing each other out soon stop being recorded.
     """
@@ -187,7 +187,7 @@ def _describe(request: Compilation) -> tuple[Hashable, list[Sized], list[Any]] |
 
 
 def _skeleton_of(graph: Graph) -> _Skeleton:
-    """A resized graph has the skeleton of an earlier one from the same model, if the same parts are equal in both."""
+    """A graph's skeleton. A resized graph reuses that of an earlier one in which the same parts were equal."""
     if not isinstance(graph, ResizedGraph):
         return _read_skeleton(graph)
     if graph.model not in _models:
@@ -230,7 +230,7 @@ def _with_numbers(part: Sized, numbers: tuple[Any, ...]) -> Any:
 
 
 def _detached(request: Compilation, parts: list[Sized]) -> Compilation:
-    """With a copy of the graph, whose values do not lead to whatever emitted them."""
+    """The request with a copy of its graph, since the original's values would keep their emitter alive."""
     return dataclasses.replace(request, graph=with_parts(request.graph, {part: part for part in parts}))
 
 

@@ -177,7 +177,7 @@ def _accumulate(tensor: Tensor, gradient: Tensor, create_graph: bool) -> None:
         if stale is not None and stale._type != tensor._type:
             raise error(RuntimeError, "backward", f"a tensor became {tensor._type}, but its gradient is {stale._type}")
     if total is None:
-        tensor._grad = gradient if create_graph or not gradient.requires_grad else Tensor._alias(gradient)
+        tensor._grad = gradient if create_graph or gradient._grad_edge() is None else Tensor._alias(gradient)
     elif create_graph:
         tensor._grad = apply(Add(), total, gradient)
     else:

@@ -32,8 +32,8 @@ def explain(jitted: object) -> CallReport:
     journals = [memory.last for memory in memories if memory.last is not None]
     if not journals and not settings.disable_jit:
         raise error(RuntimeError, "explain", "this function has not run yet. Call it once first")
-    is_resting = any(memory.worth.rest for memory in memories)
-    programs = [] if is_resting else [program for journal in journals for program in journal.programs]
+    has_given_up = any(memory.worth.calls_without_jit for memory in memories)
+    programs = [] if has_given_up else [program for journal in journals for program in journal.programs]
     reads = [read for journal in journals for read in journal.recording.reads]
     inside = collections.Counter(name for journal in journals for name, _ in journal.inside)
     notes = {
@@ -66,7 +66,7 @@ def _parts_that_ran(module: object) -> list[Jitted]:
 def _summary(memories: list[Memory], programs: int, reads: list[Read]) -> list[str]:
     if settings.disable_jit:
         return ["Nothing is compiled, since ANFOLD_DISABLE_JIT is set."]
-    causes = [memory.worth.cause for memory in memories if memory.worth.rest and memory.worth.cause]
+    causes = [memory.worth.cause for memory in memories if memory.worth.calls_without_jit and memory.worth.cause]
     lines = [f"It runs uncompiled for now, since {cause}. {way_out}." for cause, way_out in dict.fromkeys(causes)]
     if not lines:
         count = {0: "no compiled program", 1: "one compiled program"}.get(programs, f"{programs} compiled programs")

@@ -75,7 +75,7 @@ class Jitted:
         _functions.add(self)
 
     def like(self, function: Callable[..., Any]) -> Jitted:
-        """For a part of this function's module."""
+        """Jit a submodule of this one, with the same options."""
         return Jitted(function, self._check, self._fullgraph, True)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -91,8 +91,8 @@ class Jitted:
         trace = mode.trace
         if settings.disable_jit or mode.detect_anomaly or (trace is not None and trace.stretches is not None):
             return self.__wrapped__(*args, **kwargs)
-        if (worth := self._memory.worth).rest and self._may_give_up:
-            worth.rest -= 1
+        if (worth := self._memory.worth).calls_without_jit and self._may_give_up:
+            worth.calls_without_jit -= 1
             return self.__wrapped__(*args, **kwargs)
         if trace is None:
             return call_with_lax_collector(self._record, self.__wrapped__, args, kwargs)
@@ -122,7 +122,7 @@ class Jitted:
                 counters.traces += recording.built or journal.built
             if self._may_give_up:
                 memory.worth.count(journal)
-                if memory.worth.rest and not (memory.has_warned or self._quiet):
+                if memory.worth.calls_without_jit and not (memory.has_warned or self._quiet):
                     self._warn()
             return result
 
@@ -135,7 +135,7 @@ class Jitted:
 
 
 def _end_turns_in_child() -> None:
-    """The thread whose turn it is may not exist there."""
+    """Replace the locks in a forked child, where the thread that held one may not exist."""
     for function in _functions:
         function._turn = threading.RLock()
 

@@ -116,7 +116,7 @@ class Recording:
             self._run_piece(True)
 
     def _new_piece(self) -> Piece:
-        """A call that is checked starts from a root of its own, so it matches nothing and learns every op afresh."""
+        """Start a piece. With `check` it gets a root of its own, so it matches nothing and learns every op afresh."""
         return Piece(self, PathNode(None, None) if self._check else self._paths.root(), self._call, self._lock)
 
     # Recording
@@ -192,7 +192,7 @@ class Recording:
     def _call_and_remember(
         self, piece: Piece, key: object, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
-        """A call can be replayed only if it added nothing to the piece but ops and Python numbers."""
+        """Call a `replayable` function. It is remembered if it has added nothing but ops and Python's numbers."""
 
         def unreplayable() -> tuple[int, ...]:
             return len(piece.inputs) - self._constants, len(piece.outer_edges), self._effects
@@ -205,7 +205,7 @@ class Recording:
         return returned
 
     def constant(self, shared: Array) -> Tensor:
-        """Each use gets an array of its own, or the path would depend on which numbers happen to be equal."""
+        """Make a Python number an input. Each use gets its own, or the path would depend on which numbers are equal."""
         with self._lock:
             self._constants += 1
             return self.piece.tensor((self._admit(Array(shared.buffer, 0, shared.meta)), None), shared.meta)
@@ -354,7 +354,7 @@ class Recording:
     def _apply_unusual(
         self, op: Op, values: Sequence[Array], sizes: Shape, edges: Sequence[Edge | None] | None
     ) -> tuple[Sequence[Array], Entry | None]:
-        """For operands that another thread has put off, or that NumPy may change before the program runs.
+        """Apply an op to operands that another thread has put off, or that NumPy may change before the program runs.
 
         The op must see such memory as it is now: through a copy, or else by running at once.
         """
@@ -451,7 +451,7 @@ class Recording:
 
 
 def _run_before_fork() -> None:
-    """A child must find real tensors. Python ignores what is raised here, so the call raises it later."""
+    """Run what is pending, so that a child finds real tensors. Python ignores an error here, so it is raised later."""
     if isinstance(recording := mode.trace, Recording):
         try:
             recording.run("fork")
@@ -465,7 +465,7 @@ def _meta_of(x: Tensor) -> ArrayMeta:
 
 
 def _leave_in_child() -> None:
-    """Other threads' calls do not go on in a forked child, and a loader's worker never returns to its own."""
+    """End all jitted calls in a forked child. Other threads do not exist there, and a loader's worker never returns."""
     for recording in list(_running):
         recording._lock = recording.piece._lock = threading.RLock()
         if recording is not mode.trace:  # a program that was running may have overwritten some of its inputs

@@ -2,8 +2,8 @@
 
 from anfold._core.tracing.foreign import Journal
 
-PATIENCE = 24  # calls that must speak against `jit` before a function rests
-FIRST_REST = 256  # calls that it then runs without `jit`, before it is tried again; each later rest is twice as long
+PATIENCE = 24  # calls that must speak against `jit` before it gives up on a function
+FIRST_RETRY = 256  # calls after which it tries that function again; it waits twice as long each later time
 
 # Rough microseconds for calls on another library's tensors. Only their ratios matter.
 SAVED_BY_CALL = 4  # against that library's own overhead, and as much again for each tensor that is updated
@@ -20,14 +20,14 @@ FOREIGN = "much of its work is in ops that Anfold lacks", "anfold.explain lists 
 
 class Worth:
     def __init__(self) -> None:
-        self.rest = 0  # calls that are still to run without `jit`
-        self.cause: tuple[str, str] | None = None  # of the last rest, and the way out
-        self._next_rest, self._novel_calls = FIRST_REST, 0
+        self.calls_without_jit = 0  # how many calls are still to run as if there were no `jit`
+        self.cause: tuple[str, str] | None = None  # why it last gave up, and the way out
+        self._next_retry, self._novel_calls = FIRST_RETRY, 0
         self._calls = self._saved = 0  # since the last judgement, like the losses
         self._lost_to_reads = self._lost_to_sizes = self._lost_to_foreign = 0
 
     def count(self, journal: Journal) -> None:
-        """A call that builds a graph in a new order is an investment, unless every call does."""
+        """Count one call, and perhaps give up. One that builds a graph in a new order only counts if all calls do."""
         if journal.novel or journal.recording.novel:
             self._novel_calls += 1
             if self._novel_calls >= PATIENCE:
@@ -51,4 +51,4 @@ class Worth:
             self._calls = self._saved = self._lost_to_reads = self._lost_to_sizes = self._lost_to_foreign = 0
 
     def _give_up(self, cause: tuple[str, str]) -> None:
-        self.cause, self.rest, self._next_rest = cause, self._next_rest, 2 * self._next_rest
+        self.cause, self.calls_without_jit, self._next_retry = cause, self._next_retry, 2 * self._next_retry

@@ -39,8 +39,8 @@ class _Generator:
     def __init__(self, arguments: Arguments, kernel: TileMultiply, processor: Processor) -> None:
         self.arguments, self.function = arguments, arguments.function
         self.has_tiles = processor.has("amx-bf16") or amx.is_available()
-        self.tiles, self.packer = Tiles(self.function), Packer(arguments, kernel, processor)
-        self.packer.turns &= self.has_tiles
+        self.tiles = Tiles(self.function)
+        self.packer = Packer(arguments, kernel, processor, self.has_tiles and not kernel.along_depth)
         first_row_axis = arguments.detail(0)
         first_depth_axis = first_row_axis + arguments.detail(1)
         self.row_axes = first_row_axis, first_depth_axis

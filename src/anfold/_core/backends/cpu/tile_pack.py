@@ -36,7 +36,8 @@ def generate_tile_pack(module: Module, kernel: TilePack, processor: Processor) -
     arguments = Arguments(module, 2, 2)
     function, first_depth_axis = arguments.function, arguments.detail(0)
     column_axis = first_depth_axis + arguments.detail(1)
-    depth, packer = arguments.count(first_depth_axis, column_axis), Packer(arguments, kernel, processor)
+    depth = arguments.count(first_depth_axis, column_axis)
+    packer = Packer(arguments, kernel, processor, kernel.along_depth)
     with function.loop(arguments.row, arguments.row_end, at_least_once=True) as batch:
         offsets = arguments.offsets(batch, function.word(0), first_depth_axis, [SOURCE, TARGET])
         source = arguments.address(SOURCE).at(packer.element, offsets[SOURCE])
@@ -58,11 +59,13 @@ def square_at(packed: Register, depth: Register, column: Register, step: Registe
 class Packer:
     """Packs the left operand of a `TileMultiply` or the operand of a `TilePack`. It leaves the scratch from `spare`."""
 
-    def __init__(self, arguments: Arguments, kernel: TileMultiply | TilePack, processor: Processor) -> None:
+    def __init__(
+        self, arguments: Arguments, kernel: TileMultiply | TilePack, processor: Processor, turns: bool
+    ) -> None:
         self.function, self.processor = arguments.function, processor
         self.dtype, self.element = kernel.dtype, elements.memory_type(kernel.dtype)
         self.along_depth = kernel.along_depth
-        self.turns = self.along_depth != isinstance(kernel, TileMultiply)  # whether each square is then transposed
+        self.turns = turns  # whether each square is then transposed
         self.line_table = arguments.scratch
         self.step_table = self.line_table.at(I64, SQUARE)
         self.staged = self.step_table.at(I64, BLOCK_DEPTH)

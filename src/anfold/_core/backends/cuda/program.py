@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anfold._core.backends.cuda.builder import VECTOR_BYTES
+from anfold._core.backends.cuda.commands import Commands, record, record_with
 from anfold._core.backends.cuda.driver import Gpu, gpu, lent_gpu, lock
 from anfold._core.backends.cuda.memory import Scratch, pool
 from anfold._core.backends.cuda.nests import Options
 from anfold._core.backends.cuda.staging import Moves, Span, Staging
-from anfold._core.backends.cuda.steps import Steps, record, record_with
 from anfold._core.ir.graph import Graph
 from anfold._core.loops.launches import Launch, Plan
 from anfold._core.ops.primitives.indexing import Scatter
@@ -74,7 +74,7 @@ class CudaProgram:
         self.refusals: Sequence[Refusal] = request.refusals
         self._may_fail = plan.may_fail
         guarded = self._count if self._may_fail or self._repeated else 0
-        self._work = Steps(device, plan, Options(flags.deterministic, guarded))
+        self._work = Commands(device, plan, Options(flags.deterministic, guarded))
         self._replays = request.repeated and not self._work.waits
         self._spans = _spans_of(plan, request)
         self._resident = [slot for slot, span in self._spans.items() if not span.on_host]

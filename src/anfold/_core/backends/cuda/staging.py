@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anfold._core.backends.cuda.builder import FIRST_BUFFER, VECTOR_BYTES, Builder, Place
+from anfold._core.backends.cuda.commands import Command, Commands, kernel_command
 from anfold._core.backends.cuda.driver import Gpu
 from anfold._core.backends.cuda.machine_code import load_kernels
 from anfold._core.backends.cuda.memory import GRAIN, Outbox, aligned
-from anfold._core.backends.cuda.steps import Step, Steps, kernel_step
 
 BLOCK_BYTES = 16 << 10  # that one block of threads copies: four of the widest accesses for each thread
 SMALL_RESULT_BYTES = 4 << 10  # such as a loss, which moves as its holders come and go, and costs nothing to copy
@@ -45,7 +45,7 @@ class Staging:
     buffers. The packet comes from the host in one copy: the table of the copies to make, and the packed inputs.
     """
 
-    def __init__(self, device: Gpu, work: Steps, arena_bytes: int, spans: Mapping[int, Span]) -> None:
+    def __init__(self, device: Gpu, work: Commands, arena_bytes: int, spans: Mapping[int, Span]) -> None:
         self._device, self._work, self._spans = device, work, spans
         self._packed = [slot for slot, span in spans.items() if span.packed]
         self._sent_alone = [slot for slot, span in spans.items() if span.on_host and not span.packed]
@@ -72,7 +72,7 @@ class Staging:
             end = self._places[slot] + aligned(self._spans[slot].high, grain)
         return end
 
-    def _copying(self, slots: Sequence[int], first_row: int, inward: bool) -> Step | None:
+    def _copying(self, slots: Sequence[int], first_row: int, inward: bool) -> Command | None:
         """Fill these buffers' rows of the table, but for their addresses, and give the launch that copies them.
 
         Its only base is the second block.
@@ -88,7 +88,7 @@ class Staging:
         arguments = table, out.number(len(slots)), out.pointer("u8", Place(0)), out.number(inward)
         out.line(f"copy_rows<{BLOCK_BYTES}>({', '.join(arguments)});")
         kernel = out.finish(blocks)
-        return kernel_step(self._device, kernel, load_kernels([kernel.text])[kernel.text])
+        return kernel_command(self._device, kernel, load_kernels([kernel.text])[kernel.text])
 
     def send(self, addresses: Sequence[int], block: int, outbox: Outbox) -> None:
         """Queue the copies from the host, for a call whose buffers are at `addresses`."""

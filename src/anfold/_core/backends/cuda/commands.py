@@ -1,4 +1,4 @@
-"""Turns a plan's launches into steps, each of which queues work on the GPU."""
+"""Turns a plan's launches into commands, each of which queues work on the GPU."""
 
 from __future__ import annotations
 
@@ -30,10 +30,10 @@ from anfold._core.runtime.backend import Lender
 from anfold._core.support.errors import error
 from anfold._core.support.observers import observers
 
-Step: TypeAlias = Callable[[Sequence[int], int], None]  # takes a call's bases and the libraries' workspace
+Command: TypeAlias = Callable[[Sequence[int], int], None]  # takes a call's bases and the libraries' workspace
 
 
-class Steps:
+class Commands:
     """The work of a plan. It holds no memory, and must be made and run under the driver's lock."""
 
     def __init__(self, device: Gpu, plan: Plan, options: Options) -> None:
@@ -46,14 +46,14 @@ class Steps:
         bands = [self._parts(band.launches) for band in plan.bands]
         functions = load_kernels(part.text for parts in bands for part in parts if isinstance(part, Kernel))
         self._bands = [
-            [kernel_step(device, x, functions[x.text]) if isinstance(x, Kernel) else x for x in parts]
+            [kernel_command(device, x, functions[x.text]) if isinstance(x, Kernel) else x for x in parts]
             for parts in bands
         ]
 
     def __call__(self, bases: Sequence[int], workspace: int) -> None:
-        for steps in self._bands:
-            for step in steps:
-                step(bases, workspace)
+        for commands in self._bands:
+            for command in commands:
+                command(bases, workspace)
 
     def observe(self, bases: Sequence[int], workspace: int) -> None:
         """Run with an event between each two bands, wait, and tell the observers what the GPU's clock measured."""
@@ -67,9 +67,9 @@ class Steps:
                 return event
 
             events = [mark()]
-            for steps in self._bands:
-                for step in steps:
-                    step(bases, workspace)
+            for commands in self._bands:
+                for command in commands:
+                    command(bases, workspace)
                 events.append(mark())
             device.wait()
             for band, pair in zip(self._plan.bands, itertools.pairwise(events)):
@@ -80,7 +80,7 @@ class Steps:
                     observer.ran(self._plan, int(start), shares)
                 start += elapsed
 
-    def _parts(self, launches: Sequence[Launch]) -> Sequence[Kernel | Step]:
+    def _parts(self, launches: Sequence[Launch]) -> Sequence[Kernel | Command]:
         launch, kernel = launches[0], launches[0].kernel
         if isinstance(kernel, Nest):
             return self._nests(launches)
@@ -114,18 +114,18 @@ class Steps:
         self.sources.update(dict.fromkeys(launches, kernels[0].text))
         return kernels
 
-    def _library(self, launch: Launch, call: LibraryCall) -> Step:
+    def _library(self, launch: Launch, call: LibraryCall) -> Command:
         places = list(map(place_of, launch.operands))
         self.workspace_bytes = max(self.workspace_bytes, call.workspace_bytes)
         return lambda bases, workspace: call.run(_addresses(places, bases), workspace, int(self.device.launch_stream))
 
-    def _foreign(self, launch: Launch, op: Foreign) -> Step:
+    def _foreign(self, launch: Launch, op: Foreign) -> Command:
         run, places = bind_foreign(launch), list(map(place_of, launch.operands))
         self.has_foreign, self.lender = True, op.lender
         self.waits |= op.waits
         return lambda bases, workspace: run(_addresses(places, bases))
 
-    def _on_host(self, launch: Launch, op: Host) -> Step:
+    def _on_host(self, launch: Launch, op: Host) -> Command:
         """Runs `op` by NCCL or on copies in host memory, unless a check has failed: its operands might be anything."""
         device, operands, places = self.device, launch.operands, list(map(place_of, launch.operands))
         types = [operand.type for operand in operands]
@@ -133,7 +133,7 @@ class Steps:
         run = op.bind(tuple(types[:result]))
         self.waits = True
 
-        def step(bases: Sequence[int], workspace: int) -> None:
+        def command(bases: Sequence[int], workspace: int) -> None:
             device.synchronize()
             device.may_have_failed = True  # the rest of the program may hold more checks
             addresses = _addresses(places, bases)
@@ -147,53 +147,53 @@ class Steps:
             for x, address in outputs:
                 device.copy(address, x.ctypes.data, x.nbytes, from_gpu=False)
 
-        return step
+        return command
 
-    def _repeat(self, launch: Launch) -> Step:
+    def _repeat(self, launch: Launch) -> Command:
         """The operands are the arena and the buffers of the step, and each moves by its first stride."""
-        body = Steps(self.device, launch.branches[0], self._options._replace(guarded=0))
+        body = Commands(self.device, launch.branches[0], self._options._replace(guarded=0))
         places = list(map(place_of, launch.operands))
         moves = [operand.layout.strides[0] * operand.type.dtype.itemsize for operand in launch.operands]
         self.workspace_bytes, self.waits = max(self.workspace_bytes, body.workspace_bytes), self.waits or body.waits
 
-        def step(bases: Sequence[int], workspace: int) -> None:
+        def command(bases: Sequence[int], workspace: int) -> None:
             starts = _addresses(places, bases)
             for turn in range(launch.shape[0]):
                 body([bases[STATUS], *[start + turn * move for start, move in zip(starts, moves)]], workspace)
 
-        return step
+        return command
 
-    def _branch(self, launch: Launch) -> Step:
+    def _branch(self, launch: Launch) -> Command:
         """The host reads the condition. The other operands are the arena and the buffers of either side."""
         device, options, places = self.device, self._options._replace(guarded=0), list(map(place_of, launch.operands))
-        sides = [Steps(device, plan, options) for plan in launch.branches]
+        sides = [Commands(device, plan, options) for plan in launch.branches]
         self.workspace_bytes = max(self.workspace_bytes, *[side.workspace_bytes for side in sides])
         self.waits = True
 
-        def step(bases: Sequence[int], workspace: int) -> None:
+        def command(bases: Sequence[int], workspace: int) -> None:
             (condition, *operands), holds = _addresses(places, bases), array.array("b", [0])
             device.copy(holds.buffer_info()[0], condition, 1, to_gpu=False)
             sides[0 if holds[0] else 1]([bases[STATUS], *operands], workspace)
 
-        return step
+        return command
 
 
 def _addresses(places: Sequence[Place], bases: Sequence[int]) -> list[int]:
     return [bases[base] + offset for base, offset in places]
 
 
-def kernel_step(device: Gpu, kernel: Kernel, function: Any) -> Step:
+def kernel_command(device: Gpu, kernel: Kernel, function: Any) -> Command:
     # The driver takes the address of a list of addresses of arguments, and copies the one argument at once.
     words = array.array("q", [0] * (1 + len(kernel.places)) + list(kernel.numbers))
     start, grid = words.buffer_info()[0], (kernel.blocks, 1, 1, kernel.threads, 1, 1)
     words[0] = start + words.itemsize
 
-    def step(bases: Sequence[int], workspace: int) -> None:
+    def command(bases: Sequence[int], workspace: int) -> None:
         for word, (base, offset) in enumerate(kernel.places, 1):
             words[word] = bases[base] + offset
         device.call("cuLaunchKernel", function, *grid, 0, device.launch_stream, start, 0)
 
-    return step
+    return command
 
 
 def record(device: Gpu, queue: Callable[[], None]) -> Callable[[], None]:
