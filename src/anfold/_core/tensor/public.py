@@ -47,7 +47,9 @@ def public(function: F, name: str = "") -> F:
         if mode.autocast is not None:
             return call_autocast(mode.autocast, name, call, args, kwargs)
         try:
-            if kwargs and not special.isdisjoint(kwargs):
+            if not kwargs:
+                return function(*args)
+            if not special.isdisjoint(kwargs):
                 if takes_dtype and kwargs.get("dtype") is None and isinstance(kwargs.get("out"), Tensor):
                     kwargs["dtype"] = kwargs["out"]._dtype
                 return _call_with_keywords(function, name, variadic, args, kwargs)

@@ -6,6 +6,8 @@ all indices once more, and for those that it computes itself that is the only ch
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from anfold._core.ops.primitives.indexing import ChecksIndices
 from anfold._core.ops.primitives.movement import Broadcast, Permute, Reshape
 from anfold._core.runtime.arrays import Array, ArrayMeta, peek
@@ -41,6 +43,6 @@ def enforce(checks: Sequence[IndexCheck], inputs: Sequence[Array], greatest: dic
     for place, rule in checks:
         if place not in greatest:
             indices = peek(inputs[place])
-            greatest[place] = int(indices.view(f"u{indices.itemsize}").max())
+            greatest[place] = int(np.maximum.reduce(indices.view(f"u{indices.itemsize}"), None))
         if greatest[place] >= rule.extent:
             rule.enforce(peek(inputs[place]))

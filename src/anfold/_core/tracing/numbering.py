@@ -7,6 +7,8 @@ made from the path when something first asks for them, which in a plain training
 
 from __future__ import annotations
 
+import functools
+import operator
 import threading
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
@@ -19,6 +21,13 @@ from anfold._core.runtime.arrays import Array, ArrayMeta
 from anfold._core.tensor.handle import Tensor
 from anfold._core.tensor.storage import Storage, ViewStep
 from anfold._core.tracing.paths import PathNode, Slot
+
+_is_not_none = functools.partial(operator.is_not, None)
+
+
+def _alive(references: Sequence[weakref.ref[Tensor]]) -> list[Tensor]:
+    """Nearly all have died, so the loop over them is left to C."""
+    return [*filter(_is_not_none, map(operator.call, references))]
 
 
 class Numbering:
@@ -122,7 +131,7 @@ class Numbering:
         piece's views are filled in with it.
         """
         with self._lock:
-            views: list[Any] = [view for reference in self.views if (view := reference()) is not None]
+            views: list[Any] = _alive(self.views)
             for each in [tensor, *[view._base for view in views]] if views else [tensor]:
                 if each._piece is not None and each._view is None:
                     self._fill_in_whole(each)
@@ -141,8 +150,7 @@ class Numbering:
 
     def close(self) -> None:
         """Fill in the tensors that are alive. Afterwards only they, and the tape behind them, hold any value."""
-        for reference in self.tensors:
-            tensor = reference()
-            if tensor is not None and tensor._piece is not None:
+        for tensor in _alive(self.tensors):
+            if tensor._piece is not None:
                 (self.fill_in if self.views else self._fill_in_whole)(tensor)
         self.tensors, self.outer_edges, self.numbers, self.edges, self.entries = [], [], {}, {}, {}

@@ -40,8 +40,8 @@ class PathNode:
     """
 
     __slots__ = (
-        "backwards", "calls", "checks", "children", "count", "fits_operands", "key", "last_edge", "parent",
-        "programs", "results", "saved", "source", "template",
+        "backwards", "calls", "checks", "children", "count", "fits_operands", "key", "last_edge", "likely",
+        "parent", "programs", "results", "saved", "source", "template",
     )  # fmt: skip
 
     def __init__(
@@ -56,10 +56,10 @@ class PathNode:
         self.parent, self.key, self.template, self.source = parent, key, template, source
         first: int = parent.count if parent else 0
         self.count: int = first + len(metas)  # of the results so far
-        self.results: list[tuple[Slot, ArrayMeta]] = [
+        self.results: tuple[tuple[Slot, ArrayMeta], ...] = tuple(
             ((number, number if template and meta.type.dtype.is_floating_point else None), meta)
             for number, meta in enumerate(metas, first)
-        ]
+        )
         self.fits_operands = all(new.device is old.device for new, old in zip(metas, operands))  # can it work in place?
         self.last_edge, self.saved = None, []
         if template:
@@ -67,6 +67,7 @@ class PathNode:
             forward = [*zip(key[2:], operands), *self.results]
             self.saved = [(forward[place][0][0], forward[place][1]) for place in template.places]
         self.children: dict[Hashable, PathNode] = {}
+        self.likely: PathNode | None = None  # the child that was taken last, which is quicker to compare than to find
         self.calls: tuple[Any, ...] = ()  # the calls of `replayable` functions that have started here
         self.backwards: dict[Hashable, Any] | None = None  # the backwards that have started here, by their arguments
         self.programs: dict[Hashable, Program] | None = None  # by what was still alive, where paths have ended here
@@ -75,6 +76,7 @@ class PathNode:
     def copied_to(self, parent: PathNode) -> PathNode:
         node = copy.copy(self)
         node.parent, node.children, node.calls, node.backwards, node.programs = parent, {}, (), None, None
+        node.likely = None
         return node
 
     def path(self, start: PathNode | None = None) -> list[PathNode]:

@@ -136,7 +136,9 @@ class Recording:
             else:
                 for x in operands:
                     key += ((x._slot[0], None) if x._piece is piece else self._slot_of(x, piece, False),)
-            node = piece.node.children.get(key) or self._learn(key, list(map(_meta_of, operands)))
+            node = piece.node.likely
+            if node is None or node.key != key:
+                node = self._find(key, operands)
             if node.checks:
                 enforce(node.checks, piece.inputs, piece.greatest)
             piece.node = node
@@ -224,14 +226,16 @@ class Recording:
                     key.append(self._slot_of(x, piece, False))
                 elif value in numbers:
                     key.append((numbers[value], None))
-                elif (node := piece.node.children.get(value.meta)) and not value.buffer.pins:  # as in `_admit`
+                elif (node := piece.node.likely) and node.key is value.meta and not value.buffer.pins:  # as in `_admit`
                     piece.node = node
                     inputs.append(value)
                     numbers[value] = number = -len(inputs)
                     key.append((number, None))
                 else:
                     key.append((self._admit(value), None))
-            node = piece.node.children.get(tuple(key)) or self._learn(tuple(key), list(map(_meta_of, operands)))
+            node = piece.node.likely
+            if node is None or node.key != tuple(key):
+                node = self._find(tuple(key), operands)
             if not node.fits_operands:
                 return False
             self._effects += 1
@@ -328,10 +332,17 @@ class Recording:
         if type(value) is not Array or value.buffer.pins:
             raise UnusualOperandError
         piece = self.piece
-        piece.node = piece.node.children.get(value.meta) or self._add(PathNode(piece.node, value.meta))
+        parent = piece.node
+        piece.node = parent.likely = parent.children.get(value.meta) or self._add(PathNode(parent, value.meta))
         piece.inputs.append(value)
         number = piece.numbers[value] = -len(piece.inputs)
         return number
+
+    def _find(self, key: Any, operands: Sequence[Tensor]) -> PathNode:
+        """The node for an op that is not the one which came next the last time."""
+        parent = self.piece.node
+        node = parent.likely = parent.children.get(key) or self._learn(key, list(map(_meta_of, operands)))
+        return node
 
     def _learn(self, key: Any, operands: Sequence[ArrayMeta]) -> PathNode:
         """The node for an op that no earlier call had at this place. Only here do type and gradient rules run."""
