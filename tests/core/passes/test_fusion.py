@@ -334,3 +334,11 @@ def test_explain_gives_the_code_and_the_reason_for_a_new_trace():
     (kernel,) = (report := anfold.explain(jitted)).kernels
     assert "llvm.sqrt" in kernel.source and kernel.bytes == 32 and report.collectives == 0
     assert "in call 2, a tensor of float32[4] came in the place of a tensor of float32[3]" in str(report)
+
+
+def test_a_write_to_one_of_two_joins_of_the_same_parts():
+    def function(fw, a, b, index):
+        rows, stacked = fw.cat([a, b]), fw.stack([a, b])
+        return rows.index_add_(0, index, a), stacked, fw.cat([a.flatten(), b.flatten()]).exp()
+
+    compiled(function, (4, 5), (4, 5), [4])

@@ -119,6 +119,14 @@ def test_movement_becomes_strides():
     assert ops(after, Strided)[0].layout == Layout((2, 3), (1, 2))
 
 
+def test_joins_that_fill_memory_alike_are_made_once():
+    def function(a, b):
+        join = a.emit.concat
+        return [join([a, b], 0).exp(), join([a.transpose(), b.transpose()], 1).exp(), join([b, a], 0).exp()]
+
+    assert names(physical(function, (3, 4), (3, 4))).count("assemble") == 2
+
+
 def test_a_result_lies_as_its_largest_operand_does():
     channels_last = Layout.dense((2, 3, 4, 5), (0, 2, 3, 1))
     after = physical(lambda b, x: [b + x], (3, 1, 1), (2, 3, 4, 5), layouts=[Layout.dense((3, 1, 1)), channels_last])

@@ -25,7 +25,7 @@ from anfold._core.tracing.paths import PathNode, Slot
 _is_not_none = functools.partial(operator.is_not, None)
 
 
-def _alive(references: Sequence[weakref.ref[Tensor]]) -> list[Tensor]:
+def _alive(references: Sequence[weakref.ref[Tensor]]) -> list[Any]:
     """Nearly all have died, so the loop over them is left to C."""
     return [*filter(_is_not_none, map(operator.call, references))]
 
@@ -131,7 +131,7 @@ class Numbering:
         piece's views are filled in with it.
         """
         with self._lock:
-            views: list[Any] = _alive(self.views)
+            views = _alive(self.views)
             for each in [tensor, *[view._base for view in views]] if views else [tensor]:
                 if each._piece is not None and each._view is None:
                     self._fill_in_whole(each)
