@@ -4,15 +4,17 @@ A loop that skips a bad batch, or an `except IndexError`, then sees what it woul
 all indices once more, and for those that it computes itself that is the only check.
 """
 
+import ctypes
 from collections.abc import Sequence
-
-import numpy as np
 
 from anfold._core.ops.primitives.indexing import ChecksIndices
 from anfold._core.ops.primitives.movement import Broadcast, Permute, Reshape
+from anfold._core.runtime import background
 from anfold._core.runtime.arrays import Array, ArrayMeta, peek
 from anfold._core.runtime.device import CPU
 from anfold._core.tracing.paths import IndexCheck, PathNode
+
+FEW_BYTES = 2048  # of indices, among which Python finds the greatest before NumPy has started
 
 _KEEP_ALL_ELEMENTS = (Broadcast, Permute, Reshape)
 
@@ -42,7 +44,14 @@ def enforce(checks: Sequence[IndexCheck], inputs: Sequence[Array], greatest: dic
     """
     for place, rule in checks:
         if place not in greatest:
-            indices = peek(inputs[place])
-            greatest[place] = int(np.maximum.reduce(indices.view(f"u{indices.itemsize}"), None))
+            greatest[place] = _greatest_unsigned(inputs[place])
         if greatest[place] >= rule.extent:
             rule.enforce(peek(inputs[place]))
+
+
+def _greatest_unsigned(indices: Array) -> int:
+    meta, size = indices.meta, indices.type.dtype.itemsize
+    if size == 8 and meta.dense and meta.nbytes <= FEW_BYTES:
+        background.wait_to_read(indices.buffer)
+        return max(memoryview(ctypes.string_at(indices.buffer.address + indices.offset, meta.nbytes)).cast("Q"))
+    return int(peek(indices).view(f"u{size}").max())

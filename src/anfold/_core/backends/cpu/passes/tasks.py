@@ -14,8 +14,9 @@ PARALLEL_COST = 24_000  # cycles; sharing less work than this costs more than it
 TASK_COST = 12_000  # the least worth claiming as a task
 TASKS_PER_THREAD = 4  # lets a thread that was held up be helped out
 CACHE_BYTES = 256 << 10  # what one task's step should touch, to stay in a core's own cache
-PRODUCT_ROWS = 64  # of a task, to outweigh fetching the right operand
-STREAMING_ROWS = 160  # the same, if that operand is too large for a core's cache, and every task fetches it from afar
+PRODUCT_ROWS = 64  # for each thread, to outweigh its fetching the right operand
+CACHED_ROWS = 32  # of a task, if that operand then stays in the core's cache for the next task
+STREAMING_ROWS = 160  # of a task, if that operand is too large for that, and every task fetches it from afar
 FETCH_LINES = 10  # fetching the operands of such a task takes about as long as this many more rows and columns
 UNHELPED_LOSS = 0.05  # of a band's time, if each thread has only one task, so that a late one cannot be helped out
 PRODUCT_COLUMNS = 192  # of a task, to outweigh fetching and packing the left one
@@ -87,7 +88,7 @@ def _cut(work: _Work, threads: int) -> tuple[int, int, int, int]:
     # Each task of a product reads all of one operand, and that should be the smaller.
     by_columns = 0 < work.product_rows < work.columns
     if work.product_rows:
-        task_rows = STREAMING_ROWS if streams else PRODUCT_ROWS
+        task_rows = STREAMING_ROWS if streams else CACHED_ROWS
         tasks = min(tasks, work.columns // PRODUCT_COLUMNS if by_columns else work.product_rows // task_rows)
     if work.transposed_rows:
         tasks = min(tasks, work.transposed_rows // TRANSPOSED_ROWS)
