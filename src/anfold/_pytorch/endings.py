@@ -196,9 +196,9 @@ class Ending:
             forms = [(slot.shape, slot.strides, slot.dtype, slot.device) for slot in grads.slots.values()]
             self._gradients = private.guard_for_forms(tuple(forms))
         spares = grads.take_spares(self._gradients)
-        if not (spares or self._has_trimmed):  # the new tensors may not fit the gaps that the old have left in the heap
+        if not (spares or self._has_trimmed or self.place.queues):
             self._has_trimmed = True
-            trim_heap()
+            trim_heap()  # the new tensors may not fit the gaps that the old ones have left
         return spares
 
     def hand_back(self, results: Results) -> None:

@@ -87,14 +87,12 @@ class _Next(NamedTuple):
 def generate_multiply(module: Module, kernel: Multiply, processor: Processor) -> None:
     element = memory_type(kernel.dtype)
     vector = element.times(processor.tile_vector_bytes // kernel.dtype.itemsize)
+    # A loop with the usual strides as constants saves loads. With AVX-512 only a narrow tile is short of those.
+    unrolled = (NARROW_ROWS, 1) if _is_avx512(vector) else (processor.tile_rows, TILE_VECTORS)
     for vectors in range(1, TILE_VECTORS + 2):
         for height in _heights(processor, vectors):
-            # A loop with the usual strides as constants saves loads. With AVX-512 only a narrow tile is short of those.
-            unrolls = height == _heights(processor, vectors)[0] and vectors == (
-                1 if _is_avx512(vector) else TILE_VECTORS
-            )
             function = module.function(f"tile{height}x{vectors}", VOID, TILE_TYPES)
-            _tile_function(function, height, vectors, vector, unrolls)
+            _tile_function(function, height, vectors, vector, (height, vectors) == unrolled)
     _Driver(Arguments(module, 3, 4), vector, processor).generate()
 
 
@@ -112,6 +110,7 @@ def _tile_function(function: Function, height: int, vectors: int, vector: Type, 
     tile, element, width = Tile(*function.parameters), vector.times(1), vectors * vector.lanes
     rows = [function.word(row) if row < height - 1 else tile.rows.at_most(height) - 1 for row in range(height)]
     lefts = [tile.left.at(element, tile.row_offsets[row]) for row in rows]
+    usual_step = TILE_VECTORS * vector.lanes  # of the right operand, which it has once it is packed
     panel, panel_ahead = Variable(tile.right), Variable(tile.ahead)
     with function.loop(0, tile.columns, width, at_least_once=True) as column:
         sums = [[Variable(function.constant(vector, 0)) for _ in range(vectors)] for _ in rows]
@@ -122,12 +121,10 @@ def _tile_function(function: Function, height: int, vectors: int, vector: Type, 
             cursor = _Cursor(Variable(tile.left_segments[segment]), Variable(down), ahead)
             done = Variable(function.word(0))
             for left_step in (1, PACKED_ROWS) if unrolls else ():
-                with function.when(tile.left_step.eq(left_step) & tile.right_step.eq(TILE_VECTORS * vector.lanes)):
+                with function.when(tile.left_step.eq(left_step) & tile.right_step.eq(usual_step)):
                     done.set(tile.run & -UNROLLED_STEPS)
                     with function.loop(0, done.get(), UNROLLED_STEPS):
-                        known = tile._replace(
-                            left_step=function.word(left_step), right_step=function.word(TILE_VECTORS * vector.lanes)
-                        )
+                        known = tile._replace(left_step=function.word(left_step), right_step=function.word(usual_step))
                         _add_steps(known, UNROLLED_STEPS, cursor, lefts, sums)
             with function.loop(done.get(), tile.run):
                 _add_steps(tile, 1, cursor, lefts, sums)
@@ -151,7 +148,7 @@ def _add_steps(tile: Tile, count: int, cursor: _Cursor, lefts: list[Register], s
             factor = left.at(element, offset).at(element, tile.left_step * step).load(element).spread(vector.lanes)
             for total, right in zip(row_sums, loaded):
                 total.set(factor.multiply_add(right, total.get()))
-        if len(loaded) > 1 or step % 2 == 0:
+        if len(loaded) > 1 or step % 2 == 0:  # a narrow tile has few loads to spare
             cursor.ahead.get().prefetch(level=2)
         cursor.ahead.set(cursor.ahead.get().at(I8, tile.pace))
     cursor.across.set(offset + tile.left_step * count)
@@ -362,9 +359,7 @@ class _Driver:
     def with_packed_left(self, block: Tile) -> Tile:
         """If it pays, copy a left operand whose rows are adjacent into [tile, depth, row of the tile]."""
         function, element, part = self.function, self.element, self.element.times(PACKED_ROWS)
-        pitch = (
-            self.block_depth + 2
-        ) * PACKED_ROWS  # a cache line more than a power of two spreads the tiles over the sets
+        pitch = (self.block_depth + 2) * PACKED_ROWS  # the extra cache line spreads the tiles over the cache's sets
         packed = self.arguments.scratch
         rows, segments = function.reserve(I64, BLOCK_ROWS), function.reserve(I64, self.block_depth)
         with function.when(self.packs):
