@@ -16,6 +16,7 @@ from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.handle import Tensor
 from anfold._pytorch.attention_kernels import Options, choose
 from anfold._pytorch.checkpoints import drawing
+from anfold._pytorch.computing import call_ours
 from anfold._pytorch.deferred import Deferred, RefusedError, tensors_in
 from anfold._pytorch.devices import Gpu, device_for
 from anfold._pytorch.draws import check_usual, kept_of, put_off, record_draw, strides_of
@@ -56,8 +57,8 @@ def _attention(session: Session, func: Any, args: Sequence[Any], kwargs: dict[st
     skips = is_causal is False and not place.queues and _hides_later_keys(session, query, key, mask)
     if not p:
         if skips:
-            with contextlib.suppress(RefusedError):  # only one of PyTorch's own kernels takes both a mask and the flag
-                return session.record(func, (query, key, value, mask, p, True), {"scale": scale, "enable_gqa": shares})
+            with contextlib.suppress(RefusedError):
+                return session.record(_CAUSAL_TOO, (query, key, value, mask), {"scale": scale, "enable_gqa": shares})
         return session.record(func, args, kwargs)
     check_usual(*tensors_in((query, key, value, mask)))
     batch = query.shape[:-2]
@@ -88,6 +89,12 @@ def _hides_later_keys(session: Session, query: Any, key: Any, mask: Any) -> bool
     return not (mask if mask.dtype is torch.bool else mask != -math.inf).triu(1).any()
 
 
+def _causal_too(translation: Translation, *args: Any, **kwargs: Any) -> Any:
+    """Translate attention with a mask and the causal flag. PyTorch refuses the two together, so it sees no flag."""
+    return call_ours(translation, F.scaled_dot_product_attention, args, kwargs, is_causal=True)
+
+
+_CAUSAL_TOO = Own("scaled_dot_product_attention", _causal_too)
 _FIND_FACTORS = Own("scaled_dot_product_attention", lambda *args: Fixed(finders_for_factors(*args)))
 
 

@@ -43,11 +43,14 @@ def with_ours(translation: Translation, func: Any, args: Sequence[Any], kwargs: 
         raise RefusedError
     if kwargs.get("out") is not None:
         return _store(translation, kwargs["out"], with_ours(translation, func, args, {**kwargs, "out": None}))
-    return _call(translation, func, args, {name: each for name, each in kwargs.items() if name != "out"})
+    return call_ours(translation, func, args, {name: each for name, each in kwargs.items() if name != "out"})
 
 
-def _call(translation: Translation, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Call our function for `func`. The first call of each kind is also tried in PyTorch, to learn from its results."""
+def call_ours(translation: Translation, func: Any, args: Sequence[Any], kwargs: dict[str, Any], **hints: Any) -> Any:
+    """Call our function for `func`. The first call of each kind is also tried in PyTorch, to learn from its results.
+
+    The `hints` are keywords that only our function gets.
+    """
     operands = members_of((args, kwargs), Tensor)
     if translation.complex and not translation.complex.isdisjoint(map(id, operands)):
         raise RefusedError("complex numbers")
@@ -60,7 +63,7 @@ def _call(translation: Translation, func: Any, args: Sequence[Any], kwargs: dict
     ours, options = mapped((args, kwargs), (Number, *_THEIR_OPTIONS), convert)
     if options.get("device") is not None:
         options["device"] = convert(torch.device(kwargs["device"]))
-    result = OURS[func](*ours, **options)
+    result = OURS[func](*ours, **options, **hints)
     if trial is None:  # only now, since a call that draws or needs values must not be tried
         if len(_trials) >= MOST_KINDS:
             _trials.clear()
@@ -232,18 +235,18 @@ def _to(translation: Translation, func: Any, tensor: Tensor, *args: Any, **kwarg
             raise RefusedError("it gives a tensor on the CPU", harmless=True)
         return translation.fresh(tensor.to(other._dtype))
     if func is T.type_as:
-        return _call(translation, func, (tensor, *args), kwargs)
+        return call_ours(translation, func, (tensor, *args), kwargs)
     if func is not T.to:
         device = args[0] if args else kwargs.get("device")
         args, kwargs = (func.__name__ if device is None else device,), {}
     if args and type(args[0]) in (str, int):
         args = (torch.device(args[0]), *args[1:])
-    return _call(translation, T.to, (tensor, *args), kwargs)
+    return call_ours(translation, T.to, (tensor, *args), kwargs)
 
 
 def _type(translation: Translation, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     if args or kwargs.get("dtype") is not None:
-        return _call(translation, func, (tensor, *args), kwargs)
+        return call_ours(translation, func, (tensor, *args), kwargs)
     return Fixed(torch.empty(0, dtype=translation.described(tensor)[0], device=translation.place.theirs).type())
 
 
