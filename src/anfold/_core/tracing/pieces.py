@@ -58,17 +58,19 @@ class Piece(Numbering):
         """Decide what the program must give, and make sure that nothing else can read the arrays that it overwrites."""
         inputs, donated, self.open = self.inputs, {}, False
         self.close()
-        if background.unfinished:  # which holds its arrays
-            background.wait()
         for storage, (_, replaced) in self.written.items():
             place = ~replaced
             if inputs[place].meta.dense and place not in donated:
-                if not holds_alone_at(inputs, place) or inputs[place].buffer.pins:
-                    self._take_from_others(place)
                 donated[place] = storage.value.offset
                 self._donated.append(storage)
         alive = itertools.filterfalse(set(donated.values()).__contains__, held_elsewhere(self.values))
-        return Ending(tuple(donated.items()), tuple(sorted(alive)))
+        ending = Ending(tuple(donated.items()), tuple(sorted(alive)))
+        if background.unfinished:  # The last call holds its arrays while it runs, so the count must wait for it.
+            background.wait()
+        for place in donated:
+            if not holds_alone_at(inputs, place) or inputs[place].buffer.pins:
+                self._take_from_others(place)
+        return ending
 
     def _take_from_others(self, place: int) -> None:
         """Make the input at `place` safe to overwrite, by giving a copy to all else that holds its memory.
