@@ -110,7 +110,7 @@ def library_step(name):
     class StandIn(devices.Gpu):
         """Attention takes the CPU's fused operator, which has the same operands, and which cannot drop weights."""
 
-        zeros, watched, obstacle = devices.TorchDevice.zeros, devices.TorchDevice.watched, devices.TorchDevice.obstacle
+        zeros, watched, obstacle = devices.Target.zeros, devices.Target.watched, devices.Target.obstacle
         generator_state = skip = lambda *_: None
         running = drawing = lambda *_: contextlib.nullcontext()
 

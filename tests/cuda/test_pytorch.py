@@ -391,7 +391,7 @@ def test_foreign_calls_that_wait_or_check_values(jit, real, where):
 
 
 def test_pytorch_goes_on_after_a_capture_is_spoiled(real, where):
-    x, device = torch.ones(4, device=where), devices.device_for(torch.device(where))
+    x, device = torch.ones(4, device=where), devices.target_for(torch.device(where))
     with pytest.raises(RuntimeError):
         device.capture(lambda: (x + torch.rand_like(x)).sum().item())
     torch.cuda.empty_cache()

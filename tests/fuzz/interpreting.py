@@ -7,7 +7,7 @@ from anfold._core.backends.reference.backend import REFERENCE
 from anfold._core.runtime.backend import Compilation
 from anfold._core.runtime.device import CPU
 
-_COMPILING = ("anfold._core.tracing.recording", "anfold._pytorch.endings", "anfold._pytorch.segments")
+_COMPILING = ("anfold._core.tracing.recording", "anfold._pytorch.running.endings", "anfold._pytorch.running.segments")
 
 
 def _program(graph, metas, donated=None, *hints, **named_hints):

@@ -7,7 +7,7 @@ from fuzz.one_line import judge
 from fuzz.one_line.generator import generate
 from fuzz.one_line.world import Call, Program
 
-from anfold._pytorch.gradients import Hook
+from anfold._pytorch.handlers.gradients import Hook
 
 
 @pytest.mark.parametrize("first", range(0, 50, 25))

@@ -9,7 +9,7 @@ from routes import under_jit
 from torch.nn import functional as F
 
 import anfold
-from anfold._pytorch import attention
+from anfold._pytorch.handlers import attention
 
 LENGTH = 300
 

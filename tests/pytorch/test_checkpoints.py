@@ -16,8 +16,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import anfold
-from anfold._pytorch import session
-from anfold._pytorch.second_runs import SecondRun
+from anfold._pytorch.handlers.second_runs import SecondRun
+from anfold._pytorch.matching import session
 
 
 class Block(nn.Module):

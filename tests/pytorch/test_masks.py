@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from anfold._pytorch import masks
-from anfold._pytorch.masks import keep_mask
+from anfold._pytorch.handlers import masks
+from anfold._pytorch.handlers.masks import keep_mask
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from routes import under_jit
 from torch.nn import functional as F
 
 import anfold
-from anfold._pytorch.session import Session
+from anfold._pytorch.matching.session import Session
 
 TURNS = [0, 0, 0, 1, 0, 1, 1, 1, 0]  # each of two calls meets the other's matcher
 
@@ -27,6 +27,7 @@ ARGUMENTS = {
     "int and float": (lambda x, a: x.long() * a, 1, 1.0),
     "int and bool": (lambda x, a: (x > 0) + a, 1, True),
     "two numbers": (lambda x, a: a * x - a, 2.0, 3.0),
+    "a number or a tensor on the left": (lambda x, a: a * (a + x), 2.0, torch.full((3,), 2.0)),
     "a large int": (lambda x, a: x.long() + a, 1, 2**53 + 1),
     "a NumPy number": (lambda x, a: x.add(a), 2.0, np.float64(3)),
     "zeros": (lambda x, a: x.masked_fill(x > 0, a), 0.0, -0.0),
@@ -127,12 +128,28 @@ def test_a_mode_that_is_entered_between_two_calls(jit, name):
     def function(x, context):
         y, counts = x * 1, x.long()
         with context():
-            return y @ y.t(), counts / 2, torch.mm(y, y.t())
+            return y @ y.t(), counts / 2, torch.mm(y, y.t()), y.view(6), counts.t().contiguous()
 
     for turn in TURNS:
         x = numbers().requires_grad_()
         results = function(x, MODES[name] if turn else contextlib.nullcontext)
         yield results, results[0].requires_grad and torch.autograd.grad(results[0].sum(), x)
+
+
+@pytest.mark.parametrize("name", MODES)
+@under_jit
+def test_a_view_as_the_first_call_in_a_mode(jit, name):
+    @jit
+    def function(x, context):
+        y = x * 1
+        with context():
+            z = y.t().reshape(6)
+            return z * z, z
+
+    for turn in TURNS:
+        x = numbers().requires_grad_()
+        results = function(x, MODES[name] if turn else contextlib.nullcontext)
+        yield results, results[0].requires_grad and torch.autograd.grad(results[0].sum(), x)[0].contiguous()
 
 
 @under_jit

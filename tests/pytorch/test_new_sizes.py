@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import anfold
-from anfold._pytorch import paths
+from anfold._pytorch.pending import paths
 
 SIZES = [11, 23, 17, 40, 12, 1, 33, 2, 29, 16, 64, 19]
 

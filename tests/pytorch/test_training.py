@@ -303,10 +303,12 @@ GRADIENT_HOLDERS = {  # how each is made, and how it shows the gradient
 }
 
 
+@pytest.mark.parametrize("steps", [1, 5])
 @pytest.mark.parametrize("holder", GRADIENT_HOLDERS)
-def test_a_gradient_that_something_holds_is_not_overwritten(holder):
+def test_a_gradient_that_something_holds_is_not_overwritten(holder, steps):
     (weight, step), (hold, look) = wide_trainer(), GRADIENT_HOLDERS[holder]
-    step()
+    for _ in range(steps):
+        step()
     wanted, held = weight.grad.clone(), hold(weight.grad)
     step()
     assert torch.equal(look(held), wanted) and not torch.equal(weight.grad, wanted)

@@ -1,7 +1,8 @@
 """PyTorch's own tensors, models and optimisers under `jit`. No other package imports `torch`.
 
-`session.py` matches each call against the tree of `paths.py`. A new call is translated (`translation.py`), and when
-the calls have to run, `endings.py` builds their program and `history.py` their part of PyTorch's autograd graph.
+`matching` compares each call with the tree of paths in `pending`. A new call goes to `translating`. When the calls have
+to run, `running` builds their program and their part of PyTorch's autograd graph. The calls that need more than that,
+such as `backward()`, have `handlers`.
 """
 
 import functools
@@ -18,7 +19,8 @@ def load() -> Caller:
     A release of PyTorch with other internals gets a warning and does its own work, so programs still run correctly.
     """
     try:
-        from anfold._pytorch import attention, backward, draws, methods, patches, session  # noqa: F401  # they add handlers
+        from anfold._pytorch import patches
+        from anfold._pytorch.matching import methods, session
 
         patches.install()
         methods.install()

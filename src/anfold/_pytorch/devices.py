@@ -19,16 +19,16 @@ from anfold._core.support.collector import collector_paused
 from anfold._core.support.errors import PerformanceWarning
 from anfold._core.support.settings import GpuFlags
 from anfold._pytorch import private
-from anfold._pytorch.deferred import RefusedError
+from anfold._pytorch.refusals import RefusedError
 
 HOST = torch.device("cpu")
-LARGE_BYTES = 16 << 20  # of a block that is worth emptying PyTorch's cache for, which waits for the GPU
+LARGE_BYTES = 16 << 20  # emptying PyTorch's cache waits for the GPU, so it is only done for a block of this size
 
 T = TypeVar("T")
 
 
-class TorchDevice:
-    """The CPU, and what every device has to offer."""
+class Target:
+    """The device that a piece runs on, as both libraries know it. This class is the CPU, and `Gpu` extends it."""
 
     ours: Device = CPU
     lender: Lender | None = None
@@ -48,7 +48,7 @@ class TorchDevice:
         return torch.from_numpy(np.zeros(count * dtype.itemsize, np.uint8)).view(dtype)
 
     def trying(self) -> contextlib.AbstractContextManager[None]:
-        """For a trial call."""
+        """The context in which a trial call is made."""
         return contextlib.nullcontext()
 
     def watched(self, function: Callable[[], T]) -> tuple[T, bool]:
@@ -60,12 +60,12 @@ class TorchDevice:
         return None
 
     def running(self, starts: Mapping[int, Any]) -> contextlib.AbstractContextManager[None]:
-        """For a program with draws. Each *series* of them, which is numbered, starts from a state of the generator."""
+        """The context for a program with draws. `starts` has the generator's state for each *series* of them."""
         raise NotImplementedError
 
     @contextlib.contextmanager
     def in_order(self) -> Iterator[None]:
-        """For ops on our own tensors, which come after PyTorch's work so far and before its later work."""
+        """Inside, ops on our own tensors come after PyTorch's work so far and before its later work."""
         yield
         self.ours.backend.synchronize()
 
@@ -104,7 +104,7 @@ class _Stream:
         self.generators: dict[int, torch.Generator] = collections.defaultdict(lambda: torch.Generator(device))
 
 
-class Gpu(TorchDevice):
+class Gpu(Target):
     """An NVIDIA GPU. Its programs use PyTorch's current stream and its allocator."""
 
     ours, queues = CUDA, True
@@ -114,7 +114,7 @@ class Gpu(TorchDevice):
         self.lender = self
         self._streams: dict[int, _Stream] = collections.defaultdict(lambda: _Stream(theirs))
         self._lock = threading.RLock()  # held while a program draws
-        self._series: dict[int, torch.Generator] = {}  # of that program
+        self._series: dict[int, torch.Generator] = {}  # the generators of that program's series
         self._has_tried_large = False
         self.ours.backend.take(theirs.index)
 
@@ -243,10 +243,12 @@ class Gpu(TorchDevice):
         return graph.replay
 
 
-known: dict[torch.device, TorchDevice | str] = {HOST: TorchDevice(HOST)}  # or why a device is left to PyTorch
+known: dict[torch.device, Target | str] = {HOST: Target(HOST)}  # or why a device is left to PyTorch
 
 
-def device_for(theirs: torch.device) -> TorchDevice:
+def target_for(theirs: torch.device) -> Target:
+    if isinstance(found := known.get(theirs), Target):  # asking a device for its type takes far longer
+        return found
     if theirs.type == "cpu":
         theirs = HOST
     elif theirs.type == "cuda" and theirs.index is None:
@@ -270,7 +272,7 @@ def obstacle() -> str | None:
     return None
 
 
-def _open(theirs: torch.device) -> TorchDevice | str:
+def _open(theirs: torch.device) -> Target | str:
     if theirs.type != "cuda" or torch.version.hip:
         return f"a tensor on {theirs}"
     try:

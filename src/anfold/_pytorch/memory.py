@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,7 +16,8 @@ from anfold._core.ir.types import TensorType
 from anfold._core.runtime.arrays import Array, ArrayMeta, meta_of, moved
 from anfold._core.runtime.device import Device
 from anfold._pytorch import private
-from anfold._pytorch.deferred import RefusedError
+from anfold._pytorch.devices import Target
+from anfold._pytorch.refusals import RefusedError
 
 OUR_DTYPES: dict[torch.dtype, dtypes.DType] = {getattr(torch, dtype.name): dtype for dtype in dtypes.ALL}
 THEIR_DTYPES = {ours: theirs for theirs, ours in OUR_DTYPES.items()}
@@ -36,9 +37,28 @@ def geometry(dtype: torch.dtype, shape: Ints, strides: Ints) -> tuple[TensorType
     return TensorType(OUR_DTYPES[dtype], tuple(shape)), Layout(tuple(shape), strides)
 
 
+class Form(NamedTuple):
+    """How a tensor lies in memory, which is all that it takes to make an empty one."""
+
+    shape: Ints
+    strides: Ints
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Form:
+        return Form(tensor.shape, tensor.stride(), tensor.dtype)
+
+    @staticmethod
+    def dense(shape: Ints, dtype: torch.dtype, order: Ints | None = None) -> Form:
+        return Form(*Layout.dense(shape, order)[:2], dtype)
+
+    def empty(self, device: torch.device) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
 @functools.lru_cache(maxsize=8192)
-def meta_for(dtype: torch.dtype, shape: Ints, strides: Ints, device: Device) -> ArrayMeta:
-    type, layout = geometry(dtype, shape, strides)
+def meta_for(form: Form, device: Device) -> ArrayMeta:
+    type, layout = geometry(form.dtype, form.shape, form.strides)
     return meta_of(type.dtype, layout, device)
 
 
@@ -63,8 +83,7 @@ def snapshot(tensor: torch.Tensor) -> torch.Tensor:
 def is_unchanged(tensor: torch.Tensor, copy: torch.Tensor) -> bool:
     """Whether a tensor still has the bits of its `snapshot`. Comparing their whole memory is by far the quickest."""
     start, end = span(tensor)
-    is_alike = (tensor.dtype, tensor.shape, tensor.stride()) == (copy.dtype, copy.shape, copy.stride())
-    if tensor.is_cpu and is_alike and _memcmp(start, copy.data_ptr(), end - start) == 0:
+    if tensor.is_cpu and Form.of(tensor) == Form.of(copy) and _memcmp(start, copy.data_ptr(), end - start) == 0:
         return True
     return torch.equal(*[each.detach().flatten().contiguous().view(torch.uint8) for each in (tensor, copy)])
 
@@ -91,9 +110,8 @@ def _is_private_file_mapping(address: int) -> bool:
     return False
 
 
-def copy_out(value: Array, form: Any, place: Any) -> torch.Tensor:
-    """A new tensor of PyTorch's, of this shape, strides and dtype, with the elements of an array."""
-    shape, strides, dtype = form
-    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=place.theirs)
-    copy_into(borrowed(tensor, 0, meta_for(dtype, shape, strides, place.ours)), moved(value, place.ours))
+def copy_out(value: Array, form: Form, target: Target) -> torch.Tensor:
+    """A new tensor of PyTorch's with the elements of an array."""
+    tensor = form.empty(target.theirs)
+    copy_into(borrowed(tensor, 0, meta_for(form, target.ours)), moved(value, target.ours))
     return tensor

@@ -18,9 +18,11 @@ from typing import Any
 import torch
 
 from anfold._core.support.errors import skip_frames_in
-from anfold._pytorch import checkpoints, custom, optimizers, private
-from anfold._pytorch.deferred import Deferred, RefusedError
-from anfold._pytorch.session import Session, suspend_compile, thread
+from anfold._pytorch import private
+from anfold._pytorch.handlers import checkpoints, custom, optimizers
+from anfold._pytorch.matching.session import Session, suspend_compile, thread
+from anfold._pytorch.pending.deferred import Deferred
+from anfold._pytorch.refusals import RefusedError
 
 _is_traced = torch.compiler.is_dynamo_compiling  # asked first, so that `torch.compile` sees the original and no more
 
@@ -80,7 +82,7 @@ def _as_one_call(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _clip(session: Session, original: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
-    listed = [parameters] if isinstance(parameters, torch.Tensor) else [*parameters]  # which may be a generator
+    listed = [parameters] if isinstance(parameters, torch.Tensor) else private.listed(parameters)
     return (
         _as_one_call(optimizers.clip)(session, original, listed, *args, **kwargs)
         if listed
@@ -205,7 +207,8 @@ def install() -> None:
         _patch(owner, name, _in_pytorch(reason))
     for cls, stock in optimizers.STOCK.items():
         _patch_optimizer(cls, stock)
-    _patch(torch.optim.Optimizer, "zero_grad", _as_one_call(optimizers.zero_grad))
+    for owner in (torch.optim.Optimizer, torch.nn.Module):
+        _patch(owner, "zero_grad", _as_one_call(optimizers.zero_grad))
     _patch(*private.CLIP_BY_NORM, _clip)
     if private.APPLY_IS_COMPILED:
         private.when_applied(_unseen_method)

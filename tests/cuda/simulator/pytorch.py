@@ -14,8 +14,8 @@ class SimulatedGpu(devices.Gpu):
         super().__init__(devices.HOST)
         self.lender, self._driver, self._states = fake.new_lender(), fake.driver, {}
 
-    zeros, watched = devices.TorchDevice.zeros, devices.TorchDevice.watched
-    obstacle, in_order = devices.TorchDevice.obstacle, devices.TorchDevice.in_order
+    zeros, watched = devices.Target.zeros, devices.Target.watched
+    obstacle, in_order = devices.Target.obstacle, devices.Target.in_order
 
     def generator_state(self):
         return torch.get_rng_state().numpy().tobytes()

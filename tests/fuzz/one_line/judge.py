@@ -11,7 +11,7 @@ from fuzz.one_line.world import Call, Program, history
 
 import anfold
 from anfold._core.tracing.worth import Worth
-from anfold._pytorch import custom
+from anfold._pytorch.handlers import custom
 
 TOLERANCE = 1e-7
 COMPILED_EVERY = 20  # nearly every program has kernels of its own, so the other seeds use the reference interpreter

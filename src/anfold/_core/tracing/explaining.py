@@ -35,7 +35,7 @@ def explain(jitted: object) -> CallReport:
     has_given_up = any(memory.worth.calls_without_jit for memory in memories)
     programs = [] if has_given_up else [program for journal in journals for program in journal.programs]
     reads = [read for journal in journals for read in journal.recording.reads]
-    inside = collections.Counter(name for journal in journals for name, _ in journal.inside)
+    inside = collections.Counter(name for journal in journals for name, _ in journal.foreign_calls)
     notes = {
         "reads": [str(read) for read in reads],
         "computed by PyTorch inside a program": [f"{name} x{count}" for name, count in inside.items()],

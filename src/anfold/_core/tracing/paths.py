@@ -108,7 +108,7 @@ class Paths:
         self.stretches: dict[Hashable, Stretch] = {}
         self.printed: dict[Program, str] = {}  # the graph of each program, for `check=True`
         self.last_ends: Sequence[PathNode] = ()  # of the pieces of the last call
-        self._outlines: set[int] = set()
+        self._skeletons: set[int] = set()
         self._nodes = self.programs = 0
 
     def root(self) -> PathNode:
@@ -125,9 +125,9 @@ class Paths:
     def is_novel(self, end: PathNode) -> bool:
         """Whether this is the first time that we are asked about this order of ops, whatever its sizes."""
         keys = [node.key for node in end.path() if type(node.key) is not ArrayMeta]
-        outline, known = hash(tuple([(type(key[0]), *key[2:]) for key in keys])), len(self._outlines)
-        self._outlines.add(outline)
-        return len(self._outlines) > known
+        skeleton, known = hash(tuple([(type(key[0]), *key[2:]) for key in keys])), len(self._skeletons)
+        self._skeletons.add(skeleton)
+        return len(self._skeletons) > known
 
     def note_why(self, end: PathNode, place: int) -> None:
         """Say why the piece at this place in its call needs a new program. The first call of all needs no reason."""
