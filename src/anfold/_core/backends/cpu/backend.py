@@ -33,6 +33,8 @@ from anfold._core.runtime.device import CPU
 from anfold._core.support.recipes import is_recording
 from anfold._core.support.settings import settings
 
+FEW_LAUNCHES = 2  # leave so little to choose that an eager op is planned exactly for its sizes
+
 
 class _Placer(ProductPlacer, TransposingPlacer):
     """Places both of the CPU's own physical ops."""
@@ -45,7 +47,7 @@ def _lay_out(graph: Graph, request: Compilation) -> Graph:
 def _lower(graph: Graph, request: Compilation) -> Plan:
     plan = lower(graph, functools.partial(shared.plan_branch, request))
     plan.threads = request.threads or settings.threads
-    if request.repeated:  # the few launches of an eager op leave little to choose
+    if request.repeated or len(plan.launches) > FEW_LAUNCHES:
         plan.typical = request.typical
     return plan
 

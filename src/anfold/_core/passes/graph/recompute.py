@@ -26,7 +26,7 @@ def recompute(graph: Graph) -> Graph:
     A transformer so keeps over a third less for backward. This takes next to no time, since the forward pass no longer
     writes such a result to memory at all: it only passes through the cache, on its way to the next product.
     """
-    if most((0, *[node.output.type.size for node in graph.nodes])) < LEAST_ELEMENTS:
+    if len(graph.nodes) < LEAST_PAUSE or most((0, *[node.output.type.size for node in graph.nodes])) < LEAST_ELEMENTS:
         return graph
     lifetimes = _Lifetimes(graph)
     if not lifetimes.resumes:
