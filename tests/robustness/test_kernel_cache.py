@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from robustness.processes import finish, run_python, start_python
 
-from anfold._core.backends.cpu import machine_code
+from anfold._core.backends.cpu import builder, machine_code
 from anfold._core.backends.cpu.builder import I64
 from anfold._core.runtime import kernel_cache
 from anfold._core.support.counters import counters
@@ -41,6 +41,23 @@ def compiles(number=7):
     (library,) = machine_code.load_modules([number], answering, ["answer"])
     assert ctypes.CFUNCTYPE(ctypes.c_int64)(library.addresses[0])() == number
     return counters.kernels_compiled > before
+
+
+def test_a_module_that_is_compiled_in_parts_is_one_entry(folder, monkeypatch):
+    def counting(number):
+        module = machine_code.new_module(machine_code.host)
+        inner, outer = module.function("inner", I64, []), module.function("answer", I64, [])
+        inner.give(inner.word(number))
+        outer.give(outer.call("inner", I64) + 1)
+        return module
+
+    monkeypatch.setattr(builder, "PART_LINES", 1)
+    assert len([*counting(0).parts()]) == 2
+    before = counters.kernels_compiled
+    for _ in range(2):  # from LLVM, and then from the cache
+        libraries = machine_code.load_modules([3, 5], counting, ["answer"])
+        assert [ctypes.CFUNCTYPE(ctypes.c_int64)(each.addresses[0])() for each in libraries] == [4, 6]
+        assert counters.kernels_compiled - before == len([*folder.iterdir()]) == 2
 
 
 def test_processes_that_start_together_leave_a_whole_cache(folder):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
+
+PART_LINES = 1600  # LLVM takes about 25 ms for these, and 3 ms for setting up one more module
 
 
 class Type(NamedTuple):
@@ -273,8 +275,22 @@ class Module:
         return self.functions[name]
 
     def __str__(self) -> str:
-        external = [text for name, text in self.declarations.items() if name not in self.functions]
-        return "\n".join([*external, *map(str, self.functions.values())])
+        return self._text_of(self.functions)
+
+    def parts(self) -> Iterator[str]:
+        """Its text as modules of whole functions, which can be compiled side by side and then linked."""
+        names, lines = list[str](), 0
+        for name, function in reversed(self.functions.items()):  # the entry is written last, and takes longest
+            if names and lines + function.length > PART_LINES:
+                yield self._text_of(names)
+                names, lines = [], 0
+            names.insert(0, name)
+            lines += function.length
+        yield self._text_of(names)
+
+    def _text_of(self, names: Collection[str]) -> str:
+        external = [text for name, text in self.declarations.items() if name not in names]
+        return "\n".join([*external, *[str(self.functions[name]) for name in names]])
 
 
 class Function:
@@ -291,6 +307,10 @@ class Function:
         parameters = ", ".join(map(str, self.parameters))
         head = f"define {self.result} @{self.name}({parameters}) nounwind {self.module.attributes} {{"
         return "\n".join([head, *self._stack, *self._lines, "ret void" if self.result == VOID else "unreachable", "}"])
+
+    @property
+    def length(self) -> int:
+        return len(self._lines)
 
     def fresh(self, prefix: str) -> str:
         self._count += 1

@@ -7,6 +7,7 @@ import hashlib
 import importlib.resources
 import itertools
 import os
+import pickle
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -61,8 +62,10 @@ _kernels: LruCache["Library"] = LruCache(4096)  # eviction unloads a kernel only
 class Library:
     """Machine code, which stays loaded for as long as this object lives."""
 
-    def __init__(self, code: bytes, exports: list[str]) -> None:
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    def __init__(self, objects: Sequence[bytes], exports: list[str]) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
         for name in exports:
             builder.export_symbol(name)
         with compilation_lock:
@@ -80,19 +83,20 @@ def load_modules(subjects: Sequence[T], write: Callable[[T], Module], exports: l
         for subject in subjects
     ]
     with compilation_lock:
-        codes = {key: code for key in keys if (code := kernel_cache.load(key))}
-        counters.kernels_loaded += len(codes)
-        missing = {key: subject for key, subject in zip(keys, subjects) if key not in codes}
-        texts = (str(write(subject)) for subject in missing.values())
+        objects = {key: pickle.loads(entry) for key in keys if (entry := kernel_cache.load(key))}
+        counters.kernels_loaded += len(objects)
+        missing = {key: subject for key, subject in zip(keys, subjects) if key not in objects}
+        parts = ((key, text) for key, subject in missing.items() for text in write(subject).parts())
         workers = min(len(missing), settings.threads, MOST_COMPILERS)
         _loader()  # sets LLVM up before several threads use it
-        for key, code in zip(missing, map_in_threads(lambda text: compile_object(text, host), texts, workers)):
-            kernel_cache.store(key, code)
-            counters.kernels_compiled += 1
-            codes[key] = code
+        for key, code in map_in_threads(lambda part: (part[0], compile_object(part[1], host)), parts, workers):
+            objects.setdefault(key, []).append(code)
+        for key in missing:
+            kernel_cache.store(key, pickle.dumps(objects[key]))
+        counters.kernels_compiled += len(missing)
         if workers > 1:  # each of which has left a heap of its own
             trim_heap()
-        return [Library(codes[key], exports) for key in keys]
+        return [Library(objects[key], exports) for key in keys]
 
 
 def keep_forever(owner: object) -> None:

@@ -16,6 +16,7 @@ from anfold._core.backends.cpu.pool import scratch
 from anfold._core.backends.cpu.scheduler import TableWord
 from anfold._core.backends.cpu.tables import Table, write_table
 from anfold._core.ir.op import Op
+from anfold._core.loops.kernels import Kernel
 from anfold._core.loops.launches import PAUSE_COST, Allocation, Band, Launch, Plan
 from anfold._core.passes.lowering.plan_memory import unused_ranges
 from anfold._core.runtime import background
@@ -52,8 +53,7 @@ class Code(NamedTuple):
 
 
 def write_code(plan: Plan, donated: Mapping[int, int], repeated: bool = False) -> Code:
-    kernels = [launch.kernel for launch in plan.launches if not isinstance(launch.kernel, Op)]
-    load_kernels(kernels)  # one request for those of all tables, so that the new ones compile in parallel
+    load_kernels(_kernels_of(plan))  # one request for those of all tables, so that the new ones compile in parallel
     outputs, in_place = [], set(donated.values())
     for number, (allocation, layout) in enumerate(plan.results):
         assert allocation.slot is not None
@@ -64,6 +64,14 @@ def write_code(plan: Plan, donated: Mapping[int, int], repeated: bool = False) -
     tail = _start_of_tail(plan, last) if isinstance(last, Table) else None
     sizes = tuple([allocation.nbytes for allocation in plan.outputs])
     return Code(plan.arena_bytes, sizes, tuple(outputs), steps, tail, len(plan.inputs))
+
+
+def _kernels_of(plan: Plan) -> Iterator[Kernel]:
+    for launch in plan.launches:
+        for inner in launch.branches:
+            yield from _kernels_of(inner)
+        if not isinstance(launch.kernel, Op):
+            yield launch.kernel
 
 
 def _start_of_tail(plan: Plan, table: Table) -> int | None:
