@@ -10,8 +10,10 @@ from anfold._core.runtime import memory
 from anfold._core.support.settings import settings
 
 SMALL = {
-    "backends.cpu.passes.bands": dict(PARALLEL_COST=16, CACHE_BYTES=256, FINE_UNITS=1, LARGE_PRODUCT=400),
-    "backends.cpu.passes.tasks": dict(PARALLEL_COST=16, TASK_COST=8, CACHE_BYTES=256, PRODUCT_ROWS=2),
+    "backends.cpu.passes.bands": dict(
+        PARALLEL_COST=16, CACHE_BYTES=256, FINE_UNITS=1, LARGE_PRODUCT=400, PRODUCT_ROWS=2
+    ),
+    "backends.cpu.passes.tasks": dict(PARALLEL_COST=16, TASK_COST=8, CACHE_BYTES=256),
     "backends.cpu.passes.share_scatters": dict(PARALLEL_COST=0, LEAST_GAIN=0, LEAST_GROUPS=0, GROUP_BYTES=8),
     "backends.cpu.passes.share_sorts": dict(LEAST_LENGTH=3),
     "backends.cpu.passes.transpose": dict(LEAST_ELEMENTS=8),

@@ -14,9 +14,8 @@ class Journal:
     def __init__(self, recording: Recording, remembered: dict[str, Any], checks: bool) -> None:
         self.recording, self.checks, self._remembered = recording, checks, remembered
         self.programs, self.note_read = recording.programs, recording.note_read
-        self.foreign_calls: list[
-            tuple[str, int]
-        ] = []  # the other library's calls inside the programs, with their elements
+        # The other library's calls inside the programs, each with the number of elements in its results.
+        self.foreign_calls: list[tuple[str, int]] = []
         self.departure: str | None = None  # why it has had to build a graph again
         self.built = self.novel = False  # whether it has built a graph, and one that is new in more than its sizes
 

@@ -39,9 +39,8 @@ class Worth:
         self._saved += SAVED_BY_CALL * (journal.calls + journal.updated) + journal.elements // ELEMENTS_PER_MICROSECOND
         self._lost_to_reads += COST_OF_READ * max(0, journal.pieces - 2)
         if journal.foreign_calls:
-            self._lost_to_foreign += (
-                sum([count for _, count in journal.foreign_calls]) // FOREIGN_ELEMENTS_PER_MICROSECOND
-            )
+            elements = sum([count for _, count in journal.foreign_calls])
+            self._lost_to_foreign += elements // FOREIGN_ELEMENTS_PER_MICROSECOND
         if journal.built and self._calls > 4:  # the first few sizes are translated whatever follows
             self._lost_to_sizes += COST_OF_NEW_SIZES + COST_OF_FITTING * journal.fitted
             self._lost_to_sizes += COST_OF_TRANSLATING * journal.translated

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 
 from anfold._core.backends.cpu.kernels import Multiply, Pack
-from anfold._core.backends.cpu.passes.tasks import CACHE_BYTES, PARALLEL_COST, PRODUCT_ROWS, cut_into_tasks, right_bytes
+from anfold._core.backends.cpu.passes.tasks import CACHE_BYTES, PARALLEL_COST, cut_into_tasks, right_bytes
 from anfold._core.backends.cpu.target import host
 from anfold._core.ir.op import Op
 from anfold._core.loops.launches import Allocation, Band, Launch, Operand, Plan
@@ -20,6 +20,7 @@ FINE_UNITS = 8  # for each thread; a band with fewer units cannot be cut to suit
 MOST_LAUNCHES = 96  # in a band, since everything that they share stays alive until it ends
 MINOR_SHARE = 16  # a launch this many times cheaper than its neighbour does not end a band
 LARGE_PRODUCT = 1_000_000  # cycles
+PRODUCT_ROWS = 64  # for each thread, to outweigh its fetching the right operand
 MOST_PUT_OFF = 32  # small launches that may wait for a band to end
 MAJOR_WEIGHT = 4  # a large one counts as this many, since its operands stay alive meanwhile
 DRIFT = 3  # the bands that were formed for some sizes serve for others whose work differs by up to this factor

@@ -14,7 +14,6 @@ PARALLEL_COST = 24_000  # cycles; sharing less work than this costs more than it
 TASK_COST = 12_000  # the least worth claiming as a task
 TASKS_PER_THREAD = 4  # lets a thread that was held up be helped out
 CACHE_BYTES = 256 << 10  # what one task's step should touch, to stay in a core's own cache
-PRODUCT_ROWS = 64  # for each thread, to outweigh its fetching the right operand
 CACHED_ROWS = 32  # of a task, if that operand then stays in the core's cache for the next task
 STREAMING_ROWS = 160  # of a task, if that operand is too large for that, and every task fetches it from afar
 FETCH_LINES = 10  # fetching the operands of such a task takes about as long as this many more rows and columns
