@@ -170,3 +170,14 @@ def test_a_function_that_never_repeats_a_path_soon_runs_op_by_op():
     with pytest.warns(af.PerformanceWarning, match="new order"):
         assert [f(T(2), count).item() for count in range(1, 100)] == list(range(2, 200, 2))
     assert traces() - before == worth.PATIENCE and "runs uncompiled" in str(af.explain(f))
+
+
+def test_a_function_that_was_given_up_is_compiled_again_once_it_repeats():
+    f = af.jit(lambda x, count: sum([x] * count))
+    with pytest.warns(af.PerformanceWarning, match="new order"):
+        for count in range(1, worth.PATIENCE + 1):
+            f(T(2), count)
+    before = traces()
+    assert {f(T(2), 50).item() for _ in range(worth.FIRST_RETRY)} == {100} and traces() == before
+    assert {f(T(2), 50).item() for _ in range(2 * worth.PATIENCE)} == {100} and traces() == before + 1
+    assert "runs uncompiled" not in str(af.explain(f))

@@ -3,7 +3,9 @@
 from anfold._core.tracing.foreign import Journal
 
 PATIENCE = 24  # calls that must speak against `jit` before it gives up on a function
-FIRST_RETRY = 256  # calls after which it tries that function again; it waits twice as long each later time
+# The calls after which it tries that function again; it waits twice as long each later time. A try that fails loses
+# about the time of a hundred calls, so this holds the loss to a tenth from the start.
+FIRST_RETRY = 1024
 
 # Rough microseconds for calls on another library's tensors. Only their ratios matter.
 SAVED_BY_CALL = 4  # against that library's own overhead, and as much again for each tensor that is updated
