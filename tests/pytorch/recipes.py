@@ -1,5 +1,6 @@
 """Runs the blocks of docs/recipes.md. As a script, it is what `torchrun` starts for that recipe."""
 
+import os
 import re
 from pathlib import Path
 from unittest import mock
@@ -55,3 +56,6 @@ if __name__ == "__main__":
     check_same_and_compiled(lambda: _train_in_parallel(replicated))
     check_same_and_compiled(lambda: _train_in_parallel(sharding + replicated.partition("\n")[2]))
     torch.distributed.destroy_process_group()
+    # FSDP keeps Gloo's threads alive. One that frees a tensor while Python shuts down aborts the process, with or
+    # without Anfold, so leave without shutting down.
+    os._exit(0)
