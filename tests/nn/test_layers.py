@@ -5,6 +5,7 @@ import inspect
 import numpy as np
 import pytest
 import torch
+from fuzz.tuning import tuned
 from nn.oracle import Maker, assert_alike, layer_pair, run_layer, table
 
 import anfold
@@ -47,6 +48,7 @@ BatchNorm2d(3) | X(0, 3, 2, 2)
 BatchNorm3d(2, track_running_stats=False, bias=False).eval() | X(2, 2, 1, 2, 3)
 InstanceNorm1d(3) | X(3, 5)
 InstanceNorm2d(3, affine=True, track_running_stats=True) | X(2, 3, 6, 5)
+InstanceNorm2d(3, affine=True, track_running_stats=True) | X(4, 3, 40, 32)
 InstanceNorm3d(2, track_running_stats=True).eval() | X(2, 2, 1, 2, 3)
 GroupNorm(2, 6) | X(2, 6, 3, 2)
 GroupNorm(1, 6, affine=False) | X(2, 6)
@@ -148,6 +150,14 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
 def test_values_gradients_and_buffers(jit, code, arguments):
     ours, theirs = layer_pair(code)
     assert_alike(run_layer(anfold, ours, arguments, jit), run_layer(torch, theirs, arguments))
+
+
+@pytest.mark.parametrize(("code", "arguments"), LAYERS)
+def test_on_the_paths_of_large_tensors(code, arguments):
+    ours, theirs = layer_pair(code, "float64")  # for which the other tests have left no programs
+    with tuned(2):
+        found = run_layer(anfold, ours, arguments, anfold.jit, dtype="float64")
+    assert_alike(found, run_layer(torch, theirs, arguments, dtype="float64"))
 
 
 @pytest.mark.parametrize("code", [code for code, _ in LAYERS])

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 import anfold
@@ -54,6 +56,33 @@ def test_strides(agree):
         return [(each.stride(), each.is_contiguous(memory_format=fw.channels_last)) for each in results]
 
     agree(program)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("name", ["batch_norm", "instance_norm"])
+def test_strides_after_a_norm_over_channels(name, training, agree, jit):
+    orders = [*itertools.permutations(range(3)), *itertools.permutations(range(4)), (0, 4, 1, 2, 3), (0, 1, 2, 4, 3)]
+
+    def program(fw):
+        norm, strides = getattr(fw.nn.functional, name), []
+        for order in orders:
+            x = fw.ones([4] * len(order)).permute(order)
+            strides += [
+                norm(each, fw.zeros(4), fw.ones(4), None, None, training).stride() for each in (x, x[:, :, ::2])
+            ]
+        return strides
+
+    agree(program, jit)
+
+
+def test_batch_norm_of_a_transposed_input_can_be_viewed_flat(agree, jit):
+    def program(fw):
+        y = fw.nn.functional.batch_norm(block(fw).transpose(1, 2), None, None, training=True)
+        flat = y.view(2, -1)
+        y.relu_()
+        return flat
+
+    agree(program, jit)
 
 
 WRITES = {

@@ -14,7 +14,7 @@ from anfold._core.runtime.device import CPU, Device
 from anfold._core.support.errors import error
 from anfold._core.tensor.arguments import integer, refuse
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tensor.promotion import arranged_like
+from anfold._core.tensor.promotion import arranged_like, without_gaps
 
 __all__ = [
     "channels_last", "channels_last_3d", "contiguous_format", "device", "layout", "memory_format", "preserve_format",
@@ -120,4 +120,13 @@ def arranged(result: Tensor, format: MemoryFormat | None, model: Tensor) -> Tens
     if len(order) != len(result._shape):
         raise refuse(f"{format} needs a tensor of {len(order)} dimensions, got the shape {list(result._shape)}")
     result._layout = None if format is contiguous_format else Layout.dense(result._shape, order)
+    return result
+
+
+def channels_last_like(result: Tensor, model: Tensor) -> Tensor:
+    """Give a new tensor channels-last strides if `model`, of the same shape, has them. Otherwise it stays row-major."""
+    if model._layout is not None and (layout := without_gaps(model._layout)):
+        for order in CHANNELS_LAST_ORDERS.values():
+            if len(order) == len(layout.shape) and layout.permute(order).is_row_major():
+                result._layout = layout
     return result

@@ -6,14 +6,22 @@ from anfold._core.differentiation.mode import without_grad
 from anfold._core.functions.pointwise import widen
 from anfold._core.ir import dtypes
 from anfold._core.ir.layout import Ints
-from anfold._core.ops.composites.normalization import BatchNorm, GroupNorm, LayerNorm, RmsNorm, Standardize
+from anfold._core.ops.composites.normalization import (
+    BatchNorm,
+    GroupNorm,
+    InstanceNorm,
+    LayerNorm,
+    RmsNorm,
+    Standardize,
+)
 from anfold._core.ops.composites.running_statistics import MoveStatistics
 from anfold._core.support.errors import error
 from anfold._core.tensor.autocasting import autocasting
 from anfold._core.tensor.building import reshaped
+from anfold._core.tensor.devices import channels_last_like
 from anfold._core.tensor.dispatch import apply, apply_all, apply_in_place
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tensor.promotion import arranged_like, constant
+from anfold._core.tensor.promotion import constant
 from anfold._core.tensor.public import replayable
 from anfold.nn.functional._checks import Sizes, check_floats, check_tensors, number, whole
 from anfold.nn.functional._resampling import pad
@@ -80,9 +88,7 @@ def _standardize(
     input: Tensor, affine: list[Tensor], mean: Tensor | None, variance: Tensor | None, shape: Ints
 ) -> Tensor:
     assert mean is not None and variance is not None
-    return arranged_like(
-        apply(Standardize(), input, *affine, reshaped(mean, shape), reshaped(variance, shape)), [input]
-    )
+    return apply(Standardize(), input, *affine, reshaped(mean, shape), reshaped(variance, shape))
 
 
 def batch_norm(
@@ -127,14 +133,14 @@ def _batch_normalized(
     check_running(op, running_mean, running_var, training, eps)
     affine = affine_operands(input, weight, bias, eps, shape)
     if not training:
-        return (_standardize(input, affine, running_mean, running_var, shape),)
+        return (channels_last_like(_standardize(input, affine, running_mean, running_var, shape), input),)
     count = input._shape[0] * math.prod(input._shape[2:])
     if count == 1:
         raise error(ValueError, op, f"expected more than 1 value per channel when training, got {list(input.shape)}")
     if count == 0:
         return (_scale_nothing(input, affine),)
     result, mean, variance = apply_all(BatchNorm((0, *range(2, len(shape) + 1))), input, *affine)
-    return arranged_like(result, [input]), mean, variance
+    return channels_last_like(result, input), mean, variance
 
 
 def _scale_nothing(input: Tensor, affine: list[Tensor]) -> Tensor:
@@ -169,7 +175,7 @@ def instance_norm(
         raise error(ValueError, op, f"expected more than 1 spatial element when training, got {list(input.shape)}")
     if not input.numel():
         return _scale_nothing(input, affine)
-    result, mean, variance = apply_all(BatchNorm(tuple(range(2, input.ndim))), input, *affine)
+    result, mean, variance = apply_all(InstanceNorm(tuple(range(2, input.ndim))), input, *affine)
     if running_mean is not None:
         move_statistics(
             op, running_mean, running_var, mean.detach().mean(0), variance.detach().mean(0), count, momentum

@@ -5,9 +5,9 @@ from typing import Any
 from anfold._core.ir import dtypes
 from anfold._core.ops.composites import sync_batch_norm
 from anfold._core.support.errors import error
+from anfold._core.tensor.devices import channels_last_like
 from anfold._core.tensor.dispatch import apply_all
 from anfold._core.tensor.handle import Tensor
-from anfold._core.tensor.promotion import arranged_like
 from anfold.distributed._groups import Group, ProcessGroup, joined, world
 from anfold.nn.functional._normalization import affine_operands, check_channels, check_running, move_statistics
 from anfold.nn.modules.batchnorm import _BatchNorm
@@ -61,7 +61,7 @@ class SyncBatchNorm(_BatchNorm):
         affine = affine_operands(input, self.weight, self.bias, self.eps, shape)
         result, batch_mean, batch_variance, count = apply_all(op, input, *affine)
         move_statistics(name, mean, variance, batch_mean, batch_variance, count, momentum)
-        return arranged_like(result, [input])
+        return channels_last_like(result, input)
 
     @classmethod
     def convert_sync_batchnorm(cls, module: Module, process_group: Group = None) -> Module:

@@ -107,6 +107,13 @@ class BatchNorm(Normalize):
         return self.axes
 
 
+class InstanceNorm(Normalize):
+    """`axes` are those from two on, so each sample has its own moments. Weight and bias are [channels, 1...]."""
+
+    def uniform_axes(self, rank: int) -> Ints:
+        return self.axes
+
+
 class GroupNorm(Normalize):
     """On [batch, groups, channels of a group, space...], with `axes` from two on and a weight for each channel."""
 
