@@ -1,11 +1,11 @@
 """Runs the blocks of docs/recipes.md. As a script, it is what `torchrun` starts for that recipe."""
 
-import os
 import re
 from pathlib import Path
 from unittest import mock
 
 import torch
+from ranks import leave
 from torch import nn
 
 import anfold
@@ -55,7 +55,4 @@ if __name__ == "__main__":
     replicated, sharding = blocks_under("torchrun")
     check_same_and_compiled(lambda: _train_in_parallel(replicated))
     check_same_and_compiled(lambda: _train_in_parallel(sharding + replicated.partition("\n")[2]))
-    torch.distributed.destroy_process_group()
-    # FSDP keeps Gloo's threads alive. One that frees a tensor while Python shuts down aborts the process, with or
-    # without Anfold, so leave without shutting down.
-    os._exit(0)
+    leave()

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from ranks import leave
 from routes import ROUTES, by_every_route, classifier, gradients, images, perceptron, under_jit
 from torch import nn
 from torch.nn import functional as F
@@ -330,7 +331,7 @@ def run_rank(store, rank):
     for route in ROUTES:
         data_parallel(route)
     collectives()
-    distributed.destroy_process_group()
+    leave()
 
 
 if __name__ == "__main__":
